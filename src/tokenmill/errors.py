@@ -1,0 +1,40 @@
+"""Expected failures. Each message says what happened, where, and what to change."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class TokenmillError(Exception):
+    """The data or the job is at fault. The command exits with status 1."""
+
+    exit_status = 1
+
+
+class UsageError(TokenmillError):
+    """The call is at fault. The command exits with status 2."""
+
+    exit_status = 2
+
+
+def choices(given: str, known: Iterable[str]) -> str:
+    """The second half of a message about an unknown name: the nearest one, or all of them."""
+    import difflib
+
+    names = sorted(known)
+    nearest = difflib.get_close_matches(given.lower(), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+@contextmanager
+def explain_os_errors() -> Iterator[None]:
+    """Turn a full disk, a read-only folder and their kin into a TokenmillError."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        raise TokenmillError(
+            f"{where}{error.strerror or error}. Fix that and run the same command again: "
+            "finished work is kept."
+        ) from error
