@@ -1,0 +1,40 @@
+"""What an engine is."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.tokenizer.base import Ids
+
+Flat = tuple[NDArray[np.uint32], NDArray[np.int64]]
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
+
+class Engine(Protocol):
+    """Made from a tokenizer and whether markers are plain text. It raises if it cannot serve them."""
+
+    def encode(self, texts: list[str]) -> Flat:
+        """All the ids, and the len(texts) + 1 offsets that part them. Runs on the calling thread."""
+
+    def risky(self, texts: list[str]) -> list[int]:
+        """Which texts hold something that this engine is known to get wrong."""
+
+
+def flatten(documents: Sequence[Ids]) -> Flat:
+    offsets = np.cumsum([0, *map(len, documents)], dtype=np.int64)
+    return np.concatenate([np.empty(0, np.uint32), *documents], dtype=np.uint32, casting="unsafe"), offsets
+
+
+def attempt(call: Callable[[_In], _Out], argument: _In) -> _Out | BaseException:
+    """The result, or the failure. A Rust panic counts, though it is no Exception and has no importable class."""
+    try:
+        return call(argument)
+    except MemoryError:
+        raise  # The machine's fault: blaming the document would make the output depend on the machine.
+    except BaseException as error:
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            return error
+        raise

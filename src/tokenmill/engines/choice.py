@@ -1,0 +1,58 @@
+"""Which engine runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenmill.engines.base import Engine, attempt
+from tokenmill.engines.encoder import Encoder
+from tokenmill.engines.fast import Fastokens
+from tokenmill.engines.giga import Gigatoken
+from tokenmill.engines.probe import probe
+from tokenmill.engines.reference import Reference
+from tokenmill.errors import TokenmillError, UsageError, choices
+from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.huggingface import HuggingFace
+
+# In order of preference.
+ENGINES: dict[str, Callable[[Any, bool], Engine]] = {
+    "fastokens": Fastokens,
+    "gigatoken": Gigatoken,
+    "reference": Reference,
+}
+
+
+def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Encoder:
+    """The first engine that loads the tokenizer and passes the probe. It is safe to fork afterwards."""
+    if wanted not in (known := ["auto", *ENGINES]):
+        raise UsageError(f"There is no engine {wanted!r}. {choices(wanted, known)}")
+    if special_text not in ("plain", "token"):
+        raise UsageError(f"--special-text takes plain or token, not {special_text!r}.")
+    plain = special_text == "plain"
+    reference = Reference(tokenizer, plain)
+
+    def start(name: str) -> Encoder:
+        if name == "reference":
+            return Encoder(name, reference, reference)
+        if not isinstance(tokenizer, HuggingFace):
+            raise ValueError("it needs a tokenizer.json")
+        forbidden = list(tokenizer.leaking_tokens.values()) if plain else []
+        encoder = Encoder(name, ENGINES[name](tokenizer, plain), reference, forbidden)
+        probe(encoder, reference, [token["content"] for token in tokenizer.pipeline["added_tokens"]])
+        return encoder
+
+    refusals: list[str] = []
+    for name in _order(tokenizer) if wanted == "auto" else [wanted]:
+        encoder = attempt(start, name)
+        if isinstance(encoder, Encoder):
+            encoder.note = "; ".join(refusals) or None
+            return encoder
+        refusals.append(f"{name} cannot run this tokenizer: {str(encoder).strip()[:200]}")
+    raise TokenmillError(f"{tokenizer.name}: {'; '.join(refusals)}. Leave out --engine.")
+
+
+def _order(tokenizer: Tokenizer) -> list[str]:
+    if tokenizer.kind == "raw":
+        return ["reference"]  # Nothing is faster than a copy.
+    if isinstance(tokenizer, HuggingFace) and tokenizer.pipeline["model"].get("byte_fallback"):
+        return sorted(ENGINES, key=lambda name: name != "gigatoken")
+    return list(ENGINES)

@@ -1,0 +1,116 @@
+"""An engine inside its guards: routing, retries and the spot check."""
+
+import os
+import zlib
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.engines.base import Engine, Flat, attempt, flatten
+from tokenmill.errors import TokenmillError
+
+_CHECKED_SHARE = 0.001
+_LONGEST_CHECK = 16_384  # characters
+
+
+class Encoded(NamedTuple):
+    """Document i is ids[offsets[i]:offsets[i + 1]]. One in `failed` has a reason there, and no ids."""
+
+    ids: NDArray[np.uint32]
+    offsets: NDArray[np.int64]
+    failed: dict[int, str]
+
+
+class EngineMismatch(TokenmillError):
+    """The engine and the reference disagree on document `index` of a call."""
+
+    def __init__(self, engine: str, index: int) -> None:
+        super().__init__(engine, index)  # What pickle needs to bring it back from a worker.
+        self.engine, self.index = engine, index
+
+    def __str__(self) -> str:
+        return (
+            f"The {self.engine} engine gave other ids than the reference tokenizer. "
+            "Build again with --engine reference --overwrite."
+        )
+
+
+class Encoder:
+    def __init__(self, engine: str, fast: Engine, reference: Engine, forbidden: Collection[int] = ()) -> None:
+        self.engine = engine
+        self.note: str | None = None
+        self._fast, self._reference = fast, reference
+        self._forbidden = np.array(sorted(forbidden), np.uint32)
+        self._checked_in = 0  # The process that has had its first spot check.
+
+    def encode(self, texts: list[str]) -> Encoded:
+        """The ids of each text, with no BOS or EOS."""
+        encoded = self.encode_unchecked(texts)
+        if self._fast is not self._reference and (characters := sum(map(len, texts))):
+            self._spot_check(texts, characters, encoded)
+        return encoded
+
+    def encode_unchecked(self, texts: list[str]) -> Encoded:
+        flat = attempt(self._routed, texts)
+        if not isinstance(flat, BaseException):
+            return Encoded(*flat, {})
+        # Each document gets the engine again, so that its fate does not depend on its neighbours.
+        documents, failed = [], {}
+        for index, text in enumerate(texts):
+            alone = attempt(self._routed, [text]) if len(texts) > 1 else flat
+            if isinstance(alone, BaseException) and self._fast is not self._reference:
+                alone = attempt(self._reference.encode, [text])
+            if isinstance(alone, BaseException):
+                failed[index] = f"{type(alone).__name__}: {alone}"
+                alone = flatten([])
+            documents.append(alone[0])
+        return Encoded(*flatten(documents), failed)
+
+    def _routed(self, texts: list[str]) -> Flat:
+        risky = set(self._fast.risky(texts))
+        safe = ["" if index in risky else text for index, text in enumerate(texts)] if risky else texts
+        ids, offsets = self._fast.encode(safe)
+        redo = sorted(risky.union(self._leaks(ids, offsets)))
+        if not redo:
+            return ids, offsets
+        parts, lengths, start = [], np.diff(offsets), 0
+        for index in redo:
+            right, _ = self._reference.encode([texts[index]])
+            parts += [ids[start : offsets[index]], right]
+            lengths[index], start = len(right), offsets[index + 1]
+        return np.concatenate([*parts, ids[start:]]), np.concatenate([offsets[:1], np.cumsum(lengths)])
+
+    def _leaks(self, ids: NDArray[np.uint32], offsets: NDArray[np.int64]) -> list[int]:
+        """The documents in which plain text became a marker."""
+        forbidden = self._forbidden
+        # Markers usually lie at one end of the vocabulary, where one quick pass rules them out.
+        if not len(forbidden) or not len(ids) or ids.max() < forbidden[0] or ids.min() > forbidden[-1]:
+            return []
+        places = np.flatnonzero(np.isin(ids, forbidden))
+        return list((np.searchsorted(offsets, places, "right") - 1).tolist())
+
+    def _spot_check(self, texts: list[str], characters: int, encoded: Encoded) -> None:
+        """Compare a run of documents, chosen by a hash of the call, with the reference."""
+        ids, offsets, _ = encoded
+        draw = zlib.crc32(ids[:256].tobytes(), characters & 0xFFFFFFFF)
+        chance = (draw >> 16) / 65536
+        start = int(np.searchsorted(offsets, draw % len(ids), "right")) - 1 if len(ids) else 0
+        budget = characters * _CHECKED_SHARE
+        for index in range(start, len(texts)):
+            text = texts[index]
+            cost = min(len(text), _LONGEST_CHECK)
+            # A document that costs more than is left is checked that much less often.
+            if chance * cost >= budget and self._checked_in == os.getpid():
+                return
+            if not text or index in encoded.failed:
+                continue
+            budget, self._checked_in = budget - cost, os.getpid()
+            given = ids[offsets[index] : offsets[index + 1]]
+            if len(text) > cost:
+                text = text[(cut := draw % (len(text) - cost)) : cut + cost]
+                given = self.encode_unchecked([text]).ids
+            right = attempt(self._reference.encode, [text])
+            if not isinstance(right, BaseException) and not np.array_equal(given, right[0]):
+                raise EngineMismatch(self.engine, index)

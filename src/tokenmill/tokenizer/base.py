@@ -1,0 +1,129 @@
+"""What every kind of tokenizer offers, and the form in which it travels with a dataset."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from importlib import import_module
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.errors import TokenmillError
+
+Ids = Sequence[int] | NDArray[np.integer[Any]]
+Encode = Callable[[str], Ids]
+
+# Each kind is a module of that name, imported only when it is needed.
+_KINDS = {"huggingface": "HuggingFace", "pieces": "SentencePiece", "ranks": "Tiktoken", "raw": "Bytes"}
+
+
+class Settings(msgspec.Struct, frozen=True):
+    """What a tokenizer's files say beyond how text becomes ids."""
+
+    bos_id: int | None = None
+    eos_id: int | None = None
+    pad_id: int | None = None
+    adds_bos: bool = False
+    chat_template: str | dict[str, str] | None = None
+    named_tokens: dict[str, str] = {}
+
+
+class _Saved(msgspec.Struct):
+    kind: str
+    settings: Settings
+    model: msgspec.Raw
+
+
+class Tokenizer(ABC):
+    """A model, held as JSON and parsed on first use, with its settings."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, name: str, model: bytes, settings: Settings | None = None) -> None:
+        self.name = name
+        self.model = model
+        self.configure(settings or Settings())
+
+    def configure(self, settings: Settings) -> None:
+        self._settings = settings
+        self.bos_id, self.eos_id, self.pad_id = settings.bos_id, settings.eos_id, settings.pad_id
+        self.adds_bos = settings.adds_bos
+        self.chat_template = settings.chat_template
+        self.named_tokens = settings.named_tokens
+
+    @property
+    @abstractmethod
+    def max_id(self) -> int:
+        """The largest id, which gaps can put beyond the number of tokens."""
+
+    @property
+    @abstractmethod
+    def special_tokens(self) -> dict[str, int]:
+        """The markers: tokens that plain text never becomes."""
+
+    @abstractmethod
+    def vocabulary(self) -> dict[int, str]: ...
+
+    @abstractmethod
+    def token_id(self, text: str) -> int | None: ...
+
+    @abstractmethod
+    def decode(self, ids: Ids) -> str:
+        """The text of some ids, markers included."""
+
+    @abstractmethod
+    def reference(self, plain: bool) -> Encode:
+        """The tokenizer's own library, which defines the right ids. It adds no BOS or EOS."""
+
+    @cached_property
+    def hash(self) -> str:
+        """Covers what decides a text's ids, and nothing else."""
+        return digest(self.kind.encode(), self.model)
+
+    @cached_property
+    def vocabulary_hash(self) -> str:
+        """Covers only what each id means, which is what datasets must share to be mixed."""
+        return digest(msgspec.json.encode(sorted(self.vocabulary().items())))
+
+    def dump(self) -> bytes:
+        return msgspec.json.encode(_Saved(self.kind, self._settings, msgspec.Raw(self.model)))
+
+    @staticmethod
+    def load(data: bytes, name: str) -> "Tokenizer":
+        try:
+            saved = msgspec.json.decode(data, type=_Saved)
+            class_name = _KINDS[saved.kind]
+        except (ValueError, KeyError) as error:
+            raise TokenmillError(
+                f"The saved copy of tokenizer {name} is damaged ({error}). Build again with --overwrite."
+            ) from error
+        kind: type[Tokenizer] = getattr(import_module(f"{__package__}.{saved.kind}"), class_name)
+        return kind(name, bytes(saved.model), saved.settings)
+
+
+def digest(*parts: bytes | msgspec.Raw) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(b"%d:" % len(part))
+        state.update(part)
+    return state.hexdigest()[:32]
+
+
+def as_list(ids: Ids) -> list[int]:
+    return ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
+
+
+def split_at_markers(encode: Encode, markers: dict[str, int]) -> Encode:
+    """Teach an encoder of plain text to give each marker its own id."""
+    import re
+
+    pattern = re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True)))})")
+
+    def encode_with_markers(text: str) -> Ids:
+        parts = [[markers[part]] if odd % 2 else encode(part) for odd, part in enumerate(pattern.split(text))]
+        return np.concatenate([np.asarray(part, np.uint32) for part in parts])
+
+    return encode_with_markers

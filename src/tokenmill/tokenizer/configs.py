@@ -1,0 +1,70 @@
+"""The files beside a model that name its BOS and EOS and hold its chat template."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenmill.errors import TokenmillError
+from tokenmill.tokenizer.base import Settings, Tokenizer
+
+FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")
+
+
+class Configs:
+    def __init__(self, folder: Path) -> None:
+        self.tokenizer, token_map, self.model = (_read_json(folder / file) for file in FILES[:3])
+        self.template = folder / FILES[3]
+        self.named_tokens = _named_tokens(token_map) | _named_tokens(self.tokenizer)
+
+    def settings(self, tokenizer: Tokenizer, own: dict[str, int], adds_bos: bool = False) -> Settings:
+        """`own` holds the ids that the model file itself gives to "bos", "eos" and "pad"."""
+        ids = {role: self._id(tokenizer, role, own.get(role)) for role in ("bos", "eos", "pad")}
+        if adds_bos:
+            ids["bos"] = own["bos"]
+        texts = {number: text for text, number in tokenizer.special_tokens.items()}
+        implied = {f"{role}_token": texts[number] for role, number in ids.items() if number in texts}
+        return Settings(
+            bos_id=ids["bos"],
+            eos_id=ids["eos"],
+            pad_id=ids["pad"],
+            adds_bos=adds_bos or (self.tokenizer.get("add_bos_token") is True and ids["bos"] is not None),
+            chat_template=self._chat_template(),
+            named_tokens=dict(sorted((implied | self.named_tokens).items())),
+        )
+
+    def _id(self, tokenizer: Tokenizer, role: str, own: int | None) -> int | None:
+        if text := self.named_tokens.get(f"{role}_token"):
+            return tokenizer.token_id(text)
+        if own is not None:
+            return own
+        # config.json comes last, because it often keeps its architecture's default ids.
+        number = self.model.get(f"{role}_token_id")
+        if isinstance(number, list) and number:
+            number = number[0]
+        return number if type(number) is int and 0 <= number <= tokenizer.max_id else None
+
+    def _chat_template(self) -> str | dict[str, str] | None:
+        if self.template.is_file():
+            return self.template.read_text("utf-8")
+        template = self.tokenizer.get("chat_template")
+        if isinstance(template, list):
+            return {entry["name"]: entry["template"] for entry in template}
+        return template if isinstance(template, str | dict) else None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        # Not msgspec: these files may hold Infinity.
+        content = json.loads(path.read_bytes()) if path.is_file() else {}
+        if not isinstance(content, dict):
+            raise ValueError("expected an object")
+    except ValueError as error:
+        raise TokenmillError(f"{path} is not a valid config ({error}). Repair or remove it.") from error
+    return content
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {
+        key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str) and text
+    }

@@ -1,0 +1,65 @@
+"""Bring a tokenizer's files from the Hugging Face Hub into its usual cache."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenmill.errors import TokenmillError
+
+
+def fetch(repo: str, revision: str, models: Sequence[str], configs: Sequence[str]) -> Path:
+    """The first of `models` that the repository has, with the `configs` that it has beside it."""
+    model = next(filter(None, (_file(repo, revision, file) for file in models)), None)
+    if model is None:
+        raise TokenmillError(
+            f"{repo} has none of {', '.join(models)}. If it uses another format, load it in transformers, "
+            "call save_pretrained(FOLDER), and pass that folder as --tokenizer."
+        )
+    for file in configs:
+        # The folder is named after the commit, which keeps the files together if the branch moves.
+        _file(repo, model.parent.name, file, optional=True)
+    return model
+
+
+def _cache() -> Path:
+    """Where huggingface_hub keeps files, worked out here because importing it is slow."""
+    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(folder)).expanduser()
+
+
+def _file(repo: str, revision: str, file: str, optional: bool = False) -> Path | None:
+    cached = _cache() / f"models--{repo.replace('/', '--')}"
+    if re.fullmatch("[0-9a-f]{40}", revision):
+        if (path := cached / "snapshots" / revision / file).is_file():
+            return path
+        if (cached / ".no_exist" / revision / file).exists():
+            return None
+
+    from huggingface_hub import constants, errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, file, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.GatedRepoError as error:
+        raise TokenmillError(
+            f"Tokenizer {repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise TokenmillError(f"{repo} has no revision {revision!r}. Name a branch, tag or commit.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise TokenmillError(
+            f"Tokenizer {repo} is neither a local path nor on the Hub. Check the spelling; "
+            "if it is private, run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except Exception as error:  # The HTTP client's own errors share no base with the Hub's.
+        # Only a user who chose to be offline may do without a config: it could name another EOS.
+        if constants.HF_HUB_OFFLINE and (optional or any(cached.glob("snapshots/*/*.model"))):
+            return None
+        raise TokenmillError(
+            f"Cannot get {file} of tokenizer {repo} from the Hub ({type(error).__name__}). Check the name "
+            "and the network, set HF_HUB_OFFLINE=1 to use a cached copy, or pass a local folder as --tokenizer."
+        ) from error

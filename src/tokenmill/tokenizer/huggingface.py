@@ -1,0 +1,154 @@
+"""A tokenizer.json, on the `tokenizers` library."""
+
+import re
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+import tokenizers
+
+from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, digest
+from tokenmill.tokenizer.configs import Configs
+
+_Sections = dict[str, msgspec.Raw]
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class HuggingFace(Tokenizer):
+    """The model is the library's own serialization, so that equal tokenizers have equal bytes."""
+
+    kind = "huggingface"
+
+    @classmethod
+    def read(cls, name: str, data: bytes, configs: Configs) -> Self:
+        library = tokenizers.Tokenizer.from_buffer(data)
+        own = _added_by(library.post_processor)
+        library.no_truncation()
+        library.no_padding()
+        library.post_processor = None
+        if isinstance(library.model, tokenizers.models.BPE):
+            library.model.dropout = None  # Random ids would make no two builds alike.
+        _add_configured_tokens(library, configs)
+        self = cls(name, library.to_str().encode())
+        self._library = library
+        self.configure(configs.settings(self, own, adds_bos="bos" in own))
+        return self
+
+    @cached_property
+    def _library(self) -> Any:
+        return tokenizers.Tokenizer.from_buffer(self.model)
+
+    @cached_property
+    def _sections(self) -> _Sections:
+        return msgspec.json.decode(self.model, type=_Sections)
+
+    @cached_property
+    def _model_sections(self) -> _Sections:
+        return msgspec.json.decode(self._sections["model"], type=_Sections)
+
+    @cached_property
+    def pipeline(self) -> dict[str, Any]:
+        """tokenizer.json without the vocabulary and the merges, which are slow to parse."""
+        rest = {key: raw for key, raw in self._model_sections.items() if key not in ("vocab", "merges")}
+        return msgspec.json.decode(self.edited(model=rest), type=dict[str, Any])
+
+    def edited(self, **sections: object) -> bytes:
+        """tokenizer.json with some sections replaced."""
+        return msgspec.json.encode({**self._sections, **sections})
+
+    @cached_property
+    def hash(self) -> str:
+        return digest(
+            *(self._sections[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model"))
+        )
+
+    @cached_property
+    def max_id(self) -> int:
+        # The library writes a table in order of id; Unigram's vocabulary is a list instead.
+        last = re.search(rb":(\d+)}$", memoryview(self._model_sections["vocab"])[-16:])
+        largest = int(last[1]) if last else self._library.get_vocab_size(with_added_tokens=False) - 1
+        return int(max([largest, *(token["id"] for token in self.pipeline["added_tokens"])]))
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return {token["content"]: token["id"] for token in self.pipeline["added_tokens"] if token["special"]}
+
+    @cached_property
+    def leaking_tokens(self) -> dict[str, int]:
+        """Markers that the model's own vocabulary holds, so that it may reach them from plain text."""
+        unknown = self.pipeline["model"].get("unk_token")
+        model = self._library.model
+        return {
+            text: number
+            for text, number in self.special_tokens.items()
+            if len(text) > 1 and text != unknown and model.token_to_id(text) is not None
+        }
+
+    def vocabulary(self) -> dict[int, str]:
+        return {number: text for text, number in sorted(self._library.get_vocab().items())}
+
+    def token_id(self, text: str) -> int | None:
+        number: int | None = self._library.token_to_id(text)
+        return number
+
+    def decode(self, ids: Ids) -> str:
+        return str(self._library.decode(as_list(ids), skip_special_tokens=False))
+
+    def reference(self, plain: bool) -> Encode:
+        library = self._library
+        leaks = set(self.leaking_tokens.values()) if plain else set()
+
+        def encode(text: str) -> Ids:
+            nonlocal library, leaks
+            library.encode_special_tokens = plain  # Each time, since both modes share the object.
+            ids: list[int] = library.encode(text, add_special_tokens=False).ids
+            if not leaks or leaks.isdisjoint(ids):
+                return ids
+            # The two differ only on texts that leak, so most builds never pay for the second.
+            library, leaks = self._without_leaks(), set()
+            return encode(text)
+
+        return encode
+
+    def _without_leaks(self) -> Any:
+        """The same tokenizer, with each leaking marker renamed so that every other id stays put."""
+        hidden = {text: f"\0{self.hash}{number}" for text, number in self.leaking_tokens.items()}
+        model = msgspec.json.decode(self._sections["model"])
+        if isinstance(model["vocab"], list):
+            model["vocab"] = [(hidden.get(text, text), score) for text, score in model["vocab"]]
+        else:
+            model["vocab"] = {hidden.get(text, text): number for text, number in model["vocab"].items()}
+        if "merges" in model:
+            model["merges"] = [
+                pair for pair in model["merges"] if hidden.keys().isdisjoint([*pair, "".join(pair)])
+            ]
+        added = [token for token in self.pipeline["added_tokens"] if token["content"] not in hidden]
+        return tokenizers.Tokenizer.from_buffer(self.edited(model=model, added_tokens=added))
+
+
+def _added_by(post_processor: Any) -> dict[str, int]:
+    """The ids that a post-processor puts first and last, found by running it on one word."""
+    one_word = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+    one_word.post_processor = post_processor
+    framed = one_word.encode("a")
+    return {
+        role: framed.ids[end] for role, end in (("bos", 0), ("eos", -1)) if framed.special_tokens_mask[end]
+    }
+
+
+def _add_configured_tokens(library: Any, configs: Configs) -> None:
+    """As in transformers, tokenizer_config.json may add tokens, and makes the named ones special."""
+    added = {token.content: token for token in library.get_added_tokens_decoder().values()}
+    listed = configs.tokenizer.get("added_tokens_decoder") or {}
+    for number in sorted(listed, key=int):
+        entry = listed[number]
+        if entry["content"] not in added:
+            token = tokenizers.AddedToken(
+                entry["content"], **{key: entry[key] for key in _FLAGS if key in entry}
+            )
+            added[token.content] = token
+            library.add_tokens([token])
+    for text in sorted(set(configs.named_tokens.values())):
+        token = added.get(text) or tokenizers.AddedToken(text, normalized=False)
+        if not token.special and library.token_to_id(text) is not None:
+            library.add_special_tokens([token])

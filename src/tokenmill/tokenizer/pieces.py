@@ -1,0 +1,55 @@
+"""A SentencePiece .model, on the `sentencepiece` library."""
+
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+import sentencepiece
+
+from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, split_at_markers
+from tokenmill.tokenizer.configs import Configs
+
+
+class SentencePiece(Tokenizer):
+    kind = "pieces"
+
+    @classmethod
+    def read(cls, name: str, data: bytes, configs: Configs) -> Self:
+        self = cls(name, msgspec.json.encode(data))
+        own = {"bos": self._library.bos_id(), "eos": self._library.eos_id(), "pad": self._library.pad_id()}
+        self.configure(configs.settings(self, {role: number for role, number in own.items() if number >= 0}))
+        return self
+
+    @cached_property
+    def _library(self) -> Any:
+        return sentencepiece.SentencePieceProcessor(model_proto=msgspec.json.decode(self.model, type=bytes))
+
+    @property
+    def max_id(self) -> int:
+        return len(self._library) - 1
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        library = self._library
+        numbers = [*filter(library.is_control, range(len(library))), library.unk_id()]
+        return {library.id_to_piece(number): number for number in numbers}
+
+    def vocabulary(self) -> dict[int, str]:
+        return dict(enumerate(self._library.id_to_piece(list(range(len(self._library))))))
+
+    def token_id(self, text: str) -> int | None:
+        number: int = self._library.piece_to_id(text)
+        return number if self._library.id_to_piece(number) == text else None
+
+    def decode(self, ids: Ids) -> str:
+        # The library drops control symbols, so only the runs between them go to it.
+        numbers, parts, start = as_list(ids), [], 0
+        markers = {number: text for text, number in self.special_tokens.items()}
+        for end in [at for at, number in enumerate(numbers) if number in markers]:
+            parts += [self._library.decode(numbers[start:end]) or "", markers[numbers[end]]]
+            start = end + 1
+        return "".join([*parts, self._library.decode(numbers[start:]) or ""])
+
+    def reference(self, plain: bool) -> Encode:
+        encode: Encode = self._library.encode
+        return encode if plain else split_at_markers(encode, self.special_tokens)
