@@ -1,0 +1,118 @@
+"""What every reader takes and gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, Final, Literal, NamedTuple
+
+MAX_RECORD = 256 << 20
+MISSING: Final = object()
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reading:
+    fields: tuple[str, ...] | None = ("text",)  # dotted names, the text key first; None is all
+    required: tuple[str, ...] = ()  # any one of these marks a CSV header
+    encoding: str = "utf-8"
+    text_unit: Literal["file", "line", "paragraph"] = "file"
+    block_size: int = 1 << 20
+
+    @property
+    def utf8(self) -> bool:
+        return self.encoding in ("utf-8", "utf-8-sig")
+
+
+class Kind(NamedTuple):
+    format: str
+    compression: str | None = None
+
+
+class Reject(NamedTuple):
+    number: int
+    reason: str
+    detail: str
+
+
+@dataclass
+class Records:
+    rows: list[Row]
+    numbers: Sequence[int]  # each row's position in its block, from 0
+    count: int  # positions consumed, blank and header lines included
+    rejects: list[Reject] = field(default_factory=list)
+    repaired: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Block:
+    """Whole records, cut out but not yet decoded, so that another process can do the costly part."""
+
+    size: int  # uncompressed bytes
+    progress: int = field(default=0, kw_only=True)  # bytes of the stored file
+
+    def decode(self, reading: Reading) -> Records:
+        raise NotImplementedError
+
+    def describe(self, number: int) -> tuple[list[str], str]:
+        """One record's top-level fields and raw text, for an error report."""
+        return [], ""
+
+
+@dataclass
+class Gap(Block):
+    """Input that was passed over and not kept."""
+
+    count: int
+    reject: Reject | None = None
+
+    def decode(self, reading: Reading) -> Records:
+        return Records([], [], self.count, [self.reject] if self.reject else [])
+
+
+@dataclass(frozen=True)
+class Source:
+    """A range of an open file, and how to read it."""
+
+    file: BinaryIO
+    name: str
+    size: int
+    kind: Kind
+    start: int
+    end: int
+    reading: Reading
+
+
+def too_large(number: int, advice: str = "Split it, or check --input-format.") -> Reject:
+    return Reject(number, "too_large", f"The record is over {MAX_RECORD >> 20} MiB. {advice}")
+
+
+def bad_encoding(number: int, reading: Reading) -> Reject:
+    advice = "Name the file's encoding with --encoding, such as cp1252 or utf-16."
+    return Reject(number, "bad_encoding", f"The text is not valid {reading.encoding}. {advice}")
+
+
+def top_level(fields: Sequence[str]) -> tuple[str, ...]:
+    """The keys under which dotted names may be found: `a.b` is in `a`, or is itself a key."""
+    parts = [name.split(".") for name in fields]
+    return tuple(dict.fromkeys(".".join(p[:n]) for p in parts for n in range(len(p), 0, -1)))
+
+
+def column(rows: Sequence[Row], dotted: str) -> list[Any]:
+    """One field of every row, MISSING where it is absent."""
+    if "." not in dotted:
+        return [row.get(dotted, MISSING) for row in rows]
+    return [_nested(row, dotted) for row in rows]
+
+
+def _nested(value: Any, dotted: str) -> Any:
+    if not isinstance(value, dict):
+        return None if value is None else MISSING
+    if dotted in value:
+        return value[dotted]
+    cut = len(dotted)
+    while (cut := dotted.rfind(".", 0, cut)) >= 0:
+        if dotted[:cut] in value:
+            found = _nested(value[dotted[:cut]], dotted[cut + 1 :])
+            if found is not MISSING:
+                return found
+    return MISSING

@@ -1,0 +1,136 @@
+"""What Parquet and Arrow share: record batches as blocks."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+import pyarrow as pa
+
+from tokenmill.errors import TokenmillError
+from tokenmill.inputs import base
+from tokenmill.inputs.base import Block, Gap, Reading, Records, Reject, Row, Source
+from tokenmill.inputs.compression import decompressed
+
+_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+_FAILURES = (ValueError, OverflowError, KeyError, pa.ArrowException)
+
+
+@dataclass
+class Opened:
+    file: IO[bytes]
+    row: int = 0  # rows before the one being read
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[Opened]:
+    """The file, uncompressed and seekable. Arrow's complaints about it become ours."""
+    state = Opened(source.file)
+    try:
+        if source.kind.compression:
+            with tempfile.TemporaryFile() as state.file:
+                state.file.writelines(decompressed(source))
+                yield state
+        else:
+            yield state
+    except (OSError, *_FAILURES) as error:
+        if getattr(error, "errno", None):  # the disk's fault, not the data's
+            raise
+        where = f", at or after row {state.row + 1}" if state.row else ""
+        raise TokenmillError(
+            f"{source.name}{where}: the file is damaged, cut short or not {source.kind.format} "
+            f"({' '.join(str(error).split())}). Fetch it again, or check --input-format."
+        ) from error
+
+
+def needed(names: list[str], reading: Reading) -> list[str]:
+    return [name for name in names if reading.fields is None or name in base.top_level(reading.fields)]
+
+
+def blocks(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
+    """A batch in blocks of about the block size. `names` are all the columns of its file."""
+    # A dictionary's rows may each expand to a book, so few are expanded at once.
+    coded = any(pa.types.is_dictionary(kind) for kind in batch.schema.types)
+    step = 256 if coded else max(batch.num_rows, 1)
+    for start in range(0, batch.num_rows, step):
+        yield from _halved(_plain(batch.slice(start, step)), names, reading)
+
+
+def _plain(batch: Any) -> Any:
+    """Without dictionaries and views, whose slices carry the data of every other row."""
+    for at, name in enumerate(batch.schema.names):
+        values = original = batch.column(at)
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
+        if values.type == pa.string_view():
+            values = values.cast(pa.large_string())
+        elif values.type == pa.binary_view():
+            values = values.cast(pa.large_binary())
+        if values is not original:
+            batch = batch.set_column(at, name, values)
+    return batch
+
+
+def _halved(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
+    size, half = batch.nbytes, batch.num_rows // 2
+    if half and size > min(2 * reading.block_size, base.MAX_RECORD):
+        yield from _halved(batch.slice(0, half), names, reading)
+        yield from _halved(batch.slice(half), names, reading)
+    elif size > base.MAX_RECORD:
+        yield Gap(size, 1, base.too_large(0, "Split it into several rows."))
+    else:
+        # Pickling a slice would copy the whole batch; serialising copies only its rows.
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema.remove_metadata()) as writer:
+            writer.write_batch(batch)
+        yield Batch(size, sink.getvalue().to_pybytes(), names)
+
+
+def _rows(batch: Any, reading: Reading) -> list[Row]:
+    rows: list[Row] = [{} for _ in range(batch.num_rows)]
+    texts = (reading.fields or ()) + reading.required
+    for name, values in zip(batch.schema.names, batch.columns):
+        items = values.to_pylist(maps_as_pydicts="strict" if "map<" in str(values.type) else None)
+        if values.type in _BINARY and name in texts:
+            items = [None if item is None else item.decode() for item in items]
+        for row, item in zip(rows, items):
+            row[name] = item
+    return rows
+
+
+@dataclass
+class Batch(Block):
+    data: bytes
+    names: list[str]
+
+    def _batch(self) -> Any:
+        return pa.ipc.open_stream(
+            self.data, options=pa.ipc.IpcReadOptions(use_threads=False)
+        ).read_next_batch()
+
+    def decode(self, reading: Reading) -> Records:
+        batch = self._batch()
+        try:
+            return Records(_rows(batch, reading), range(batch.num_rows), batch.num_rows)
+        except _FAILURES:
+            pass
+        numbers: list[int] = []
+        records = Records([], numbers, batch.num_rows)
+        for number in range(batch.num_rows):
+            try:
+                records.rows += _rows(batch.slice(number, 1), reading)
+                numbers.append(number)
+            except UnicodeDecodeError:
+                detail = "The text is not valid UTF-8. Write the column again as UTF-8."
+                records.rejects.append(Reject(number, "bad_encoding", detail))
+            except _FAILURES as error:
+                detail = f"A value cannot be read ({error}). Correct it or remove the row."
+                records.rejects.append(Reject(number, "bad_row", detail))
+        return records
+
+    def describe(self, number: int) -> tuple[list[str], str]:
+        try:
+            return self.names, repr(self._batch().slice(number, 1).to_pylist()[0])
+        except _FAILURES:
+            return self.names, ""

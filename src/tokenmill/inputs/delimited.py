@@ -1,0 +1,198 @@
+"""CSV and TSV, as programs and spreadsheets write them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from tokenmill.errors import TokenmillError
+from tokenmill.inputs import base, stream
+from tokenmill.inputs.base import Block, Gap, Reading, Records, Reject, Row, Source
+
+_SEPARATORS = ",;\t|"
+_DECLARED = re.compile(rb'"?sep=([\t -~])"?[,;\t]*[\r\n]*', re.IGNORECASE)
+_TITLE_ROWS = 50
+
+
+@dataclass
+class Layout:
+    separators: str  # the candidates, likeliest first, until the header settles it
+    quoted: bool
+    names: tuple[str, ...] = ()
+
+    def cells(self, text: str, separator: str) -> list[str]:
+        if not self.quoted or '"' not in text:
+            return text.rstrip("\r\n").split(separator)
+        csv.field_size_limit(max(csv.field_size_limit(), base.MAX_RECORD))
+        return next(csv.reader([text], delimiter=separator, strict=True))
+
+    def is_blank(self, raw: bytes) -> bool:
+        return not raw.strip(b" \t\r\n" + self.separators.encode())
+
+
+@cache
+def _open_quote(separators: str) -> re.Pattern[bytes]:
+    """Matches a line that ends inside a quoted cell."""
+    inside, marks = r'"(?:[^"]++|"")*+', re.escape(separators)
+    return re.compile(rf'(?:(?:{inside}"|(?!"))[^{marks}]*+[{marks}])*+{inside}\Z'.encode())
+
+
+def _line_ends(chunk: bytes) -> tuple[int, int]:
+    if b"\n" in chunk:
+        return stream.line_ends(chunk)
+    # Excel's "CSV (Macintosh)" ends lines with CR. The last byte may be half of a CRLF.
+    return chunk.find(b"\r", 0, -1) + 1, chunk.rfind(b"\r", 0, -1) + 1
+
+
+def _rows(source: Source, layout: Layout) -> Iterator[tuple[bytes | None, int]]:
+    """Each row's bytes (None if too large) and its count of lines.
+
+    The csv module would hold four bytes a character, and lose its place after an error.
+    """
+    held, lines, inside = bytearray(), 0, False
+    for part in stream.cut(stream.whole_file(source), _line_ends):
+        if isinstance(part, Gap) or (inside and b'"' not in part and len(held) + len(part) > base.MAX_RECORD):
+            yield None, 1
+            return
+        for line in part.splitlines(keepends=True):
+            lines += 1
+            if layout.quoted and b'"' in line:
+                inside = bool(_open_quote(layout.separators).match(b'"' + line if inside else line))
+            if not inside and not held:
+                yield line, 1
+                lines = 0
+                continue
+            held += line
+            if len(held) > base.MAX_RECORD:
+                yield None, 1
+                return
+            if not inside:
+                yield bytes(held), lines
+                held, lines = bytearray(), 0
+    if held:
+        yield bytes(held), lines
+
+
+def _named(cells: list[str], wanted: tuple[str, ...]) -> tuple[str, ...]:
+    """A header's cells, spelled as they were asked for where only case or padding differs."""
+    cells = [cell.strip().strip('"') for cell in cells]
+    loose = {name.strip().casefold(): name for name in wanted if name not in cells}
+    return tuple(cell if cell in wanted else loose.get(cell.casefold(), cell) for cell in cells)
+
+
+class _HeaderSearch:
+    def __init__(self, source: Source, layout: Layout) -> None:
+        self.source, self.layout = source, layout
+        self.fields = source.reading.fields or ()
+        self.keys = source.reading.required or self.fields[:1]
+        self.widest: list[str] = []
+        self.widest_line = self.seen = 0
+
+    def offer(self, raw: bytes, line: int) -> None:
+        layout = self.layout
+        if declared := _DECLARED.fullmatch(raw):
+            layout.separators = declared[1].decode()
+            return
+        splits = []
+        for separator in layout.separators:
+            try:
+                cells = layout.cells(raw.decode(errors="replace"), separator)
+            except csv.Error:
+                continue
+            names = _named(cells, self.keys + self.fields)
+            splits.append(filled := [name for name in names if name])
+            # A title is narrower than the header. Otherwise this is data that happens to spell the key.
+            titled = len(self.widest) < max(len(filled), 2)
+            if titled and (not self.keys or any(key in names for key in self.keys)):
+                for name in self.keys + self.fields:
+                    if names.count(name) > 1:
+                        where = f"{self.source.name}, line {line}"
+                        raise TokenmillError(f"{where}: two columns are named {name!r}. Rename one.")
+                layout.separators, layout.names = separator, names
+                return
+        if len(best := max(splits, key=len, default=[])) > len(self.widest) and len(self.widest) < 2:
+            self.widest, self.widest_line = best, line
+        self.seen += 1
+        if self.seen > _TITLE_ROWS:
+            raise self.failure()
+
+    def failure(self) -> TokenmillError:
+        columns = ", ".join(repr(name[:40]) for name in self.widest[:30]) or "unreadable"
+        return TokenmillError(
+            f"{self.source.name}, line {self.widest_line or 1}: no column is named "
+            f"{' or '.join(map(repr, self.keys))}. The columns are {columns}. Name the one that holds the "
+            "text with --text-key, or add a header row. If they look garbled, check --encoding."
+        )
+
+
+def read(source: Source) -> Iterator[Block]:
+    usual = "," if source.kind.format == "csv" else "\t"
+    layout = Layout(usual + _SEPARATORS.replace(usual, ""), source.kind.format != "tsv-unquoted")
+    search = _HeaderSearch(source, layout)
+    held: dict[int, bytes] = {}
+    before = count = size = 0
+    for raw, lines in _rows(source, layout):
+        if raw is None:
+            reject = base.too_large(0, "Look for a quote that is never closed, or check --input-format.")
+            yield Table(size, layout, held, count)
+            yield Gap(0, 1, reject)
+            where = f"{source.name}, line {before + count + 1}"
+            raise TokenmillError(f"{where}: {reject.detail} Nothing after it can be read.")
+        if not layout.is_blank(raw):
+            if layout.names:
+                held[count] = raw
+            else:
+                search.offer(raw, count + 1)
+        count, size = count + lines, size + len(raw)
+        if size >= source.reading.block_size and layout.names:
+            yield Table(size, layout, held, count)
+            held, before, count, size = {}, before + count, 0, 0
+    if search.seen and not layout.names:
+        raise search.failure()
+    if count:
+        yield Table(size, layout, held, count)
+
+
+@dataclass
+class Table(Block):
+    layout: Layout
+    raws: dict[int, bytes]  # by the line on which each row begins
+    count: int
+
+    def decode(self, reading: Reading) -> Records:
+        names = enumerate(self.layout.names)
+        wanted = {name: at for at, name in names if reading.fields is None or name in reading.fields}
+        numbers: list[int] = []
+        records = Records([], numbers, self.count)
+        for number in self.raws:
+            if isinstance(row := self._row(number, wanted, reading), Reject):
+                records.rejects.append(row)
+            else:
+                records.rows.append(row)
+                numbers.append(number)
+        return records
+
+    def _row(self, number: int, wanted: dict[str, int], reading: Reading) -> Row | Reject:
+        layout, raw = self.layout, self.raws[number]
+        try:
+            cells = layout.cells(raw.decode(), layout.separators)
+            if len(cells) == len(layout.names):
+                return {name: cells[at] for name, at in wanted.items()}
+            problem = f"The row's cells number {len(cells)} and the header's {len(layout.names)}"
+        except UnicodeDecodeError:
+            return base.bad_encoding(number, reading)
+        except csv.Error as error:
+            problem = f"The row's quotes do not pair up ({error})"
+        if (lines := len(raw.splitlines())) > 1:
+            problem += f", over {lines:,} lines"
+        advice = (
+            f"Quote cells that hold {layout.separators!r}, a quote or a line end, and double inner quotes."
+        )
+        if layout.separators == "\t":
+            unquoted = " If quotes are ordinary text here, give --input-format tsv-unquoted."
+            advice = advice + unquoted if layout.quoted else "Remove tabs and line ends from its cells."
+        return Reject(number, "bad_row", f"{problem}. {advice}")
+
+    def describe(self, number: int) -> tuple[list[str], str]:
+        return list(self.layout.names), self.raws.get(number, b"").decode(errors="replace").rstrip("\r\n")

@@ -1,0 +1,126 @@
+"""JSON arrays and pretty-printed objects, streamed and handed on as JSON Lines."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from tokenmill.errors import TokenmillError
+from tokenmill.inputs import base
+from tokenmill.inputs.base import Gap, Reject, Source
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_scan = json.JSONDecoder(parse_int=len).raw_decode  # only the end is wanted, and int() has a size limit
+_MARGIN = 16  # a literal, number or escape this near the buffer's end may only be cut short
+
+
+def too_deep(number: int) -> Reject:
+    return Reject(number, "too_deep", "The record is nested too deeply. Flatten it or remove it.")
+
+
+def is_document(head: bytes, format: str) -> bool:
+    """Whether a file that begins so is something other than one value a line."""
+    first, _, rest = head.lstrip().partition(b"\n")
+    first, rest = first.rstrip(), rest.lstrip()
+    if first.startswith(b"["):
+        if rest and first.endswith(b"]") and rest.startswith(b"{"):
+            return False  # one bad line, at the top of JSON Lines
+        return format == "json" or bool(re.match(rb"\[\s*(\{|\]|\Z)", first))
+    unfinished = format == "json" and first.startswith(b"{") and not first.endswith(b"}")
+    return (first == b"{" or unfinished) and bool(rest) and not rest.startswith(b"{")
+
+
+class _Refused(Exception):
+    """Carries a Reject for a value whose end cannot be found."""
+
+
+class _Scanner:
+    """Holds bytes as Latin-1, which keeps them as they are and leaves bad UTF-8 to its own record."""
+
+    def __init__(self, source: Source, chunks: Iterator[bytes]) -> None:
+        self.source, self.chunks = source, chunks
+        self.text, self.at, self.lines, self.count = "", 0, 0, 0
+
+    def fill(self) -> bool:
+        """Double what is held, so that rescanning a huge value takes linear time in all."""
+        held = len(self.text) - self.at
+        parts, added = [self.text[self.at :]], 0
+        for chunk in self.chunks:
+            parts.append(chunk.decode("latin-1"))
+            added += len(chunk)
+            if added > min(held, base.MAX_RECORD + _MARGIN - held):
+                break
+        if added:
+            self.lines += self.text.count("\n", 0, self.at)
+            self.text, self.at = "".join(parts), 0
+        return bool(added)
+
+    def peek(self) -> str:
+        while True:
+            self.at = space.end() if (space := _SPACE.match(self.text, self.at)) else self.at
+            if self.at < len(self.text) or not self.fill():
+                return self.text[self.at : self.at + 1]
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self.at += found
+        return found
+
+    def value(self) -> bytes:
+        self.peek()
+        while True:
+            problem = None
+            try:
+                where = reached = _scan(self.text, self.at)[1]
+            except RecursionError:
+                raise _Refused(too_deep(0)) from None
+            except json.JSONDecodeError as error:
+                problem, where = error.msg, error.pos
+                reached = len(self.text) if problem.startswith("Unterminated") else where
+            if reached - self.at > base.MAX_RECORD:
+                raise _Refused(base.too_large(0))
+            if reached + _MARGIN <= len(self.text) or not self.fill():
+                break
+        if problem:
+            raise self.broken(f"The JSON is broken or cut short ({problem.removesuffix(' at')}).", where)
+        raw, self.at = self.text[self.at : where], where
+        self.count += 1
+        # Valid JSON has line ends only between tokens.
+        return raw.encode("latin-1").replace(b"\n", b" ")
+
+    def values(self) -> Iterator[bytes]:
+        while self.peek():
+            if not self.take("["):
+                yield self.value()
+            elif not self.take("]"):
+                yield self.value()
+                while self.take(","):
+                    yield self.value()
+                if not self.take("]"):
+                    raise self.broken("The JSON array is broken or cut short (Expecting , or ]).", self.at)
+
+    def broken(self, problem: str, where: int) -> TokenmillError:
+        line = self.lines + self.text.count("\n", 0, where) + 1
+        return TokenmillError(
+            f"{self.source.name}, line {line}, record {self.count + 1}: {problem} Nothing after it can be "
+            "read. Repair the file, or write it as JSON Lines, where a bad record can be skipped."
+        )
+
+
+def as_lines(source: Source, chunks: Iterator[bytes]) -> Iterator[bytes | Gap]:
+    scanner = _Scanner(source, chunks)
+    held: list[bytes] = []
+    size, reject = 0, None
+    try:
+        for value in scanner.values():
+            held.append(value)
+            size += len(value)
+            if size >= source.reading.block_size:
+                yield b"\n".join(held)
+                held, size = [], 0
+    except _Refused as refused:
+        reject = refused.args[0]
+    if held:
+        yield b"\n".join(held)
+    if reject:
+        yield Gap(0, 1, reject)
+        raise scanner.broken(reject.detail, scanner.at)

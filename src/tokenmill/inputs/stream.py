@@ -1,0 +1,126 @@
+"""A text file as chunks of UTF-8, and those chunks cut at the ends of records."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from tokenmill.errors import TokenmillError
+from tokenmill.inputs import base
+from tokenmill.inputs.base import Gap, Source
+from tokenmill.inputs.compression import decompressed
+
+# Where the first and the last record of a chunk end; 0 if none does.
+Ends = Callable[[bytes], tuple[int, int]]
+
+_WIDE = re.compile(rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|\0[^\0]\0[^\0]|[^\0]\0[^\0]\0")
+_BINARY = re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY|PAR1\x15|ARROW1\0|PK\x03\x04")
+
+# Undecodable bytes stay invalid in UTF-8, so that they cost their own record and no other.
+codecs.register_error("tokenmill.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+def take(chunks: Iterator[bytes], count: int) -> bytes:
+    """Take chunks until they make `count` bytes or run out."""
+    head = b""
+    while len(head) < count and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    return head
+
+
+def whole_file(source: Source) -> Iterator[bytes]:
+    chunks = decompressed(source)
+    return _checked(source, chunks if source.reading.utf8 else _transcoded(source, chunks))
+
+
+def lines_in_range(source: Source) -> Iterator[bytes]:
+    """The lines whose first byte is in the source's range."""
+    if not source.start and source.end >= source.size:
+        return whole_file(source)
+    return _range(source) if source.start else _checked(source, _range(source))
+
+
+def _range(source: Source) -> Iterator[bytes]:
+    # Only the byte before the range tells whether a line begins on its first byte.
+    position, begun, ended = max(source.start - 1, 0), not source.start, True
+    source.file.seek(position)
+    while position < source.end:
+        chunk = source.file.read(min(source.reading.block_size, source.end - position))
+        if not chunk:
+            return
+        position += len(chunk)
+        if not begun:
+            _, newline, chunk = chunk.partition(b"\n")
+            begun = bool(newline)
+        if chunk:
+            ended = chunk.endswith(b"\n")
+            yield chunk
+    while not ended and (chunk := source.file.read(1 << 16)):
+        rest, newline, _ = chunk.partition(b"\n")
+        ended = bool(newline)
+        yield rest + newline
+
+
+def _transcoded(source: Source, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    try:
+        for text in codecs.iterdecode(chunks, source.reading.encoding, "tokenmill.mark"):
+            yield text.encode("utf-8", "surrogatepass")
+    except UnicodeError as error:
+        raise TokenmillError(
+            f"{source.name}: line 1 is not {source.reading.encoding} ({error}). "
+            "Name the file's encoding with --encoding, such as utf-8 or utf-16-le."
+        ) from error
+
+
+def _checked(source: Source, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Drop a byte-order mark, and refuse at once a file in which every record would be bad."""
+    head = take(chunks, 10)
+    if _WIDE.match(head):
+        raise TokenmillError(
+            f"{source.name}: line 1 looks like UTF-16 or UTF-32, not {source.reading.encoding}. "
+            "Name the file's encoding with --encoding, such as utf-16."
+        )
+    if _BINARY.match(head):
+        raise TokenmillError(
+            f"{source.name}: line 1 is compressed or binary data, not {source.kind.format}. "
+            "Give the file its true suffix, such as .gz, .zst or .parquet, or check --input-format."
+        )
+    return chain([head.removeprefix(codecs.BOM_UTF8)], chunks)
+
+
+def line_ends(chunk: bytes) -> tuple[int, int]:
+    return chunk.find(b"\n") + 1, chunk.rfind(b"\n") + 1
+
+
+def cut(chunks: Iterator[bytes], ends: Ends = line_ends) -> Iterator[bytes | Gap]:
+    """Runs of whole records. One that is too large is refused at the limit, and then passed over."""
+    held: list[bytes | memoryview] = []
+    size, skipping = 0, False
+    for chunk in chunks:
+        first, last = ends(chunk)
+        if not skipping and size + (first - 1 if first else len(chunk)) > base.MAX_RECORD:
+            lines = sum(bytes(part).count(b"\n") for part in held)
+            gap = Gap(size, lines, base.too_large(0))
+            held, size, skipping = [], 0, True
+            yield gap
+        if skipping:
+            passed = first or len(chunk)
+            yield Gap(passed, chunk.count(b"\n", 0, passed))
+            chunk, last, skipping = chunk[passed:], max(last - passed, 0), not first
+        if last:
+            data = b"".join([*held, memoryview(chunk)[:last]])
+            held, size, chunk = [], 0, chunk[last:]
+            yield data
+        if chunk:
+            held.append(chunk)
+            size += len(chunk)
+    if held:
+        data, held = b"".join(held), []
+        yield data
+
+
+def split_lines(data: bytes) -> list[bytes]:
+    lines = data.split(b"\n")
+    if not lines[-1]:
+        lines.pop()
+    return lines

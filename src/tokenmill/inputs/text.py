@@ -1,0 +1,82 @@
+"""Plain text: a document is a file, a line or a paragraph."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from tokenmill.inputs import base, stream
+from tokenmill.inputs.base import Block, Gap, Reading, Records, Source
+
+_BLANK_LINE = re.compile(rb"\n[^\S\n]*+(?=\n)")
+
+
+def read(source: Source) -> Iterator[Block]:
+    chunks, unit = stream.lines_in_range(source), source.reading.text_unit
+    if unit == "file":
+        yield _whole(chunks, source.reading)
+        return
+    for part in stream.cut(chunks, stream.line_ends if unit == "line" else _paragraph_ends()):
+        yield Text(len(part), part, source.reading) if isinstance(part, bytes) else part
+
+
+def _whole(chunks: Iterator[bytes], reading: Reading) -> Block:
+    held, size = [], 0
+    for chunk in chunks:
+        held.append(chunk)
+        size += len(chunk)
+        if size > base.MAX_RECORD:
+            advice = "A text file is one document unless you give --text-unit line or --text-unit paragraph."
+            return Gap(size, 1, base.too_large(0, advice))
+    return Text(size, b"".join(held), reading)
+
+
+def _paragraph_ends() -> stream.Ends:
+    before = b"\n"  # stands for the unfinished line: a line end if that is blank so far
+
+    def ends(chunk: bytes) -> tuple[int, int]:
+        nonlocal before
+        data = before + chunk
+        before = b"\n" if data[max(data.rfind(b"\n"), 0) :].isspace() else b"x"
+        found = [match.end() for match in _BLANK_LINE.finditer(data)]
+        return (found[0], found[-1]) if found else (0, 0)
+
+    return ends
+
+
+def _key(reading: Reading) -> str:
+    return reading.fields[0] if reading.fields else "text"
+
+
+@dataclass
+class Text(Block):
+    data: bytes
+    reading: Reading
+
+    def _documents(self) -> tuple[dict[int, bytes], int]:
+        """The documents by their first line, and the count of lines."""
+        if self.reading.text_unit == "file":
+            return {0: self.data}, 1
+        lines = stream.split_lines(self.data)
+        if self.reading.text_unit == "line":
+            found = {number: line for number, line in enumerate(lines) if line.strip()}
+        else:
+            runs = groupby(enumerate(lines), lambda item: bool(item[1].strip()))
+            paragraphs = (list(run) for filled, run in runs if filled)
+            found = {run[0][0]: b"\n".join(line for _, line in run) for run in paragraphs}
+        return {number: raw.removesuffix(b"\r") for number, raw in found.items()}, len(lines)
+
+    def decode(self, reading: Reading) -> Records:
+        documents, count = self._documents()
+        numbers: list[int] = []
+        records, key = Records([], numbers, count), _key(reading)
+        for number, raw in documents.items():
+            try:
+                records.rows.append({key: raw.decode()})
+                numbers.append(number)
+            except UnicodeDecodeError:
+                records.rejects.append(base.bad_encoding(number, reading))
+        return records
+
+    def describe(self, number: int) -> tuple[list[str], str]:
+        return [_key(self.reading)], self._documents()[0].get(number, b"").decode(errors="replace")
