@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs.base import Source
@@ -15,12 +15,12 @@ def decompressed(source: Source) -> Iterator[bytes]:
     if compression is None:
         yield from iter(partial(file.read, step), b"")
         return
-    damage: tuple[type[Exception], ...] = (OSError, EOFError)
+    damage: tuple[Any, ...] = (OSError, EOFError)
     if compression == "gzip":
         from isal import igzip, isal_zlib
 
         damage += (isal_zlib.error,)
-        chunks = iter(partial(igzip.IGzipFile(fileobj=file, mode="rb").read, step), b"")
+        chunks = iter(partial(cast(Any, igzip).IGzipFile(fileobj=file, mode="rb").read, step), b"")
     elif compression == "zstd":
         import pyarrow as pa
 

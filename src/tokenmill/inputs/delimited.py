@@ -20,22 +20,25 @@ class Layout:
     separators: str  # the candidates, likeliest first, until the header settles it
     quoted: bool
     names: tuple[str, ...] = ()
+    spaced: bool = False  # typed as "a, b, c": the space is part of the separator
 
     def cells(self, text: str, separator: str) -> list[str]:
         if not self.quoted or '"' not in text:
-            return text.rstrip("\r\n").split(separator)
+            first, *rest = text.rstrip("\r\n").split(separator)
+            return [first, *((cell.lstrip(" ") for cell in rest) if self.spaced else rest)]
         csv.field_size_limit(max(csv.field_size_limit(), base.MAX_RECORD))
-        return next(csv.reader([text], delimiter=separator, strict=True))
+        return next(csv.reader([text], delimiter=separator, strict=True, skipinitialspace=self.spaced))
 
     def is_blank(self, raw: bytes) -> bool:
         return not raw.strip(b" \t\r\n" + self.separators.encode())
 
 
 @cache
-def _open_quote(separators: str) -> re.Pattern[bytes]:
+def _open_quote(separators: str, spaced: bool) -> re.Pattern[bytes]:
     """Matches a line that ends inside a quoted cell."""
     inside, marks = r'"(?:[^"]++|"")*+', re.escape(separators)
-    return re.compile(rf'(?:(?:{inside}"|(?!"))[^{marks}]*+[{marks}])*+{inside}\Z'.encode())
+    pad = " *+" if spaced else ""
+    return re.compile(rf'(?:{pad}(?:{inside}"|(?!"))[^{marks}]*+[{marks}])*+{pad}{inside}\Z'.encode())
 
 
 def _line_ends(chunk: bytes) -> tuple[int, int]:
@@ -58,7 +61,8 @@ def _rows(source: Source, layout: Layout) -> Iterator[tuple[bytes | None, int]]:
         for line in part.splitlines(keepends=True):
             lines += 1
             if layout.quoted and b'"' in line:
-                inside = bool(_open_quote(layout.separators).match(b'"' + line if inside else line))
+                pattern = _open_quote(layout.separators, layout.spaced)
+                inside = bool(pattern.match(b'"' + line if inside else line))
             if not inside and not held:
                 yield line, 1
                 lines = 0
@@ -110,6 +114,7 @@ class _HeaderSearch:
                         where = f"{self.source.name}, line {line}"
                         raise TokenmillError(f"{where}: two columns are named {name!r}. Rename one.")
                 layout.separators, layout.names = separator, names
+                layout.spaced = len(cells) > 1 and all(cell == f" {cell.strip()}" for cell in cells[1:])
                 return
         if len(best := max(splits, key=len, default=[])) > len(self.widest) and len(self.widest) < 2:
             self.widest, self.widest_line = best, line
