@@ -29,7 +29,7 @@ def flatten(documents: Sequence[Ids]) -> Flat:
 
 
 def attempt(call: Callable[[_In], _Out], argument: _In) -> _Out | BaseException:
-    """The result, or the failure. A Rust panic counts, though it is no Exception and has no importable class."""
+    """The result, or the failure. A Rust panic counts: it is no Exception, and cannot be imported."""
     try:
         return call(argument)
     except MemoryError:

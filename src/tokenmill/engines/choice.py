@@ -46,8 +46,8 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
         if isinstance(encoder, Encoder):
             encoder.note = "; ".join(refusals) or None
             return encoder
-        refusals.append(f"{name} cannot run this tokenizer: {str(encoder).strip()[:200]}")
-    raise TokenmillError(f"{tokenizer.name}: {'; '.join(refusals)}. Leave out --engine.")
+        refusals.append(f"not {name}: {str(encoder).strip()[:200]}")
+    raise TokenmillError(f"--engine {wanted} cannot run {tokenizer.name} ({'; '.join(refusals)}). Leave it out.")
 
 
 def _order(tokenizer: Tokenizer) -> list[str]:

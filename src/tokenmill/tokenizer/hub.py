@@ -13,8 +13,8 @@ def fetch(repo: str, revision: str, models: Sequence[str], configs: Sequence[str
     model = next(filter(None, (_file(repo, revision, file) for file in models)), None)
     if model is None:
         raise TokenmillError(
-            f"{repo} has none of {', '.join(models)}. If it uses another format, load it in transformers, "
-            "call save_pretrained(FOLDER), and pass that folder as --tokenizer."
+            f"Found none of {', '.join(models)} in {repo} on the Hub. Check the name. If it uses another "
+            "format, save it with transformers' save_pretrained() and pass that folder as --tokenizer."
         )
     for file in configs:
         # The folder is named after the commit, which keeps the files together if the branch moves.
@@ -56,10 +56,12 @@ def _file(repo: str, revision: str, file: str, optional: bool = False) -> Path |
             "if it is private, run `hf auth login` or set HF_TOKEN."
         ) from error
     except Exception as error:  # The HTTP client's own errors share no base with the Hub's.
+        if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return None  # A mirror's 404 lacks the header that says what is missing.
         # Only a user who chose to be offline may do without a config: it could name another EOS.
         if constants.HF_HUB_OFFLINE and (optional or any(cached.glob("snapshots/*/*.model"))):
             return None
         raise TokenmillError(
             f"Cannot get {file} of tokenizer {repo} from the Hub ({type(error).__name__}). Check the name "
-            "and the network, set HF_HUB_OFFLINE=1 to use a cached copy, or pass a local folder as --tokenizer."
+            "and the network, set HF_HUB_OFFLINE=1 to use a cached copy, or give --tokenizer a folder."
         ) from error
