@@ -46,8 +46,11 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
         if isinstance(encoder, Encoder):
             encoder.note = "; ".join(refusals) or None
             return encoder
-        refusals.append(f"not {name}: {str(encoder).strip()[:200]}")
-    raise TokenmillError(f"--engine {wanted} cannot run {tokenizer.name} ({'; '.join(refusals)}). Leave it out.")
+        reason = str(encoder).strip().partition("\n")[0]
+        refusals.append(f"not {name}: {reason[:200]}")
+    raise TokenmillError(
+        f"--engine {wanted} cannot run {tokenizer.name} ({'; '.join(refusals)}). Leave it out."
+    )
 
 
 def _order(tokenizer: Tokenizer) -> list[str]:

@@ -1,0 +1,141 @@
+"""Every engine gives the ids of the tokenizer's own library, loaded here without tokenmill."""
+
+import inspect
+import json
+import random
+import textwrap
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import tokenizers
+from huggingface_hub import hf_hub_download
+from trained import BOS, EOS, train
+
+from tokenmill.engines import choose
+from tokenmill.tokenizer import resolve
+
+GPT2, SMOL, T5 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+GOLDEN = Path(__file__).parents[1] / "data" / "engine-mismatches.jsonl"
+BITS = [*" \n\t'.=1aZé你😀\u0301\u017f\u180e\xa0▁", "  ", "'s", "123", " the", "\r\n", "<think>", "<|"]
+
+
+@cache
+def texts(markers=False):
+    draw = random.Random(0)
+    bits = BITS + [BOS, EOS, "<|endoftext|>", "<|im_end|>", "</s>"] * markers
+    return [
+        *(json.loads(line)["text"] for line in GOLDEN.read_text().splitlines()),
+        *("".join(draw.choices(bits, k=draw.randrange(12))) for _ in range(500)),
+        inspect.getsource(textwrap),
+        " " * 5000 + "x",
+    ]
+
+
+def documents(encoder, batch):
+    ids, offsets, failed = encoder.encode(batch)
+    assert (ids.dtype, offsets.dtype, failed) == ("uint32", "int64", {})
+    return [ids[start:end].tolist() for start, end in pairwise(offsets)]
+
+
+def assert_parity(name, file, special_text, wanted, engine):
+    library = tokenizers.Tokenizer.from_file(str(file))
+    library.encode_special_tokens = special_text == "plain"
+    # The library's own plain mode leaks T5's markers, which has a test of its own.
+    batch = texts(markers=name != T5 or special_text == "token")
+    encoder = choose(resolve(name), special_text, wanted)
+    assert encoder.engine == engine
+    assert documents(encoder, batch) == [library.encode(t, add_special_tokens=False).ids for t in batch]
+
+
+@pytest.mark.parametrize("special_text", ["plain", "token"])
+@pytest.mark.parametrize(
+    ("name", "wanted", "engine"),
+    [
+        (GPT2, "auto", "fastokens"),
+        (GPT2, "gigatoken", "gigatoken"),
+        (GPT2, "reference", "reference"),
+        (SMOL, "auto", "fastokens"),
+        (T5, "auto", "reference"),
+    ],
+)
+def test_real_tokenizers(name, wanted, engine, special_text):
+    assert_parity(name, hf_hub_download(name, "tokenizer.json"), special_text, wanted, engine)
+
+
+@pytest.mark.parametrize("special_text", ["plain", "token"])
+@pytest.mark.parametrize(
+    ("family", "wanted", "engine"),
+    [
+        *((family, "auto", "fastokens") for family in ("llama3", "qwen", "o200k")),
+        *((family, "gigatoken", "gigatoken") for family in ("llama3", "qwen", "o200k")),
+        ("llama2", "auto", "gigatoken"),
+        ("llama2", "fastokens", "fastokens"),
+        ("metaspace", "auto", "gigatoken"),
+    ],
+)
+def test_trained_pipelines(tmp_path, family, wanted, engine, special_text):
+    assert_parity(str(train(family, tmp_path)), tmp_path / "tokenizer.json", special_text, wanted, engine)
+
+
+def test_sentencepiece_models(tmp_path):
+    for file in (
+        str(train("sentencepiece", tmp_path) / "tokenizer.model"),
+        hf_hub_download(T5, "spiece.model"),
+    ):
+        library = sentencepiece.SentencePieceProcessor(model_file=file)
+        assert documents(choose(resolve(file), "plain"), texts(True)) == library.encode(texts(True))
+
+
+@pytest.mark.parametrize("name", ["gpt2", SMOL, T5, "bytes", "sentencepiece", "llama2", "qwen"])
+def test_marker_text_is_a_marker_only_when_asked(tmp_path, name):
+    tokenizer = resolve(str(train(name, tmp_path)) if name in ("sentencepiece", "llama2", "qwen") else name)
+    markers = {text: number for text, number in tokenizer.special_tokens.items() if text != "<unk>"}
+    batch = [form.format(text) for text in markers for form in ("{}", "a{}b", "a {} b")]
+    plain, token = choose(tokenizer, "plain"), choose(tokenizer, "token")
+    assert set(plain.encode(batch).ids.tolist()).isdisjoint(markers.values())
+    assert [n for n in token.encode(batch).ids.tolist() if n in markers.values()] == [
+        number for number in markers.values() for _ in range(3)
+    ]
+
+
+def test_hiding_t5s_markers_moves_no_other_id():
+    tokenizer = resolve(T5)
+    encoder = choose(tokenizer, "plain")
+    before = documents(encoder, texts())
+    assert tokenizer.token_id("s") in documents(encoder, ["a </s>"])[0]
+    assert documents(encoder, texts()) == before
+
+
+@pytest.mark.parametrize("engine", ["fastokens", "gigatoken", "reference"])
+def test_a_marker_that_merges_can_reach_stays_text(tmp_path, engine):
+    library = tokenizers.Tokenizer.from_file(str(train("llama3", tmp_path) / "tokenizer.json"))
+    library.add_special_tokens(["self"])
+    library.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = resolve(str(tmp_path))
+    batch = ["one", "self\nself", "two"]
+    encoded = documents(choose(tokenizer, "plain", engine), batch)
+    assert library.token_to_id("self") not in encoded[1]
+    assert list(map(tokenizer.decode, encoded)) == batch
+
+
+@pytest.mark.parametrize("engine", ["fastokens", "gigatoken", "reference"])
+def test_saved_truncation_padding_and_dropout_are_ignored(tmp_path, engine):
+    file = str(train("qwen", tmp_path) / "tokenizer.json")
+    library, before = tokenizers.Tokenizer.from_file(file), resolve(file).hash
+    batch = ["parser argument " * 100, "x"]
+    right = [library.encode(text).ids for text in batch]
+    library.enable_truncation(16)
+    library.enable_padding(length=16)
+    library.model.dropout = 0.5
+    library.save(file)
+    assert documents(choose(resolve(file), "plain", engine), batch) == right
+    assert resolve(file).hash == before
+
+
+@pytest.mark.parametrize(("name", "symbol"), [("gpt2", "="), (SMOL, " ")])
+def test_a_million_copies_of_one_symbol(name, symbol):
+    tokenizer, batch = resolve(name), ["before", symbol * 1_000_000, "after"]
+    assert list(map(tokenizer.decode, documents(choose(tokenizer, "plain"), batch))) == batch
