@@ -1,0 +1,38 @@
+"""Raw text and chats in, training batches out.
+
+Names are imported on first use, so `import tokenmill` costs next to nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.errors import TokenmillError, UsageError
+
+if TYPE_CHECKING:
+    from tokenmill.dataset.reading import Dataset
+    from tokenmill.dataset.reading import open_dataset as open
+    from tokenmill.dataset.verifying import verify
+    from tokenmill.mill.building import build
+    from tokenmill.mill.status import status
+
+__version__ = "0.1.0"
+__all__ = ["Dataset", "TokenmillError", "UsageError", "build", "open", "status", "verify"]
+
+_HOMES = {
+    "Dataset": "dataset.reading:Dataset",
+    "build": "mill.building:build",
+    "open": "dataset.reading:open_dataset",
+    "status": "mill.status:status",
+    "verify": "dataset.verifying:verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+    module, attribute = _HOMES[name].split(":")
+    return getattr(import_module(f"tokenmill.{module}"), attribute)
+
+
+def __dir__() -> list[str]:
+    return __all__

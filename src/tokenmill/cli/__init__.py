@@ -1,0 +1,73 @@
+"""The command line. One module a command, each with `configure` and `run`; parsing and display only."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from tokenmill import __version__
+from tokenmill.cli.arguments import Parser
+from tokenmill.errors import TokenmillError, explain_os_errors
+from tokenmill.progress import printable
+
+COMMANDS = {
+    "build": "turn raw files into a dataset",
+    "inspect": "show what is in a dataset, or one document with its origin",
+    "verify": "check that a dataset is whole",
+    "status": "show how far a running or failed build has come",
+}
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def make_parser(wanted: Sequence[str]) -> Parser:
+    """Only the wanted commands are imported, and they import nothing heavy until they run."""
+    parser = Parser(prog="tokenmill", description="Raw text and chats in, training batches out.")
+    parser.add_argument("--version", action="version", version=f"tokenmill {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if name in wanted:
+            module = import_module(f"tokenmill.cli.{name.replace('-', '_')}")
+            command.description = module.__doc__
+            command.set_defaults(run=module.run)
+            module.configure(command)
+    return parser
+
+
+def run(argv: Sequence[str]) -> int:
+    """Run one command line and return its exit status."""
+    logger, handler = logging.getLogger("tokenmill"), _Warnings()
+    logger.addHandler(handler)
+    try:
+        options = vars(make_parser(argv[:1]).parse_args(argv or ["--help"]))
+        with explain_os_errors():
+            status: int | None = options.pop("run")(**options)
+            sys.stdout.flush()
+        return status or 0
+    except TokenmillError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return error.exit_status
+    except MemoryError:
+        print("error: Out of memory. Lower --workers, or give the job more.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nStopped. Finished work is kept: run the same command again to resume.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    finally:
+        logger.removeHandler(handler)
+
+
+def main() -> NoReturn:
+    # Nothing here multiplies matrices, and NumPy would start a thread for each core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(run(sys.argv[1:]))

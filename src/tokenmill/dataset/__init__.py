@@ -1,0 +1,1 @@
+"""A finished dataset: its manifest, and reading and verifying its shards."""

@@ -1,0 +1,1 @@
+"""Where work runs. An executor maps a function over numbered items and knows nothing about them."""

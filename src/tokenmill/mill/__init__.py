@@ -1,0 +1,1 @@
+"""Making datasets: plan the pieces, work on each, and publish the result."""

@@ -1,0 +1,22 @@
+"""Where bytes live: folders that hold datasets, files that are inputs, and the lease on an output."""
+
+import os
+import re
+
+from tokenmill.storage.folder import Folder, LocalFolder
+
+PathLike = str | os.PathLike[str]
+
+
+def is_url(path: str) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+.-]+(://|::)", path))
+
+
+def locate(path: PathLike) -> str:
+    """A URL as it is; a local path made absolute."""
+    name = os.fspath(path).removeprefix("file://")
+    return name if is_url(name) else os.path.abspath(os.path.expanduser(name))
+
+
+def open_folder(path: PathLike) -> Folder:
+    return LocalFolder(locate(path))

@@ -1,0 +1,113 @@
+"""Documents: the one value that travels from the encoder to the writer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# `input` numbers the dataset's input files; `record` is the line or row there, from 1.
+# `pivot` is where the rejected half of a preference pair begins, and 0 in any other document.
+ORIGIN = np.dtype([("record", "<u8"), ("input", "<u4"), ("pivot", "<u4")])
+
+
+def offsets_of(lengths: Array | Sequence[int]) -> Array:
+    """0 and the running sums, in 64 bits whatever the lengths' own type."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def gather(values: Array, starts: Array, stops: Array) -> Array:
+    """The given ranges of an array, end to end. Ranges that touch are copied as one."""
+    if not len(starts):
+        return values[:0]
+    breaks = starts[1:] != stops[:-1]
+    starts, stops = starts[np.r_[True, breaks]], stops[np.r_[breaks, True]]
+    if len(starts) == 1:
+        return values[starts[0] : stops[0]]
+    return np.concatenate([values[a:b] for a, b in zip(starts.tolist(), stops.tolist())])
+
+
+def scramble(values: Array) -> Array:
+    """SplitMix64's finalizer: a bijection of uint64 in which every bit depends on every other."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def salt(*parts: object) -> np.uint64:
+    """A key for one use of a seed, unrelated to the keys for its other uses and for nearby seeds."""
+    return np.uint64(xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode()))
+
+
+@dataclass(frozen=True)
+class Documents:
+    ids: Array  # of every document, end to end
+    offsets: Array  # document i is ids[offsets[i]:offsets[i + 1]]
+    origins: Array
+    mask: Array | None = None  # True where a token is trained on; None where all are
+    keys: Array | None = None  # two uint64 a document: a hash of what it says
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets)
+
+    def __getitem__(self, which: Array | slice) -> "Documents":
+        starts, stops = self.offsets[:-1][which], self.offsets[1:][which]
+        return Documents(
+            gather(self.ids, starts, stops),
+            offsets_of(stops - starts),
+            self.origins[which],
+            None if self.mask is None else gather(self.mask, starts, stops),
+            None if self.keys is None else self.keys[which],
+        )
+
+    def hashes(self) -> Array:
+        """Two uint64 a document, from its ids and mask alone: the stored width plays no part."""
+        wide = np.ascontiguousarray(self.ids, "<u4")
+        if self.mask is not None:
+            wide = wide | (~self.mask).astype("<u4") << 31
+        view, digest = wide.data, xxhash.xxh3_128_digest
+        digests = b"".join([digest(view[a:b]) for a, b in pairwise(self.offsets.tolist())])
+        return np.frombuffer(digests, "<u8").reshape(-1, 2) + self.origins["pivot"][:, None]
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """A hash of a sequence of documents that does not depend on where the sequence was cut.
+
+    It is two polynomials in the documents' hashes, modulo 2^64, so shards hashed apart can be added.
+    """
+
+    documents: int = 0
+    lanes: tuple[int, ...] = (0, 0)
+
+    _BASES = (0x9E3779B97F4A7C15, 0xD1342543DE82EF95)
+
+    @classmethod
+    def of(cls, documents: Documents) -> "Fingerprint":
+        powers = np.cumprod(np.full((len(documents), 2), np.array(cls._BASES, np.uint64)), axis=0)
+        return cls(len(documents), tuple((documents.hashes() * powers).sum(axis=0).tolist()))
+
+    @classmethod
+    def parse(cls, text: str, documents: int) -> "Fingerprint":
+        return cls(documents, (int(text[:16], 16), int(text[16:], 16)))
+
+    def __add__(self, later: "Fingerprint") -> "Fingerprint":
+        lanes = (
+            (mine + theirs * pow(base, self.documents, 2**64)) % 2**64
+            for mine, theirs, base in zip(self.lanes, later.lanes, self._BASES)
+        )
+        return Fingerprint(self.documents + later.documents, tuple(lanes))
+
+    def __str__(self) -> str:
+        return "".join(f"{lane:016x}" for lane in self.lanes)

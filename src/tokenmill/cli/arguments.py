@@ -1,0 +1,44 @@
+"""Arguments that several commands share, and flags made from the option classes."""
+
+import argparse
+from collections.abc import Container
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from tokenmill.errors import UsageError, choices
+from tokenmill.options import flag
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # With abbreviations, any new flag could break someone's script.
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, extra = super().parse_known_args(args, namespace)
+        if unknown := [word.partition("=")[0] for word in extra if word.startswith("-")]:
+            self.error(f"there is no option {unknown[0]}. {choices(unknown[0], self._option_string_actions)}")
+        return parsed, extra
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\nSee `{self.prog} --help`.")
+
+
+def add_options(parser: Parser, group: type[Any], leave_out: Container[str] = ()) -> None:
+    """Values stay text, and absent flags stay absent: the option classes do the checking."""
+    section = parser.add_argument_group(group.__doc__)
+    for declared in fields(group):
+        if declared.name in leave_out:
+            continue
+        metavar, help = declared.metadata["metavar"], declared.metadata["help"].replace("%", "%%")
+        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if metavar:
+            how = {"metavar": metavar, "action": "append" if "=" in metavar else "store"}
+            help += f" ({declared.default})" if declared.default not in (None, ()) else ""
+        elif declared.default is False:
+            how = {"action": "store_true"}
+        section.add_argument(flag(declared.name), default=argparse.SUPPRESS, help=help, **how)
+
+
+def add_json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")

@@ -1,0 +1,58 @@
+"""Results on standard output. Anything that came from a user's files is made harmless first."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tokenmill.progress import printable
+from tokenmill.units import plural
+
+_SHOWN_AT_EACH_END = 8
+
+
+def show(text: str = "") -> None:
+    print(printable(text))
+
+
+def show_json(value: object) -> None:
+    print(json.dumps(value))
+
+
+def show_pairs(pairs: Iterable[tuple[str, object]]) -> None:
+    for name, value in pairs:
+        if value:
+            show(f"  {name:<12} {value}")
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+
+
+def abridge(ids: Sequence[int]) -> str:
+    ends = _SHOWN_AT_EACH_END
+    return " ".join(map(str, ids if len(ids) <= 3 * ends else [*ids[:ends], "...", *ids[-ends:]]))
+
+
+def engine(summary: Mapping[str, Any]) -> str:
+    note = summary.get("engine_note")
+    return f"{summary.get('engine') or ''}{f' ({note})' if note else ''}"
+
+
+def show_summary(summary: Mapping[str, Any]) -> None:
+    records, shards, tokenizer = summary["records"], summary["shards"], summary["tokenizer"]
+    show(
+        f"{summary['path']}: {plural(summary['documents'], 'document')}, {plural(summary['tokens'], 'token')}"
+    )
+    framing = [f"{end.upper()} {summary[end]}" for end in ("bos", "eos") if summary[end] is not None]
+    dropped = f"; dropped {tally(records['dropped'])}" if records["dropped"] else ""
+    show_pairs(
+        [
+            ("format", f"{summary['format']}, {summary['dtype']}, {plural(len(shards), 'shard')}"),
+            ("tokenizer", tokenizer and ", ".join([tokenizer["name"], *framing])),
+            ("engine", engine(summary)),
+            ("records", f"{records['read']:,} read, {records['written']:,} written{dropped}"),
+            ("repaired", tally(records["repaired"])),
+            ("rejected", summary["rejected"] and f"listed in {summary['rejected']}"),
+            ("fingerprint", summary["fingerprint"]),
+        ]
+    )

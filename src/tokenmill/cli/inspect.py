@@ -1,0 +1,59 @@
+"""Show what is in a dataset, or one document with the file and line that it came from.
+
+example:
+  tokenmill inspect data/corpus --doc 7
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.cli.arguments import Parser, add_json
+from tokenmill.cli.display import abridge, show, show_json, show_summary
+from tokenmill.errors import UsageError
+from tokenmill.units import plural
+
+if TYPE_CHECKING:
+    from tokenmill.dataset.reading import Dataset
+
+_BAR = 40
+
+
+def configure(parser: Parser) -> None:
+    parser.add_argument("path", metavar="DATASET", help="a dataset's folder")
+    parser.add_argument("--doc", type=int, metavar="N", help="show this document, counting from 0")
+    parser.add_argument("--split", default="train", help="train or val, for --doc and the lengths (train)")
+    add_json(parser)
+
+
+def _show_lengths(lengths: Mapping[str, Any]) -> None:
+    figures = ", ".join(f"{name} {value:,}" for name, value in lengths.items() if name != "histogram")
+    show(f"\nDocument lengths in tokens: {figures}")
+    tallest = max(1, *(row["documents"] for row in lengths["histogram"]))
+    for row in lengths["histogram"]:
+        bar = "#" * -(-row["documents"] * _BAR // tallest)
+        show(f"  {row['from']:>9,} - {row['to']:<9,} {row['documents']:>12,}  {bar}".rstrip())
+
+
+def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
+    try:
+        ids, origin = dataset[number].tolist(), dataset.origin(number)
+    except IndexError as error:
+        raise UsageError(f"--doc: {error}") from None
+    if json:
+        return show_json({"document": number, **origin._asdict(), "ids": ids, "text": dataset.text(number)})
+    show(f"Document {number}, from {origin}, {plural(len(ids), 'token')}:\n")
+    show(f"{dataset.tokenizer.decode(ids)}\n\nids: {abridge(ids)}")
+
+
+def run(doc: int | None, json: bool, **options: Any) -> None:
+    from tokenmill.dataset.lengths import length_statistics
+    from tokenmill.dataset.reading import open_dataset
+
+    dataset = open_dataset(**options)
+    if doc is not None:
+        return _show_document(dataset, doc, json)
+    summary, lengths = dataset.summary(), length_statistics(dataset)
+    if json:
+        return show_json(summary | {"lengths": lengths})
+    show_summary(summary)
+    _show_lengths(lengths)

@@ -1,0 +1,36 @@
+"""Read every byte of a dataset, and check it against its manifest. Exit status 1 means damage.
+
+example:
+  tokenmill verify data/corpus
+"""
+
+from typing import Any
+
+from tokenmill.cli.arguments import Parser, add_json
+from tokenmill.cli.display import show, show_json
+from tokenmill.errors import TokenmillError
+from tokenmill.units import plural
+
+
+def configure(parser: Parser) -> None:
+    parser.add_argument("path", metavar="DATASET", help="a dataset's folder")
+    add_json(parser)
+
+
+def run(json: bool, **options: Any) -> None:
+    from tokenmill.dataset.verifying import verify
+
+    try:
+        summary = verify(**options)
+    except TokenmillError as error:
+        if json:
+            show_json({"ok": False, "problems": str(error).splitlines()})
+        raise
+    if json:
+        return show_json(summary)
+    counts = [
+        ("shard", len(summary["shards"])),
+        ("document", summary["documents"]),
+        ("token", summary["tokens"]),
+    ]
+    show(f"{summary['path']} is whole: {', '.join(plural(count, noun) for noun, count in counts)}.")

@@ -1,0 +1,95 @@
+"""`tokenmill.json`: what a dataset holds. It is written last, and without it there is no dataset."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from tokenmill.arrays import Fingerprint
+from tokenmill.errors import TokenmillError
+from tokenmill.schema import Accounts, Count, Digest, Shard, digest, dump, load
+from tokenmill.storage.folder import Folder
+
+VERSION = 1
+MANIFEST = "tokenmill.json"
+# Everything else is in a hidden folder, out of reach of any trainer's glob.
+INPUTS = ".tokenmill/inputs.json"
+TOKENIZER = ".tokenmill/tokenizer"
+REJECTED = ".tokenmill/rejected.jsonl"
+DOCUMENTS = ".tokenmill/documents"
+WORK = ".tokenmill/work"
+SHARD_NAME = re.compile(r"(.+_)?(train|val)_\d{5,}\.[\w.]+")
+
+Dtype = Literal["uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+
+
+class TokenizerInfo(Struct, frozen=True):
+    name: str
+    hash: str
+    vocabulary: str  # a hash of the table of ids alone
+    max_id: Count
+    eos_id: Count | None
+    pad_id: Count | None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.hash[:8]})"
+
+
+class Contents(Struct, frozen=True):
+    """What every shard of a dataset has in common."""
+
+    format: str
+    dtype: Dtype
+    tokenizer: TokenizerInfo | None = None  # other tools' files seldom say
+    kind: Literal["text", "chat", "preference"] = "text"
+    bos: Count | None = None  # the id before each document
+    eos: Count | None = None  # and after
+
+
+class Manifest(Struct, frozen=True):
+    version: int
+    contents: Contents
+    fingerprint: Digest
+    recipe: dict[str, Any]
+    records: Accounts
+    shards: list[Shard]
+
+    def dump(self) -> bytes:
+        return msgspec.json.format(dump(self)) + b"\n"
+
+
+class _Version(Struct):
+    version: int
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    data, where = folder.find(MANIFEST), folder.path(MANIFEST)
+    if data is None:
+        return None
+    if (version := load(data, _Version, where).version) != VERSION:
+        raise TokenmillError(
+            f"{where} has format version {version}; this reads {VERSION}. Upgrade tokenmill."
+        )
+    manifest = load(data, Manifest, where)
+    if manifest.fingerprint != fingerprint(manifest.shards):
+        raise TokenmillError(f"{where} is damaged: its shards do not add up to its fingerprint. Restore it.")
+    return manifest
+
+
+def by_split(shards: Iterable[Shard]) -> dict[str, Fingerprint]:
+    splits: dict[str, Fingerprint] = {}
+    for shard in shards:
+        own = Fingerprint.parse(shard.fingerprint, shard.documents)
+        splits[shard.split] = splits.get(shard.split, Fingerprint()) + own
+    return splits
+
+
+def combine(splits: dict[str, Fingerprint]) -> str:
+    return digest(sorted((split, total.documents, str(total)) for split, total in splits.items()))
+
+
+def fingerprint(shards: Iterable[Shard]) -> str:
+    """Covers the documents, their order and their splits; not the format, the shards or the origins."""
+    return combine(by_split(shards))

@@ -1,0 +1,181 @@
+"""A dataset, open for reading: documents by number, with their text and their origin."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from tokenmill.arrays import Array, Fingerprint, offsets_of
+from tokenmill.dataset.manifest import (
+    INPUTS,
+    REJECTED,
+    TOKENIZER,
+    WORK,
+    Contents,
+    Manifest,
+    combine,
+    read_manifest,
+)
+from tokenmill.dataset.shard import OwnShard, ShardReader
+from tokenmill.errors import TokenmillError, explain_os_errors
+from tokenmill.schema import Accounts, Input, load
+from tokenmill.storage import PathLike, open_folder
+from tokenmill.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from tokenmill.tokenizer import Tokenizer
+
+
+class Origin(NamedTuple):
+    file: str
+    record: int  # the line or row, from 1
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.record}"
+
+
+class Dataset:
+    """The documents of one split. `dataset[7]` is an array of ids."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        contents: Contents,
+        shards: Sequence[ShardReader],
+        split: str,
+        manifest: Manifest | None,
+    ) -> None:
+        self.folder, self.contents, self.manifest, self.split = folder, contents, manifest, split
+        self.path = folder.url
+        self.all_shards = shards
+        self.shards = [shard for shard in shards if shard.split == split]
+        self.num_tokens = sum(shard.tokens for shard in self.shards)
+        self.report: dict[str, Any] = {}  # what the call that made it adds to `summary`
+        if not self.shards:
+            splits = " and ".join(sorted({shard.split for shard in shards})) or "no documents"
+            raise TokenmillError(
+                f"{self.path} has no {split!r} split: it has {splits}. --val holds one out when building."
+            )
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.path} [{self.split}]: {len(self):,} documents, {self.num_tokens:,} tokens>"
+
+    @cached_property
+    def first_documents(self) -> Array:
+        """The number of each shard's first document, and then the count of all."""
+        return offsets_of([shard.documents for shard in self.shards])
+
+    def __len__(self) -> int:
+        return int(self.first_documents[-1])
+
+    def locate(self, document: int) -> tuple[ShardReader, int]:
+        number = operator.index(document)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"There is no document {number}: {self.path} has 0 to {len(self) - 1}.")
+        number %= len(self)
+        shard = int(self.first_documents.searchsorted(number, "right")) - 1
+        return self.shards[shard], number - int(self.first_documents[shard])
+
+    def __getitem__(self, document: int) -> Array:
+        shard, number = self.locate(document)
+        return shard.ids(*shard.offsets(number, number + 1).tolist())
+
+    def __iter__(self) -> Iterator[Array]:
+        for shard in self.shards:
+            for batch in shard.batches():
+                yield from np.split(batch.ids, batch.offsets[1:-1])
+
+    def text(self, document: int) -> str:
+        """The document decoded, without the BOS and EOS that the build put around it."""
+        ids = self[document]
+        if self.contents.kind == "text" and len(ids):
+            ids = ids[int(ids[0] == self.contents.bos) : len(ids) - int(ids[-1] == self.contents.eos)]
+        return self.tokenizer.decode(ids.tolist())
+
+    def origin(self, document: int) -> Origin:
+        shard, number = self.locate(document)
+        origin = shard.origins(number, number + 1)[0]
+        if origin["input"] >= len(self.inputs):
+            raise shard.files["origins"].damaged("it names an input that the dataset does not list")
+        return Origin(self.inputs[origin["input"]].url, int(origin["record"]))
+
+    def lengths(self) -> Iterator[Array]:
+        """Each document's length in tokens, a bounded number at a time."""
+        for shard in self.shards:
+            for first in range(0, shard.documents, 1 << 20):
+                yield np.diff(shard.offsets(first, min(first + (1 << 20), shard.documents)))
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        with explain_os_errors():
+            return load(self.folder.read(INPUTS), list[Input], self.folder.path(INPUTS))
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from tokenmill.tokenizer import Tokenizer
+
+        if self.contents.tokenizer is None or self.manifest is None:
+            raise TokenmillError(f"{self.path} does not say which tokenizer made it. Give --tokenizer.")
+        with explain_os_errors():
+            return Tokenizer.load(self.folder.read(TOKENIZER), self.contents.tokenizer.name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "tokenizer"}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of every split's documents, in order. Other tools' files are read through for it."""
+        splits: dict[str, Fingerprint] = {}
+        for shard in self.all_shards:
+            splits[shard.split] = splits.get(shard.split, Fingerprint()) + shard.fingerprint
+        return combine(splits)
+
+    def _lists_rejects(self) -> bool:
+        directory, _, name = REJECTED.rpartition("/")
+        return bool(self.folder.sizes(directory).get(name))
+
+    def summary(self) -> dict[str, Any]:
+        """What `--json` prints. It covers all splits."""
+        documents = sum(shard.documents for shard in self.all_shards)
+        records = self.manifest.records if self.manifest else Accounts(documents, documents)
+        return {
+            "path": self.path,
+            **msgspec.to_builtins(self.contents),
+            "documents": documents,
+            "tokens": sum(shard.tokens for shard in self.all_shards),
+            "fingerprint": self.fingerprint,
+            "records": msgspec.to_builtins(records),
+            "rejected": self.folder.path(REJECTED) if self._lists_rejects() else None,
+            "shards": [
+                {
+                    "path": shard.files["tokens"].url.removeprefix(self.folder.path("")),
+                    "split": shard.split,
+                    "documents": shard.documents,
+                    "tokens": shard.tokens,
+                }
+                for shard in self.all_shards
+            ],
+            **self.report,
+        }
+
+
+def open_own(folder: Folder, manifest: Manifest, split: str = "train") -> Dataset:
+    shards = [OwnShard(folder, shard, manifest.contents) for shard in manifest.shards]
+    return Dataset(folder, manifest.contents, shards, split, manifest)
+
+
+def open_dataset(path: PathLike, split: str = "train") -> Dataset:
+    """Open one split of a dataset. A missing or shortened shard is found now, and named."""
+    with explain_os_errors():
+        folder = open_folder(path)
+        if manifest := read_manifest(folder):
+            return open_own(folder, manifest, split)
+        if folder.sizes(WORK):
+            raise TokenmillError(
+                f"The build in {folder.url} has not finished. `tokenmill status` shows how far it is; "
+                "the same build command resumes it."
+            )
+        raise TokenmillError(f"There is no dataset at {folder.url}. `tokenmill build` makes one.")

@@ -1,0 +1,140 @@
+"""One shard, open for reading."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from tokenmill.arrays import ORIGIN, Array, Documents, Fingerprint
+from tokenmill.dataset.manifest import Contents
+from tokenmill.errors import TokenmillError
+from tokenmill.formats import find_format
+from tokenmill.formats.base import Reader
+from tokenmill.schema import Shard
+from tokenmill.storage.blob import Blob
+from tokenmill.storage.folder import Folder
+
+_BATCH_TOKENS = 1 << 21
+_BATCH_DOCUMENTS = 1 << 16
+
+
+class ShardReader:
+    """A shard with only the files that its format defines. Documents are numbered within it."""
+
+    reader: Reader
+    files: Mapping[str, Blob]
+    split: str
+    tokens: int
+    first_input = 0
+
+    @property
+    def ends(self) -> Array:
+        raise NotImplementedError
+
+    @property
+    def documents(self) -> int:
+        return len(self.ends)
+
+    def offsets(self, first: int, last: int) -> Array:
+        """Where documents first to last - 1 start, and then where the last of them ends."""
+        offsets: Array = np.r_[self.ends[first - 1] if first else 0, self.ends[first:last]]
+        return offsets
+
+    def origins(self, first: int, last: int) -> Array:
+        origins = np.zeros(last - first, ORIGIN)
+        origins["input"], origins["record"] = self.first_input, np.arange(first, last) + 1
+        return origins
+
+    def ids(self, start: int, stop: int) -> Array:
+        out = np.empty(stop - start, self.reader.dtype)
+        self.reader.read_into(out, start)
+        return out
+
+    def mask(self, start: int, stop: int) -> Array | None:
+        if "mask" in self.files:
+            mask: Array = self.files["mask"].read(np.uint8, start, stop - start) != 0
+            return mask
+        return self.reader.mask(start, stop)
+
+    def read(self, first: int, last: int) -> Documents:
+        offsets = self.offsets(first, last)
+        start, stop = int(offsets[0]), int(offsets[-1])
+        return Documents(
+            self.ids(start, stop), offsets - start, self.origins(first, last), self.mask(start, stop)
+        )
+
+    def ranges(self, first: int = 0, last: int | None = None) -> Iterator[tuple[int, int]]:
+        """Runs of documents that are small enough to hold in memory."""
+        last = self.documents if last is None else last
+        while first < last:
+            offsets = self.offsets(first, min(first + _BATCH_DOCUMENTS, last))
+            count = max(int(offsets.searchsorted(offsets[0] + _BATCH_TOKENS, "right")) - 1, 1)
+            yield first, first + count
+            first += count
+
+    def batches(self) -> Iterator[Documents]:
+        return (self.read(first, last) for first, last in self.ranges())
+
+    def measure(self) -> Fingerprint:
+        return sum(map(Fingerprint.of, self.batches()), Fingerprint())
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return self.measure()
+
+
+class OwnShard(ShardReader):
+    """A shard that tokenmill wrote, with its boundaries and origins beside it."""
+
+    def __init__(self, folder: Folder, shard: Shard, contents: Contents) -> None:
+        self.shard, self._contents = shard, contents
+        self.split, self.tokens, self.first_input = shard.split, shard.tokens, shard.first_input
+        self.fingerprint = Fingerprint.parse(shard.fingerprint, shard.documents)
+        needed = {"ends", "origins", *find_format(contents.format).suffixes} - {"mask"}
+        if absent := needed - shard.files.keys():
+            raise TokenmillError(f"The manifest in {folder.url} is damaged: a shard has no {min(absent)}.")
+        self.files = {role: _sized(folder, file.path, file.size) for role, file in shard.files.items()}
+        if self.files["ends"].size != 8 * shard.documents:
+            raise self.files["ends"].damaged(f"the manifest gives its shard {shard.documents:,} documents")
+
+    @cached_property
+    def reader(self) -> Reader:  # type: ignore[override]
+        reader = find_format(self._contents.format).read(self.files, np.dtype(self._contents.dtype))
+        if (reader.tokens, reader.dtype.name) != (self.tokens, self._contents.dtype):
+            raise reader.blob.damaged(f"the manifest gives it {self.tokens:,} {self._contents.dtype} ids")
+        return reader
+
+    @property
+    def documents(self) -> int:
+        return self.shard.documents
+
+    @property
+    def ends(self) -> Array:
+        return self.files["ends"].mapped().view("<i8")
+
+    def offsets(self, first: int, last: int) -> Array:
+        # Read, not mapped, so that a pass over a large shard leaves nothing resident.
+        before = min(first, 1)
+        ends = self.files["ends"].read("<i8", 8 * (first - before), last - first + before)
+        offsets = ends if before else np.r_[0, ends]
+        if offsets[0] < 0 or offsets[-1] > self.tokens or (offsets[1:] < offsets[:-1]).any():
+            raise self.files["ends"].damaged("its document boundaries are out of order")
+        return offsets
+
+    def origins(self, first: int, last: int) -> Array:
+        origins = self.files["origins"].read(ORIGIN, first * ORIGIN.itemsize, last - first)
+        origins["record"][origins["input"] == 0] += self.shard.records_before
+        origins["input"] += self.first_input
+        return origins
+
+
+def _sized(folder: Folder, name: str, size: int) -> Blob:
+    try:
+        blob = folder.blob(name)
+    except FileNotFoundError:
+        raise TokenmillError(
+            f"{folder.path(name)} is missing. Restore it from a copy, or build again with --update."
+        ) from None
+    if blob.size != size:
+        raise blob.damaged(f"it has {blob.size:,} bytes, and the manifest says {size:,}")
+    return blob

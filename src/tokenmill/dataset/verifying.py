@@ -1,0 +1,84 @@
+"""Is a dataset whole? Every byte is read, and every claim of the manifest is checked against it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from tokenmill.arrays import Fingerprint
+from tokenmill.dataset.manifest import MANIFEST, SHARD_NAME
+from tokenmill.dataset.reading import Dataset, open_dataset
+from tokenmill.dataset.shard import OwnShard, ShardReader
+from tokenmill.errors import TokenmillError, explain_os_errors
+from tokenmill.storage import PathLike
+from tokenmill.storage.output import checksum
+
+_THREADS = 4  # reading and hashing release the GIL
+_PROBLEMS_SHOWN = 20
+
+
+def _check_shard(shard: ShardReader, dataset: Dataset) -> None:
+    tokens, tokenizer = shard.files["tokens"], dataset.contents.tokenizer
+    if isinstance(shard, OwnShard):
+        for role, file in shard.shard.files.items():
+            if checksum(shard.files[role].chunks()) != file.checksum:
+                raise shard.files[role].damaged("its checksum is not the one in the manifest")
+        recorded = shard.reader.ends()
+        if recorded is not None and not np.array_equal(recorded, shard.ends):
+            raise tokens.damaged("its index disagrees with the document boundaries")
+    measured, count = Fingerprint(), 0
+    for batch in shard.batches():
+        measured, count = measured + Fingerprint.of(batch), count + len(batch.ids)
+        if batch.ids.min(initial=0) < 0 or (tokenizer and batch.ids.max(initial=0) > tokenizer.max_id):
+            raise tokens.damaged("it holds an id that is not in the vocabulary")
+        if batch.origins["input"].max() >= len(dataset.inputs):
+            raise tokens.damaged("its origins name an input that the dataset does not list")
+    # Another tool's shard has no fingerprint on record; this one saves reading it again.
+    if count != shard.tokens or vars(shard).setdefault("fingerprint", measured) != measured:
+        raise tokens.damaged("its documents are not the ones that the manifest describes")
+
+
+def _check_manifest(dataset: Dataset) -> None:
+    if (manifest := dataset.manifest) is None:
+        return
+    where, records = dataset.folder.path(MANIFEST), manifest.records
+    documents = sum(shard.documents for shard in manifest.shards)
+    if records.written != documents or records.read != documents + sum(records.dropped.values()):
+        raise TokenmillError(f"{where} is damaged: its accounts do not balance.")
+    if manifest.contents.tokenizer and dataset.tokenizer.hash != manifest.contents.tokenizer.hash:
+        raise TokenmillError(f"The tokenizer kept in {dataset.path} is not the one that {where} names.")
+    listed = {file.path for shard in manifest.shards for file in shard.files.values()}
+    if stray := sorted(
+        name for name in dataset.folder.sizes("").keys() - listed if SHARD_NAME.fullmatch(name)
+    ):
+        raise TokenmillError(
+            f"{dataset.folder.path(stray[0])} is no part of the dataset, but a trainer would take it for a "
+            "shard. Move it away."
+        )
+
+
+def verify(path: PathLike, **options: Any) -> dict[str, Any]:
+    """Return the dataset's summary if it is whole, or raise a TokenmillError that names what is not.
+
+    The options are those of `tokenmill.open`.
+    """
+    dataset = open_dataset(path, **options)
+
+    def problem(shard: ShardReader | None) -> str:
+        try:
+            with explain_os_errors():
+                _check_shard(shard, dataset) if shard else _check_manifest(dataset)
+        except TokenmillError as error:
+            return str(error)
+        return ""
+
+    threads = ThreadPoolExecutor(_THREADS)
+    try:
+        problems = list(dict.fromkeys(filter(None, threads.map(problem, [None, *dataset.all_shards]))))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+    if len(problems) > _PROBLEMS_SHOWN:
+        problems[_PROBLEMS_SHOWN:] = [f"And {len(problems) - _PROBLEMS_SHOWN:,} more."]
+    if problems:
+        raise TokenmillError("\n".join(problems))
+    return {"ok": True, **dataset.summary()}

@@ -1,0 +1,109 @@
+"""What a shard format is. Most are a header, the ids end to end, and perhaps an index beside them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tokenmill.arrays import Array, Documents
+from tokenmill.errors import UsageError
+from tokenmill.storage.blob import Blob
+from tokenmill.storage.output import Output
+
+_INDEX_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """A shard about to be written."""
+
+    open: Callable[[str], Output]  # the file with this role
+    dtype: np.dtype
+    tokenizer: str
+
+
+class Writer:
+    """Writes bare ids. A format adds its header or index by overriding `header` or `index`."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.file = target.open("tokens")
+        self.file.write(self.header(0))
+
+    def header(self, tokens: int) -> bytes:
+        """Of the same length for any count."""
+        return b""
+
+    def index(self, ends: Blob, tokens: int) -> None:
+        """Write the files beside the ids. `ends` holds each document's end, in tokens, as int64."""
+
+    def write(self, documents: Documents) -> None:
+        self.file.write(documents.ids.astype(self.target.dtype, copy=False))
+
+    def finish(self, ends: Blob, tokens: int) -> None:
+        if header := self.header(tokens):
+            self.file.write_at(0, header)
+        self.index(ends, tokens)
+
+
+class Reader:
+    """Reads bare ids that start `offset` bytes into a file."""
+
+    separator: int | None = None  # the id that opens each document, where the format fixes one
+
+    def __init__(self, blob: Blob, dtype: np.dtype, offset: int = 0, tokens: int | None = None) -> None:
+        self.blob, self.dtype, self._offset, self._width = blob, dtype, offset, dtype.itemsize
+        self.tokens = max(blob.size - offset, 0) // self._width if tokens is None else tokens
+        if blob.size != offset + self.tokens * self._width:
+            raise blob.damaged(
+                f"it has {blob.size:,} bytes, but {self.tokens:,} {dtype} ids "
+                f"take {offset + self.tokens * self._width:,}"
+            )
+
+    def read_into(self, out: Array, start: int) -> None:
+        """Fill an array of this reader's dtype with the ids from `start` on."""
+        self.blob.read_into(out, self._offset + start * self._width)
+
+    def ends(self) -> Array | None:
+        """Where each document ends, in tokens, if the format records that."""
+        return None
+
+    def mask(self, start: int, stop: int) -> Array | None:
+        """The loss mask, if the format keeps one inside the file."""
+        return None
+
+
+class Format:
+    name: ClassVar[str]
+    suffixes: ClassVar[Mapping[str, str]]  # of each file that a trainer reads, by role
+    dtypes: ClassVar[tuple[str, ...]] = ("uint16", "uint32")
+    max_tokens: ClassVar[int] = 2**62  # in one shard
+    writer: ClassVar[type[Writer]] = Writer
+
+    def read(self, files: Mapping[str, Blob], dtype: np.dtype | None) -> Reader:
+        """Open a shard. `dtype` is used only by a format that does not record its own."""
+        if dtype is None:
+            raise UsageError(
+                f"{files['tokens'].url} does not record the width of its ids, and a guess would be silently "
+                "wrong. Give --dtype uint16 or --dtype uint32 (dtype= in Python)."
+            )
+        return Reader(files["tokens"], dtype)
+
+    def dtype_for(self, max_id: int, wanted: str | None = None) -> str:
+        if wanted and wanted not in self.dtypes:
+            raise UsageError(f"The {self.name} format stores {' or '.join(self.dtypes)}, not {wanted}.")
+        for dtype in [wanted] if wanted else self.dtypes:
+            if max_id <= np.iinfo(dtype).max:
+                return dtype
+        change = "Leave out --dtype" if wanted else "Choose another --format"
+        raise UsageError(f"The largest id is {max_id:,}, which {self.name} cannot hold as {dtype}. {change}.")
+
+
+def bounds(ends: Blob) -> Iterator[tuple[Array, Array]]:
+    """Each document's start and end, a bounded number at a time."""
+    count, previous = ends.size // 8, 0
+    for first in range(0, count, _INDEX_CHUNK):
+        stops = ends.read("<i8", first * 8, min(_INDEX_CHUNK, count - first))
+        yield np.r_[previous, stops[:-1]], stops
+        previous = stops[-1]

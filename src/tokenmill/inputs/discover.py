@@ -1,0 +1,76 @@
+"""Which files a build reads, and in what order: the order given, and by name within a folder or glob."""
+
+import logging
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+
+from tokenmill.errors import TokenmillError
+from tokenmill.inputs import Kind, identify
+from tokenmill.schema import Input
+from tokenmill.storage.sources import Listing, list_files
+from tokenmill.units import plural
+
+log = logging.getLogger(__name__)
+
+# What lies beside data without being data. Naming such a file reads it all the same.
+_COMPANION = re.compile(
+    r"(readme|licen[cs]e|copying|notice)([.-][a-z-]+)?(\.(md|txt|rst))?|_success|~\$.*"
+    r"|(tokenmill|dataset_infos?|dataset_dict|state)\.json|thumbs\.db|desktop\.ini|.*\.complete",
+    re.IGNORECASE,
+)
+_PROSE_OR_CODE = re.compile(
+    r".*\.(md|markdown|rst|tex|html?|py|pyi|c|h|cc|cpp|hpp|rs|go|java|js|ts|sh|rb|sql)(\.(gz|zst|bz2|xz))?",
+    re.IGNORECASE,
+)
+
+
+def kind_of(url: str, forced: str | None) -> Kind:
+    name = posixpath.basename(url)
+    kind = identify(name, "text" if not forced and _PROSE_OR_CODE.fullmatch(name) else forced)
+    if kind is None:
+        raise TokenmillError(
+            f"The name of {url} does not say what format it is in. Give --input-format (jsonl, json, "
+            "parquet, arrow, csv, tsv or text), or leave the file out."
+        )
+    return kind
+
+
+def _data_files(
+    source: str, listing: Listing, forced: str | None, ours: Callable[[str], bool]
+) -> list[Input]:
+    if listing.how == "file":
+        return listing.files
+    files = [
+        file
+        for file in sorted(listing.files, key=lambda file: file.url.split("/"))
+        if not (
+            "/." in file.url.removeprefix(listing.root)
+            or "/__MACOSX/" in file.url
+            or _COMPANION.fullmatch(posixpath.basename(file.url))
+            or ours(file.url)
+        )
+    ]
+    prose = {file for file in files if _PROSE_OR_CODE.fullmatch(file.url)}
+    data = {file for file in files if file not in prose and identify(posixpath.basename(file.url), None)}
+    # Notes and scripts beside a folder's data are not data; a glob asks for what it matches.
+    wanted = set(files) if forced else data | prose if listing.how == "glob" else data or prose
+    if not wanted:
+        found = f", only files such as {files[0].url}" if files else ""
+        advice = "Give their format with --input-format." if files else "Check the path."
+        raise TokenmillError(f"{source} has no data files{found}. {advice}")
+    if skipped := [file.url for file in files if file not in wanted]:
+        log.warning(
+            "Not reading %s in %s, such as %s. To read other files, name them or give --input-format.",
+            *(plural(len(skipped), "file"), source, skipped[0]),
+        )
+    return [file for file in files if file in wanted]
+
+
+def discover(sources: Sequence[str], forced: str | None, ours: Callable[[str], bool]) -> list[Input]:
+    """Each file once. `ours` says whether a URL belongs to the dataset that is being built."""
+    listed = [file for source in sources for file in _data_files(source, list_files(source), forced, ours)]
+    files = {file.url: file for file in listed}
+    if len(files) < len(listed):
+        log.warning("%s named more than once, and read once.", plural(len(listed) - len(files), "file"))
+    return list(files.values())

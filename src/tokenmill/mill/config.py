@@ -1,0 +1,60 @@
+"""Build options from TOML: shared ones at the top, and a `[[dataset]]` table for each dataset."""
+
+import glob
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.errors import UsageError
+from tokenmill.options import Arrangement, Recipe, Run, check_names, parse, text
+from tokenmill.storage import PathLike, is_url, locate
+from tokenmill.storage.toml import read_toml
+
+_SYNONYMS = {"input": "inputs", "out": "output", "datasets": "dataset"}
+_PATHS = ("inputs", "output", "tokenizer")
+
+
+def _keys(table: object) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise UsageError("Write each dataset as a [[dataset]] table.")
+    spelled = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    keyed = {_SYNONYMS.get(key, key): value for key, value in spelled.items()}
+    if len(keyed) < len(table):
+        raise UsageError(f"An option is given twice, in two spellings, among: {', '.join(table)}.")
+    return keyed
+
+
+def _anchor(key: str, value: Any, directory: str) -> Any:
+    """Relative paths start at the file's folder, so the file means the same from anywhere."""
+    if key == "inputs" and isinstance(value, list):
+        return [_anchor(key, item, directory) for item in value]
+    if key not in _PATHS or is_url(text(value, key)):
+        return value
+    path = os.path.join(directory, os.path.expanduser(value))
+    if key == "inputs" and glob.has_magic(value) and not os.path.exists(path):
+        return os.path.join(glob.escape(directory), os.path.expanduser(value))
+    return path if key in ("inputs", "output") or os.path.exists(path) else value
+
+
+def read_config(path: PathLike, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The arguments of each build. Every one is checked before the first can start."""
+    document, directory = read_toml(path), os.path.dirname(locate(path))
+    given = {key: value for key, value in overrides.items() if value is not None}
+    requests: list[dict[str, Any]] = []
+    try:
+        shared = _keys(document)
+        tables = shared.pop("dataset", None) or [{}]
+        for table in tables if isinstance(tables, list) else [tables]:
+            own = {key: _anchor(key, value, directory) for key, value in (shared | _keys(table)).items()}
+            options = {key: value for key, value in own.items() if key not in ("inputs", "output")}
+            check_names(options, Recipe, Arrangement, Run)
+            for group in (Recipe, Arrangement, Run):
+                parse(group, options)
+            if absent := {"inputs", "output", "tokenizer"} - (own | given).keys():
+                raise UsageError(f"Dataset {len(requests) + 1} has no `{min(absent)}`.")
+            requests.append(own | given)
+        if len({locate(request["output"]) for request in requests}) < len(requests):
+            raise UsageError("Two datasets have the same `output`. Give each its own.")
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return requests

@@ -1,0 +1,108 @@
+"""Publishing: staged shards take their final names, and the manifest is written last.
+
+Every move is put in a journal before the first is made, and each can be repeated. So whoever finds a
+journal can finish the job, and between the old manifest's removal and the new one there is no dataset.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tokenmill.dataset.manifest import DOCUMENTS, MANIFEST, SHARD_NAME, WORK, Contents, Manifest
+from tokenmill.errors import TokenmillError
+from tokenmill.formats import find_format
+from tokenmill.mill.workspace import STAGED, read_json
+from tokenmill.schema import File, Inside, Shard, dump
+from tokenmill.storage.folder import Folder, unique
+from tokenmill.storage.output import Output
+
+JOURNAL = f"{WORK}/journal.json"
+
+
+class Journal(Struct):
+    manifest: Manifest
+    clear: list[tuple[Inside, Inside | None]]  # old files: each moves aside for a new name, or goes
+    place: list[tuple[Inside, File]]
+
+
+def name_shards(shards: Iterable[Shard], contents: Contents, prefix: str | None) -> list[Shard]:
+    """The same shards with the paths that they will have once published."""
+    suffixes, named = find_format(contents.format).suffixes, []
+    counts: Counter[str] = Counter()
+    shards = list(shards)
+    digits = max(5, len(str(len(shards) - 1)))  # so that the names always sort into data order
+    for shard in shards:
+        stem = f"{prefix + '_' if prefix else ''}{shard.split}_{counts[shard.split]:0{digits}}"
+        counts[shard.split] += 1
+        files = {
+            role: replace(
+                file, path=stem + suffixes[role] if role in suffixes else f"{DOCUMENTS}/{stem}.{role}"
+            )
+            for role, file in shard.files.items()
+        }
+        named.append(replace(shard, files=files))
+    return named
+
+
+def shard_files(folder: Folder) -> list[str]:
+    """Whatever in the folder a trainer could take for one of our shards."""
+    return sorted(filter(SHARD_NAME.fullmatch, folder.sizes("")))
+
+
+def publish(
+    folder: Folder, manifest: Manifest, staged: Sequence[Shard], extras: Mapping[str, Iterable[bytes]]
+) -> None:
+    """`staged` are the manifest's shards where they lie now. `extras` are files to publish with them."""
+    moves = {
+        file.path: final.files[role]
+        for shard, final in zip(staged, manifest.shards, strict=True)
+        for role, file in shard.files.items()
+    }
+    for name, chunks in extras.items():
+        output = Output(folder, f"{STAGED}/{unique()}")
+        for chunk in chunks:
+            output.write(chunk)
+        file = output.finish()
+        moves[file.path] = replace(file, path=name)
+    clear: list[tuple[str, str | None]] = []
+    for old in [*shard_files(folder), *(f"{DOCUMENTS}/{name}" for name in folder.sizes(DOCUMENTS))]:
+        if old not in moves:
+            clear.append((old, None))
+        elif (final := moves.pop(old)).path != old:
+            clear.append((old, aside := f"{STAGED}/{unique()}"))
+            moves[aside] = final
+    journal = Journal(manifest, clear, list(moves.items()))
+    folder.write(JOURNAL, dump(journal))
+    _carry_out(folder, journal)
+
+
+def finish_publishing(folder: Folder) -> None:
+    if journal := read_json(folder, JOURNAL, Journal):
+        _carry_out(folder, journal)
+
+
+def _carry_out(folder: Folder, journal: Journal) -> None:
+    folder.remove(MANIFEST)
+    for old, aside in journal.clear:
+        with suppress(FileNotFoundError):  # done before a crash
+            folder.move(old, aside) if aside else folder.remove(old)
+    if journal.clear:  # from here on those names belong to new files
+        folder.write(JOURNAL, dump(replace(journal, clear=[])))
+    for source, final in journal.place:
+        with suppress(FileNotFoundError):
+            folder.move(source, final.path)
+    expected = [final for _, final in journal.place]
+    expected += [file for shard in journal.manifest.shards for file in shard.files.values()]
+    listings = {name: folder.sizes(name) for name in {file.path.rpartition("/")[0] for file in expected}}
+    for file in expected:
+        directory, _, name = file.path.rpartition("/")
+        if listings[directory].get(name) != file.size:
+            folder.remove(JOURNAL)
+            raise TokenmillError(
+                f"{folder.path(file.path)} did not arrive whole. Run the same command again."
+            )
+    folder.write(MANIFEST, journal.manifest.dump())
+    folder.remove(JOURNAL)

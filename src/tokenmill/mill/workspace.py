@@ -1,0 +1,85 @@
+"""An unfinished build on disk: its plan, and the staged files with the receipts that vouch for them."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from msgspec import Struct
+
+from tokenmill.dataset.manifest import WORK
+from tokenmill.errors import TokenmillError
+from tokenmill.mill.plan import Plan
+from tokenmill.schema import File, Receipt, dump, load
+from tokenmill.storage.folder import Folder
+
+T = TypeVar("T")
+
+STAGED = f"{WORK}/staged"
+RECEIPTS = f"{WORK}/receipts"
+PENDING = f"{WORK}/plan.json"
+BUILT = ".tokenmill/built.json"
+
+
+class Pending(Struct):
+    plan: Plan
+    afresh: bool  # begun with --overwrite, so that the same command again resumes it
+
+
+class Built(Struct):
+    """How the published dataset was made, which lets --update keep the pieces that did not change."""
+
+    plan: Plan
+    receipts: list[Receipt]
+
+
+def read_json(folder: Folder, name: str, shape: type[T]) -> T | None:
+    data = folder.find(name)
+    return None if data is None else load(data, shape, folder.path(name))
+
+
+class Workspace:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    def save(self, name: str, receipt: object) -> None:
+        self.folder.write(f"{RECEIPTS}/{name}.json", dump(receipt))
+
+    def load(self, prefixes: Iterable[str], shape: type[T]) -> dict[str, T]:
+        """The receipts whose names, up to the first dot, are among `prefixes`. A damaged one is redone."""
+
+        def read(name: str) -> T | None:
+            with suppress(TokenmillError):
+                return read_json(self.folder, f"{RECEIPTS}/{name}", shape)
+            return None
+
+        wanted = set(prefixes)
+        names = [name for name in self.folder.sizes(RECEIPTS) if name.partition(".")[0] in wanted]
+        with ThreadPoolExecutor(16) as threads:
+            receipts = zip(names, threads.map(read, names))
+            return {name.removesuffix(".json"): found for name, found in receipts if found is not None}
+
+    def intact(self, groups: Iterable[Iterable[File]]) -> list[bool]:
+        """For each group of files, whether all of them are there at their full size."""
+        listings: dict[str, dict[str, int]] = {}
+
+        def present(file: File) -> bool:
+            directory, _, name = file.path.rpartition("/")
+            if directory not in listings:
+                listings[directory] = self.folder.sizes(directory)
+            return listings[directory].get(name) == file.size
+
+        return [all(map(present, group)) for group in groups]
+
+    def parts(self, plan: Plan) -> dict[str, list[Receipt]]:
+        """By each piece's key, its finished parts, from the first up to any gap."""
+        parts: dict[str, list[Receipt]] = {piece.key: [] for piece in plan.pieces}
+        receipts = sorted(self.load(parts, Receipt).values(), key=lambda receipt: receipt.part)
+        files = ([file for shard in r.shards for file in shard.files.values()] for r in receipts)
+        for receipt, intact in zip(receipts, self.intact(files)):
+            if intact and receipt.key in parts and receipt.part == len(parts[receipt.key]):
+                parts[receipt.key].append(receipt)
+        return parts
+
+    def save_part(self, receipt: Receipt) -> None:
+        self.save(f"{receipt.key}.{receipt.part}", receipt)

@@ -1,0 +1,123 @@
+"""A folder that holds a dataset: the few operations that building and reading need, each atomic."""
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+from tokenmill.storage.blob import Blob, LocalBlob
+
+
+def unique() -> str:
+    return os.urandom(8).hex()
+
+
+class Folder(ABC):
+    """Names are relative to the folder. A missing file raises FileNotFoundError."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/") or "/"
+
+    def path(self, name: str) -> str:
+        return f"{self.url}/{name}"
+
+    def find(self, name: str) -> bytes | None:
+        try:
+            return self.read(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def blob(self, name: str) -> Blob:
+        """The file, for reading at any offset."""
+
+    @abstractmethod
+    def sizes(self, directory: str) -> dict[str, int]:
+        """The files directly inside, by base name. Empty if there is no such directory."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """Replace the file, all at once."""
+
+    @abstractmethod
+    def create(self, name: str, data: bytes) -> bool:
+        """Write the file only if it is absent. Of many who try at once, one succeeds."""
+
+    @abstractmethod
+    def draft(self, name: str) -> str:
+        """A local path at which to write a large file that nobody looks for yet."""
+
+    @abstractmethod
+    def commit(self, draft: str, name: str) -> None:
+        """Make a finished draft last, under the name that it was asked for by."""
+
+    @abstractmethod
+    def move(self, source: str, target: str) -> None: ...
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Remove a file or a whole directory, if it is there."""
+
+
+class LocalFolder(Folder):
+    def read(self, name: str) -> bytes:
+        with open(self.path(name), "rb") as file:
+            return file.read()
+
+    def blob(self, name: str) -> Blob:
+        return LocalBlob(self.path(name))
+
+    def sizes(self, directory: str) -> dict[str, int]:
+        found = {}
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path(directory)) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):  # another process may be tidying up
+                    if entry.is_file():
+                        found[entry.name] = entry.stat().st_size
+        return found
+
+    def write(self, name: str, data: bytes) -> None:
+        os.replace(self._write_beside(name, data), self.path(name))
+
+    def create(self, name: str, data: bytes) -> bool:
+        try:
+            with open(self.draft(name), "xb") as file:
+                file.write(data)
+        except FileExistsError:
+            return False
+        return True
+
+    def _write_beside(self, name: str, data: bytes) -> str:
+        beside = os.path.join(os.path.dirname(self.draft(name)), f".{unique()}.tmp")
+        try:
+            with open(beside, "wb") as file:
+                file.write(data)
+            self.commit(beside, name)
+        except OSError as error:
+            with suppress(OSError):
+                os.unlink(beside)
+            raise OSError(error.errno, error.strerror, self.path(name)) from None
+        return beside
+
+    def draft(self, name: str) -> str:
+        os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
+        return self.path(name)
+
+    def commit(self, draft: str, name: str) -> None:
+        # Otherwise a power cut could keep a receipt and lose the bytes that it vouches for.
+        with open(draft, "rb") as file:
+            os.fsync(file.fileno())
+
+    def move(self, source: str, target: str) -> None:
+        os.replace(self.path(source), self.draft(target))
+
+    def remove(self, name: str) -> None:
+        path = self.path(name)
+        with suppress(FileNotFoundError):
+            if os.path.isdir(path) and not os.path.islink(path):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)

@@ -1,0 +1,167 @@
+"""One builder at a time in an output folder, on any storage that can create a file if it is absent.
+
+Leases are numbered files. Whoever creates the next number holds the lease, so taking over from a dead
+holder has no race. The holder rewrites its file every few seconds. It is dead if its process is known
+to be gone, or if the file stays the same for `EXPIRY` seconds of the waiter's own clock.
+"""
+
+import logging
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from tokenmill.errors import TokenmillError
+from tokenmill.schema import dump
+from tokenmill.storage.folder import Folder, unique
+
+log = logging.getLogger(__name__)
+
+EXPIRY = 30.0
+_DIRECTORY = ".tokenmill/lease"
+
+
+class Holder(msgspec.Struct):
+    id: str = ""
+    host: str = "another machine"
+    pid: int = 0
+    pid_space: str = ""
+    started: str = ""
+    beats: int = 0
+    ended: bool = False
+    failure: str = ""
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+    def alive(self) -> bool | None:
+        """None where this machine cannot tell."""
+        if self.ended:
+            return False
+        if self.pid_space and self.pid_space == _pid_space():
+            with suppress(OSError):
+                return _started(self.pid) == self.started
+            try:
+                os.kill(self.pid, 0)
+            except ProcessLookupError:
+                return False
+            except OSError:  # another user's, and hidden from us
+                pass
+        return None
+
+
+def _pid_space() -> str:
+    """What a pid is relative to. Containers can share a host name and see different processes."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
+
+
+def _started(pid: int) -> str:
+    """When the process began, which tells it from a later one with its pid. Empty for a zombie."""
+    state, *rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return "" if state in "ZX" else rest[18]
+
+
+def _numbers(folder: Folder) -> list[int]:
+    return sorted(int(name) for name in folder.sizes(_DIRECTORY) if name.isdecimal())
+
+
+def _read(folder: Folder, number: int) -> Holder:
+    try:
+        return msgspec.json.decode(folder.find(f"{_DIRECTORY}/{number}") or b"", type=Holder)
+    except (msgspec.DecodeError, UnicodeError):  # created but not yet written
+        return Holder()
+
+
+def current_holder(folder: Folder) -> Holder | None:
+    numbers = _numbers(folder)
+    return _read(folder, numbers[-1]) if numbers else None
+
+
+class Lease:
+    """Entering waits for the lease. If the holder that it waited for fails, it raises that failure."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        space = _pid_space()
+        self._me = Holder(unique(), os.uname().nodename, os.getpid(), space, space and _started(os.getpid()))
+        self._released = threading.Event()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self.waited = False
+
+    def __enter__(self) -> Self:
+        seen, since, pause = None, 0.0, 0.02
+        while True:
+            numbers = _numbers(self._folder)
+            holder = _read(self._folder, numbers[-1]) if numbers else Holder(ended=True)
+            if holder != seen:
+                seen, since = holder, time.monotonic()
+            if holder.failure and self.waited:
+                raise TokenmillError(f"The build in {self._folder.url} by {holder} failed: {holder.failure}")
+            alive = holder.alive()
+            # A holder that died between creating its file and writing it will never beat.
+            patience = EXPIRY if holder.id else EXPIRY / 10
+            if alive is False or (alive is None and time.monotonic() - since > patience):
+                if self._take(numbers):
+                    self._heart.start()
+                    return self
+            elif not self.waited:
+                log.warning("Waiting for %s, which is building %s.", holder, self._folder.url)
+                self.waited = True
+            time.sleep(pause)
+            pause = min(pause * 1.5, 1.0)
+
+    def _take(self, before: list[int]) -> bool:
+        self._number = before[-1] + 1 if before else 0
+        self._name = f"{_DIRECTORY}/{self._number}"
+        try:
+            if not self._folder.create(self._name, dump(self._me)):
+                self.waited = True
+                return False
+        except FileNotFoundError:  # the last holder was just removing the directory
+            return False
+        except OSError:
+            with suppress(OSError):
+                self._folder.remove(self._name)
+            raise
+        if set(_numbers(self._folder)) - {self._number, *before}:  # we acted on old news
+            self._folder.remove(self._name)
+            return False
+        for number in before:
+            self._folder.remove(f"{_DIRECTORY}/{number}")
+        return True
+
+    def _beat(self) -> None:
+        while not self._released.wait(EXPIRY / 6):
+            self._me.beats += 1
+            with suppress(OSError, TokenmillError):  # `check` finds out whether it mattered
+                self.check()
+                self._folder.write(self._name, dump(self._me))
+
+    def check(self) -> None:
+        """Call before any step that another holder must not see half done."""
+        holder = current_holder(self._folder)
+        if holder is None or holder.id != self._me.id:
+            raise TokenmillError(
+                f"This build stalled for over {EXPIRY:.0f} s and another took over {self._folder.url}. "
+                "Run the same command again to wait for it."
+            )
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._released.set()
+        self._heart.join()
+        with suppress(OSError, TokenmillError):
+            self.check()
+            if isinstance(error, Exception):  # after Ctrl-C a waiter takes over instead
+                self._me.ended, self._me.failure = True, ascii(error) if not str(error) else str(error)
+                try:
+                    return self._folder.write(self._name, dump(self._me))
+                except (OSError, UnicodeError):  # a full disk must not leave the lease held
+                    pass
+            self._folder.remove(self._name)

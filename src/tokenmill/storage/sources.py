@@ -1,0 +1,98 @@
+"""Input files: listing them with their versions, and opening the version that was listed."""
+
+import glob
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO, NamedTuple
+
+from tokenmill.errors import TokenmillError
+from tokenmill.schema import Input
+from tokenmill.storage import is_url, locate
+
+
+class Listing(NamedTuple):
+    how: str  # "file", "folder" or "glob"
+    root: str  # names that begin with a dot are hidden only below this
+    files: list[Input]
+
+
+def _version(status: os.stat_result) -> str:
+    # The change time too: tools such as `cp -p` put a modification time back.
+    return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def _local(path: str) -> Input:
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise TokenmillError(f"{path} is not a regular file. Save it to one, so that a build can resume.")
+    try:
+        path.encode()
+    except UnicodeError:
+        raise TokenmillError(f"The name of {path} is not valid UTF-8. Rename the file.") from None
+    return Input(path, status.st_size, _version(status))
+
+
+def _walk(directory: str, parents: tuple[str, ...] = ()) -> Iterator[Input]:
+    if (real := os.path.realpath(directory)) in parents:  # a link that leads back up
+        return
+    with os.scandir(directory) as found:
+        entries = [entry for entry in found if not entry.name.startswith(".")]
+    if parents and os.path.isdir(f"{directory}/.tokenmill"):  # an earlier output
+        return
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry.path, (*parents, real))
+        elif entry.is_file() or entry.is_symlink():
+            yield _local(entry.path)
+
+
+def list_files(source: str) -> Listing:
+    """The files of a file, folder or glob. Only a glob's listing can be empty of its own accord."""
+    path = locate(source)
+    if is_url(path):
+        from tokenmill.storage import remote
+
+        return Listing(*remote.list_files(path))
+    if os.path.isdir(path):
+        return Listing("folder", path, list(_walk(path)))
+    if os.path.lexists(path):
+        return Listing("file", path, [_local(path)])
+    if not glob.has_magic(source):
+        raise TokenmillError(f"{source} does not exist. Give a file, a folder or a glob.")
+    # The working directory is no part of the pattern, whatever characters its name has.
+    files: list[Input] = []
+    for match in map(locate, glob.glob(os.path.expanduser(source.removeprefix("file://")), recursive=True)):
+        if not os.path.isdir(match):
+            files.append(_local(match))
+        elif "**" not in source and not os.path.isdir(f"{match}/.tokenmill"):
+            files.extend(_walk(match))
+    return Listing("glob", os.path.commonpath([file.url for file in files] or ["/"]), files)
+
+
+@contextmanager
+def open_input(file: Input) -> Iterator[BinaryIO]:
+    """The file as it was listed. It is checked before reading and after, so versions never mix."""
+    if is_url(file.url):
+        from tokenmill.storage import remote
+
+        with remote.open_input(file) as stream:
+            yield stream
+        return
+    with open(file.url, "rb") as stream:
+        _check(file, stream)
+        try:
+            yield stream
+        except TokenmillError:  # a change explains any damage better
+            _check(file, stream)
+            raise
+        _check(file, stream)
+
+
+def _check(file: Input, stream: BinaryIO) -> None:
+    status = os.fstat(stream.fileno())
+    if (status.st_size, _version(status)) != (file.size, file.version):
+        raise TokenmillError(
+            f"{file.url} changed during the build. Once nothing writes to it, run again with --update."
+        )
