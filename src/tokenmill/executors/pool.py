@@ -88,6 +88,8 @@ class Pool:
 
     def __enter__(self) -> Self:
         lifeline, self._lifeline = os.pipe()
+        # Ctrl-C must not reach a child before it ignores it, or it would unwind the parent's stack.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             for _ in range(self.size):
                 ours, theirs = Pipe()
@@ -100,11 +102,13 @@ class Pool:
                 theirs.close()
                 self._pipes[pid] = ours
                 self._idle.put(pid)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # one held back is raised here
         except BaseException:
             self.__exit__()
             raise
         finally:
             os.close(lifeline)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from tokenmill.dataset.manifest import DOCUMENTS, MANIFEST, SHARD_NAME, WORK, Contents, Manifest
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
-from tokenmill.mill.workspace import STAGED, read_json
+from tokenmill.mill.workspace import RECEIPTS, STAGED, read_json
 from tokenmill.schema import File, Inside, Shard, dump
 from tokenmill.storage.folder import Folder, unique
 from tokenmill.storage.output import Output
@@ -79,12 +79,15 @@ def publish(
     _carry_out(folder, journal)
 
 
-def finish_publishing(folder: Folder) -> None:
+def finish_publishing(folder: Folder) -> bool:
+    """Whether there was anything to finish."""
     if journal := read_json(folder, JOURNAL, Journal):
         _carry_out(folder, journal)
+    return journal is not None
 
 
 def _carry_out(folder: Folder, journal: Journal) -> None:
+    folder.remove(RECEIPTS)  # some name published shards, and those names are about to change hands
     folder.remove(MANIFEST)
     for old, aside in journal.clear:
         with suppress(FileNotFoundError):  # done before a crash
@@ -104,5 +107,8 @@ def _carry_out(folder: Folder, journal: Journal) -> None:
             raise TokenmillError(
                 f"{folder.path(file.path)} did not arrive whole. Run the same command again."
             )
-    folder.write(MANIFEST, journal.manifest.dump())
+    # By way of the workspace, so that a crash leaves no temporary file among the shards.
+    folder.write(draft := f"{STAGED}/{unique()}", journal.manifest.dump())
+    folder.move(draft, MANIFEST)
+    folder.remove(STAGED)  # while the journal still tells a rerun to tidy up
     folder.remove(JOURNAL)

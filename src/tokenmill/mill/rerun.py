@@ -29,21 +29,21 @@ def _refusal(what: str, old: Plan, new: Plan) -> TokenmillError:
     )
 
 
-def _pending(folder: Folder, run: Run) -> Pending | None:
+def _pending(folder: Folder, run: Run) -> tuple[bool, Pending | None]:
+    """Whether an earlier build has only now been published, and what it set out to do."""
     try:
-        finish_publishing(folder)
-        return read_json(folder, PENDING, Pending)
+        return finish_publishing(folder), read_json(folder, PENDING, Pending)
     except TokenmillError:
         if not run.overwrite:
             raise
-        return None
+        return False, None
 
 
 def begin(folder: Folder, plan: Plan, run: Run, waited: bool) -> Dataset | None:
     """With the lease held, make the workspace ready for the plan. Returns the dataset if all is done."""
-    pending, workspace = _pending(folder, run), Workspace(folder)
-    # Of many callers that all say --overwrite, those that waited take the first one's result.
-    afresh = run.overwrite and not waited
+    (published, pending), workspace = _pending(folder, run), Workspace(folder)
+    # Of many callers that all say --overwrite, those that waited take the first one's result, if it has one.
+    afresh = run.overwrite and not (published and pending.afresh if pending else waited)
     if not afresh and (dataset := already_built(folder, plan)):
         if not pending or pending.plan.id == plan.id:
             folder.remove(WORK)

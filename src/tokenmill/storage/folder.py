@@ -1,5 +1,6 @@
 """A folder that holds a dataset: the few operations that building and reading need, each atomic."""
 
+import errno
 import os
 import shutil
 from abc import ABC, abstractmethod
@@ -83,11 +84,20 @@ class LocalFolder(Folder):
         os.replace(self._write_beside(name, data), self.path(name))
 
     def create(self, name: str, data: bytes) -> bool:
+        beside = self._write_beside(name, data)
         try:
-            with open(self.draft(name), "xb") as file:
-                file.write(data)
+            try:
+                os.link(beside, self.path(name))  # so that a crash leaves no empty file
+            except OSError as error:  # not every file system has links
+                if error.errno in (errno.EEXIST, errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                    raise
+                with open(self.path(name), "xb") as file:
+                    file.write(data)
         except FileExistsError:
             return False
+        finally:
+            with suppress(OSError):
+                os.unlink(beside)
         return True
 
     def _write_beside(self, name: str, data: bytes) -> str:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 EXPIRY = 30.0
 _DIRECTORY = ".tokenmill/lease"
+_ended: set[str] = set()  # by this process, even if a failing disk kept it from saying so
 
 
 class Holder(msgspec.Struct):
@@ -40,7 +41,7 @@ class Holder(msgspec.Struct):
 
     def alive(self) -> bool | None:
         """None where this machine cannot tell."""
-        if self.ended:
+        if self.ended or self.id in _ended:
             return False
         if self.pid_space and self.pid_space == _pid_space():
             with suppress(OSError):
@@ -126,15 +127,16 @@ class Lease:
                 return False
         except FileNotFoundError:  # the last holder was just removing the directory
             return False
-        except OSError:
-            with suppress(OSError):
-                self._folder.remove(self._name)
-            raise
-        if set(_numbers(self._folder)) - {self._number, *before}:  # we acted on old news
+        others = set(_numbers(self._folder)) - {self._number}
+        if others - set(before):  # we acted on old news
             self._folder.remove(self._name)
             return False
-        for number in before:
-            self._folder.remove(f"{_DIRECTORY}/{number}")
+        if others:  # their holder died, so waiting for it brought no result
+            self.waited = False
+        with suppress(OSError):  # only the highest number counts
+            for name in self._folder.sizes(_DIRECTORY):
+                if not name.isdecimal() or int(name) in others:
+                    self._folder.remove(f"{_DIRECTORY}/{name}")
         return True
 
     def _beat(self) -> None:
@@ -156,6 +158,12 @@ class Lease:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._released.set()
         self._heart.join()
+        try:
+            self._release(error)
+        finally:
+            _ended.add(self._me.id)
+
+    def _release(self, error: BaseException | None) -> None:
         with suppress(OSError, TokenmillError):
             self.check()
             if isinstance(error, Exception):  # after Ctrl-C a waiter takes over instead

@@ -1,0 +1,171 @@
+"""Run a command in a forked child, and break it at any one of its changes to the disk."""
+
+import builtins
+import errno
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+import warnings
+from contextlib import suppress
+
+from tokenmill import cli
+from tokenmill.storage.output import Output
+
+FAULTS = ("SIGKILL", "ENOSPC", "EROFS")
+
+
+def _intercept(hook):
+    """Call `hook(operation, path)` before every change to the disk."""
+
+    def wrap(owner, name, path_of, real=None):
+        real = real or getattr(owner, name)
+
+        def call(*arguments, **options):
+            hook(name, str(path_of(*arguments)))
+            return real(*arguments, **options)
+
+        setattr(owner, name, call)
+
+    def opened(path, mode="r", *arguments, real=builtins.open, **options):
+        file = real(path, mode, *arguments, **options)
+        if set(mode) & set("wxa"):  # the file is there, and its first write fails
+            hook("write", str(path))
+        return file
+
+    for name in ("replace", "rename", "link"):
+        wrap(os, name, lambda source, target: target)
+    for name in ("unlink", "remove", "rmdir"):
+        wrap(os, name, lambda path: path)
+    # Only a power cut could tell a real one from none, and real ones are slow.
+    wrap(os, "fsync", lambda number: "", lambda number: None)
+    wrap(Output, "write_at", lambda output, *_: output._draft)
+    builtins.open = opened
+
+
+class Child:
+    """The command in a process group of its own. Its workers inherit the hook."""
+
+    def __init__(self, arguments, hook=lambda operation, path: None):
+        self.arguments = [str(argument) for argument in arguments]
+        ours, theirs = os.pipe()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            self.pid = os.fork()
+        if self.pid == 0:
+            status = 99
+            try:
+                os.setpgid(0, 0)
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                sys.stdout = sys.stderr = os.fdopen(theirs, "w", buffering=1)
+                _intercept(hook)
+                status = cli.run(self.arguments)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(status)
+        os.close(theirs)
+        self.output = os.fdopen(ours)
+
+    def wait(self):
+        """Returns only when the workers have ended too, since each holds the pipe open."""
+        try:
+            with self.output:
+                text = self.output.read()
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            raise
+        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return subprocess.CompletedProcess(self.arguments, status, text, text)
+
+
+class Counter:
+    """Shared by forked processes, with no lock for a killed one to keep."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def next(self):
+        file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        os.write(file, b".")
+        number = os.lseek(file, 0, os.SEEK_CUR)
+        os.close(file)
+        return number
+
+
+def inject(arguments, fault, number):
+    """Break change `number`, counted from 1. None if the command makes fewer changes."""
+    with tempfile.NamedTemporaryFile() as tally:
+        counter = Counter(tally.name)
+
+        def hook(operation, path):
+            count = counter.next()
+            if count == number and fault == "SIGKILL":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if count == number or (count > number and fault == "EROFS"):  # a read-only disk stays so
+                code = getattr(errno, fault)
+                raise OSError(code, os.strerror(code), path or None)
+
+        result = Child(arguments, hook).wait()
+        if os.path.getsize(tally.name) >= number:
+            return result
+    assert result.returncode == 0, result.stderr
+    return None
+
+
+def every_fault(arguments, fault, folder):
+    """Yield after each broken run, having checked its message. Each starts from `folder` as it is now."""
+    said = "was killed" if fault == "SIGKILL" else os.strerror(getattr(errno, fault))
+    with tempfile.TemporaryDirectory() as spare:
+        if existed := folder.exists():
+            shutil.copytree(folder, f"{spare}/copy")
+        for number in itertools.count(1):
+            if not (result := inject(arguments, fault, number)):
+                assert number > 1, "the command changed nothing"
+                return
+            print(fault, number, result.returncode, result.stderr)
+            assert "Traceback" not in result.stderr
+            assert result.returncode in (0, 1, -signal.SIGKILL)
+            assert result.returncode != 1 or said in result.stderr
+            yield result
+            shutil.rmtree(folder, ignore_errors=True)
+            if existed:
+                shutil.copytree(f"{spare}/copy", folder)
+
+
+class Gate:
+    """A hook that holds a process at the `nth` rename to a path containing `word`, and all after it."""
+
+    def __init__(self, tally, word, nth=1):
+        self._counter, self._word, self._nth = Counter(tally), word, nth
+        self._arrivals, self._arrive = os.pipe()
+        self._opened, self._open = os.pipe()
+
+    def __call__(self, operation, path):
+        if operation == "replace" and self._word in path and self._counter.next() >= self._nth:
+            os.write(self._arrive, b"%10d" % os.getpid())
+            os.read(self._opened, 1)
+
+    def reached(self):
+        """Wait until a process is held, and return its id."""
+        return int(os.read(self._arrivals, 10))
+
+    def open(self):
+        os.write(self._open, bytes(4096))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.open()
+        for end in (self._arrivals, self._arrive, self._opened, self._open):
+            os.close(end)
+
+
+def command(source, output, *options, piece_size="4KiB"):
+    return ["build", source, "-o", output, "--tokenizer", "bytes", "--piece-size", piece_size, *options]
