@@ -18,6 +18,8 @@ class Parser(argparse.ArgumentParser):
         parsed, extra = super().parse_known_args(args, namespace)
         if unknown := [word.partition("=")[0] for word in extra if word.startswith("-")]:
             self.error(f"there is no option {unknown[0]}. {choices(unknown[0], self._option_string_actions)}")
+        if hasattr(parsed, "inputs"):  # argparse stops collecting them at the first option
+            parsed.inputs, extra = [*parsed.inputs, *extra], []
         return parsed, extra
 
     def error(self, message: str) -> NoReturn:

@@ -81,6 +81,10 @@ class Source:
     end: int
     reading: Reading
 
+    @property
+    def whole(self) -> bool:
+        return not self.start and self.end >= self.size
+
 
 def too_large(number: int, advice: str = "Split it, or check --input-format.") -> Reject:
     return Reject(number, "too_large", f"The record is over {MAX_RECORD >> 20} MiB. {advice}")

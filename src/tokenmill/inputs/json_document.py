@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import base
 from tokenmill.inputs.base import Gap, Reject, Source
 
 _SPACE = re.compile(r"[ \t\r\n]*")
-_scan = json.JSONDecoder(parse_int=len).raw_decode  # only the end is wanted, and int() has a size limit
+_OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
+# Only the end is wanted: objects are not kept, and int() has a size limit.
+_scan = json.JSONDecoder(parse_int=len, object_pairs_hook=len).raw_decode
 _MARGIN = 16  # a literal, number or escape this near the buffer's end may only be cut short
 
 
@@ -42,17 +45,17 @@ class _Scanner:
 
     def fill(self) -> bool:
         """Double what is held, so that rescanning a huge value takes linear time in all."""
-        held = len(self.text) - self.at
-        parts, added = [self.text[self.at :]], 0
-        for chunk in self.chunks:
-            parts.append(chunk.decode("latin-1"))
-            added += len(chunk)
-            if added > min(held, base.MAX_RECORD + _MARGIN - held):
+        if (first := next(filter(None, self.chunks), None)) is None:
+            return False
+        self.lines += self.text.count("\n", 0, self.at)
+        text, self.text, self.at = self.text[self.at :], "", 0
+        wanted = min(2 * len(text), base.MAX_RECORD + _MARGIN)
+        for chunk in chain([first], self.chunks):
+            text += chunk.decode("latin-1")  # grows in place, where a join would need twice the memory
+            if len(text) > wanted:
                 break
-        if added:
-            self.lines += self.text.count("\n", 0, self.at)
-            self.text, self.at = "".join(parts), 0
-        return bool(added)
+        self.text = text
+        return True
 
     def peek(self) -> str:
         while True:
@@ -67,15 +70,23 @@ class _Scanner:
 
     def value(self) -> bytes:
         self.peek()
+        string = None  # where one that had not ended begins, from the value's start
         while True:
             problem = None
+            # Scanning such a string again would copy it.
+            while string is not None and _OPEN_STRING.match(self.text, self.at + string):
+                if len(self.text) - self.at > base.MAX_RECORD:
+                    raise _Refused(base.too_large(0))
+                if not self.fill():
+                    break
             try:
                 where = reached = _scan(self.text, self.at)[1]
             except RecursionError:
                 raise _Refused(too_deep(0)) from None
             except json.JSONDecodeError as error:
                 problem, where = error.msg, error.pos
-                reached = len(self.text) if problem.startswith("Unterminated") else where
+                string = where - self.at if problem.startswith("Unterminated") else None
+                reached = where if string is None else len(self.text)
             if reached - self.at > base.MAX_RECORD:
                 raise _Refused(base.too_large(0))
             if reached + _MARGIN <= len(self.text) or not self.fill():

@@ -4,9 +4,8 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from itertools import chain
 from typing import Any, TypedDict, cast
 
 import msgspec
@@ -16,28 +15,12 @@ from tokenmill.inputs.base import Block, Reading, Records, Reject, Row, Source, 
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FAILURES = (ValueError, msgspec.DecodeError, RecursionError)
-_HEAD = 1 << 16
 
 
 def read(source: Source) -> Iterator[Block]:
-    # Every range judges the layout by the same bytes, so they cannot disagree.
-    whole = not source.start and source.end >= source.size
-    probe = source if whole else replace(source, reading=replace(source.reading, block_size=_HEAD))
-    rest = stream.whole_file(probe)
-    head = stream.take(rest, _HEAD)
-    chunks = chain(_sliced(head, source.reading.block_size), rest)
-    if not json_document.is_document(head[:_HEAD], source.kind.format):
-        parts = stream.cut(chunks if whole else stream.lines_in_range(source))
-    elif source.start or (source.size and not source.end):
-        return
-    else:
-        parts = json_document.as_lines(source, chunks)
-    for part in parts:
+    chunks, document = stream.lines(source, lambda head: json_document.is_document(head, source.kind.format))
+    for part in json_document.as_lines(source, chunks) if document else stream.cut(chunks):
         yield JsonLines(len(part), part) if isinstance(part, bytes) else part
-
-
-def _sliced(data: bytes, step: int) -> Iterator[bytes]:
-    return (data[start : start + step] for start in range(0, len(data), step))
 
 
 @cache

@@ -1,8 +1,10 @@
 """A text file as chunks of UTF-8, and those chunks cut at the ends of records."""
 
 import codecs
+import io
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 
 from tokenmill.errors import TokenmillError
@@ -13,6 +15,7 @@ from tokenmill.inputs.compression import decompressed
 # Where the first and the last record of a chunk end; 0 if none does.
 Ends = Callable[[bytes], tuple[int, int]]
 
+_HEAD = 1 << 16
 _WIDE = re.compile(rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|\0[^\0]\0[^\0]|[^\0]\0[^\0]\0")
 _BINARY = re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY|PAR1\x15|ARROW1\0|PK\x03\x04")
 
@@ -33,11 +36,32 @@ def whole_file(source: Source) -> Iterator[bytes]:
     return _checked(source, chunks if source.reading.utf8 else _transcoded(source, chunks))
 
 
-def lines_in_range(source: Source) -> Iterator[bytes]:
-    """The lines whose first byte is in the source's range."""
-    if not source.start and source.end >= source.size:
-        return whole_file(source)
-    return _range(source) if source.start else _checked(source, _range(source))
+def _never(head: bytes) -> bool:
+    return False
+
+
+def lines(source: Source, is_document: Callable[[bytes], bool] = _never) -> tuple[Iterator[bytes], bool]:
+    """The lines whose first byte is in the source's range, and the verdict on the file's head.
+
+    Every range judges by the same head, so they cannot disagree. A file that cannot be cut at LF goes
+    whole to its first range.
+    """
+    probe = source if source.whole else replace(source, reading=replace(source.reading, block_size=_HEAD))
+    rest, step = whole_file(probe), source.reading.block_size
+    taken = take(rest, _HEAD)
+    head = taken[:_HEAD]
+    chunks: Iterator[bytes] = chain((taken[at : at + step] for at in range(0, len(taken), step)), rest)
+    # Old Macs end lines with CR. In any other file a lone CR is text.
+    if mac := b"\r" in head[:-1] and b"\n" not in head:
+        decode = io.IncrementalNewlineDecoder(None, translate=True).decode
+        head = head.replace(b"\r", b"\n")
+        chunks = (decode(chunk.decode("latin-1")).encode("latin-1") for chunk in chunks)
+    document = is_document(head)
+    if source.whole:
+        return chunks, document
+    if mac or document:
+        return chunks if source.end and not source.start else iter(()), document
+    return _range(source) if source.start else _checked(source, _range(source)), False
 
 
 def _range(source: Source) -> Iterator[bytes]:

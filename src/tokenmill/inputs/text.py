@@ -12,10 +12,10 @@ _BLANK_LINE = re.compile(rb"\n[^\S\n]*+(?=\n)")
 
 
 def read(source: Source) -> Iterator[Block]:
-    chunks, unit = stream.lines_in_range(source), source.reading.text_unit
-    if unit == "file":
-        yield _whole(chunks, source.reading)
+    if (unit := source.reading.text_unit) == "file":
+        yield _whole(stream.whole_file(source), source.reading)
         return
+    chunks, _ = stream.lines(source)
     for part in stream.cut(chunks, stream.line_ends if unit == "line" else _paragraph_ends()):
         yield Text(len(part), part, source.reading) if isinstance(part, bytes) else part
 

@@ -50,7 +50,7 @@ def read_config(path: PathLike, overrides: Mapping[str, Any]) -> list[dict[str, 
             check_names(options, Recipe, Arrangement, Run)
             for group in (Recipe, Arrangement, Run):
                 parse(group, options)
-            if absent := {"inputs", "output", "tokenizer"} - (own | given).keys():
+            if absent := {"inputs", "output", "tokenizer"} - {k for k, v in (own | given).items() if v}:
                 raise UsageError(f"Dataset {len(requests) + 1} has no `{min(absent)}`.")
             requests.append(own | given)
         if len({locate(request["output"]) for request in requests}) < len(requests):
