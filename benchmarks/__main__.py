@@ -1,0 +1,30 @@
+"""Run the benchmarks, and print their tables as Markdown."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import build
+from benchmarks.harness import Bench, call
+
+BENCHMARKS = {
+    "peers": build.peers,
+    "bare": build.bare,
+    "growth": build.growth,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(BENCHMARKS)} (all)")
+parser.add_argument("--corpora", type=Path, default=Path("data/corpora"), help="made there if absent")
+parser.add_argument("--rounds", type=int, default=5, help="runs of each command, of which the median counts")
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - BENCHMARKS.keys():
+    parser.error(f"there is no benchmark {min(unknown)}")
+corpora = arguments.corpora.absolute()
+if not (corpora / "code.parquet").exists():
+    call([sys.executable, Path(__file__).with_name("make_corpus.py"), corpora])
+with tempfile.TemporaryDirectory(dir=corpora.parent) as scratch:
+    bench = Bench(corpora, Path(scratch), arguments.rounds)
+    for name in arguments.names or BENCHMARKS:
+        BENCHMARKS[name](bench)

@@ -1,0 +1,97 @@
+"""Timing whole processes side by side, and watching their memory."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+from huggingface_hub import snapshot_download
+
+Command = Sequence[object]
+TOKENMILL = [Path(sys.executable).with_name("tokenmill")]
+
+
+def peer(name: str, *arguments: object) -> Command:
+    return [sys.executable, Path(__file__).with_name("peers") / f"{name}.py", *arguments]
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def call(command: Command) -> bytes:
+    done = subprocess.run(list(map(str, command)), capture_output=True)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr.decode()[-2000:]}")
+    return done.stdout
+
+
+@dataclass
+class Bench:
+    corpora: Path
+    scratch: Path
+    rounds: int
+
+    @property
+    def out(self) -> Path:
+        """Where each timed command writes. It is empty when the command starts."""
+        return self.scratch / "out"
+
+    @cached_property
+    def gpt2(self) -> Path:
+        files = ["tokenizer.json", "merges.txt", "vocab.json", "config.json"]
+        return Path(snapshot_download("openai-community/gpt2", allow_patterns=files)) / "tokenizer.json"
+
+    def build(self, corpus: Path, *options: object, tokenizer: object = "gpt2") -> Command:
+        return [*TOKENMILL, "build", corpus, "-o", self.out, "--tokenizer", tokenizer, *options]
+
+    def tenth(self, name: str) -> Path:
+        """Every tenth line of a corpus."""
+        path = self.scratch / f"tenth-{name}"
+        if not path.exists():
+            with open(self.corpora / name, "rb") as lines, open(path, "wb") as file:
+                file.writelines(line for number, line in enumerate(lines) if number % 10 == 0)
+        return path
+
+    def _clear(self) -> None:
+        shutil.rmtree(self.out, ignore_errors=True)
+        self.out.mkdir(parents=True)
+        os.sync()  # so that no command pays for what the one before left unwritten
+
+    def race(self, commands: Mapping[str, Command], rounds: int | None = None) -> dict[str, float]:
+        """Each command's median seconds. They take turns, so that a slow spell falls on all alike."""
+        seconds: dict[str, list[float]] = {name: [] for name in commands}
+        for _ in range(rounds or self.rounds):
+            for name, command in commands.items():
+                self._clear()
+                started = time.perf_counter()
+                call(command)
+                seconds[name].append(time.perf_counter() - started)
+        return {name: statistics.median(times) for name, times in seconds.items()}
+
+    def memory(self, command: Command) -> tuple[float, float]:
+        """Peak MB: resident in the largest process, and in all together with shared pages counted once."""
+        self._clear()
+        root = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        largest = together = 0
+        while root.poll() is None:
+            with suppress(psutil.Error, OSError, IndexError):
+                family = [root, *root.children(recursive=True)]
+                together = max(together, sum(member.memory_full_info().pss for member in family))
+                for member in family:
+                    peak = Path(f"/proc/{member.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+                    largest = max(largest, int(peak) * 1024)
+            time.sleep(0.01)
+        if root.returncode:
+            sys.exit(f"{command} failed.")
+        return largest / 1e6, together / 1e6
