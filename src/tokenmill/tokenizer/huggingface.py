@@ -63,6 +63,15 @@ class HuggingFace(Tokenizer):
         )
 
     @cached_property
+    def vocabulary_hash(self) -> str:
+        # The library writes its table in order of id, so those bytes serve without being parsed.
+        known = self._library.model.token_to_id
+        added = [
+            (t["id"], t["content"]) for t in self.pipeline["added_tokens"] if known(t["content"]) is None
+        ]
+        return digest(self._model_sections["vocab"], msgspec.json.encode(added))
+
+    @cached_property
     def max_id(self) -> int:
         # The library writes a table in order of id; Unigram's vocabulary is a list instead.
         last = re.search(rb":(\d+)}$", memoryview(self._model_sections["vocab"])[-16:])
