@@ -101,7 +101,12 @@ class Run:
     """How the work is done; none of this changes a byte of the result"""
 
     workers: int | None = option(None, "N", parse_count, "worker processes (one for each usable core)")
-    engine: str = option("auto", "NAME", text, "the tokenizer engine: fastokens, gigatoken or reference")
+    engine: str = option(
+        "auto",
+        "NAME",
+        one_of("auto", "fastokens", "gigatoken", "reference"),
+        "the tokenizer engine: fastokens, gigatoken or reference",
+    )
     max_bad: int | float = option(0, "N|N%", _count_or_percent, "how many unreadable records may be skipped")
     update: bool = option(False, None, switch, "follow changed inputs, redoing only what changed")
     overwrite: bool = option(False, None, switch, "replace whatever dataset is there, and start afresh")

@@ -117,3 +117,10 @@ def test_verify_finds_a_stray_shard(tmp_path):
     (tmp_path / "out/train_00007.bin").touch()
     with pytest.raises(tm.TokenmillError, match=r"train_00007\.bin is no part"):
         tm.verify(tmp_path / "out")
+
+
+def test_a_raw_file_named_like_a_shard_is_read_and_never_removed(tmp_path):
+    raw = write_jsonl(tmp_path / "train_00000.jsonl", ["kept"])
+    for _ in range(2):
+        assert tm.build(tmp_path, tmp_path, tokenizer="bytes", overwrite=True).text(0) == "kept"
+    assert raw.exists()

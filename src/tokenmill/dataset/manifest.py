@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from tokenmill.arrays import Fingerprint
 from tokenmill.errors import TokenmillError
+from tokenmill.formats import FORMATS
 from tokenmill.schema import Accounts, Count, Digest, Shard, digest, dump, load
 from tokenmill.storage.folder import Folder
 
@@ -20,7 +21,8 @@ TOKENIZER = ".tokenmill/tokenizer"
 REJECTED = ".tokenmill/rejected.jsonl"
 DOCUMENTS = ".tokenmill/documents"
 WORK = ".tokenmill/work"
-SHARD_NAME = re.compile(r"(.+_)?(train|val)_\d{5,}\.[\w.]+")
+_SUFFIXES = {re.escape(suffix) for format in FORMATS.values() for suffix in format.suffixes.values()}
+SHARD_NAME = re.compile(rf"(.+_)?(train|val)_\d{{5,}}({'|'.join(sorted(_SUFFIXES))})")
 
 Dtype = Literal["uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 

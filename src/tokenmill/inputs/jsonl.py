@@ -1,6 +1,7 @@
 """JSON Lines, and the decoding of every JSON record."""
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -37,7 +38,8 @@ class JsonLines(Block):
     data: bytes
 
     def decode(self, reading: Reading) -> Records:
-        lines, fast = stream.split_lines(self.data), _decoder(reading.fields)
+        # readlines finds line ends several times faster than split, and JSON ignores them.
+        lines, fast = io.BytesIO(self.data).readlines(), _decoder(reading.fields)
         try:
             return Records(list(map(fast, lines)), range(len(lines)), len(lines))
         except _FAILURES:
@@ -71,7 +73,7 @@ class JsonLines(Block):
 def _lenient(line: bytes, number: int, reading: Reading, repaired: dict[str, int]) -> Row | Reject:
     """Take what Python writes and msgspec refuses (NaN, lone surrogates), or say what is wrong."""
     try:
-        value = json.loads(line.decode())
+        value = json.loads(line.decode().rstrip("\n"))
         if not isinstance(value, dict):
             detail = 'The record is not a JSON object. Write it as {"text": ...}, or check --input-format.'
             return Reject(number, "not_an_object", detail)
