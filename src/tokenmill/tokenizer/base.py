@@ -86,7 +86,9 @@ class Tokenizer(ABC):
     @cached_property
     def vocabulary_hash(self) -> str:
         """Covers only what each id means, which is what datasets must share to be mixed."""
-        return digest(msgspec.json.encode(sorted(self.vocabulary().items())))
+        return digest(
+            msgspec.json.encode({text: number for number, text in sorted(self.vocabulary().items())})
+        )
 
     def dump(self) -> bytes:
         return msgspec.json.encode(_Saved(self.kind, self._settings, msgspec.Raw(self.model)))

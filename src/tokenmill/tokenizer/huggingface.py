@@ -64,12 +64,12 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def vocabulary_hash(self) -> str:
-        # The library writes its table in order of id, so those bytes serve without being parsed.
-        known = self._library.model.token_to_id
-        added = [
-            (t["id"], t["content"]) for t in self.pipeline["added_tokens"] if known(t["content"]) is None
-        ]
-        return digest(self._model_sections["vocab"], msgspec.json.encode(added))
+        # The library writes a table in order of id, so its bytes serve without being parsed.
+        table, known = bytes(self._model_sections["vocab"]), self._library.model.token_to_id
+        if not table.startswith(b"{"):
+            return super().vocabulary_hash
+        added = {t["content"]: t["id"] for t in self.pipeline["added_tokens"] if known(t["content"]) is None}
+        return digest(b"%s,%s" % (table[:-1], msgspec.json.encode(added)[1:]) if added else table)
 
     @cached_property
     def max_id(self) -> int:
