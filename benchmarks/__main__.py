@@ -5,13 +5,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import build
+from benchmarks import arrange, build
 from benchmarks.harness import Bench, call
 
 BENCHMARKS = {
     "peers": build.peers,
     "bare": build.bare,
     "growth": build.growth,
+    "shuffle": arrange.shuffle,
+    "merge": arrange.merge,
+    "split": arrange.split,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

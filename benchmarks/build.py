@@ -44,4 +44,8 @@ def growth(bench: Bench) -> None:
         return name, *cells
 
     header = ("Job", "A tenth, s", "A tenth, MB", "Whole, s", "Whole, MB")
-    table("Ten times the input (code.jsonl; the largest process)", header, [row("build")])
+    table(
+        "Ten times the input (code.jsonl; the largest process)",
+        header,
+        [row("build"), row("build --shuffle --dedup", "--shuffle", "--dedup")],
+    )

@@ -13,14 +13,28 @@ if TYPE_CHECKING:
     from tokenmill.dataset.reading import open_dataset as open
     from tokenmill.dataset.verifying import verify
     from tokenmill.mill.building import build
+    from tokenmill.mill.converting import convert
+    from tokenmill.mill.splitting import split_lines
     from tokenmill.mill.status import status
 
 __version__ = "0.1.0"
-__all__ = ["Dataset", "TokenmillError", "UsageError", "build", "open", "status", "verify"]
+__all__ = [
+    "Dataset",
+    "TokenmillError",
+    "UsageError",
+    "build",
+    "convert",
+    "open",
+    "split_lines",
+    "status",
+    "verify",
+]
 
 _HOMES = {
     "Dataset": "dataset.reading:Dataset",
     "build": "mill.building:build",
+    "convert": "mill.converting:convert",
+    "split_lines": "mill.splitting:split_lines",
     "open": "dataset.reading:open_dataset",
     "status": "mill.status:status",
     "verify": "dataset.verifying:verify",

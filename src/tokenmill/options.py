@@ -2,14 +2,19 @@
 
 import codecs
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, TypeVar
 
 from tokenmill.errors import UsageError, choices
 from tokenmill.units import parse_count, parse_share, parse_size
 
 T = TypeVar("T")
+ALL = 2**62
+Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Parser = Callable[[Any, str], Any]
 
 
@@ -58,6 +63,33 @@ def _count_or_percent(value: object, name: str) -> int | float:
     return parse_count(value, name, least=0)
 
 
+def _fraction(value: object, name: str) -> float:
+    if not (share := parse_share(value, name)):
+        raise UsageError(f"{name} must be above 0.")
+    return share
+
+
+def _share_or_count(value: object, name: str) -> int | float:
+    with suppress(UsageError):
+        if 0 < (share := parse_share(value, name)) < 1:
+            return share
+    with suppress(UsageError):
+        return parse_count(value, name, least=2)
+    raise UsageError(
+        f"{name} takes a share between 0 and 1, or a number of tokens such as 100M, not {value!r}."
+    )
+
+
+def _count_or_all(value: object, name: str) -> int:
+    return ALL if str(value).lower() == "all" else parse_count(value, name)
+
+
+def _prefix(value: object, name: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", prefix := text(value, name)):
+        raise UsageError(f"{name} becomes part of a file's name: use letters, digits, '_', '-' and '.'.")
+    return prefix
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How records become documents"""
@@ -81,6 +113,9 @@ class Recipe:
     special_text: str = option(
         "plain", "plain|token", one_of("plain", "token"), "what a marker such as <|endoftext|> in a text is"
     )
+    where: str | None = option(None, "EXPR", text, "keep records for which this holds: 'score>=3'")
+    filter: str | None = option(None, "MODULE:FUNCTION", text, "keep records for which this returns true")
+    sample: float | None = option(None, "SHARE", _fraction, "keep this share of documents, by their hash")
     piece_size: int | None = option(
         None, "SIZE", parse_size, "input bytes in one unit of work (32MiB to 2GiB, by the input's size)"
     )
@@ -90,10 +125,30 @@ class Recipe:
 class Arrangement:
     """How documents become shards"""
 
-    format: str | None = option(None, "NAME", text, "the shards' format (megatron)")
+    format: str | None = option(
+        None, "NAME", text, "megatron (default), npy, nanogpt, llmc, datatrove, olmo or parquet"
+    )
+    name: str | None = option(None, "PREFIX", _prefix, "a prefix for the shards' names")
     dtype: str | None = option(
         None, "TYPE", one_of("uint16", "int32", "uint32"), "the type of an id (the narrowest that fits)"
     )
+    shard_tokens: int | None = option(None, "N|all", _count_or_all, "the most tokens in a shard")
+    dedup: bool = option(False, None, switch, "drop exact copies of an earlier document")
+    val: int | float | None = option(
+        None, "SHARE|N", _share_or_count, "hold out a share of documents, or N tokens, for validation"
+    )
+    max_tokens: int | None = option(None, "N", parse_count, "stop before the training split passes N tokens")
+    shuffle: bool = option(False, None, switch, "shuffle all documents")
+    seed: int = option(0, "N", partial(parse_count, least=0), "for --sample, --val and --shuffle")
+
+    @property
+    def compares(self) -> bool:
+        """Whether documents are told apart by what they say."""
+        return bool(self.dedup or self.val)
+
+    @property
+    def regroups(self) -> bool:
+        return bool(self.compares or self.shard_tokens or self.max_tokens or self.shuffle)
 
 
 @dataclass(frozen=True)
@@ -110,7 +165,34 @@ class Run:
     max_bad: int | float = option(0, "N|N%", _count_or_percent, "how many unreadable records may be skipped")
     update: bool = option(False, None, switch, "follow changed inputs, redoing only what changed")
     overwrite: bool = option(False, None, switch, "replace whatever dataset is there, and start afresh")
+    keep_pieces: bool = option(
+        False, None, switch, "keep the tokenized pieces of a regrouped dataset, for a later --update"
+    )
     quiet: bool = option(False, None, switch, "show no progress")
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """What another tool's files do not record"""
+
+    dtype: str | None = option(
+        None,
+        "TYPE",
+        one_of("uint8", "uint16", "int32", "uint32", "int64", "uint64"),
+        "the type of an id, such as uint16",
+    )
+    tokenizer: str | None = option(None, "NAME", text, "the tokenizer that made them")
+    eos_id: int | None = option(
+        None, "ID", partial(parse_count, least=0), "the id between documents, where there is no index"
+    )
+    input_format: str | None = option(None, "NAME", text, "their format, in a folder that has several")
+
+
+def as_list(sources: Sources, what: str) -> list[str]:
+    one = isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable)
+    if not (names := [text(source, what) for source in ([sources] if one else sources)]):  # type: ignore[union-attr]
+        raise UsageError(f"Give at least one {what}.")
+    return names
 
 
 def check_names(given: Mapping[str, object], *groups: type[Any]) -> None:

@@ -14,6 +14,8 @@ from tokenmill.progress import printable
 
 COMMANDS = {
     "build": "turn raw files into a dataset",
+    "convert": "merge, reshard, shuffle or change format, with no tokenizing",
+    "split-lines": "cut line-oriented files into shards of whole lines",
     "inspect": "show what is in a dataset, or one document with its origin",
     "verify": "check that a dataset is whole",
     "status": "show how far a running or failed build has come",
@@ -44,6 +46,7 @@ def run(argv: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     logger, handler = logging.getLogger("tokenmill"), _Warnings()
     logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
     try:
         options = vars(make_parser(argv[:1]).parse_args(argv or ["--help"]))
         with explain_os_errors():

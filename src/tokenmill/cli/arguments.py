@@ -26,11 +26,13 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}\nSee `{self.prog} --help`.")
 
 
-def add_options(parser: Parser, group: type[Any], leave_out: Container[str] = ()) -> None:
+def add_options(
+    parser: Parser, group: type[Any], leave_out: Container[str] = (), only: Container[str] = ()
+) -> None:
     """Values stay text, and absent flags stay absent: the option classes do the checking."""
     section = parser.add_argument_group(group.__doc__)
     for declared in fields(group):
-        if declared.name in leave_out:
+        if declared.name in leave_out or (only and declared.name not in only):
             continue
         metavar, help = declared.metadata["metavar"], declared.metadata["help"].replace("%", "%%")
         how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}

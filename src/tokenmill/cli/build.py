@@ -41,6 +41,7 @@ def _show_preview(preview: Mapping[str, Any]) -> None:
             ("documents", show_count(estimate["documents"])),
             ("tokens", show_count(estimate["tokens"])),
             ("disk", f"{show_size(estimate['disk'])} ({preview['format']}, {preview['dtype']})"),
+            ("scratch", estimate["scratch"] and f"{show_size(estimate['scratch'])} more, until it is done"),
             ("time", f"{show_time(estimate['seconds'])} on {plural(preview['workers'], 'worker')}"),
             ("engine", engine(preview)),
         ]

@@ -45,9 +45,12 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     )
     framing = [f"{end.upper()} {summary[end]}" for end in ("bos", "eos") if summary[end] is not None]
     dropped = f"; dropped {tally(records['dropped'])}" if records["dropped"] else ""
+    val = [(shard["documents"], shard["tokens"]) for shard in shards if shard["split"] == "val"]
+    held_out = [sum(counts) for counts in zip(*val)]
     show_pairs(
         [
             ("format", f"{summary['format']}, {summary['dtype']}, {plural(len(shards), 'shard')}"),
+            ("validation", held_out and f"{plural(held_out[0], 'document')}, {plural(held_out[1], 'token')}"),
             ("tokenizer", tokenizer and ", ".join([tokenizer["name"], *framing])),
             ("engine", engine(summary)),
             ("records", f"{records['read']:,} read, {records['written']:,} written{dropped}"),

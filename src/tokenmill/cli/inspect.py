@@ -7,9 +7,10 @@ example:
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.cli.arguments import Parser, add_json
+from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import abridge, show, show_json, show_summary
 from tokenmill.errors import UsageError
+from tokenmill.options import Foreign
 from tokenmill.units import plural
 
 if TYPE_CHECKING:
@@ -19,10 +20,11 @@ _BAR = 40
 
 
 def configure(parser: Parser) -> None:
-    parser.add_argument("path", metavar="DATASET", help="a dataset's folder")
+    parser.add_argument("path", metavar="DATASET", help="a dataset's folder, or another tool's files")
     parser.add_argument("--doc", type=int, metavar="N", help="show this document, counting from 0")
     parser.add_argument("--split", default="train", help="train or val, for --doc and the lengths (train)")
     add_json(parser)
+    add_options(parser, Foreign)
 
 
 def _show_lengths(lengths: Mapping[str, Any]) -> None:
@@ -39,10 +41,13 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
         ids, origin = dataset[number].tolist(), dataset.origin(number)
     except IndexError as error:
         raise UsageError(f"--doc: {error}") from None
+    decodes = dataset.contents.tokenizer is not None
     if json:
-        return show_json({"document": number, **origin._asdict(), "ids": ids, "text": dataset.text(number)})
+        text = dataset.text(number) if decodes else None
+        return show_json({"document": number, **origin._asdict(), "ids": ids, "text": text})
     show(f"Document {number}, from {origin}, {plural(len(ids), 'token')}:\n")
-    show(f"{dataset.tokenizer.decode(ids)}\n\nids: {abridge(ids)}")
+    show(dataset.tokenizer.decode(ids) if decodes else "(--tokenizer would decode it.)")
+    show(f"\nids: {abridge(ids)}")
 
 
 def run(doc: int | None, json: bool, **options: Any) -> None:

@@ -6,15 +6,17 @@ example:
 
 from typing import Any
 
-from tokenmill.cli.arguments import Parser, add_json
+from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json
 from tokenmill.errors import TokenmillError
+from tokenmill.options import Foreign
 from tokenmill.units import plural
 
 
 def configure(parser: Parser) -> None:
-    parser.add_argument("path", metavar="DATASET", help="a dataset's folder")
+    parser.add_argument("path", metavar="DATASET", help="a dataset's folder, or another tool's files")
     add_json(parser)
+    add_options(parser, Foreign)
 
 
 def run(json: bool, **options: Any) -> None:

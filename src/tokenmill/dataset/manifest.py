@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +12,9 @@ from tokenmill.errors import TokenmillError
 from tokenmill.formats import FORMATS
 from tokenmill.schema import Accounts, Count, Digest, Shard, digest, dump, load
 from tokenmill.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from tokenmill.tokenizer import Tokenizer
 
 VERSION = 1
 MANIFEST = "tokenmill.json"
@@ -29,14 +32,19 @@ Dtype = Literal["uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", 
 
 class TokenizerInfo(Struct, frozen=True):
     name: str
-    hash: str
-    vocabulary: str  # a hash of the table of ids alone
-    max_id: Count
-    eos_id: Count | None
-    pad_id: Count | None
+    hash: str = ""  # empty where another tool's files give only a name
+    vocabulary: str = ""  # a hash of the table of ids alone
+    max_id: Count | None = None
+    eos_id: Count | None = None
+    pad_id: Count | None = None
+
+    @classmethod
+    def of(cls, tokenizer: "Tokenizer") -> "TokenizerInfo":
+        ids = tokenizer.max_id, tokenizer.eos_id, tokenizer.pad_id
+        return cls(tokenizer.name, tokenizer.hash, tokenizer.vocabulary_hash, *ids)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.hash[:8]})"
+        return f"{self.name} ({self.hash[:8]})" if self.hash else self.name
 
 
 class Contents(Struct, frozen=True):
@@ -48,6 +56,7 @@ class Contents(Struct, frozen=True):
     kind: Literal["text", "chat", "preference"] = "text"
     bos: Count | None = None  # the id before each document
     eos: Count | None = None  # and after
+    masked: bool = False  # whether only some tokens are trained on
 
 
 class Manifest(Struct, frozen=True):

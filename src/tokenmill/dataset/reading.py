@@ -9,8 +9,10 @@ import msgspec
 import numpy as np
 
 from tokenmill.arrays import Array, Fingerprint, offsets_of
+from tokenmill.dataset.foreign import open_foreign
 from tokenmill.dataset.manifest import (
     INPUTS,
+    MANIFEST,
     REJECTED,
     TOKENIZER,
     WORK,
@@ -21,6 +23,7 @@ from tokenmill.dataset.manifest import (
 )
 from tokenmill.dataset.shard import OwnShard, ShardReader
 from tokenmill.errors import TokenmillError, explain_os_errors
+from tokenmill.options import Foreign, check_names, parse, text
 from tokenmill.schema import Accounts, Input, load
 from tokenmill.storage import PathLike, open_folder
 from tokenmill.storage.folder import Folder
@@ -110,17 +113,31 @@ class Dataset:
 
     @cached_property
     def inputs(self) -> list[Input]:
+        if self.manifest is None:
+            return [
+                Input(b.url, b.size, b.version) for b in (shard.files["tokens"] for shard in self.all_shards)
+            ]
         with explain_os_errors():
             return load(self.folder.read(INPUTS), list[Input], self.folder.path(INPUTS))
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
-        from tokenmill.tokenizer import Tokenizer
+        from tokenmill.tokenizer import Tokenizer, resolve
 
-        if self.contents.tokenizer is None or self.manifest is None:
+        if (info := self.contents.tokenizer) is None:
             raise TokenmillError(f"{self.path} does not say which tokenizer made it. Give --tokenizer.")
+        if self.manifest is None or not info.hash:
+            return resolve(info.name)
         with explain_os_errors():
-            return Tokenizer.load(self.folder.read(TOKENIZER), self.contents.tokenizer.name)
+            return Tokenizer.load(self.folder.read(TOKENIZER), info.name)
+
+    @property
+    def knows_documents(self) -> bool:
+        """False for another tool's files that have neither an index nor a known separator."""
+        contents, known = self.contents, self.manifest is not None
+        return (
+            known or (contents.bos, contents.eos) != (None, None) or self.shards[0].reader.ends() is not None
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "tokenizer"}
@@ -133,21 +150,24 @@ class Dataset:
             splits[shard.split] = splits.get(shard.split, Fingerprint()) + shard.fingerprint
         return combine(splits)
 
+    @property
+    def records(self) -> Accounts:
+        documents = sum(shard.documents for shard in self.all_shards)
+        return self.manifest.records if self.manifest else Accounts(documents, documents)
+
     def _lists_rejects(self) -> bool:
         directory, _, name = REJECTED.rpartition("/")
-        return bool(self.folder.sizes(directory).get(name))
+        return bool(self.manifest and self.folder.sizes(directory).get(name))
 
     def summary(self) -> dict[str, Any]:
         """What `--json` prints. It covers all splits."""
-        documents = sum(shard.documents for shard in self.all_shards)
-        records = self.manifest.records if self.manifest else Accounts(documents, documents)
         return {
             "path": self.path,
             **msgspec.to_builtins(self.contents),
-            "documents": documents,
+            "documents": sum(shard.documents for shard in self.all_shards),
             "tokens": sum(shard.tokens for shard in self.all_shards),
             "fingerprint": self.fingerprint,
-            "records": msgspec.to_builtins(records),
+            "records": msgspec.to_builtins(self.records),
             "rejected": self.folder.path(REJECTED) if self._lists_rejects() else None,
             "shards": [
                 {
@@ -167,10 +187,15 @@ def open_own(folder: Folder, manifest: Manifest, split: str = "train") -> Datase
     return Dataset(folder, manifest.contents, shards, split, manifest)
 
 
-def open_dataset(path: PathLike, split: str = "train") -> Dataset:
-    """Open one split of a dataset. A missing or shortened shard is found now, and named."""
+def open_dataset(path: PathLike, split: str = "train", **options: Any) -> Dataset:
+    """Open one split of a dataset. A missing or shortened shard is found now, and named.
+
+    `path` may also be another tool's folder, file, prefix or glob. `dtype=`, `tokenizer=`, `eos_id=` and
+    `input_format=` then supply whatever its files do not record.
+    """
+    check_names(options, Foreign)
     with explain_os_errors():
-        folder = open_folder(path)
+        folder = open_folder(text(path, "A dataset's path"))
         if manifest := read_manifest(folder):
             return open_own(folder, manifest, split)
         if folder.sizes(WORK):
@@ -178,4 +203,12 @@ def open_dataset(path: PathLike, split: str = "train") -> Dataset:
                 f"The build in {folder.url} has not finished. `tokenmill status` shows how far it is; "
                 "the same build command resumes it."
             )
+        if folder.find(INPUTS) is not None:
+            raise TokenmillError(
+                f"There is no dataset at {folder.url}: its {MANIFEST} is gone. Build it again."
+            )
+        if found := open_foreign(folder, parse(Foreign, options)):
+            dataset = Dataset(*found, split, None)
+            dataset.path = folder.url
+            return dataset
         raise TokenmillError(f"There is no dataset at {folder.url}. `tokenmill build` makes one.")

@@ -1,7 +1,9 @@
 """One shard, open for reading."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -44,6 +46,12 @@ class ShardReader:
         origins = np.zeros(last - first, ORIGIN)
         origins["input"], origins["record"] = self.first_input, np.arange(first, last) + 1
         return origins
+
+    def with_inputs_after(self, count: int) -> Self:
+        """This shard as part of a merged dataset, in which `count` other inputs come before its own."""
+        moved = copy(self)
+        moved.first_input += count
+        return moved
 
     def ids(self, start: int, stop: int) -> Array:
         out = np.empty(stop - start, self.reader.dtype)

@@ -29,7 +29,9 @@ def _check_shard(shard: ShardReader, dataset: Dataset) -> None:
     measured, count = Fingerprint(), 0
     for batch in shard.batches():
         measured, count = measured + Fingerprint.of(batch), count + len(batch.ids)
-        if batch.ids.min(initial=0) < 0 or (tokenizer and batch.ids.max(initial=0) > tokenizer.max_id):
+        if batch.ids.min(initial=0) < 0 or (
+            tokenizer and batch.ids.max(initial=0) > (tokenizer.max_id or 2**31)
+        ):
             raise tokens.damaged("it holds an id that is not in the vocabulary")
         if batch.origins["input"].max() >= len(dataset.inputs):
             raise tokens.damaged("its origins name an input that the dataset does not list")
@@ -45,7 +47,7 @@ def _check_manifest(dataset: Dataset) -> None:
     documents = sum(shard.documents for shard in manifest.shards)
     if records.written != documents or records.read != documents + sum(records.dropped.values()):
         raise TokenmillError(f"{where} is damaged: its accounts do not balance.")
-    if manifest.contents.tokenizer and dataset.tokenizer.hash != manifest.contents.tokenizer.hash:
+    if (info := manifest.contents.tokenizer) and info.hash and dataset.tokenizer.hash != info.hash:
         raise TokenmillError(f"The tokenizer kept in {dataset.path} is not the one that {where} names.")
     listed = {file.path for shard in manifest.shards for file in shard.files.values()}
     if stray := sorted(

@@ -12,13 +12,20 @@ class Item(NamedTuple):
     number: int
     label: str
     size: int  # bytes still to do
+    detail: Any = None  # all that a worker needs to know beyond the plan
     divisible: bool = False  # whether `run` makes use of `spread`
 
 
 class Stage(Protocol):
     name: str
 
-    def run(self, number: int, advance: Advance, spread: Spread | None = None) -> Any:
+    def pending(self) -> list[Item]:
+        """What to do next. The stage is done when this is empty."""
+
+    def progress(self) -> tuple[int, int]:
+        """The bytes and tokens that are done."""
+
+    def run(self, item: Item, advance: Advance, spread: Spread | None = None) -> Any:
         """Do one item and store its receipt. Doing it twice, even at the same time, does no harm."""
 
     def step(self, chunk: Any) -> Any:

@@ -46,8 +46,8 @@ def run(stage: Stage, items: Sequence[Item], workers: int | None, advance: Advan
     dealt = items_to_deal(items, workers)
     with Pool(workers if dealt else min(workers, len(items)), work) as pool:
         pool.tell = advance
-        whole = [pool.submit(i.label, ("item", i.number), stage.accept) for i in items if i not in dealt]
+        whole = [pool.submit(i.label, ("item", i), stage.accept) for i in items if i not in dealt]
         for item in dealt:
-            stage.accept(stage.run(item.number, advance, partial(spread, item.label)))
+            stage.accept(stage.run(item, advance, partial(spread, item.label)))
         for future in whole:
             pool.result(future)

@@ -51,6 +51,7 @@ class Reader:
     """Reads bare ids that start `offset` bytes into a file."""
 
     separator: int | None = None  # the id that opens each document, where the format fixes one
+    tokenizer: str | None = None  # its name, where the format records that
 
     def __init__(self, blob: Blob, dtype: np.dtype, offset: int = 0, tokens: int | None = None) -> None:
         self.blob, self.dtype, self._offset, self._width = blob, dtype, offset, dtype.itemsize
@@ -79,7 +80,15 @@ class Format:
     suffixes: ClassVar[Mapping[str, str]]  # of each file that a trainer reads, by role
     dtypes: ClassVar[tuple[str, ...]] = ("uint16", "uint32")
     max_tokens: ClassVar[int] = 2**62  # in one shard
+    separator_first: ClassVar[bool] = False  # whether its trainers expect the separator before a document
     writer: ClassVar[type[Writer]] = Writer
+
+    def recognises(self, files: Mapping[str, Blob]) -> bool:
+        """Whether files with this format's suffixes are really of this format. They are given by role."""
+        return True
+
+    def check_tokenizer_name(self, name: str) -> None:
+        """Refuse a name that the format would have to store and cannot."""
 
     def read(self, files: Mapping[str, Blob], dtype: np.dtype | None) -> Reader:
         """Open a shard. `dtype` is used only by a format that does not record its own."""

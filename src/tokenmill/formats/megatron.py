@@ -113,5 +113,8 @@ class Megatron(Format):
     dtypes = ("uint16", "int32")
     writer = _Writer
 
+    def recognises(self, files: Mapping[str, Blob]) -> bool:
+        return "index" in files
+
     def read(self, files: Mapping[str, Blob], dtype: np.dtype | None) -> Reader:
         return _Reader(files)

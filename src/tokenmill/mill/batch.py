@@ -26,6 +26,7 @@ class Batch:
         self.consumed: Counter[int] = Counter()  # lines or rows, by input
         self._blocks: list[tuple[int, int, Block]] = []
         self._described = 0
+        self.keys: Array | None = None
         numbers: list[int] = []
         counts = []
         for span, block in blocks:
@@ -64,8 +65,14 @@ class Batch:
         self._keep(keep)
         return keep
 
+    def select(self, keep: Array, reason: str) -> None:
+        """Drop the rows that the user does not want. They are counted, but not listed."""
+        self.dropped[reason] += len(keep) - int(np.count_nonzero(keep))
+        self._keep(keep)
+
     def _keep(self, keep: Array) -> None:
         if not keep.all():
+            self.keys = None if self.keys is None else self.keys[keep]
             self.rows, self.origins = list(compress(self.rows, keep.tolist())), self.origins[keep]
 
     def accounts(self) -> Accounts:
@@ -88,5 +95,8 @@ class RecordKind(Protocol):
 
     def extract(self, batch: Batch) -> None:
         """Replace each row with what is to be encoded, rejecting the rows that have nothing."""
+
+    def content(self, row: Any) -> bytes:
+        """What an extracted row says. Two rows are copies if this is equal."""
 
     def encode(self, batch: Batch) -> Documents: ...

@@ -1,34 +1,22 @@
 """`tokenmill.build`: raw files to a dataset."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.dataset.manifest import SHARD_NAME, WORK
-from tokenmill.dataset.reading import Dataset
+from tokenmill.dataset.manifest import SHARD_NAME
 from tokenmill.errors import UsageError, explain_os_errors
+from tokenmill.executors.pool import usable_cores
 from tokenmill.inputs.discover import discover
-from tokenmill.mill.job import Job
+from tokenmill.mill.build_job import BuildJob
 from tokenmill.mill.plan import describe_contents, make_plan
-from tokenmill.mill.rerun import already_built, begin
-from tokenmill.options import Arrangement, Recipe, Run, check_names, parse, text
+from tokenmill.mill.preview import check_where, estimate, first_document
+from tokenmill.mill.selection import filter_version
+from tokenmill.options import Arrangement, Recipe, Run, Sources, as_list, check_names, parse, text
 from tokenmill.storage import PathLike, open_folder
-from tokenmill.storage.lease import Lease
 from tokenmill.tokenizer import resolve
 
-Sources = PathLike | Iterable[PathLike]
 
-
-def as_list(sources: Sources, what: str) -> list[str]:
-    many = (
-        [sources] if isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable) else sources
-    )
-    if not (names := [text(source, what) for source in many]):
-        raise UsageError(f"Give at least one {what}.")
-    return names
-
-
-def prepare(inputs: Sources, output: PathLike, options: Mapping[str, Any]) -> Job:
+def prepare(inputs: Sources, output: PathLike, options: Mapping[str, Any]) -> BuildJob:
     """Check the request and plan it. Nothing is written."""
     check_names(options, Recipe, Arrangement, Run)
     recipe, arrangement, run = parse(Recipe, options), parse(Arrangement, options), parse(Run, options)
@@ -45,18 +33,31 @@ def prepare(inputs: Sources, output: PathLike, options: Mapping[str, Any]) -> Jo
     tokenizer = resolve(recipe.tokenizer)
     contents = describe_contents(recipe, arrangement, tokenizer)
     files = discover(as_list(inputs, "input"), recipe.input_format, ours)
-    return Job(folder, make_plan(recipe, arrangement, contents, files), tokenizer, run)
+    versions = {"filter": filter_version(recipe.filter)} if recipe.filter else {}
+    return BuildJob(folder, make_plan(recipe, arrangement, contents, files, versions), tokenizer, run)
 
 
-def carry_out(job: Job) -> Dataset:
-    folder, plan = job.folder, job.plan
-    # With nothing to do there is no need for the lease, so a read-only dataset serves too.
-    dataset = None if job.run.overwrite or folder.sizes(WORK) else already_built(folder, plan)
-    if dataset is None:
-        with Lease(folder) as lease:
-            dataset = begin(folder, plan, job.run, lease.waited) or job.complete(lease)
-    dataset.report.setdefault("pieces", {"total": len(plan.pieces), "reused": len(plan.pieces)})
-    return dataset
+def preview(job: BuildJob) -> dict[str, Any]:
+    plan = job.plan
+    check_where(plan, job.encode)
+    found = estimate(plan, job.encode)
+    (origin, first), workers = first_document(found), job.run.workers or usable_cores()
+    ids = first.ids.tolist()
+    return {
+        "dry_run": True,
+        "path": job.folder.url,
+        "format": plan.contents.format,
+        "dtype": plan.contents.dtype,
+        "engine": job.encoder.engine,
+        "engine_note": job.encoder.note,
+        "files": len(plan.inputs),
+        "bytes": sum(file.size for file in plan.inputs),
+        "pieces": {"total": len(plan.pieces)},
+        "workers": workers,
+        "first_document": {"origin": origin, "ids": ids, "text": job.tokenizer.decode(ids)},
+        "sample": {"bytes": found.sampled, "read": found.records.read, "dropped": found.records.dropped},
+        "estimate": found.sizes | {"seconds": round(found.seconds / min(workers, usable_cores()), 2)},
+    }
 
 
 def build(inputs: Sources | None = None, output: PathLike | None = None, **options: Any) -> Any:
@@ -77,8 +78,4 @@ def build(inputs: Sources | None = None, output: PathLike | None = None, **optio
     dry_run = options.pop("dry_run", False)
     with explain_os_errors():
         job = prepare(inputs, output, options)
-        if dry_run:
-            from tokenmill.mill.preview import preview
-
-            return preview(job)
-        return carry_out(job)
+        return preview(job) if dry_run else job.carry_out()

@@ -4,8 +4,10 @@ Reading a piece is sequential and cheap. Decoding and encoding its chunks is nei
 apart, and an executor may spread it over many processes.
 """
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +19,7 @@ from tokenmill.inputs import Block, positions_before, read_blocks, unit_name
 from tokenmill.inputs.discover import kind_of
 from tokenmill.mill.batch import Batch, RecordError, RecordKind
 from tokenmill.mill.plan import Plan
+from tokenmill.mill.selection import Selection
 from tokenmill.mill.staging import ShardWriter
 from tokenmill.mill.workspace import Workspace
 from tokenmill.schema import Accounts, Cursor, Piece, Receipt, Rejected
@@ -25,6 +28,8 @@ from tokenmill.storage.sources import open_input
 _FILES_IN_A_CHUNK = 1024
 # Parquet is several times its stored size once decoded, and an ordinary range of it should be one shard.
 _PARQUET_EXPANSION = 8
+
+Finished = list[tuple[Piece, Receipt]]
 
 
 class Chunk(NamedTuple):
@@ -49,25 +54,59 @@ def is_finished(parts: list[Receipt]) -> bool:
 class EncodeStage:
     name = "encode"
 
-    def __init__(self, workspace: Workspace, plan: Plan, kind: RecordKind, max_bad: int | float) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        plan: Plan,
+        kind: RecordKind,
+        max_bad: int | float,
+        shortfall: Callable[[Finished], int | None],
+    ) -> None:
         self._workspace, self._plan, self._kind, self._max_bad = workspace, plan, kind, max_bad
-        self._reading = plan.reading(kind.fields, kind.required)
-        self.parts: dict[str, list[Receipt]] = {piece.key: [] for piece in plan.pieces}
-        self._bad = 0
+        self._shortfall = shortfall
+        self.selection = Selection(plan)
+        self.reading = plan.reading(self.selection.fields_with(kind.fields), kind.required)
+        self.reused = self._bad = 0
 
-    def refresh(self) -> None:
-        self.parts = self._workspace.parts(self._plan)
-        self._bad = sum(receipt.bad for parts in self.parts.values() for receipt in parts)
+    @cached_property
+    def parts(self) -> dict[str, list[Receipt]]:
+        parts = self._workspace.parts(self._plan)
+        self._bad = sum(receipt.bad for receipts in parts.values() for receipt in receipts)
+        self.reused = sum(map(is_finished, parts.values()))
+        return parts
+
+    def progress(self) -> tuple[int, int]:
+        receipts = [receipt for _, receipt in self.finished()]
+        return sum(r.progress for r in receipts), sum(r.tokens for r in receipts)
 
     def pending(self) -> list[Item]:
-        return [
-            Item(number, self._plan.label(piece), max(piece.size - sum(r.progress for r in parts), 1), True)
-            for number, piece in enumerate(self._plan.pieces)
-            if not is_finished(parts := self.parts[piece.key])
-        ]
+        """The unfinished pieces; under a budget, only as many as should meet it."""
+        if (shortfall := self._shortfall(self.prefix())) == 0:
+            return []
+        size, tokens = self.progress()
+        tokens_a_byte = (tokens + 1) / (size + 1)
+        items: list[Item] = []
+        for number, piece in enumerate(self._plan.pieces):
+            if not is_finished(parts := self.parts[piece.key]):
+                size = max(piece.size - sum(receipt.progress for receipt in parts), 1)
+                if shortfall is not None:
+                    size = min(size, int(shortfall / tokens_a_byte) + 1)
+                items.append(Item(number, self._plan.label(piece), size, (parts, shortfall), True))
+                if shortfall is not None and (shortfall := int(shortfall - size * tokens_a_byte)) <= 0:
+                    break
+        return items
 
-    def finished(self) -> list[tuple[Piece, Receipt]]:
+    def finished(self) -> Finished:
+        """Every finished part, in order."""
         return [(piece, receipt) for piece in self._plan.pieces for receipt in self.parts[piece.key]]
+
+    def prefix(self) -> Finished:
+        """The finished parts up to the first gap."""
+        pieces = self._plan.pieces
+        gap = next(
+            (n for n, piece in enumerate(pieces) if not is_finished(self.parts[piece.key])), len(pieces)
+        )
+        return [(piece, receipt) for piece in pieces[: gap + 1] for receipt in self.parts[piece.key]]
 
     def chunks(self, piece: Piece, start: Cursor) -> Iterator[Chunk]:
         blocks: list[tuple[int, Block]] = []
@@ -76,26 +115,28 @@ class EncodeStage:
             file = self._plan.inputs[span.input]
             kind = kind_of(file.url, self._plan.recipe.input_format)
             with open_input(file) as stream:
-                found = read_blocks(stream, file.url, file.size, kind, span.start, span.end, self._reading)
+                found = read_blocks(stream, file.url, file.size, kind, span.start, span.end, self.reading)
                 for count, block in enumerate(found, 1):
                     if number == start.span and count <= start.blocks:
                         continue
                     blocks.append((number, block))
                     held, blocks_read = held + block.size, count
                     in_part += block.size // (_PARQUET_EXPANSION if kind.format == "parquet" else 1)
-                    if 2 * held >= self._reading.block_size or len(blocks) == _FILES_IN_A_CHUNK:
+                    if 2 * held >= self.reading.block_size or len(blocks) == _FILES_IN_A_CHUNK:
                         # The margin keeps a range's last few lines from becoming a shard of their own.
-                        ends_part = in_part >= self._plan.piece_size + self._reading.block_size
+                        ends_part = in_part >= self._plan.part_size + self.reading.block_size
                         yield Chunk(blocks, blocks_read, ends_part)
                         blocks, held, in_part = [], 0, 0 if ends_part else in_part
         if blocks:
             yield Chunk(blocks, blocks_read, False)
 
     def step(self, chunk: Chunk) -> Milled:
-        batch = Batch(chunk.blocks, self._reading)
+        batch = Batch(chunk.blocks, self.reading)
         try:
+            self.selection.by_record(batch)
             self._kind.extract(batch)
-            documents = self._kind.encode(batch)
+            self.selection.by_content(batch, self._kind.content)
+            documents = dataclasses.replace(self._kind.encode(batch), keys=batch.keys)
         except RecordError as error:
             documents = None
             batch.reject({error.row: ("fatal", str(error))})
@@ -121,13 +162,13 @@ class EncodeStage:
                 rejected.sort(key=lambda record: (record.input, record.record))
                 yield documents, milled._replace(rejected=rejected, end=cursor)
 
-    def run(self, number: int, advance: Advance, spread: Spread | None = None) -> list[Receipt]:
-        piece = self._plan.pieces[number]
-        parts = list(self.parts[piece.key])
+    def run(self, item: Item, advance: Advance, spread: Spread | None = None) -> list[Receipt]:
+        piece, (earlier, enough) = self._plan.pieces[item.number], item.detail
+        parts: list[Receipt] = list(earlier)
         cursor, bad = parts[-1].end if parts else Cursor(), sum(receipt.bad for receipt in parts)
         stream, last = self.mill(piece, cursor, spread), False
-        while not last:
-            writer = ShardWriter(self._workspace.folder, self._plan.contents)
+        while not last and (enough is None or sum(r.tokens for r in parts[len(earlier) :]) < enough):
+            writer = ShardWriter(self._workspace.folder, self._plan.staged_contents)
             accounts, progress, last = [], 0, True
             rejected: list[Rejected] = []
             for documents, milled in stream:
@@ -161,7 +202,7 @@ class EncodeStage:
         if (isinstance(self._max_bad, int) or not self._max_bad) and before + len(at_fault) > self._max_bad:
             raise self._too_many(piece, at_fault[max(int(self._max_bad) - before, 0)], "")
 
-    def check_bad(self, finished: list[tuple[Piece, Receipt]]) -> None:
+    def check_bad(self, finished: Finished) -> None:
         bad, read = sum(r.bad for _, r in finished), sum(r.accounts.read for _, r in finished)
         if bad > (self._max_bad if isinstance(self._max_bad, int) else self._max_bad * read * (1 + 1e-12)):
             piece, first = next((p, x) for p, receipt in finished for x in receipt.rejected if x.problem)

@@ -1,106 +1,102 @@
-"""A plan being carried out in a folder."""
+"""A plan being carried out in a folder: stages, each run to its end, and then publishing."""
 
-from collections import Counter
-from collections.abc import Iterator
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
-from msgspec.structs import replace
-
-from tokenmill import engines
-from tokenmill.dataset.manifest import INPUTS, REJECTED, TOKENIZER, VERSION, WORK, Manifest, fingerprint
+from tokenmill.dataset.manifest import VERSION, WORK, Manifest, fingerprint
 from tokenmill.dataset.reading import Dataset, open_own
-from tokenmill.errors import TokenmillError
 from tokenmill.executors import local
-from tokenmill.mill.encode import EncodeStage, is_finished
+from tokenmill.executors.base import Item, Stage
+from tokenmill.mill.arrange.fates import Source
+from tokenmill.mill.arrange.stages import Arranger
 from tokenmill.mill.plan import Plan
 from tokenmill.mill.publish import name_shards, publish
-from tokenmill.mill.text import TextKind
-from tokenmill.mill.workspace import BUILT, Built, Workspace
+from tokenmill.mill.rerun import already_built, begin
+from tokenmill.mill.workspace import Workspace
 from tokenmill.options import Run
 from tokenmill.progress import Progress
-from tokenmill.schema import Accounts, Piece, Receipt, dump
+from tokenmill.schema import Accounts, Shard
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.lease import Lease
-from tokenmill.tokenizer import Tokenizer
+from tokenmill.units import show_size
 
-Finished = list[tuple[Piece, Receipt]]
+log = logging.getLogger(__name__)
 
-
-def records_before(finished: Finished) -> Iterator[int]:
-    """For each part, the lines or rows of its file that come before its piece."""
-    seen: Counter[int] = Counter()
-    for piece, receipt in finished:
-        yield seen[piece.spans[0].input]
-        if receipt.last and len(piece.spans) == 1:
-            seen[piece.spans[0].input] += receipt.end.records
+_TITLES = {"encode": "Tokenizing", "hash": "Hashing", "scatter": "Shuffling", "write": "Writing"}
 
 
-class Job:
-    def __init__(self, folder: Folder, plan: Plan, tokenizer: Tokenizer, run: Run) -> None:
-        self.folder, self.plan, self.tokenizer, self.run = folder, plan, tokenizer, run
+class Job(ABC):
+    def __init__(self, folder: Folder, plan: Plan, run: Run) -> None:
+        self.folder, self.plan, self.run = folder, plan, run
         self.workspace = Workspace(folder)
+        self.report: dict[str, Any] = {}
+
+    @property
+    @abstractmethod
+    def stages(self) -> list[Stage]: ...
+
+    @abstractmethod
+    def sources(self) -> Sequence[Source]:
+        """The documents to arrange, once the stages before have made them ready."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuse what can be refused before any work, and say what the work will need."""
+
+    @abstractmethod
+    def publish(self) -> Dataset: ...
 
     @cached_property
-    def encoder(self) -> engines.Encoder:
-        return engines.choose(self.tokenizer, self.plan.recipe.special_text, self.run.engine)
+    def arranger(self) -> Arranger:
+        return Arranger(self.workspace, self.plan, self.sources)
 
-    @cached_property
-    def encode(self) -> EncodeStage:
-        return EncodeStage(self.workspace, self.plan, TextKind(self.plan, self.encoder), self.run.max_bad)
-
-    def complete(self, lease: Lease) -> Dataset:
-        stage = self.encode
-        stage.refresh()
-        reused = sum(map(is_finished, stage.parts.values()))
-        if items := stage.pending():
-            total = sum(piece.size for piece in self.plan.pieces)
-            done, tokens = total - sum(i.size for i in items), sum(r.tokens for _, r in stage.finished())
-            with Progress("Tokenizing", total, done, tokens, self.run.quiet) as progress:
-                local.run(stage, items, self.run.workers, progress.advance)
-        stage.check_bad(stage.finished())
-        lease.check()
-        dataset = self._publish(stage.finished())
-        dataset.report = {
-            "pieces": {"total": len(self.plan.pieces), "reused": reused},
-            "engine": self.encoder.engine,
-            "engine_note": self.encoder.note,
-        }
+    def carry_out(self) -> Dataset:
+        folder, plan = self.folder, self.plan
+        # With nothing to do there is no need for the lease, so a read-only dataset serves too.
+        dataset = None if self.run.overwrite or folder.sizes(WORK) else already_built(folder, plan)
+        if dataset is None:
+            self.check()
+            with Lease(folder) as lease:
+                dataset = begin(folder, plan, self.run, lease.waited) or self._complete(lease)
+        dataset.report = self.report
         return dataset
 
-    def _rejected(self, finished: Finished) -> Iterator[bytes]:
-        for (piece, receipt), before in zip(finished, records_before(finished)):
-            lines = []
-            for record in receipt.rejected:
-                file = self.plan.inputs[piece.spans[record.input].input].url
-                line = {"file": file, "record": before + record.record, "reason": record.reason}
-                lines.append(
-                    line | ({"problem": record.problem, "raw": record.raw} if record.problem else {})
-                )
-            yield b"".join(dump(line) + b"\n" for line in lines)
+    def announce(self, sizes: dict[str, int]) -> None:
+        if not self.run.quiet:
+            scratch, disk = show_size(sizes["scratch"]), show_size(sizes["disk"])
+            log.info("This needs about %s of scratch disk, besides %s for the dataset.", scratch, disk)
 
-    def _publish(self, finished: Finished) -> Dataset:
-        plan, accounts = self.plan, Accounts.total(receipt.accounts for _, receipt in finished)
-        if not accounts.written:
-            why = ", ".join(f"{count:,} {reason}" for reason, count in accounts.dropped.items())
-            found = f"Every record was dropped ({why})" if why else "There is no record in the input"
-            raise TokenmillError(
-                f"{found}, so there is no document. Check {plan.inputs[0].url} and the options."
-            )
-        staged = [
-            replace(shard, first_input=piece.spans[0].input, records_before=before)
-            for (piece, receipt), before in zip(finished, records_before(finished))
-            for shard in receipt.shards
-        ]
-        shards = name_shards(staged, plan.contents, None)
-        manifest = Manifest(VERSION, plan.contents, fingerprint(shards), plan.settings, accounts, shards)
-        named = iter(shards)
-        receipts = [replace(r, shards=[next(named) for _ in r.shards]) for _, r in finished]
-        extras = {
-            INPUTS: [dump(plan.inputs)],
-            TOKENIZER: [self.tokenizer.dump()],
-            REJECTED: self._rejected(finished),
-            BUILT: [dump(Built(plan, receipts))],
-        }
-        publish(self.folder, manifest, staged, extras)
+    def _complete(self, lease: Lease) -> Dataset:
+        for stage in self.stages:
+            while items := stage.pending():
+                self.execute(stage, items)
+        lease.check()
+        return self.publish()
+
+    def execute(self, stage: Stage, items: Sequence[Item]) -> None:
+        done, tokens = stage.progress()
+        quiet = self.run.quiet or stage.name not in _TITLES
+        total = done + sum(item.size for item in items)
+        with Progress(_TITLES.get(stage.name, ""), total, done, tokens, quiet) as progress:
+            local.run(stage, items, self.run.workers, progress.advance)
+
+    def manifest(self, staged: Sequence[Shard], accounts: Accounts) -> Manifest:
+        plan = self.plan
+        shards = name_shards(staged, plan.contents, plan.arrangement.name)
+        return Manifest(VERSION, plan.contents, fingerprint(shards), plan.settings, accounts, shards)
+
+    def arranged(self, accounts: Iterable[Accounts]) -> tuple[list[Shard], Accounts]:
+        """The arranged shards, and the accounts once what arranging dropped is entered."""
+        dropped, before = self.arranger.selected.dropped, Accounts.total(accounts)
+        kept = Accounts(before.read, before.written - sum(dropped.values()), before.dropped, before.repaired)
+        return self.arranger.shards(), Accounts.total([kept, Accounts(dropped=dropped)])
+
+    def put_in_place(
+        self, manifest: Manifest, moves: Iterable[tuple[Shard, Shard]], extras: dict[str, Iterable[bytes]]
+    ) -> Dataset:
+        publish(self.folder, manifest, moves, extras)
         self.folder.remove(WORK)
         return open_own(self.folder, manifest)

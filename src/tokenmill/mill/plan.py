@@ -39,6 +39,8 @@ class Plan(Struct, frozen=True, dict=True):
     contents: Contents
     inputs: list[Input]
     pieces: list[Piece] = []
+    versions: dict[str, str] = {}  # by option: a hash of the code or file that it names
+    converts: bool = False  # the inputs are datasets, and there are no pieces
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -54,10 +56,27 @@ class Plan(Struct, frozen=True, dict=True):
         }
         for spelling in ("bos_token", "eos_token"):
             given.pop(spelling, None)
+        given |= {
+            name: f"{given.get(name, '')} ({version})".strip() for name, version in self.versions.items()
+        }
         contents = self.contents
         tokenizer = contents.tokenizer and contents.tokenizer.hash
         resolved = {"tokenizer": tokenizer, "bos": contents.bos, "eos": contents.eos}
         return dict(sorted((given | resolved | {"format": contents.format, "dtype": contents.dtype}).items()))
+
+    @property
+    def staged_contents(self) -> Contents:
+        """Pieces that are still to be regrouped are kept as bare ids."""
+        return amend(self.contents, format="nanogpt") if self.arrangement.regroups else self.contents
+
+    @property
+    def piece_settings(self) -> object:
+        """The settings that decide a piece's bytes. The others can change without tokenizing again."""
+        arrangement, later = self.arrangement, {declared.name for declared in fields(Arrangement)}
+        own = {name: value for name, value in self.settings.items() if name not in later}
+        staged = self.staged_contents
+        seed = arrangement.seed if self.recipe.sample else None
+        return [own, staged.format, staged.dtype, arrangement.compares, seed, self.part_size]
 
     @cached_property
     def id(self) -> str:
@@ -67,13 +86,19 @@ class Plan(Struct, frozen=True, dict=True):
     def piece_size(self) -> int:
         return self.recipe.piece_size or _SMALLEST_PIECE
 
+    @property
+    def part_size(self) -> int:
+        """Work is saved, and can stop, after this many bytes. A small budget should stop soon."""
+        budget = self.arrangement.max_tokens
+        return min(self.piece_size, 1 << max(budget >> 3, 1).bit_length()) if budget else self.piece_size
+
     def reading(self, needed: tuple[str, ...] | None, required: tuple[str, ...]) -> Reading:
         return Reading(
             fields=needed,
             required=required,
             encoding=self.recipe.encoding,
             text_unit=self.recipe.text_unit,  # type: ignore[arg-type]
-            block_size=min(_BLOCK, self.piece_size),
+            block_size=min(_BLOCK, self.piece_size, max(self.part_size, _BLOCK >> 4)),
         )
 
     def label(self, piece: Piece) -> str:
@@ -86,15 +111,15 @@ class Plan(Struct, frozen=True, dict=True):
 
 def describe_contents(recipe: Recipe, arrangement: Arrangement, tokenizer: Tokenizer) -> Contents:
     format = find_format(arrangement.format or "megatron")
-    bos, eos = resolve_framing(tokenizer, recipe.bos, recipe.eos, recipe.bos_token, recipe.eos_token)
-    info = TokenizerInfo(
-        tokenizer.name,
-        tokenizer.hash,
-        tokenizer.vocabulary_hash,
-        tokenizer.max_id,
-        tokenizer.eos_id,
-        tokenizer.pad_id,
-    )
+    if format.separator_first and recipe.bos is None and recipe.eos is None:
+        # The one separator: the BOS of a tokenizer that has one, as Llama 3 does, or else its EOS.
+        as_bos = recipe.bos_token is not None or (tokenizer.adds_bos and recipe.eos_token is None)
+        before, after = resolve_framing(tokenizer, as_bos, not as_bos, recipe.bos_token, recipe.eos_token)
+        bos, eos = before if as_bos else after, None
+    else:
+        bos, eos = resolve_framing(tokenizer, recipe.bos, recipe.eos, recipe.bos_token, recipe.eos_token)
+    info = TokenizerInfo.of(tokenizer)
+    format.check_tokenizer_name(info.name)
     dtype = format.dtype_for(tokenizer.max_id, arrangement.dtype)
     return Contents(format.name, dtype, info, "text", bos, eos)  # type: ignore[arg-type]
 
@@ -144,10 +169,22 @@ def _cut(plan: Plan) -> Iterator[list[Span]]:
         yield group
 
 
-def make_plan(recipe: Recipe, arrangement: Arrangement, contents: Contents, inputs: list[Input]) -> Plan:
+def make_plan(
+    recipe: Recipe,
+    arrangement: Arrangement,
+    contents: Contents,
+    inputs: list[Input],
+    versions: dict[str, str],
+) -> Plan:
     size = power_of_two_for(sum(file.size for file in inputs), _SMALLEST_PIECE, _LARGEST_PIECE)
-    plan = Plan(replace(recipe, piece_size=recipe.piece_size or size), arrangement, contents, inputs)
-    settings = digest(plan.settings)
+    plan = Plan(
+        replace(recipe, piece_size=recipe.piece_size or size),
+        arrangement,
+        contents,
+        inputs,
+        versions=versions,
+    )
+    settings = digest(plan.piece_settings)
     pieces = [
         Piece(digest([settings, [(inputs[s.input], s.start, s.end) for s in spans]]), spans)
         for spans in _cut(plan)

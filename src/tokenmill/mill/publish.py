@@ -5,7 +5,7 @@ journal can finish the job, and between the old manifest's removal and the new o
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from msgspec import Struct
@@ -52,15 +52,24 @@ def shard_files(folder: Folder) -> list[str]:
     return sorted(filter(SHARD_NAME.fullmatch, folder.sizes("")))
 
 
+def keep_as(stem: str, shards: Iterable[Shard]) -> list[Shard]:
+    """The same shards with paths that are published, but hidden from trainers."""
+    return [
+        replace(
+            shard, files={r: replace(f, path=f"{DOCUMENTS}/{stem}_{n}.{r}") for r, f in shard.files.items()}
+        )
+        for n, shard in enumerate(shards)
+    ]
+
+
 def publish(
-    folder: Folder, manifest: Manifest, staged: Sequence[Shard], extras: Mapping[str, Iterable[bytes]]
+    folder: Folder,
+    manifest: Manifest,
+    shards: Iterable[tuple[Shard, Shard]],
+    extras: Mapping[str, Iterable[bytes]],
 ) -> None:
-    """`staged` are the manifest's shards where they lie now. `extras` are files to publish with them."""
-    moves = {
-        file.path: final.files[role]
-        for shard, final in zip(staged, manifest.shards, strict=True)
-        for role, file in shard.files.items()
-    }
+    """`shards` has each shard as it lies now and as it is to lie. `extras` are files to publish with them."""
+    moves = {file.path: final.files[role] for now, final in shards for role, file in now.files.items()}
     for name, chunks in extras.items():
         output = Output(folder, f"{STAGED}/{unique()}")
         for chunk in chunks:

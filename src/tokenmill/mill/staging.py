@@ -31,6 +31,10 @@ class _Draft:
         self._writer.write(documents)
         self._open("ends").write(documents.offsets[1:] + self.tokens)
         self._open("origins").write(documents.origins)
+        if documents.mask is not None:
+            self._open("mask").write(documents.mask)
+        if documents.keys is not None:
+            self._open("keys").write(documents.keys)
         self._fingerprint += Fingerprint.of(documents)
         self.tokens += len(documents.ids)
         self._trained += (

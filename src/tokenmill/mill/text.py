@@ -31,6 +31,9 @@ class TextKind:
         batch.rows = texts = column(batch.rows, self._key)
         batch.reject({i: self._verdict(t) for i, t in enumerate(texts) if type(t) is not str or not t})
 
+    def content(self, row: str) -> bytes:
+        return row.encode()
+
     def encode(self, batch: Batch) -> Documents:
         try:
             ids, offsets, failed = self._encoder.encode(batch.rows)

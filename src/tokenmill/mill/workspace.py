@@ -1,5 +1,6 @@
 """An unfinished build on disk: its plan, and the staged files with the receipts that vouch for them."""
 
+import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,7 +12,8 @@ from tokenmill.dataset.manifest import WORK
 from tokenmill.errors import TokenmillError
 from tokenmill.mill.plan import Plan
 from tokenmill.schema import File, Receipt, dump, load
-from tokenmill.storage.folder import Folder
+from tokenmill.storage.folder import Folder, unique
+from tokenmill.storage.output import Output
 
 T = TypeVar("T")
 
@@ -41,6 +43,14 @@ def read_json(folder: Folder, name: str, shape: type[T]) -> T | None:
 class Workspace:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
+
+    @property
+    def scratch(self) -> str:
+        """A local directory for temporary files."""
+        return os.path.dirname(self.folder.draft(f"{STAGED}/scratch"))
+
+    def output(self) -> Output:
+        return Output(self.folder, f"{STAGED}/{unique()}")
 
     def save(self, name: str, receipt: object) -> None:
         self.folder.write(f"{RECEIPTS}/{name}.json", dump(receipt))

@@ -21,6 +21,7 @@ _CHUNK = 1 << 20
 class Blob(ABC):
     url: str
     size: int
+    version: str  # changes whenever the content does
 
     @abstractmethod
     def read_into(self, out: Array, offset: int) -> None:
@@ -36,6 +37,9 @@ class Blob(ABC):
         out = np.empty(count, dtype)
         self.read_into(out, offset)
         return out
+
+    def head(self, count: int) -> bytes:
+        return self.read(np.uint8, 0, min(count, self.size)).tobytes()
 
     def chunks(self) -> Iterator[Array]:
         for offset in range(0, self.size, _CHUNK):
@@ -61,6 +65,7 @@ class LocalBlob(Blob):
     def __init__(self, path: str) -> None:
         status = os.stat(path)
         self.url, self.size, self._modified = path, status.st_size, status.st_mtime_ns
+        self.version = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
 
     def read_into(self, out: Array, offset: int) -> None:
         descriptor = _descriptor(self)

@@ -1,0 +1,58 @@
+"""Shuffling, merging and splitting, beside a plain build, datatrove's merger and GNU split."""
+
+import filecmp
+import shutil
+
+from benchmarks.harness import TOKENMILL, Bench, call, peer, table
+
+
+def shuffle(bench: Bench) -> None:
+    def row(name: str) -> tuple[str, ...]:
+        corpus = bench.corpora / name
+        commands = {"plain": bench.build(corpus), "both": bench.build(corpus, "--shuffle", "--dedup")}
+        plain, both = bench.race(commands).values()
+        return name, f"{plain:.2f}", f"{both:.2f}", f"{both / plain:.2f}"
+
+    header = ("Corpus", "Plain, s", "--shuffle --dedup, s", "Ratio")
+    table("The cost of shuffling and deduplicating", header, map(row, ("prose.jsonl", "code.jsonl")))
+
+
+def merge(bench: Bench) -> None:
+    def row(name: str) -> tuple[str, ...]:
+        source = bench.scratch / f"datatrove-{name}"
+        call(
+            [
+                *TOKENMILL,
+                "build",
+                bench.corpora / name,
+                "-o",
+                source,
+                "--tokenizer=gpt2",
+                "--format=datatrove",
+            ]
+        )
+        commands = {
+            "theirs": peer("datatrove_merge", source, bench.out),
+            "ours": [*TOKENMILL, "convert", source, "-o", bench.out, "--shuffle"],
+        }
+        theirs, ours = bench.race(commands).values()
+        shutil.rmtree(source)
+        return name, f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.1f}"
+
+    header = ("Corpus", "DocumentTokenizerMerger, s", "convert --shuffle, s", "Speed ratio")
+    table("Shuffling tokenized shards", header, map(row, ("prose.jsonl", "code.jsonl")))
+
+
+def split(bench: Bench) -> None:
+    corpus, size = bench.corpora / "code.jsonl", "100m"
+    commands = {
+        "GNU split -C": ["split", "-C", size, "-d", corpus, bench.out / "theirs_"],
+        "tokenmill split-lines": [*TOKENMILL, "split-lines", corpus, "-o", bench.out, "--size", size],
+    }
+    seconds = bench.race(commands)
+    call(commands["GNU split -C"])
+    pairs = zip(sorted(bench.out.glob("theirs_*")), sorted(bench.out.glob("*.shard_*")), strict=True)
+    if not all(filecmp.cmp(theirs, ours, shallow=False) for theirs, ours in pairs):
+        raise SystemExit("The shards differ from GNU split's.")
+    rows = [(name, f"{time:.2f}") for name, time in seconds.items()]
+    table(f"Splitting code.jsonl at {size}, to the same bytes", ("Tool", "Seconds"), rows)

@@ -1,0 +1,27 @@
+"""Merge, reshard, shuffle, cut or change the format of datasets, with no tokenizing.
+
+example:
+  tokenmill convert data/web data/code -o data/all --shuffle --format npy --shard-tokens 100M
+"""
+
+from typing import Any
+
+from tokenmill.cli.arguments import Parser, add_json, add_options
+from tokenmill.cli.display import show_json, show_summary
+from tokenmill.options import Arrangement, Foreign, Run
+
+
+def configure(parser: Parser) -> None:
+    parser.usage = "%(prog)s DATASET... -o OUT [options]"
+    parser.add_argument("inputs", nargs="+", metavar="DATASET", help="ours, or another tool's files")
+    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the new dataset's folder")
+    add_json(parser)
+    add_options(parser, Arrangement, leave_out=["dtype"])
+    add_options(parser, Foreign)
+    add_options(parser, Run, only=["workers", "update", "overwrite", "quiet"])
+
+
+def run(inputs: list[str], json: bool, **options: Any) -> None:
+    from tokenmill.mill.converting import convert
+
+    (show_json if json else show_summary)(convert(inputs, **options).summary())

@@ -1,0 +1,40 @@
+"""Datasets may be merged or mixed only if an id means the same in all of them."""
+
+import logging
+from collections.abc import Sequence
+
+from tokenmill.dataset.manifest import TokenizerInfo
+from tokenmill.dataset.reading import Dataset
+from tokenmill.errors import TokenmillError
+
+log = logging.getLogger(__name__)
+
+
+def _with_vocabulary(info: TokenizerInfo, dataset: Dataset) -> TokenizerInfo:
+    try:
+        return info if info.vocabulary else TokenizerInfo.of(dataset.tokenizer)
+    except TokenmillError:  # a name from another tool's files may be a path on another machine
+        return info
+
+
+def common_tokenizer(datasets: Sequence[Dataset]) -> TokenizerInfo | None:
+    """The tokenizer of those that name one. Two that differ are refused."""
+    named = {info: dataset for dataset in datasets[::-1] if (info := dataset.contents.tokenizer)}
+    if named and (silent := [dataset for dataset in datasets if not dataset.contents.tokenizer]):
+        log.warning("%s does not say which tokenizer made it, so that cannot be checked.", silent[0].path)
+    known = [
+        (_with_vocabulary(info, d) if len(named) > 1 else info, d) for info, d in reversed(named.items())
+    ]
+    for info, dataset in known[1:]:
+        first, origin = known[0]
+        if not info.vocabulary or info.vocabulary != first.vocabulary:
+            raise TokenmillError(
+                f"{origin.path} was made with the tokenizer {first}, but {dataset.path} with {info}. An id means "
+                "something else in each: build both with one tokenizer."
+                + (
+                    ""
+                    if info.vocabulary and first.vocabulary
+                    else " If they are the same, say so with --tokenizer."
+                )
+            )
+    return known[0][0] if known else None

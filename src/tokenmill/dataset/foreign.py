@@ -1,0 +1,146 @@
+"""Shards that other tools wrote, with no manifest. What their files do not record comes from the user."""
+
+import fnmatch
+import glob
+import re
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from tokenmill.arrays import Array
+from tokenmill.dataset.manifest import Contents, TokenizerInfo
+from tokenmill.dataset.shard import ShardReader
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.formats import FORMATS, find_format
+from tokenmill.formats.base import Format, Reader
+from tokenmill.options import Foreign
+from tokenmill.storage import open_folder
+from tokenmill.storage.blob import Blob
+from tokenmill.storage.folder import Folder
+
+_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.IGNORECASE)
+_SCAN = 1 << 22  # tokens
+
+
+class ForeignShard(ShardReader):
+    def __init__(
+        self, files: Mapping[str, Blob], reader: Reader, split: str, number: int, contents: Contents
+    ) -> None:
+        self.files, self.reader, self.split, self.first_input = files, reader, split, number
+        self.tokens, self._contents = reader.tokens, contents
+        if "mask" in files and files["mask"].size != self.tokens:
+            raise files["mask"].damaged(f"it should have a byte for each of {self.tokens:,} tokens")
+
+    @cached_property
+    def ends(self) -> Array:
+        ends = self.reader.ends()
+        if ends is None:
+            return self._scan()
+        if (
+            (ends[-1] if len(ends) else 0) != self.tokens
+            or (np.diff(ends, prepend=0) < 0).any()
+            or (ends < 0).any()
+        ):
+            raise self.files.get("index", self.files["tokens"]).damaged(
+                f"its document ends do not rise to the {self.tokens:,} tokens of the data"
+            )
+        return ends
+
+    def _scan(self) -> Array:
+        """With no index, documents lie between separators; with no separator either, a file is one."""
+        bos, eos = self._contents.bos, self._contents.eos
+        found = [np.array([0, self.tokens])]
+        if (separator := eos if bos is None else bos) is not None:
+            for start in range(0, self.tokens, _SCAN):
+                places = np.flatnonzero(self.ids(start, min(start + _SCAN, self.tokens)) == separator)
+                found.append(places + start + (bos is None))
+        return np.unique(np.concatenate(found))[1:]
+
+
+def _natural(name: str) -> list[str | int]:
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _candidates(folder: Folder, suffixes: tuple[str, ...]) -> tuple[Folder, set[str], list[str]]:
+    """The folder that holds the files, every name in it, and the token files that the path means."""
+    if names := set(folder.sizes("")):
+        return folder, names, [name for name in names if name.endswith(suffixes) and name[0] != "."]
+    directory, _, base = folder.url.rpartition("/")
+    parent = open_folder(directory or "/")
+    names = set(parent.sizes(""))
+    # A prefix means that name exactly, so `wiki` never takes in `wiki2`.
+    exact = [base] if base.endswith(suffixes) else [base.removesuffix(".idx") + suffix for suffix in suffixes]
+    found = [name for name in exact if name in names]
+    if not found and glob.has_magic(base):
+        found = [name for name in fnmatch.filter(names, base) if name.endswith(suffixes) and name[0] != "."]
+    return parent, names, found
+
+
+def _identify(
+    folder: Folder, names: set[str], name: str, formats: list[Format]
+) -> tuple[Format, dict[str, Blob]]:
+    for format in formats:
+        if name.endswith(suffix := format.suffixes["tokens"]):
+            beside = {role: name.removesuffix(suffix) + ending for role, ending in format.suffixes.items()}
+            files = {role: folder.blob(path) for role, path in beside.items() if path in names}
+            if format.recognises(files):
+                return format, files
+    raise TokenmillError(f"{folder.path(name)} is not in the {formats[0].name} format, or lacks its index.")
+
+
+def open_foreign(path: Folder, options: Foreign) -> tuple[Folder, Contents, list[ForeignShard]] | None:
+    """`path` is a folder, a file, a prefix such as Megatron's, or a glob of file names."""
+    formats = [find_format(options.input_format)] if options.input_format else list(FORMATS.values())
+    folder, names, found = _candidates(path, tuple({format.suffixes["tokens"] for format in formats}))
+    if not found:
+        return None
+    opened = []
+    for name in sorted(found, key=_natural):
+        format, files = _identify(folder, names, name, formats)
+        opened.append(
+            (name, format, files, format.read(files, np.dtype(options.dtype) if options.dtype else None))
+        )
+    kinds = {(format.name, reader.dtype.name, reader.tokenizer): name for name, format, _, reader in opened}
+    if len(kinds) > 1:
+        two = " and ".join(
+            f"{name} ({', '.join(filter(None, kind))})" for kind, name in list(kinds.items())[:2]
+        )
+        raise TokenmillError(
+            f"{folder.url} holds unlike files: {two}. Name one kind, with a glob or a prefix."
+        )
+    _, format, _, reader = opened[0]
+    masked = any("mask" in files or each.mask(0, 0) is not None for _, _, files, each in opened)
+    contents = _describe(format, reader, options, masked)
+    # A validation file that is named by itself is simply the data.
+    splits = ["val" if _VALIDATION.search(name) else "train" for name, *_ in opened]
+    splits = splits if "train" in splits else ["train"] * len(splits)
+    numbered = enumerate(zip(opened, splits))
+    return folder, contents, [ForeignShard(f, r, split, n, contents) for n, ((_, _, f, r), split) in numbered]
+
+
+def _describe(format: Format, reader: Reader, options: Foreign, masked: bool) -> Contents:
+    info, separator = TokenizerInfo(reader.tokenizer) if reader.tokenizer else None, reader.separator
+    if options.tokenizer:
+        from tokenmill.tokenizer import resolve
+
+        info = TokenizerInfo.of(tokenizer := resolve(options.tokenizer))
+        if tokenizer.max_id > np.iinfo(reader.dtype).max:
+            raise UsageError(
+                f"{reader.blob.url} has {reader.dtype} ids, too narrow to be from {tokenizer.name}."
+            )
+        separator = tokenizer.bos_id if format.separator_first and tokenizer.adds_bos else tokenizer.eos_id
+    separator = separator if options.eos_id is None else options.eos_id
+    # build-nanogpt puts the separator first in NumPy files, and others put it last.
+    first = format.separator_first or (
+        format.name == "npy"
+        and reader.tokens > 0
+        and _id_at(reader, 0) == separator != _id_at(reader, reader.tokens - 1)
+    )
+    bos, eos = (separator, None) if first else (None, separator)
+    return Contents(format.name, reader.dtype.name, info, "text", bos, eos, masked)  # type: ignore[arg-type]
+
+
+def _id_at(reader: Reader, position: int) -> int:
+    reader.read_into(one := np.empty(1, reader.dtype), position)
+    return int(one[0])

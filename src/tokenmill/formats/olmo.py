@@ -1,0 +1,57 @@
+"""OLMo-core's and dolma's pair: bare ids under the name `.npy`, and a `.csv.gz` of `start,end` rows."""
+
+import csv
+import gzip
+import io
+import zlib
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+
+from tokenmill.arrays import Array
+from tokenmill.errors import UsageError
+from tokenmill.formats.base import Format, Reader, Writer, bounds
+from tokenmill.formats.npy import Npy
+from tokenmill.storage.blob import Blob
+
+
+class _Writer(Writer):
+    def index(self, ends: Blob, tokens: int) -> None:
+        file, compressor = self.target.open("index"), zlib.compressobj(1, wbits=31)
+        for starts, stops in bounds(ends):
+            file.write(
+                compressor.compress(b"".join(map(b"%d,%d\n".__mod__, zip(starts.tolist(), stops.tolist()))))
+            )
+        file.write(compressor.flush())
+
+
+class _Reader(Reader):
+    def __init__(self, files: Mapping[str, Blob], dtype: np.dtype) -> None:
+        super().__init__(files["tokens"], dtype)
+        self._index = files.get("index")
+
+    def ends(self) -> Array | None:
+        if self._index is None:
+            return None
+        try:
+            with gzip.open(io.BytesIO(self._index.mapped().data), "rt", encoding="utf-8", newline="") as text:
+                rows = np.fromiter(
+                    ((int(row[0]), int(row[1])) for row in csv.reader(text) if row), (np.int64, 2)
+                )
+        except (OSError, EOFError, ValueError, IndexError, OverflowError, csv.Error, zlib.error) as error:
+            raise self._index.damaged(f"it is not gzipped rows of start,end ({error})") from None
+        if len(rows) and (rows[0, 0] or (rows[1:, 0] != rows[:-1, 1]).any()):
+            raise self._index.damaged("its documents do not follow one another")
+        return rows[:, 1].copy()
+
+
+class Olmo(Format):
+    name = "olmo"
+    suffixes: ClassVar = {"tokens": ".npy", "index": ".csv.gz", "mask": ".mask"}
+    writer = _Writer
+
+    def read(self, files: Mapping[str, Blob], dtype: np.dtype | None) -> Reader:
+        if Npy().recognises(files):
+            raise UsageError(f"{files['tokens'].url} has a NumPy header, so its format is npy, not olmo.")
+        return _Reader(files, super().read(files, dtype).dtype)

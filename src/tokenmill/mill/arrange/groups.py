@@ -1,0 +1,173 @@
+"""Groups: runs of documents that fit in memory, and that give a split's documents in their final order.
+
+Unshuffled, a group is a stretch of the source. Shuffled, each document gets a 64-bit key, a bijection of
+its number, and the order is that of the keys. Scattering sorts each stretch by key into a run file; a
+group is then one range of keys, gathered from every run.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+from msgspec import Struct
+
+from tokenmill.arrays import ORIGIN, Array, Documents, offsets_of, salt, scramble
+from tokenmill.dataset.manifest import Contents
+from tokenmill.mill.arrange.fates import SPLITS, Source
+from tokenmill.schema import File
+from tokenmill.storage.blob import Blob
+from tokenmill.storage.output import Output
+
+ENTRY = np.dtype([("key", "<u8"), ("length", "<i8"), ("origin", ORIGIN)])
+_DOCUMENT_COST = 32  # in tokens: the memory that a document's bookkeeping takes
+_SMALLEST_GROUP, _LARGEST_GROUP = 1 << 23, 1 << 28
+_SLICE = 1 << 15  # tokens that a group should find in each run, so that reads are not tiny
+_BATCH_TOKENS = 1 << 19
+
+
+def cost(documents: int | Array, tokens: int | Array) -> int | Array:
+    return tokens + documents * _DOCUMENT_COST
+
+
+def group_size(total: int) -> int:
+    """There are total / size runs and as many groups, so the size must grow with the root of the total."""
+    return min(max(math.isqrt(total * _SLICE), _SMALLEST_GROUP), _LARGEST_GROUP)
+
+
+class Stretch(Struct, frozen=True, array_like=True):
+    source: int
+    first: int
+    last: int
+    number: int  # of its first document, among those of all sources
+    tokens: int
+
+
+class Selected(Struct, frozen=True):
+    """The receipt of the select stage."""
+
+    sources: int  # how many of them are needed; fewer than all under a budget
+    fates: File
+    dropped: dict[str, int]
+    stretches: list[Stretch]
+    buckets: int  # ranges of keys in each split; 0 without a shuffle
+    sizes: list[list[tuple[int, int]]]  # by split and group: documents and tokens
+
+
+def shuffle_keys(numbers: Array, seed: int) -> Array:
+    return scramble(scramble(numbers.astype(np.uint64) + salt("shuffle", seed)) ^ salt("again", seed))
+
+
+def bucket_of(keys: Array, buckets: int) -> Array:
+    return ((keys >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)).astype(np.intp)
+
+
+def in_batches(documents: Documents, order: Array) -> Iterator[Documents]:
+    """`documents[order]`, without a second copy of all of it."""
+    batch = documents.lengths[order].cumsum() // _BATCH_TOKENS
+    for part in np.split(order, np.flatnonzero(np.diff(batch)) + 1):
+        yield documents[part]
+
+
+class Groups(Protocol):
+    def lengths(self, split: int, group: int) -> Array: ...
+
+    def load(self, split: int, group: int) -> tuple[Documents, Array]:
+        """Some documents, and the order in which the group has them."""
+
+
+class Stretches:
+    def __init__(
+        self, sources: Sequence[Source], selected: Selected, fates: Blob, contents: Contents
+    ) -> None:
+        self._sources, self._selected, self._fates, self._contents = sources, selected, fates, contents
+
+    def fates(self, stretch: Stretch) -> Array:
+        return self._fates.read(np.uint8, stretch.number, stretch.last - stretch.first)
+
+    def lengths(self, split: int, group: int) -> Array:
+        stretch = self._selected.stretches[group]
+        offsets = self._sources[stretch.source].shard.offsets(stretch.first, stretch.last)
+        return np.diff(offsets)[self.fates(stretch) == split]
+
+    def read(self, stretch: Stretch) -> Documents:
+        shard, dtype = self._sources[stretch.source].shard, np.dtype(self._contents.dtype)
+        documents = shard.read(stretch.first, stretch.last)
+        ids, mask = documents.ids, documents.mask
+        if ids.dtype != dtype and len(ids) and (ids.min() < 0 or ids.max() > np.iinfo(dtype).max):
+            raise shard.files["tokens"].damaged(f"it has an id that {dtype} cannot hold")
+        if mask is None and self._contents.masked:
+            mask = np.ones(len(ids), bool)
+        return replace(documents, ids=ids.astype(dtype, copy=False), mask=mask)
+
+    def load(self, split: int, group: int) -> tuple[Documents, Array]:
+        stretch = self._selected.stretches[group]
+        return self.read(stretch), np.flatnonzero(self.fates(stretch) == split)
+
+    def scatter(self, stretch: Stretch, seed: int, output: Output) -> tuple[int, int]:
+        """Write a run: where each bucket starts, an entry for each document, the ids, and any mask.
+
+        Returns its numbers of documents and tokens.
+        """
+        documents, fates, buckets = self.read(stretch), self.fates(stretch), self._selected.buckets
+        kept = np.flatnonzero(fates < len(SPLITS))
+        keys = shuffle_keys(kept + stretch.number, seed)
+        bucket = fates[kept].astype(np.intp) * buckets + bucket_of(keys, buckets)
+        by_bucket = bucket.argsort(kind="stable")
+        order = kept[by_bucket]
+        entries = np.empty(len(order), ENTRY)
+        entries["key"], entries["length"] = keys[by_bucket], documents.lengths[order]
+        entries["origin"] = documents.origins[order]
+        firsts = offsets_of(np.bincount(bucket, minlength=len(SPLITS) * buckets))
+        output.write(np.column_stack([firsts, offsets_of(entries["length"])[firsts]]))
+        output.write(entries)
+        for batch in in_batches(replace(documents, mask=None), order):
+            output.write(batch.ids)
+        if documents.mask is not None:
+            for batch in in_batches(replace(documents, ids=documents.mask, mask=None), order):
+                output.write(batch.ids)
+        return len(entries), int(entries["length"].sum())
+
+
+class Run(Struct, frozen=True):
+    """The receipt of one stretch's scatter."""
+
+    file: File
+    documents: int
+    tokens: int
+
+
+class Buckets:
+    def __init__(self, runs: Sequence[tuple[Run, Blob]], selected: Selected, contents: Contents) -> None:
+        self._runs, self._selected, self._contents = runs, selected, contents
+        self._entries_at = 16 * (len(SPLITS) * selected.buckets + 1)
+
+    def _entries(self, split: int, group: int) -> tuple[Array, list[list[int]]]:
+        """The bucket's entries from every run, and where in each run its tokens start and stop."""
+        entries, ranges = [], []
+        for _, blob in self._runs:
+            first, start, last, stop = blob.read(
+                "<i8", 16 * (split * self._selected.buckets + group), 4
+            ).tolist()
+            entries.append(blob.read(ENTRY, self._entries_at + first * ENTRY.itemsize, last - first))
+            ranges.append([start, stop])
+        return np.concatenate(entries), ranges
+
+    def lengths(self, split: int, group: int) -> Array:
+        entries, _ = self._entries(split, group)
+        return entries["length"][entries["key"].argsort()]
+
+    def load(self, split: int, group: int) -> tuple[Documents, Array]:
+        entries, ranges = self._entries(split, group)
+        offsets = offsets_of(entries["length"])
+        ids = np.empty(offsets[-1], self._contents.dtype)
+        mask = np.empty(len(ids), bool) if self._contents.masked else None
+        at = 0
+        for (run, blob), (start, stop) in zip(self._runs, ranges):
+            ids_at, into = self._entries_at + run.documents * ENTRY.itemsize, slice(at, at + stop - start)
+            blob.read_into(ids[into], ids_at + start * ids.itemsize)
+            if mask is not None:
+                blob.read_into(mask[into], ids_at + run.tokens * ids.itemsize + start)
+            at = into.stop
+        return Documents(ids, offsets, entries["origin"], mask), entries["key"].argsort()

@@ -1,0 +1,155 @@
+"""A build: tokenize the pieces, arrange them if an option asks for that, and publish."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from tokenmill import engines
+from tokenmill.dataset.manifest import INPUTS, REJECTED, TOKENIZER
+from tokenmill.dataset.reading import Dataset
+from tokenmill.dataset.shard import OwnShard
+from tokenmill.errors import TokenmillError
+from tokenmill.executors.base import Stage
+from tokenmill.mill.arrange.fates import Fates, Source
+from tokenmill.mill.batch import RecordKind
+from tokenmill.mill.encode import EncodeStage, Finished
+from tokenmill.mill.job import Job
+from tokenmill.mill.plan import Plan
+from tokenmill.mill.preview import check_where, estimate
+from tokenmill.mill.publish import keep_as
+from tokenmill.mill.text import TextKind
+from tokenmill.mill.workspace import BUILT, Built
+from tokenmill.options import Run
+from tokenmill.schema import Accounts, Shard, dump
+from tokenmill.storage.folder import Folder
+from tokenmill.tokenizer import Tokenizer
+
+
+def _records_before(finished: Finished) -> Iterator[int]:
+    """For each part, the lines or rows of its file that come before its piece."""
+    seen: Counter[int] = Counter()
+    for piece, receipt in finished:
+        yield seen[piece.spans[0].input]
+        if receipt.last and len(piece.spans) == 1:
+            seen[piece.spans[0].input] += receipt.end.records
+
+
+def placed_shards(finished: Finished) -> list[Shard]:
+    """The staged shards, each knowing where in the inputs its origins count from."""
+    return [
+        replace(shard, first_input=piece.spans[0].input, records_before=before)
+        for (piece, receipt), before in zip(finished, _records_before(finished))
+        for shard in receipt.shards
+    ]
+
+
+class BuildJob(Job):
+    def __init__(self, folder: Folder, plan: Plan, tokenizer: Tokenizer, run: Run) -> None:
+        super().__init__(folder, plan, run)
+        self.tokenizer = tokenizer
+        self.report["pieces"] = {"total": len(plan.pieces), "reused": len(plan.pieces)}
+
+    @cached_property
+    def encoder(self) -> engines.Encoder:
+        return engines.choose(self.tokenizer, self.plan.recipe.special_text, self.run.engine)
+
+    def record_kind(self) -> RecordKind:
+        return TextKind(self.plan, self.encoder)
+
+    @cached_property
+    def encode(self) -> EncodeStage:
+        return EncodeStage(self.workspace, self.plan, self.record_kind(), self.run.max_bad, self._shortfall)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.encode, *(self.arranger.stages if self.plan.arrangement.regroups else [])]
+
+    def check(self) -> None:
+        if self.plan.recipe.where:
+            check_where(self.plan, self.encode)
+        if self.plan.arrangement.regroups and not self.run.quiet:
+            self.announce(estimate(self.plan, self.encode, quick=True).sizes)
+
+    def _sources_of(self, finished: Finished) -> list[Source]:
+        shards = [
+            OwnShard(self.folder, shard, self.plan.staged_contents) for shard in placed_shards(finished)
+        ]
+        return [Source(shard, shard.files.get("keys")) for shard in shards]
+
+    def sources(self) -> Sequence[Source]:
+        self._accounts(self.encode.prefix())
+        return self._sources_of(self.encode.prefix())
+
+    def _shortfall(self, prefix: Finished) -> int | None:
+        """Roughly how many more tokens must be read to meet the budget; 0 exactly when it is met."""
+        arrangement = self.plan.arrangement
+        if not arrangement.max_tokens:
+            return None
+        read = sum(receipt.tokens for _, receipt in prefix)
+        if read <= arrangement.max_tokens:
+            return arrangement.max_tokens - read + 1
+        missing = Fates(self._sources_of(prefix), arrangement, self.workspace.scratch).shortfall
+        # Where much is dropped, much more must be read for each token that is missing.
+        return missing * read // max(arrangement.max_tokens - missing, read // 8, 1) + bool(missing)
+
+    def _accounts(self, finished: Finished) -> Accounts:
+        accounts = Accounts.total(receipt.accounts for _, receipt in finished)
+        if not self.plan.arrangement.max_tokens:  # under a budget, not until it is known what counts as read
+            self.encode.check_bad(finished)
+        if not accounts.written:
+            why = ", ".join(f"{count:,} {reason}" for reason, count in accounts.dropped.items())
+            found = f"Every record was dropped ({why})" if why else "There is no record in the input"
+            raise TokenmillError(
+                f"{found}, so there is no document. Check {self.plan.inputs[0].url} and the options."
+            )
+        return accounts
+
+    def _needed(self) -> Finished:
+        """The parts that count as read: under a budget, those up to the one that meets it."""
+        prefix = self.encode.prefix()
+        if not self.plan.arrangement.max_tokens or not self.arranger.selected.dropped["max_tokens"]:
+            return prefix
+        sources = self.arranger.selected.sources
+        return prefix[
+            : next(n for n, (_, r) in enumerate(prefix) if (sources := sources - len(r.shards)) <= 0) + 1
+        ]
+
+    def _rejected(self, finished: Finished) -> Iterator[bytes]:
+        for (piece, receipt), before in zip(finished, _records_before(finished)):
+            lines = []
+            for record in receipt.rejected:
+                file = self.plan.inputs[piece.spans[record.input].input].url
+                line = {"file": file, "record": before + record.record, "reason": record.reason}
+                lines.append(
+                    line | ({"problem": record.problem, "raw": record.raw} if record.problem else {})
+                )
+            yield b"".join(dump(line) + b"\n" for line in lines)
+
+    def publish(self) -> Dataset:
+        finished = self._needed()
+        self.encode.check_bad(finished)
+        accounts, pieces = self._accounts(finished), placed_shards(finished)
+        if self.plan.arrangement.regroups:
+            staged, accounts = self.arranged([accounts])
+            manifest = self.manifest(staged, accounts)
+            remembered = finished if self.run.keep_pieces else []
+            kept = keep_as("piece", pieces) if remembered else []
+            moves = [*zip(staged, manifest.shards), *zip(pieces, kept)]
+        else:
+            manifest = self.manifest(pieces, accounts)
+            remembered, kept, moves = finished, manifest.shards, list(zip(pieces, manifest.shards))
+        named = iter(kept)
+        receipts = [
+            replace(receipt, shards=[next(named) for _ in receipt.shards]) for _, receipt in remembered
+        ]
+        self.report["pieces"]["reused"] = self.encode.reused
+        self.report |= {"engine": self.encoder.engine, "engine_note": self.encoder.note}
+        extras = {
+            INPUTS: [dump(self.plan.inputs)],
+            TOKENIZER: [self.tokenizer.dump()],
+            REJECTED: self._rejected(finished),
+            BUILT: [dump(Built(self.plan, receipts))],
+        }
+        return self.put_in_place(manifest, moves, extras)
