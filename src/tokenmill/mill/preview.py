@@ -30,8 +30,11 @@ class Estimate(NamedTuple):
 
 def disk_needed(plan: Plan, documents: float, tokens: float) -> dict[str, int]:
     arrangement = plan.arrangement
-    if arrangement.max_tokens and tokens > arrangement.max_tokens:
-        documents, tokens = documents * arrangement.max_tokens / tokens, arrangement.max_tokens
+    if budget := arrangement.max_tokens:
+        val = arrangement.val or 0  # held out on top of the budget
+        most = budget + val if isinstance(val, int) else budget / max(1 - val, 1e-9)
+        if tokens > most:
+            documents, tokens = documents * most / tokens, most
     width = np.dtype(plan.contents.dtype).itemsize + plan.contents.masked
     disk = round(tokens * width + documents * _INDEX_BYTES)
     copies = (arrangement.regroups and not plan.converts) + arrangement.shuffle

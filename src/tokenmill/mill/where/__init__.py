@@ -55,12 +55,16 @@ def _like(value: Any, model: Any) -> Any:
 
 
 def _compare_pair(name: str, left: Any, right: Any) -> bool | None:
+    if name == "in" and not isinstance(right, list):
+        return left in right
     if name == "in":
-        return (
-            any(_compare_pair("==", left, item) for item in right)
-            if isinstance(right, list)
-            else left in right
-        )
+        unknown = False  # an empty cell is unknown here too, or `not in` would keep it
+        for item in right:
+            if item is not None:
+                if equal := _compare_pair("==", left, item):
+                    return True
+                unknown |= equal is None
+        return None if unknown else False
     left, right = _like(left, right), _like(right, left)
     if left is None or right is None:
         return None

@@ -23,6 +23,7 @@ _KEYWORDS = {"and", "or", "not", "in", "is"}
 _OPERATORS = {"=": "==", "<>": "!=", "is": "=="} | {
     sign: sign for sign in ("==", "!=", "<", "<=", ">", ">=", "in")
 }
+_NULL = "--where: only == and != can compare with null."
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
 
 
@@ -89,7 +90,7 @@ class Parser:
             operator = _OPERATORS.get(word, "in")
             right = self._list() if operator == "in" and self._peek() in ("(", "[") else self._value()
             if operator not in ("==", "!=") and Literal(None) in (left, right):
-                raise UsageError("--where: only == and != can compare with null.")
+                raise UsageError(_NULL)
             test = Node(operator, [left, right])
             tests.append(Node("not", [test]) if negated else test)
             left = right
@@ -102,7 +103,9 @@ class Parser:
             if isinstance(value := self._value(), Field):
                 self._at -= 1
                 self._fail("a number or a quoted string")
-            values.append(value[0])
+            if value.value is None:
+                raise UsageError(_NULL)
+            values.append(value.value)
             if not self._take(",") and self._peek() != closing:
                 self._fail(f"`,` or `{closing}`")
         return Literal(values)
