@@ -12,8 +12,10 @@ import tempfile
 import traceback
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 from tokenmill import cli
+from tokenmill.mill import splitting
 from tokenmill.storage.output import Output
 
 FAULTS = ("SIGKILL", "ENOSPC", "EROFS")
@@ -45,6 +47,15 @@ def _intercept(hook):
     wrap(os, "fsync", lambda number: "", lambda number: None)
     wrap(Output, "write_at", lambda output, *_: output._draft)
     builtins.open = opened
+
+    def copied(source, start, end, target, stop, real=splitting._copy):
+        real(source, start, (start + end) // 2, target, stop)  # the kernel copies, so break it half way
+        hook("write", str(target))
+        real(source, start, end, target, stop)
+
+    splitting._copy = copied
+    for name in ("mkdir", "write_bytes"):
+        wrap(Path, name, lambda path, *_: path)
 
 
 class Child:

@@ -4,6 +4,7 @@ example:
   tokenmill inspect data/corpus --doc 7
 """
 
+import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ from tokenmill.units import plural
 
 if TYPE_CHECKING:
     from tokenmill.dataset.reading import Dataset
+
+log = logging.getLogger(__name__)
 
 _BAR = 40
 
@@ -55,6 +58,10 @@ def run(doc: int | None, json: bool, **options: Any) -> None:
     from tokenmill.dataset.reading import open_dataset
 
     dataset = open_dataset(**options)
+    if not dataset.knows_documents:
+        log.warning(
+            "%s has no index, so each file is one document. --eos-id finds the real ones.", dataset.path
+        )
     if doc is not None:
         return _show_document(dataset, doc, json)
     summary, lengths = dataset.summary(), length_statistics(dataset)

@@ -18,13 +18,14 @@ def _with_vocabulary(info: TokenizerInfo, dataset: Dataset) -> TokenizerInfo:
 
 
 def common_tokenizer(datasets: Sequence[Dataset]) -> TokenizerInfo | None:
-    """The tokenizer of those that name one. Two that differ are refused."""
-    named = {info: dataset for dataset in datasets[::-1] if (info := dataset.contents.tokenizer)}
+    """The tokenizer of the first that names one. Two that differ are refused."""
+    named: dict[TokenizerInfo, Dataset] = {}
+    for dataset in datasets:
+        if dataset.contents.tokenizer:
+            named.setdefault(dataset.contents.tokenizer, dataset)
     if named and (silent := [dataset for dataset in datasets if not dataset.contents.tokenizer]):
         log.warning("%s does not say which tokenizer made it, so that cannot be checked.", silent[0].path)
-    known = [
-        (_with_vocabulary(info, d) if len(named) > 1 else info, d) for info, d in reversed(named.items())
-    ]
+    known = [(_with_vocabulary(info, d) if len(named) > 1 else info, d) for info, d in named.items()]
     for info, dataset in known[1:]:
         first, origin = known[0]
         if not info.vocabulary or info.vocabulary != first.vocabulary:

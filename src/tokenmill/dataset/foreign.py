@@ -42,8 +42,10 @@ class ForeignShard(ShardReader):
             or (np.diff(ends, prepend=0) < 0).any()
             or (ends < 0).any()
         ):
+            told = not find_format(self._contents.format).records_width(self.files)
             raise self.files.get("index", self.files["tokens"]).damaged(
                 f"its document ends do not rise to the {self.tokens:,} tokens of the data"
+                + f" (unless --dtype {self._contents.dtype} is wrong)" * told
             )
         return ends
 
@@ -109,7 +111,8 @@ def open_foreign(path: Folder, options: Foreign) -> tuple[Folder, Contents, list
         raise TokenmillError(
             f"{folder.url} holds unlike files: {two}. Name one kind, with a glob or a prefix."
         )
-    _, format, _, reader = opened[0]
+    # Only the lowest-numbered file is sure to begin with a document, and build-nanogpt calls that one "val".
+    _, format, _, reader = min(opened, key=lambda each: _natural(each[0])[1::2])
     masked = any("mask" in files or each.mask(0, 0) is not None for _, _, files, each in opened)
     contents = _describe(format, reader, options, masked)
     # A validation file that is named by itself is simply the data.

@@ -87,6 +87,9 @@ class Format:
         """Whether files with this format's suffixes are really of this format. They are given by role."""
         return True
 
+    def records_width(self, files: Mapping[str, Blob]) -> bool:
+        return True
+
     def check_tokenizer_name(self, name: str) -> None:
         """Refuse a name that the format would have to store and cannot."""
 

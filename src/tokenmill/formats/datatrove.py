@@ -51,6 +51,9 @@ class Datatrove(Format):
     }
     writer = _Writer
 
+    def records_width(self, files: Mapping[str, Blob]) -> bool:
+        return "metadata" in files
+
     def check_tokenizer_name(self, name: str) -> None:
         if re.search(r"[|\r\n]", name):
             raise UsageError(f"datatrove's metadata cannot hold the tokenizer name {name!r}. Rename it.")

@@ -51,6 +51,9 @@ class Olmo(Format):
     suffixes: ClassVar = {"tokens": ".npy", "index": ".csv.gz", "mask": ".mask"}
     writer = _Writer
 
+    def records_width(self, files: Mapping[str, Blob]) -> bool:
+        return False
+
     def read(self, files: Mapping[str, Blob], dtype: np.dtype | None) -> Reader:
         if Npy().recognises(files):
             raise UsageError(f"{files['tokens'].url} has a NumPy header, so its format is npy, not olmo.")

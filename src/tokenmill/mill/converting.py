@@ -86,10 +86,7 @@ class ConvertJob(Job):
             TOKENIZER: [],
         }
         if (info := self.plan.contents.tokenizer) and info.hash:
-            known = (
-                d for d in self._datasets if d.contents.tokenizer and d.contents.tokenizer.name == info.name
-            )
-            extras[TOKENIZER] = [next(known).tokenizer.dump()]
+            extras[TOKENIZER] = [next(d for d in self._datasets if d.contents.tokenizer).tokenizer.dump()]
         manifest = self.manifest(staged, accounts)
         return self.put_in_place(manifest, zip(staged, manifest.shards), extras)
 
@@ -108,8 +105,9 @@ def _merged_contents(datasets: Sequence[Dataset], arrangement: Arrangement) -> C
             )
     format = find_format(arrangement.format or first.contents.format)
     format.check_tokenizer_name(tokenizer.name if tokenizer else "")
-    # Without a vocabulary the stored width is all there is to go by. Each id is checked as it is written.
-    widest = min(max(int(np.iinfo(dataset.contents.dtype).max) for dataset in datasets), 2**31 - 1)
+    # With no vocabulary, keep the stored width if the output allows it. Each id is checked as it is written.
+    stored = max(np.iinfo(dataset.contents.dtype).max for dataset in datasets)
+    widest = 0 if arrangement.dtype else min(stored, np.iinfo(format.dtypes[-1]).max)
     dtype = format.dtype_for(
         tokenizer.max_id if tokenizer and tokenizer.max_id else widest, arrangement.dtype
     )
@@ -123,6 +121,11 @@ def _merged_contents(datasets: Sequence[Dataset], arrangement: Arrangement) -> C
     return amend(
         first.contents, format=format.name, dtype=dtype, tokenizer=tokenizer, bos=bos, eos=eos, masked=masked
     )
+
+
+def _records_width(dataset: Dataset) -> bool:
+    format = find_format(dataset.contents.format)
+    return bool(dataset.manifest) or all(format.records_width(shard.files) for shard in dataset.all_shards)
 
 
 def _version(dataset: Dataset) -> Input:
@@ -148,7 +151,7 @@ def convert(datasets: Sources, output: PathLike, **options: Any) -> Dataset:
         ]
         if any(dataset.folder.url == folder.url for dataset in opened):
             raise UsageError(f"{folder.url} is an input, and nothing is rewritten in place. Give another -o.")
-        if all(dataset.manifest for dataset in opened):
+        if all(map(_records_width, opened)):
             arrangement = parse(Arrangement, options)
         contents = _merged_contents(opened, arrangement)
         plan = Plan(Recipe(), arrangement, contents, [_version(dataset) for dataset in opened], converts=True)

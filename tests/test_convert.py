@@ -1,0 +1,89 @@
+"""Merging, refusing and surviving faults. Each format's way there and back is in tests/formats."""
+
+import json
+
+import pytest
+import trained
+from faults import FAULTS, every_fault
+from support import documents, published, run, texts, write_jsonl
+
+import tokenmill as tm
+from tokenmill.formats import FORMATS
+
+
+@pytest.fixture
+def sources(tmp_path):
+    paths = [write_jsonl(tmp_path / f"{name}.jsonl", texts(30, seed)) for seed, name in enumerate("ab")]
+    for path in paths:
+        tm.build(path, path.with_suffix(""), tokenizer="bytes", piece_size="2KiB", workers=1)
+    return paths
+
+
+def origins(dataset):
+    return {dataset.text(n): dataset.origin(n) for n in range(len(dataset))}
+
+
+@pytest.mark.parametrize("format", sorted(FORMATS))
+def test_merging_equals_one_build(tmp_path, sources, format):
+    options = {"format": format, "shard_tokens": 3000, "workers": 1}
+    one = tm.build(sources, tmp_path / "one", tokenizer="bytes", eos=True, **options)
+    merged = tm.convert([tmp_path / "a", tmp_path / "b"], tmp_path / "merged", **options)
+    assert (merged.fingerprint, merged.records, origins(merged)) == (
+        one.fingerprint,
+        one.records,
+        origins(one),
+    )
+    shards = [
+        {p.name: p.read_bytes() for p in (tmp_path / name).glob("train_*")} for name in ("one", "merged")
+    ]
+    assert shards[0] == shards[1] != {}
+
+
+def test_origins_survive_one_conversion_after_another(tmp_path, sources):
+    tm.convert(tmp_path / "b", tmp_path / "c", shuffle=True, format="parquet")
+    merged = tm.convert([tmp_path / "a", tmp_path / "c"], tmp_path / "d", shuffle=True)
+    assert origins(merged) == {
+        text: (str(path), n) for seed, path in enumerate(sources) for n, text in enumerate(texts(30, seed), 1)
+    }
+
+
+def test_different_tokenizers_are_refused_naming_both(tmp_path, sources):
+    tm.build(sources[0], tmp_path / "c", tokenizer=trained.train("qwen", tmp_path / "qwen"))
+    result = run("convert", tmp_path / "a", tmp_path / "c", "-o", tmp_path / "out")
+    assert result.returncode == 1 and "bytes" in result.stderr and "qwen" in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_two_versions_of_one_vocabulary_keep_the_first(tmp_path, sources):
+    folder = trained.train("qwen", tmp_path / "qwen")
+    first = tm.build(sources[0], tmp_path / "c", tokenizer=folder)
+    changed = json.loads((folder / "tokenizer.json").read_text()) | {"normalizer": None}
+    (folder / "tokenizer.json").write_text(json.dumps(changed))
+    tm.build(sources[1], tmp_path / "d", tokenizer=folder)
+    tm.convert([tmp_path / name for name in "cdc"], tmp_path / "out")
+    assert tm.verify(tmp_path / "out")["tokenizer"]["hash"] == first.contents.tokenizer.hash
+
+
+def test_an_input_is_never_the_output(tmp_path, sources):
+    assert run("convert", tmp_path / "a", "-o", tmp_path / "a", "--overwrite").returncode == 2
+    assert documents(tm.open(tmp_path / "a")) == texts(30)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("options", [["--format", "parquet"], ["--format", "npy", "--shuffle", "--dedup"]])
+def test_a_fault_at_every_change_to_the_disk(tmp_path, fault, options):
+    def files(folder):
+        scratch = (".tokenmill/work/", ".tokenmill/lease/")
+        return {name: data for name, data in published(folder).items() if not name.startswith(scratch)}
+
+    tm.build(write_jsonl(tmp_path / "a.jsonl", texts(5)), tmp_path / "a", tokenizer="bytes")
+    out, arguments = tmp_path / "out", ["convert", tmp_path / "a", *options, "--workers", 1, "-o"]
+    assert run(*arguments, tmp_path / "clean").returncode == 0
+    clean = files(tmp_path / "clean")
+    for result in every_fault([*arguments, out], fault, out):
+        if result.returncode == 0 or (out / "tokenmill.json").exists():
+            assert files(out) == clean
+        else:
+            assert run("inspect", out).returncode == 1
+        assert run(*arguments, out).returncode == 0
+        assert files(out) == clean
