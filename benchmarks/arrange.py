@@ -2,6 +2,7 @@
 
 import filecmp
 import shutil
+from pathlib import Path
 
 from benchmarks.harness import TOKENMILL, Bench, call, peer, table
 
@@ -18,19 +19,9 @@ def shuffle(bench: Bench) -> None:
 
 
 def merge(bench: Bench) -> None:
-    def row(name: str) -> tuple[str, ...]:
-        source = bench.scratch / f"datatrove-{name}"
-        call(
-            [
-                *TOKENMILL,
-                "build",
-                bench.corpora / name,
-                "-o",
-                source,
-                "--tokenizer=gpt2",
-                "--format=datatrove",
-            ]
-        )
+    def row(name: str, corpus: Path) -> tuple[str, ...]:
+        source = bench.scratch / "datatrove"
+        call([*TOKENMILL, "build", corpus, "-o", source, "--tokenizer=gpt2", "--format=datatrove"])
         commands = {
             "theirs": peer("datatrove_merge", source, bench.out),
             "ours": [*TOKENMILL, "convert", source, "-o", bench.out, "--shuffle"],
@@ -40,7 +31,9 @@ def merge(bench: Bench) -> None:
         return name, f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.1f}"
 
     header = ("Corpus", "DocumentTokenizerMerger, s", "convert --shuffle, s", "Speed ratio")
-    table("Shuffling tokenized shards", header, map(row, ("prose.jsonl", "code.jsonl")))
+    corpora = {name: bench.corpora / f"{name}.jsonl" for name in ("code", "prose")}
+    corpora["prose, a line to a document"] = bench.short()
+    table("Shuffling tokenized shards", header, map(row, corpora, corpora.values()))
 
 
 def split(bench: Bench) -> None:

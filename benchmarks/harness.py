@@ -1,5 +1,6 @@
 """Timing whole processes side by side, and watching their memory."""
 
+import json
 import os
 import shutil
 import statistics
@@ -61,6 +62,15 @@ class Bench:
         if not path.exists():
             with open(self.corpora / name, "rb") as lines, open(path, "wb") as file:
                 file.writelines(line for number, line in enumerate(lines) if number % 10 == 0)
+        return path
+
+    def short(self) -> Path:
+        """The prose corpus with a line to a document."""
+        path = self.scratch / "short.jsonl"
+        if not path.exists():
+            with open(self.corpora / "prose.jsonl", "rb") as records, open(path, "w") as file:
+                lines = (line for record in records for line in json.loads(record)["text"].split("\n"))
+                file.writelines(json.dumps({"text": line}) + "\n" for line in lines if line.strip())
         return path
 
     def _clear(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.arrays import Array, Documents
 from tokenmill.errors import UsageError
-from tokenmill.storage.blob import Blob
+from tokenmill.storage.blob import Blob, LocalBlob
 from tokenmill.storage.output import Output
 
 _INDEX_CHUNK = 1 << 20
@@ -61,6 +61,10 @@ class Reader:
                 f"it has {blob.size:,} bytes, but {self.tokens:,} {dtype} ids "
                 f"take {offset + self.tokens * self._width:,}"
             )
+
+    @property
+    def cheap_to_seek(self) -> bool:
+        return isinstance(self.blob, LocalBlob)
 
     def read_into(self, out: Array, start: int) -> None:
         """Fill an array of this reader's dtype with the ids from `start` on."""

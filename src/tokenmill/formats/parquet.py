@@ -70,6 +70,8 @@ def _opened(blob: Blob, metadata: Any = None) -> Iterator[Any]:
 
 
 class _Reader(Reader):
+    cheap_to_seek = False
+
     def __init__(self, blob: Blob) -> None:
         import pyarrow as pa
 

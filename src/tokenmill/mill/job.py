@@ -67,7 +67,7 @@ class Job(ABC):
     def announce(self, sizes: dict[str, int]) -> None:
         if not self.run.quiet:
             scratch, disk = show_size(sizes["scratch"]), show_size(sizes["disk"])
-            log.info("This needs about %s of scratch disk, besides %s for the dataset.", scratch, disk)
+            log.info("This needs up to about %s of scratch disk, besides %s for the dataset.", scratch, disk)
 
     def _complete(self, lease: Lease) -> Dataset:
         for stage in self.stages:

@@ -53,7 +53,7 @@ class Folder(ABC):
 
     @abstractmethod
     def commit(self, draft: str, name: str) -> None:
-        """Make a finished draft last, under the name that it was asked for by."""
+        """Store a finished draft under the name that it was asked for by."""
 
     @abstractmethod
     def move(self, source: str, target: str) -> None: ...
@@ -105,7 +105,8 @@ class LocalFolder(Folder):
         try:
             with open(beside, "wb") as file:
                 file.write(data)
-            self.commit(beside, name)
+                file.flush()
+                os.fsync(file.fileno())
         except OSError as error:
             with suppress(OSError):
                 os.unlink(beside)
@@ -117,9 +118,8 @@ class LocalFolder(Folder):
         return self.path(name)
 
     def commit(self, draft: str, name: str) -> None:
-        # Otherwise a power cut could keep a receipt and lose the bytes that it vouches for.
-        with open(draft, "rb") as file:
-            os.fsync(file.fileno())
+        """Not forced to disk, which would make the disk set the pace. Journaling file systems record a
+        size only after the data, so a power cut leaves a short file, and every reader checks sizes."""
 
     def move(self, source: str, target: str) -> None:
         os.replace(self.path(source), self.draft(target))

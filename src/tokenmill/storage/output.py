@@ -1,6 +1,5 @@
 """A large file being written, with its checksum taken on the way."""
 
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -12,8 +11,6 @@ from tokenmill.arrays import Array
 from tokenmill.schema import File
 from tokenmill.storage.blob import LocalBlob
 from tokenmill.storage.folder import Folder
-
-_FLUSH_EVERY = 2 << 20
 
 
 def checksum(chunks: Iterable[Array]) -> str:
@@ -31,7 +28,7 @@ class Output:
         self._draft = folder.draft(name)
         self._file = open(self._draft, "xb", buffering=0)  # noqa: SIM115
         self._hasher: xxhash.xxh3_64 | None = xxhash.xxh3_64()
-        self.size = self._flushed = 0
+        self.size = 0
 
     def write(self, data: Any) -> int:
         """Append an array, or anything else that has bytes."""
@@ -53,10 +50,6 @@ class Output:
         except OSError as error:
             raise OSError(error.errno, error.strerror, self._draft) from None
         self.size = max(self.size, offset + done)
-        if self.size - self._flushed >= _FLUSH_EVERY and hasattr(os, "posix_fadvise"):
-            # This starts the disk on these pages without waiting, so that `finish` has little to wait for.
-            os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
-            self._flushed = self.size
         return done
 
     def written(self) -> LocalBlob:

@@ -2,12 +2,14 @@
 
 Unshuffled, a group is a stretch of the source. Shuffled, each document gets a 64-bit key, a bijection of
 its number, and the order is that of the keys. Scattering sorts each stretch by key into a run file; a
-group is then one range of keys, gathered from every run.
+group is then one range of keys, gathered from every run. Where the sources are small enough for the page
+cache, a run says only where each document lies, which saves writing the ids twice.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -20,11 +22,12 @@ from tokenmill.schema import File
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.output import Output
 
-ENTRY = np.dtype([("key", "<u8"), ("length", "<i8"), ("origin", ORIGIN)])
+ENTRY = np.dtype([("key", "<u8"), ("start", "<i8"), ("length", "<i8"), ("origin", ORIGIN)])
 _DOCUMENT_COST = 32  # in tokens: the memory that a document's bookkeeping takes
 _SMALLEST_GROUP, _LARGEST_GROUP = 1 << 23, 1 << 28
 _SLICE = 1 << 15  # tokens that a group should find in each run, so that reads are not tiny
 _BATCH_TOKENS = 1 << 19
+_LONG_DOCUMENT, _MOST_BYTES_IN_PLACE, _MOST_SHARDS_IN_PLACE = 256, 2 << 30, 256
 
 
 def cost(documents: int | Array, tokens: int | Array) -> int | Array:
@@ -53,6 +56,20 @@ class Selected(Struct, frozen=True):
     stretches: list[Stretch]
     buckets: int  # ranges of keys in each split; 0 without a shuffle
     sizes: list[list[tuple[int, int]]]  # by split and group: documents and tokens
+    in_place: bool  # whether runs point into the sources instead of holding ids
+
+
+def can_read_in_place(sources: Sequence[Source], contents: Contents) -> bool:
+    """One read for each document pays only if they are long and no read waits for a disk."""
+    shards = [source.shard for source in sources]
+    tokens, dtype = sum(shard.tokens for shard in shards), np.dtype(contents.dtype)
+    return (
+        not contents.masked
+        and len(shards) <= _MOST_SHARDS_IN_PLACE
+        and tokens >= _LONG_DOCUMENT * sum(shard.documents for shard in shards)
+        and tokens * dtype.itemsize <= _MOST_BYTES_IN_PLACE
+        and all(shard.reader.cheap_to_seek and shard.reader.dtype == dtype for shard in shards)
+    )
 
 
 def shuffle_keys(numbers: Array, seed: int) -> Array:
@@ -110,23 +127,33 @@ class Stretches:
 
         Returns its numbers of documents and tokens.
         """
-        documents, fates, buckets = self.read(stretch), self.fates(stretch), self._selected.buckets
+        shard, fates, buckets = (
+            self._sources[stretch.source].shard,
+            self.fates(stretch),
+            self._selected.buckets,
+        )
+        offsets = shard.offsets(stretch.first, stretch.last)
         kept = np.flatnonzero(fates < len(SPLITS))
         keys = shuffle_keys(kept + stretch.number, seed)
         bucket = fates[kept].astype(np.intp) * buckets + bucket_of(keys, buckets)
         by_bucket = bucket.argsort(kind="stable")
         order = kept[by_bucket]
         entries = np.empty(len(order), ENTRY)
-        entries["key"], entries["length"] = keys[by_bucket], documents.lengths[order]
-        entries["origin"] = documents.origins[order]
+        entries["key"], entries["length"] = keys[by_bucket], np.diff(offsets)[order]
+        entries["start"], entries["origin"] = (
+            offsets[order],
+            shard.origins(stretch.first, stretch.last)[order],
+        )
         firsts = offsets_of(np.bincount(bucket, minlength=len(SPLITS) * buckets))
         output.write(np.column_stack([firsts, offsets_of(entries["length"])[firsts]]))
         output.write(entries)
-        for batch in in_batches(replace(documents, mask=None), order):
-            output.write(batch.ids)
-        if documents.mask is not None:
-            for batch in in_batches(replace(documents, ids=documents.mask, mask=None), order):
-                output.write(batch.ids)
+        if not self._selected.in_place:
+            documents = self.read(stretch)
+            for values in (documents.ids, documents.mask):
+                for batch in (
+                    () if values is None else in_batches(replace(documents, ids=values, mask=None), order)
+                ):
+                    output.write(batch.ids)
         return len(entries), int(entries["length"].sum())
 
 
@@ -139,35 +166,57 @@ class Run(Struct, frozen=True):
 
 
 class Buckets:
-    def __init__(self, runs: Sequence[tuple[Run, Blob]], selected: Selected, contents: Contents) -> None:
-        self._runs, self._selected, self._contents = runs, selected, contents
+    def __init__(
+        self,
+        runs: Sequence[tuple[Run, Blob]],
+        sources: Sequence[Source],
+        selected: Selected,
+        contents: Contents,
+    ) -> None:
+        self._runs, self._sources, self._selected, self._contents = runs, sources, selected, contents
         self._entries_at = 16 * (len(SPLITS) * selected.buckets + 1)
 
     def _entries(self, split: int, group: int) -> tuple[Array, list[list[int]]]:
-        """The bucket's entries from every run, and where in each run its tokens start and stop."""
-        entries, ranges = [], []
-        for _, blob in self._runs:
-            first, start, last, stop = blob.read(
-                "<i8", 16 * (split * self._selected.buckets + group), 4
-            ).tolist()
-            entries.append(blob.read(ENTRY, self._entries_at + first * ENTRY.itemsize, last - first))
-            ranges.append([start, stop])
-        return np.concatenate(entries), ranges
+        """The bucket's entries from every run, and where in each run its documents and tokens lie."""
+        bucket = split * self._selected.buckets + group
+        bounds = [blob.read("<i8", 16 * bucket, 4).tolist() for _, blob in self._runs]
+        entries = [
+            blob.read(ENTRY, self._entries_at + first * ENTRY.itemsize, last - first)
+            for (_, blob), (first, _, last, _) in zip(self._runs, bounds)
+        ]
+        return np.concatenate(entries), bounds
 
     def lengths(self, split: int, group: int) -> Array:
         entries, _ = self._entries(split, group)
         return entries["length"][entries["key"].argsort()]
 
     def load(self, split: int, group: int) -> tuple[Documents, Array]:
-        entries, ranges = self._entries(split, group)
+        entries, bounds = self._entries(split, group)
+        order = entries["key"].argsort()
+        if self._selected.in_place:
+            counts = [last - first for first, _, last, _ in bounds]
+            sources = np.repeat([stretch.source for stretch in self._selected.stretches], counts)
+            return self._from_sources(entries[order], sources[order]), np.arange(len(order))
         offsets = offsets_of(entries["length"])
         ids = np.empty(offsets[-1], self._contents.dtype)
         mask = np.empty(len(ids), bool) if self._contents.masked else None
         at = 0
-        for (run, blob), (start, stop) in zip(self._runs, ranges):
+        for (run, blob), (_, start, _, stop) in zip(self._runs, bounds):
             ids_at, into = self._entries_at + run.documents * ENTRY.itemsize, slice(at, at + stop - start)
             blob.read_into(ids[into], ids_at + start * ids.itemsize)
             if mask is not None:
                 blob.read_into(mask[into], ids_at + run.tokens * ids.itemsize + start)
             at = into.stop
-        return Documents(ids, offsets, entries["origin"], mask), entries["key"].argsort()
+        return Documents(ids, offsets, entries["origin"], mask), order
+
+    def _from_sources(self, entries: Array, sources: Array) -> Documents:
+        offsets = offsets_of(entries["length"])
+        ids, reads = (
+            np.empty(offsets[-1], self._contents.dtype),
+            [s.shard.reader.read_into for s in self._sources],
+        )
+        for source, start, (begin, end) in zip(
+            sources.tolist(), entries["start"].tolist(), pairwise(offsets.tolist())
+        ):
+            reads[source](ids[begin:end], start)
+        return Documents(ids, offsets, entries["origin"])

@@ -7,7 +7,16 @@ import numpy as np
 from tokenmill.arrays import Array
 from tokenmill.errors import TokenmillError
 from tokenmill.mill.arrange.fates import DUPLICATE, OVER_BUDGET, SPLITS, TRAIN, VAL, Fates, Source
-from tokenmill.mill.arrange.groups import Selected, Stretch, bucket_of, cost, group_size, shuffle_keys
+from tokenmill.mill.arrange.groups import (
+    Selected,
+    Stretch,
+    bucket_of,
+    can_read_in_place,
+    cost,
+    group_size,
+    shuffle_keys,
+)
+from tokenmill.mill.plan import Plan
 from tokenmill.options import Arrangement
 from tokenmill.storage.output import Output
 
@@ -25,15 +34,11 @@ def _stretches(sources: Sequence[Source], size: int) -> Iterator[Stretch]:
         before += shard.documents
 
 
-def select(
-    sources: Sequence[Source], arrangement: Arrangement, scratch: str, output: Output, stop_at_cut: bool
-) -> Selected:
-    """With `stop_at_cut`, sources after the one that meets the budget do not count as read.
-
-    How many of those a build happened to tokenize depends on timing, and the result must not.
-    """
+def select(sources: Sequence[Source], plan: Plan, scratch: str, output: Output) -> Selected:
+    arrangement = plan.arrangement
     fates = Fates(sources, arrangement, scratch)
-    if stop_at_cut and fates.cut is not None:
+    # How many sources past the budget a build happened to tokenize depends on timing, and the result must not.
+    if not plan.converts and fates.cut is not None:
         ends = np.cumsum([source.shard.documents for source in sources])
         sources = sources[: int(ends.searchsorted(fates.cut, "right")) + 1]
     total = sum(int(cost(shard.documents, shard.tokens)) for shard, _ in sources)
@@ -59,8 +64,9 @@ def select(
             by_stretch.append([(len(part), part.sum()) for part in own])
     _check(counts.tolist(), arrangement)
     dropped = {"duplicate": int(counts[DUPLICATE]), "max_tokens": int(counts[OVER_BUDGET])}
+    in_place = bool(buckets) and can_read_in_place(sources, plan.contents)
     measured: Array = sizes if buckets else np.array(by_stretch).swapaxes(0, 1)
-    return Selected(len(sources), output.finish(), dropped, stretches, buckets, measured.tolist())
+    return Selected(len(sources), output.finish(), dropped, stretches, buckets, measured.tolist(), in_place)
 
 
 def _check(counts: list[int], arrangement: Arrangement) -> None:

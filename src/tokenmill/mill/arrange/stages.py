@@ -110,20 +110,13 @@ class Arranger:
         if not self.selected.buckets:
             return self._stretches
         runs = [(run, self._folder.blob(run.file.path)) for run in self._scatter.results()]
-        return Buckets(runs, self.selected, self._plan.contents)
+        return Buckets(runs, self._sources, self.selected, self._plan.contents)
 
     def shards(self) -> list[Shard]:
         return [shard for shards in self._write.results() for shard in shards]
 
     def _do_select(self, _: None, advance: Advance) -> Selected:
-        plan = self._plan
-        return select(
-            self._sources,
-            plan.arrangement,
-            self._workspace.scratch,
-            self._workspace.output(),
-            not plan.converts,
-        )
+        return select(self._sources, self._plan, self._workspace.scratch, self._workspace.output())
 
     def _stretch_items(self) -> list[Item]:
         return [
