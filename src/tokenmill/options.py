@@ -84,6 +84,29 @@ def _count_or_all(value: object, name: str) -> int:
     return ALL if str(value).lower() == "all" else parse_count(value, name)
 
 
+def pairs(value: object, name: str) -> tuple[tuple[str, Any], ...]:
+    """From a mapping, or from KEY=VALUE texts. A KEY alone has an empty value."""
+    if isinstance(value, Mapping):
+        return tuple((text(key, name), each) for key, each in value.items())
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(text(item, name).partition("=")[::2] for item in items)
+
+
+def _text_pairs(value: object, name: str) -> tuple[tuple[str, str], ...]:
+    given = [
+        (key, "" if each is True else str(each)) for key, each in pairs(value, name) if each is not False
+    ]
+    return tuple((key.removeprefix("--"), each and text(each, name)) for key, each in given)
+
+
+def parse_task(value: object, name: str) -> tuple[int, int]:
+    spelled = "/".join(map(str, value)) if isinstance(value, tuple | list) else str(value).strip()
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", spelled)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(f"{name} takes I/N with I from 0 to N - 1, such as 0/8, not {value!r}.")
+    return int(match[1]), int(match[2])
+
+
 def _prefix(value: object, name: str) -> str:
     if not re.fullmatch(r"\w[\w.+-]{0,99}", prefix := text(value, name)):
         raise UsageError(f"{name} becomes part of a file's name: use letters, digits, '_', '-' and '.'.")
@@ -100,6 +123,8 @@ class Recipe:
         text,
         "a Hub name, a folder, a tokenizer.json, a SentencePiece .model, gpt2, tiktoken:NAME or bytes",
     )
+    subset: str | None = option(None, "NAME", text, "a Hub dataset's configuration, such as sample-10BT")
+    hub_split: str | None = option(None, "NAME", text, "a Hub dataset's split (train)")
     text_key: str = option("text", "FIELD", text, "the field that holds the text, dotted for a nested one")
     text_unit: str = option(
         "file", "UNIT", one_of("file", "line", "paragraph"), "a document in plain text: file, line, paragraph"
@@ -156,6 +181,13 @@ class Run:
     """How the work is done; none of this changes a byte of the result"""
 
     workers: int | None = option(None, "N", parse_count, "worker processes (one for each usable core)")
+    executor: str = option("local", "NAME", one_of("local", "slurm", "ray"), "local, slurm or ray")
+    jobs: int | None = option(None, "N", parse_count, "tasks in a Slurm array (32)")
+    max_running: int | None = option(None, "N", parse_count, "tasks at once (16 that read the Hub; else all)")
+    slurm: tuple[tuple[str, str], ...] = option((), "KEY=VALUE", _text_pairs, "any sbatch option; repeatable")
+    detach: bool = option(False, None, switch, "return once the Slurm jobs are submitted")
+    task: tuple[int, int] | None = option(None, "I/N", parse_task, "tokenize share I of N, from 0, and stop")
+    max_downloads: int = option(4, "N", parse_count, "transfers at once on one machine")
     engine: str = option(
         "auto",
         "NAME",

@@ -21,6 +21,13 @@ class Input(Struct, frozen=True, omit_defaults=True):
     url: str
     size: Count
     version: str
+    commit: str = ""  # on the Hub: where this version is to be found
+    ranges: bool = True  # whether its server can send part of it
+
+    @property
+    def identity(self) -> "Input":
+        """A commit that leaves the file alone does not change it."""
+        return Input(self.url, self.size, self.version)
 
 
 class Span(Struct, frozen=True, array_like=True):

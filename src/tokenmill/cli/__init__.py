@@ -32,8 +32,8 @@ def make_parser(wanted: Sequence[str]) -> Parser:
     parser = Parser(prog="tokenmill", description="Raw text and chats in, training batches out.")
     parser.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary)
+    for name in [*COMMANDS, *(["task"] if "task" in wanted else [])]:
+        command = commands.add_parser(name, help=COMMANDS.get(name))
         if name in wanted:
             module = import_module(f"tokenmill.cli.{name.replace('-', '_')}")
             command.description = module.__doc__

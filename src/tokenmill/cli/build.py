@@ -10,6 +10,7 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import abridge, engine, show, show_json, show_pairs, show_summary, tally
+from tokenmill.cli.status import show_status
 from tokenmill.options import Arrangement, Recipe, Run
 from tokenmill.units import plural, show_count, show_size, show_time
 
@@ -61,8 +62,12 @@ def run(inputs: list[str], json: bool, **options: Any) -> None:
     for summary in summaries:
         if summary.get("dry_run"):
             _show_preview(summary)
-            continue
-        show_summary(summary)
-        show_pairs([("pieces", "{total:,}, of which {reused:,} reused".format(**summary["pieces"]))])
-    if not options["dry_run"]:
+        elif "state" in summary:
+            show_status(summary)
+        else:
+            show_summary(summary)
+            show_pairs([("pieces", "{total:,}, of which {reused:,} reused".format(**summary["pieces"]))])
+    if "task" in options:
+        show("This share is done. When all are, the same command without --task publishes the dataset.")
+    elif all("shards" in summary for summary in summaries):
         show(f"Done in {show_time(time.monotonic() - started)}.")

@@ -20,6 +20,7 @@ __all__ = [
     "column",
     "identify",
     "positions_before",
+    "ranges_needed",
     "read_blocks",
     "splittable",
     "unit_name",
@@ -88,6 +89,17 @@ def read_blocks(
             block.progress = max(0, min(file.tell(), end) - reached)
             reached += block.progress
         yield block
+
+
+def ranges_needed(
+    file: BinaryIO, kind: Kind, start: int, end: int, reading: Reading
+) -> list[tuple[int, int]]:
+    """The bytes that `read_blocks` will ask for, near enough, so that they can be downloaded early."""
+    if kind == Kind("parquet"):
+        from tokenmill.inputs.parquet import column_ranges
+
+        return column_ranges(file, start, end, reading)
+    return [(start, end)]
 
 
 def positions_before(file: BinaryIO, kind: Kind, start: int) -> int:

@@ -5,8 +5,9 @@ import posixpath
 import re
 from collections.abc import Callable, Sequence
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import Kind, identify
+from tokenmill.options import Recipe
 from tokenmill.schema import Input
 from tokenmill.storage.sources import Listing, list_files
 from tokenmill.units import plural
@@ -26,7 +27,7 @@ _PROSE_OR_CODE = re.compile(
 
 
 def kind_of(url: str, forced: str | None) -> Kind:
-    name = posixpath.basename(url)
+    name = re.sub(r"#\d+$", "", posixpath.basename(url.partition("::")[0]))
     kind = identify(name, "text" if not forced and _PROSE_OR_CODE.fullmatch(name) else forced)
     if kind is None:
         raise TokenmillError(
@@ -41,9 +42,12 @@ def _data_files(
 ) -> list[Input]:
     if listing.how == "file":
         return listing.files
+    ordered = (
+        listing.files if listing.how == "card" else sorted(listing.files, key=lambda f: f.url.split("/"))
+    )
     files = [
         file
-        for file in sorted(listing.files, key=lambda file: file.url.split("/"))
+        for file in ordered
         if not (
             "/." in file.url.removeprefix(listing.root)
             or "/__MACOSX/" in file.url
@@ -52,7 +56,7 @@ def _data_files(
         )
     ]
     prose = {file for file in files if _PROSE_OR_CODE.fullmatch(file.url)}
-    data = {file for file in files if file not in prose and identify(posixpath.basename(file.url), None)}
+    data = {file for file in files if file not in prose and identify(file.url.partition("::")[0], None)}
     # Notes and scripts beside a folder's data are not data; a glob asks for what it matches.
     wanted = set(files) if forced else data | prose if listing.how == "glob" else data or prose
     if not wanted:
@@ -67,9 +71,14 @@ def _data_files(
     return [file for file in files if file in wanted]
 
 
-def discover(sources: Sequence[str], forced: str | None, ours: Callable[[str], bool]) -> list[Input]:
+def discover(sources: Sequence[str], recipe: Recipe, ours: Callable[[str], bool]) -> list[Input]:
     """Each file once. `ours` says whether a URL belongs to the dataset that is being built."""
-    listed = [file for source in sources for file in _data_files(source, list_files(source), forced, ours)]
+    if (recipe.subset or recipe.hub_split) and not any(source.startswith("hf://") for source in sources):
+        raise UsageError("--subset and --hub-split choose among the files of an hf://datasets/... input.")
+    listed = []
+    for source in sources:
+        listing = list_files(source, subset=recipe.subset, split=recipe.hub_split)
+        listed += _data_files(source, listing, recipe.input_format, ours)
     files = {file.url: file for file in listed}
     if len(files) < len(listed):
         log.warning("%s named more than once, and read once.", plural(len(listed) - len(files), "file"))

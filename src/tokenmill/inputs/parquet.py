@@ -26,6 +26,22 @@ def rows_before(file: IO[bytes], start: int) -> int:
     return sum(metadata.row_group(n).num_rows for n, at in enumerate(_starts(metadata)) if at < start)
 
 
+def column_ranges(file: IO[bytes], start: int, end: int, reading: Reading) -> list[tuple[int, int]]:
+    try:
+        parquet = pq.ParquetFile(file)
+    except (OSError, ValueError):  # `read` meets the same damage, and reports it
+        return []
+    metadata, ranges = parquet.metadata, []
+    prefixes = tuple(f"{name}." for name in columnar.needed(parquet.schema_arrow.names, reading))
+    for number, at in enumerate(_starts(metadata)):
+        group = metadata.row_group(number)
+        for chunk in map(group.column, range(group.num_columns) if start <= at < end else ()):
+            if f"{chunk.path_in_schema}.".startswith(prefixes):
+                first = chunk.dictionary_page_offset or chunk.data_page_offset
+                ranges.append((first, first + chunk.total_compressed_size))
+    return ranges
+
+
 def read(source: Source) -> Iterator[Block]:
     with columnar.opened(source) as state:
         # Without a buffer size, Arrow loads a whole column chunk; pre-buffering would start threads.

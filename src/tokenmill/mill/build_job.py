@@ -24,6 +24,7 @@ from tokenmill.mill.workspace import BUILT, Built
 from tokenmill.options import Run
 from tokenmill.schema import Accounts, Shard, dump
 from tokenmill.storage.folder import Folder
+from tokenmill.storage.lease import Lease
 from tokenmill.tokenizer import Tokenizer
 
 
@@ -56,11 +57,11 @@ class BuildJob(Job):
         return engines.choose(self.tokenizer, self.plan.recipe.special_text, self.run.engine)
 
     def record_kind(self) -> RecordKind:
-        return TextKind(self.plan, self.encoder)
+        return TextKind(self.plan, lambda: self.encoder)
 
     @cached_property
     def encode(self) -> EncodeStage:
-        return EncodeStage(self.workspace, self.plan, self.record_kind(), self.run.max_bad, self._shortfall)
+        return EncodeStage(self.workspace, self.plan, self.record_kind(), self.run, self._shortfall)
 
     @property
     def stages(self) -> list[Stage]:
@@ -71,6 +72,15 @@ class BuildJob(Job):
             check_where(self.plan, self.encode)
         if self.plan.arrangement.regroups and not self.run.quiet:
             self.announce(estimate(self.plan, self.encode, quick=True).sizes)
+
+    def complete(self, lease: Lease) -> Dataset:
+        self.report["pieces"]["reused"] = self.encode.count_finished()
+        self.report_engine()
+        return super().complete(lease)
+
+    def report_engine(self) -> None:
+        """This loads the engine, which must happen before any worker is forked, or each would do it."""
+        self.report |= {"engine": self.encoder.engine, "engine_note": self.encoder.note}
 
     def _sources_of(self, finished: Finished) -> list[Source]:
         shards = [
@@ -144,8 +154,6 @@ class BuildJob(Job):
         receipts = [
             replace(receipt, shards=[next(named) for _ in receipt.shards]) for _, receipt in remembered
         ]
-        self.report["pieces"]["reused"] = self.encode.reused
-        self.report |= {"engine": self.encoder.engine, "engine_note": self.encoder.note}
         extras = {
             INPUTS: [dump(self.plan.inputs)],
             TOKENIZER: [self.tokenizer.dump()],

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace as amend
+
 from tokenmill.dataset.manifest import SHARD_NAME
 from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.executors.pool import usable_cores
@@ -11,8 +13,11 @@ from tokenmill.mill.build_job import BuildJob
 from tokenmill.mill.plan import describe_contents, make_plan
 from tokenmill.mill.preview import check_where, estimate, first_document
 from tokenmill.mill.selection import filter_version
+from tokenmill.mill.workspace import PENDING, Pending, read_json
 from tokenmill.options import Arrangement, Recipe, Run, Sources, as_list, check_names, parse, text
-from tokenmill.storage import PathLike, open_folder
+from tokenmill.schema import digest
+from tokenmill.storage import PathLike, is_url, open_folder
+from tokenmill.storage.secrets import hide
 from tokenmill.tokenizer import resolve
 
 
@@ -30,11 +35,28 @@ def prepare(inputs: Sources, output: PathLike, options: Mapping[str, Any]) -> Bu
         directory, _, name = url.rpartition("/")
         return directory == folder.url and bool(SHARD_NAME.fullmatch(name))
 
+    if run.executor != "slurm" and (run.jobs or run.slurm or run.detach):
+        raise UsageError("--jobs, --slurm and --detach need --executor slurm.")
+    if run.task and run.executor != "local":
+        raise UsageError("--task does one share on this machine. Leave out --executor.")
+    taken: set[str] = set()
+    sources = [hide(name, taken) if is_url(name) else name for name in as_list(inputs, "input")]
     tokenizer = resolve(recipe.tokenizer)
     contents = describe_contents(recipe, arrangement, tokenizer)
-    files = discover(as_list(inputs, "input"), recipe.input_format, ours)
+    request = digest([sources, recipe.subset, recipe.hub_split, recipe.input_format])
+    # Shares go by the first one's listing: it is made once, and all of them read the same versions.
+    shared = read_json(folder, PENDING, Pending) if run.task and all(map(is_url, sources)) else None
+    if shared and shared.plan.request == request and not run.update and shared.afresh >= run.overwrite:
+        files = shared.plan.inputs
+    else:
+        files = discover(sources, recipe, ours)
     versions = {"filter": filter_version(recipe.filter)} if recipe.filter else {}
-    return BuildJob(folder, make_plan(recipe, arrangement, contents, files, versions), tokenizer, run)
+    plan = amend(make_plan(recipe, arrangement, contents, files, versions), request=request)
+    if run.executor == "local" and not run.task:
+        return BuildJob(folder, plan, tokenizer, run)
+    from tokenmill.mill.cluster import JOBS
+
+    return JOBS["share" if run.task else run.executor](folder, plan, tokenizer, run)
 
 
 def preview(job: BuildJob) -> dict[str, Any]:
@@ -66,16 +88,19 @@ def build(inputs: Sources | None = None, output: PathLike | None = None, **optio
     The options are the command's, with underscores: `tokenizer="gpt2", max_bad="1%"`. Calling again
     resumes, or returns at once if all is done. With `dry_run=True` nothing is written, and the result is a
     dict of estimates. With `config=FILE` the result is a list if the file describes several datasets.
+    With `detach=True` or `task=`, it is the build's status.
     """
-    if config := options.pop("config", None):
+    dry_run, config = options.pop("dry_run", False), options.pop("config", None)
+    requests = [{"inputs": inputs, "output": output, **options}]
+    if config:
         from tokenmill.mill.config import read_config
 
-        requests = read_config(config, {"inputs": inputs, "output": output, **options})
-        results = [build(**request) for request in requests]
-        return results if len(results) > 1 else results[0]
-    if inputs is None or output is None:
+        requests = read_config(config, requests[0])
+    elif inputs is None or output is None:
         raise UsageError("Give the inputs and an output folder: tokenmill build corpus/ -o data/corpus.")
-    dry_run = options.pop("dry_run", False)
     with explain_os_errors():
-        job = prepare(inputs, output, options)
-        return preview(job) if dry_run else job.carry_out()
+        jobs = [prepare(request.pop("inputs"), request.pop("output"), request) for request in requests]
+        for job in () if dry_run else jobs:  # so that a cluster gets every dataset before any is waited for
+            job.start()
+        results = [preview(job) if dry_run else job.finish() for job in jobs]
+    return results if len(results) > 1 else results[0]

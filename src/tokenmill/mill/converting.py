@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace as amend
@@ -142,6 +142,8 @@ def convert(datasets: Sources, output: PathLike, **options: Any) -> Dataset:
     """
     check_names(options, Arrangement, Foreign, Run)
     arrangement, run = parse(Arrangement, options | {"dtype": None}), parse(Run, options)
+    if run.executor != "local" or run.task:
+        raise UsageError("convert runs on one machine. Leave out `executor` and `task`.")
     if arrangement.format:
         find_format(arrangement.format)
     with explain_os_errors():
@@ -155,4 +157,4 @@ def convert(datasets: Sources, output: PathLike, **options: Any) -> Dataset:
             arrangement = parse(Arrangement, options)
         contents = _merged_contents(opened, arrangement)
         plan = Plan(Recipe(), arrangement, contents, [_version(dataset) for dataset in opened], converts=True)
-        return ConvertJob(folder, plan, opened, run).carry_out()
+        return cast(Dataset, ConvertJob(folder, plan, opened, run).finish())

@@ -8,24 +8,26 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import cached_property
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from msgspec.structs import replace
 
 from tokenmill.arrays import Documents
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.base import Advance, Item, Spread
-from tokenmill.inputs import Block, positions_before, read_blocks, unit_name
+from tokenmill.inputs import Block, positions_before, ranges_needed, read_blocks, unit_name
 from tokenmill.inputs.discover import kind_of
 from tokenmill.mill.batch import Batch, RecordError, RecordKind
 from tokenmill.mill.plan import Plan
 from tokenmill.mill.selection import Selection
 from tokenmill.mill.staging import ShardWriter
 from tokenmill.mill.workspace import Workspace
+from tokenmill.options import Run
 from tokenmill.schema import Accounts, Cursor, Piece, Receipt, Rejected
-from tokenmill.storage.sources import open_input
+from tokenmill.storage.sources import open_input, open_inputs
 
 _FILES_IN_A_CHUNK = 1024
+_DOWNLOAD_AHEAD = 12 << 20
 # Parquet is several times its stored size once decoded, and an ordinary range of it should be one shard.
 _PARQUET_EXPANSION = 8
 
@@ -59,21 +61,28 @@ class EncodeStage:
         workspace: Workspace,
         plan: Plan,
         kind: RecordKind,
-        max_bad: int | float,
+        run: Run,
         shortfall: Callable[[Finished], int | None],
     ) -> None:
-        self._workspace, self._plan, self._kind, self._max_bad = workspace, plan, kind, max_bad
+        self._workspace, self._plan, self._kind, self._max_bad = workspace, plan, kind, run.max_bad
+        self._downloads = run.max_downloads
         self._shortfall = shortfall
         self.selection = Selection(plan)
         self.reading = plan.reading(self.selection.fields_with(kind.fields), kind.required)
-        self.reused = self._bad = 0
+        self._bad = 0
 
     @cached_property
     def parts(self) -> dict[str, list[Receipt]]:
         parts = self._workspace.parts(self._plan)
         self._bad = sum(receipt.bad for receipts in parts.values() for receipt in receipts)
-        self.reused = sum(map(is_finished, parts.values()))
         return parts
+
+    def refresh(self) -> None:
+        """Take in what other processes have finished."""
+        vars(self).pop("parts", None)
+
+    def count_finished(self) -> int:
+        return sum(map(is_finished, self.parts.values()))
 
     def progress(self) -> tuple[int, int]:
         receipts = [receipt for _, receipt in self.finished()]
@@ -84,7 +93,7 @@ class EncodeStage:
         if (shortfall := self._shortfall(self.prefix())) == 0:
             return []
         size, tokens = self.progress()
-        tokens_a_byte = (tokens + 1) / (size + 1)
+        tokens_a_byte = (tokens + 1) / (size + 2)
         items: list[Item] = []
         for number, piece in enumerate(self._plan.pieces):
             if not is_finished(parts := self.parts[piece.key]):
@@ -111,10 +120,17 @@ class EncodeStage:
     def chunks(self, piece: Piece, start: Cursor) -> Iterator[Chunk]:
         blocks: list[tuple[int, Block]] = []
         held = in_part = 0
-        for number, span in enumerate(piece.spans[start.span :], start.span):
-            file = self._plan.inputs[span.input]
-            kind = kind_of(file.url, self._plan.recipe.input_format)
-            with open_input(file) as stream:
+        spans = piece.spans[start.span :]
+        files = [self._plan.inputs[span.input] for span in spans]
+        kinds = [kind_of(file.url, self._plan.recipe.input_format) for file in files]
+
+        def wanted(at: int, stream: BinaryIO) -> list[tuple[int, int]]:
+            return ranges_needed(stream, kinds[at], spans[at].start, spans[at].end, self.reading)
+
+        ahead = min(max(self._plan.part_size, self.reading.block_size), _DOWNLOAD_AHEAD)
+        streams = open_inputs(files, wanted, self._downloads, ahead)
+        for number, (span, file, kind, opened) in enumerate(zip(spans, files, kinds, streams), start.span):
+            with opened as stream:
                 found = read_blocks(stream, file.url, file.size, kind, span.start, span.end, self.reading)
                 for count, block in enumerate(found, 1):
                     if number == start.span and count <= start.blocks:

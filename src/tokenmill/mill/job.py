@@ -3,19 +3,21 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from tokenmill.dataset.manifest import VERSION, WORK, Manifest, fingerprint
 from tokenmill.dataset.reading import Dataset, open_own
+from tokenmill.errors import TokenmillError
 from tokenmill.executors import local
-from tokenmill.executors.base import Item, Stage
+from tokenmill.executors.base import Advance, Item, Stage
 from tokenmill.mill.arrange.fates import Source
 from tokenmill.mill.arrange.stages import Arranger
 from tokenmill.mill.plan import Plan
 from tokenmill.mill.publish import name_shards, publish
 from tokenmill.mill.rerun import already_built, begin
-from tokenmill.mill.workspace import Workspace
+from tokenmill.mill.workspace import PENDING, Pending, Workspace, read_json
 from tokenmill.options import Run
 from tokenmill.progress import Progress
 from tokenmill.schema import Accounts, Shard
@@ -53,14 +55,32 @@ class Job(ABC):
     def arranger(self) -> Arranger:
         return Arranger(self.workspace, self.plan, self.sources)
 
-    def carry_out(self) -> Dataset:
-        folder, plan = self.folder, self.plan
-        # With nothing to do there is no need for the lease, so a read-only dataset serves too.
-        dataset = None if self.run.overwrite or folder.sizes(WORK) else already_built(folder, plan)
-        if dataset is None:
+    def stage(self, name: str) -> Stage:
+        return next(stage for stage in self.stages if stage.name == name)
+
+    def settled(self) -> Dataset | None:
+        """The dataset, if there is nothing to do. That needs no lease, so a read-only dataset serves too."""
+        pending = None
+        with suppress(TokenmillError):  # `begin` deals with a damaged one
+            pending = read_json(self.folder, PENDING, Pending)
+        if (
+            not self.run.overwrite
+            and not self.folder.sizes(WORK)
+            and (dataset := already_built(self.folder, self.plan))
+        ):
+            return dataset
+        if not pending or pending.plan.id != self.plan.id:
             self.check()
-            with Lease(folder) as lease:
-                dataset = begin(folder, plan, self.run, lease.waited) or self._complete(lease)
+        return None
+
+    def start(self) -> None:  # noqa: B027
+        """Set going whatever can go on without this process."""
+
+    def finish(self) -> Dataset | dict[str, Any]:
+        """The dataset; or the build's status, where the caller asked not to wait for it."""
+        if (dataset := self.settled()) is None:
+            with Lease(self.folder) as lease:
+                dataset = begin(self.folder, self.plan, self.run, lease.waited) or self.complete(lease)
         dataset.report = self.report
         return dataset
 
@@ -69,7 +89,7 @@ class Job(ABC):
             scratch, disk = show_size(sizes["scratch"]), show_size(sizes["disk"])
             log.info("This needs up to about %s of scratch disk, besides %s for the dataset.", scratch, disk)
 
-    def _complete(self, lease: Lease) -> Dataset:
+    def complete(self, lease: Lease) -> Dataset:
         for stage in self.stages:
             while items := stage.pending():
                 self.execute(stage, items)
@@ -81,7 +101,10 @@ class Job(ABC):
         quiet = self.run.quiet or stage.name not in _TITLES
         total = done + sum(item.size for item in items)
         with Progress(_TITLES.get(stage.name, ""), total, done, tokens, quiet) as progress:
-            local.run(stage, items, self.run.workers, progress.advance)
+            self.map(stage, items, progress.advance)
+
+    def map(self, stage: Stage, items: Sequence[Item], advance: Advance) -> None:
+        local.run(stage, items, self.run.workers, advance)
 
     def manifest(self, staged: Sequence[Shard], accounts: Accounts) -> Manifest:
         plan = self.plan

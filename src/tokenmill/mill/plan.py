@@ -40,6 +40,7 @@ class Plan(Struct, frozen=True, dict=True):
     inputs: list[Input]
     pieces: list[Piece] = []
     versions: dict[str, str] = {}  # by option: a hash of the code or file that it names
+    request: str = ""  # a hash of the inputs as they were named
     converts: bool = False  # the inputs are datasets, and there are no pieces
 
     @cached_property
@@ -54,7 +55,7 @@ class Plan(Struct, frozen=True, dict=True):
             for declared in fields(group)
             if getattr(group, declared.name) != declared.default
         }
-        for spelling in ("bos_token", "eos_token"):
+        for spelling in ("bos_token", "eos_token", "subset", "hub_split"):
             given.pop(spelling, None)
         given |= {
             name: f"{given.get(name, '')} ({version})".strip() for name, version in self.versions.items()
@@ -80,7 +81,7 @@ class Plan(Struct, frozen=True, dict=True):
 
     @cached_property
     def id(self) -> str:
-        return digest([self.settings, self.inputs])
+        return digest([self.settings, [file.identity for file in self.inputs]])
 
     @property
     def piece_size(self) -> int:
@@ -131,7 +132,7 @@ def power_of_two_for(total: int, smallest: int, largest: int) -> int:
 
 def _starts(file: Input, plan: Plan) -> Sequence[int]:
     kind = kind_of(file.url, plan.recipe.input_format)
-    if file.size <= plan.piece_size or not splittable(kind, plan.reading(None, ())):
+    if file.size <= plan.piece_size or not file.ranges or not splittable(kind, plan.reading(None, ())):
         return [0]
     starts = range(0, file.size, plan.piece_size)
     if len(starts) > _MOST_PIECES:
@@ -186,7 +187,7 @@ def make_plan(
     )
     settings = digest(plan.piece_settings)
     pieces = [
-        Piece(digest([settings, [(inputs[s.input], s.start, s.end) for s in spans]]), spans)
+        Piece(digest([settings, [(inputs[s.input].identity, s.start, s.end) for s in spans]]), spans)
         for spans in _cut(plan)
     ]
     return amend(plan, pieces=pieces)
@@ -202,7 +203,7 @@ def differences(old: Plan, new: Plan) -> list[str]:
         for name in sorted(old.settings.keys() | new.settings.keys())
         if old.settings.get(name) != new.settings.get(name)
     ]
-    before, after = ({file.url: file for file in plan.inputs} for plan in (old, new))
+    before, after = ({file.url: file.identity for file in plan.inputs} for plan in (old, new))
     changes = {
         "added": [url for url in after if url not in before],
         "removed": [url for url in before if url not in after],

@@ -96,16 +96,17 @@ def finish_publishing(folder: Folder) -> bool:
 
 
 def _carry_out(folder: Folder, journal: Journal) -> None:
+    def move(pair: tuple[str, str | None]) -> None:
+        source, target = pair
+        with suppress(FileNotFoundError):  # done before a crash
+            folder.move(source, target) if target else folder.remove(source)
+
     folder.remove(RECEIPTS)  # some name published shards, and those names are about to change hands
     folder.remove(MANIFEST)
-    for old, aside in journal.clear:
-        with suppress(FileNotFoundError):  # done before a crash
-            folder.move(old, aside) if aside else folder.remove(old)
+    folder.each(move, journal.clear)
     if journal.clear:  # from here on those names belong to new files
         folder.write(JOURNAL, dump(replace(journal, clear=[])))
-    for source, final in journal.place:
-        with suppress(FileNotFoundError):
-            folder.move(source, final.path)
+    folder.each(move, [(source, final.path) for source, final in journal.place])
     expected = [final for _, final in journal.place]
     expected += [file for shard in journal.manifest.shards for file in shard.files.values()]
     listings = {name: folder.sizes(name) for name in {file.path.rpartition("/")[0] for file in expected}}

@@ -39,6 +39,16 @@ def _pending(folder: Folder, run: Run) -> tuple[bool, Pending | None]:
         return False, None
 
 
+def _cancel_jobs(folder: Folder) -> None:
+    """Those of a plan that is being replaced. One that cannot be cancelled from here stops by itself."""
+    if "slurm.json" in folder.sizes(WORK):
+        from tokenmill.mill import queued
+
+        with suppress(TokenmillError):
+            queued.cancel_live(folder, queued.submitted(folder))
+        folder.remove(queued.SUBMITTED)
+
+
 def begin(folder: Folder, plan: Plan, run: Run, waited: bool) -> Dataset | None:
     """With the lease held, make the workspace ready for the plan. Returns the dataset if all is done."""
     (published, pending), workspace = _pending(folder, run), Workspace(folder)
@@ -51,6 +61,7 @@ def begin(folder: Folder, plan: Plan, run: Run, waited: bool) -> Dataset | None:
     if pending and pending.plan.id == plan.id and (pending.afresh or not afresh):
         return None
     if run.overwrite:
+        _cancel_jobs(folder)
         folder.remove(WORK)
     else:
         manifest, keys = read_manifest(folder), {piece.key for piece in plan.pieces}
@@ -67,6 +78,7 @@ def begin(folder: Folder, plan: Plan, run: Run, waited: bool) -> Dataset | None:
         done = workspace.parts(pending.plan) if pending else {}
         if pending and not run.update and any(parts and key not in keys for key, parts in done.items()):
             raise _refusal(f"The unfinished build in {folder.url} began", pending.plan, plan)
+        _cancel_jobs(folder)
         for receipt in built.receipts if built else []:
             if receipt.key in keys:
                 workspace.save_part(receipt)

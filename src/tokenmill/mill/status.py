@@ -4,6 +4,7 @@ from typing import Any
 
 from tokenmill.dataset.manifest import read_manifest
 from tokenmill.errors import TokenmillError, explain_os_errors
+from tokenmill.mill import queued
 from tokenmill.mill.encode import is_finished
 from tokenmill.mill.workspace import BUILT, PENDING, Built, Pending, Workspace, read_json
 from tokenmill.storage import PathLike, open_folder
@@ -31,12 +32,15 @@ def status(output: PathLike) -> dict[str, Any]:
             raise TokenmillError(f"No build has begun in {folder.url}. Give the folder that followed -o.")
         parts = list(Workspace(folder).parts(pending.plan).values()) if pending else []
         receipts = [receipt for piece in parts for receipt in piece]
-        cause = holder.failure if holder else ""
+        tasks = queued.tasks(folder, queued.submitted(folder))
+        causes = [holder.failure if holder else None, *(task.cause for task in tasks)]
+        cause, busy = next(filter(None, causes), None), running or any(task.live for task in tasks)
         return {
             "path": folder.url,
-            "state": "running" if running else "failed" if cause else "stopped",
+            "state": "running" if busy else "failed" if cause else "stopped",
             "builder": str(holder) if running else None,
-            "cause": cause or None,
+            "cause": cause,
+            "tasks": [task._asdict() for task in tasks],
             "pieces": {"total": len(parts), "done": sum(map(is_finished, parts))},
             "bytes": {
                 "total": sum(file.size for file in pending.plan.inputs) if pending else 0,

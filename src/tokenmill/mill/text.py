@@ -1,5 +1,7 @@
 """Records that are plain documents: one text each, framed by BOS and EOS."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tokenmill.arrays import Documents
@@ -14,7 +16,7 @@ _TYPES = {dict: "an object", list: "a list", bool: "true or false", int: "a numb
 
 
 class TextKind:
-    def __init__(self, plan: Plan, encoder: Encoder) -> None:
+    def __init__(self, plan: Plan, encoder: Callable[[], Encoder]) -> None:
         self._key, self._contents, self._encoder = plan.recipe.text_key, plan.contents, encoder
         self.required: tuple[str, ...] = (self._key,)
         self.fields: tuple[str, ...] | None = self.required
@@ -36,7 +38,7 @@ class TextKind:
 
     def encode(self, batch: Batch) -> Documents:
         try:
-            ids, offsets, failed = self._encoder.encode(batch.rows)
+            ids, offsets, failed = self._encoder().encode(batch.rows)
         except EngineMismatch as error:
             raise RecordError(error.index, str(error)) from None
         # Some tokenizers make nothing of a text that is all white space.

@@ -19,4 +19,9 @@ def locate(path: PathLike) -> str:
 
 
 def open_folder(path: PathLike) -> Folder:
-    return LocalFolder(locate(path))
+    if is_url(url := locate(path)):
+        from tokenmill.storage.remote.folder import RemoteFolder
+        from tokenmill.storage.secrets import hide
+
+        return RemoteFolder(hide(url, set()))
+    return LocalFolder(url)

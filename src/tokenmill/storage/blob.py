@@ -41,9 +41,12 @@ class Blob(ABC):
     def head(self, count: int) -> bytes:
         return self.read(np.uint8, 0, min(count, self.size)).tobytes()
 
-    def chunks(self) -> Iterator[Array]:
-        for offset in range(0, self.size, _CHUNK):
-            yield self.read(np.uint8, offset, min(_CHUNK, self.size - offset))
+    def chunks(self, size: int = _CHUNK) -> Iterator[Array]:
+        for offset in range(0, self.size, size):
+            yield self.read(np.uint8, offset, min(size, self.size - offset))
+
+    def use_cache(self) -> None:  # noqa: B027
+        """Expect many small reads, so that a remote file is worth keeping on local disk."""
 
     def damaged(self, why: str) -> TokenmillError:
         return TokenmillError(f"{self.url} is damaged: {why}. Restore it from a copy, or build it again.")

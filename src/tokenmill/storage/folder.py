@@ -4,13 +4,33 @@ import errno
 import os
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 from tokenmill.storage.blob import Blob, LocalBlob
+
+T = TypeVar("T")
 
 
 def unique() -> str:
     return os.urandom(8).hex()
+
+
+def private_temporary() -> str:
+    """A directory on this machine that all of this user's processes share, and nobody else can touch."""
+    import tempfile
+
+    path = os.path.join(tempfile.gettempdir(), f"tokenmill-{os.getuid()}")
+    os.makedirs(path, 0o700, exist_ok=True)
+    if os.lstat(path).st_uid != os.getuid():
+        raise PermissionError(errno.EACCES, "It belongs to another user; set TMPDIR", path)
+    return path
+
+
+def cache_directory(name: str) -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(os.environ.get("TOKENMILL_CACHE") or f"{home}/tokenmill", name)
 
 
 class Folder(ABC):
@@ -27,6 +47,11 @@ class Folder(ABC):
             return self.read(name)
         except (FileNotFoundError, NotADirectoryError):
             return None
+
+    def each(self, act: Callable[[T], object], items: Iterable[T]) -> None:
+        """Do independent things to the folder, side by side where each one waits on a network."""
+        for item in items:
+            act(item)
 
     @abstractmethod
     def read(self, name: str) -> bytes: ...

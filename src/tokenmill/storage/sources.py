@@ -3,17 +3,19 @@
 import glob
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import BinaryIO, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple, cast
 
 from tokenmill.errors import TokenmillError
 from tokenmill.schema import Input
 from tokenmill.storage import is_url, locate
+from tokenmill.storage.remote import transport
 
 
 class Listing(NamedTuple):
-    how: str  # "file", "folder" or "glob"
+    how: str  # "file", "folder", "glob", or "card" for the files that a Hub dataset lists, in its order
     root: str  # names that begin with a dot are hidden only below this
     files: list[Input]
 
@@ -48,13 +50,11 @@ def _walk(directory: str, parents: tuple[str, ...] = ()) -> Iterator[Input]:
             yield _local(entry.path)
 
 
-def list_files(source: str) -> Listing:
+def list_files(source: str, **hub_options: str | None) -> Listing:
     """The files of a file, folder or glob. Only a glob's listing can be empty of its own accord."""
     path = locate(source)
     if is_url(path):
-        from tokenmill.storage import remote
-
-        return Listing(*remote.list_files(path))
+        return transport(path).list_files(path, **(hub_options if path.startswith("hf://") else {}))
     if os.path.isdir(path):
         return Listing("folder", path, list(_walk(path)))
     if os.path.lexists(path):
@@ -71,14 +71,42 @@ def list_files(source: str) -> Listing:
     return Listing("glob", os.path.commonpath([file.url for file in files] or ["/"]), files)
 
 
+def open_inputs(
+    files: Sequence[Input],
+    wanted: Callable[[int, BinaryIO], Iterable[tuple[int, int]]],
+    slots: int,
+    ahead: int,
+) -> Iterator[AbstractContextManager[BinaryIO]]:
+    """Each file in turn. Remote ones download the `wanted` ranges up to `ahead` bytes early, across files."""
+    early: dict[int, Any] = {}
+    try:
+        for number, file in enumerate(files):
+            if not is_url(file.url):
+                yield open_input(file)
+                continue
+            from tokenmill.storage.remote.stream import RemoteStream
+
+            room = ahead
+            for later, upcoming in enumerate(files[number : number + 2 * slots], number):
+                if room > 0 and later not in early and is_url(upcoming.url):
+                    early[later] = RemoteStream(upcoming, slots, ahead)
+                    early[later].expect(partial(wanted, later))
+                room -= upcoming.size
+            early[number].ready()
+            yield early.pop(number)
+    finally:
+        for stream in early.values():
+            stream.close()
+
+
 @contextmanager
 def open_input(file: Input) -> Iterator[BinaryIO]:
     """The file as it was listed. It is checked before reading and after, so versions never mix."""
     if is_url(file.url):
-        from tokenmill.storage import remote
+        from tokenmill.storage.remote.stream import RemoteStream
 
-        with remote.open_input(file) as stream:
-            yield stream
+        with RemoteStream(file, 1, 1 << 20) as remote:
+            yield cast(BinaryIO, remote)
         return
     with open(file.url, "rb") as stream:
         _check(file, stream)

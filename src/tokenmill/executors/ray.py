@@ -1,0 +1,71 @@
+"""Run a stage on a Ray cluster: the caller's, the one that RAY_ADDRESS names, or a new local one."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.executors.base import Advance, Item, Stage
+
+_RETRIES = 3  # of an item whose worker or node is lost
+
+
+@contextmanager
+def connection() -> Iterator[None]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+    except ImportError:
+        raise UsageError(
+            "Ray needs the ray extra. In tokenmill's source folder: pip install '.[ray]'"
+        ) from None
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise TokenmillError(f"Cannot reach Ray: {error} Check RAY_ADDRESS.") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _attempt(work: Callable[[Item], Any], item: Item) -> Any:
+    try:
+        return work(item)
+    except TokenmillError as error:  # as a value, so that Ray does not bury it in a traceback
+        return TokenmillError(str(error))
+
+
+def run(
+    stage: Stage, items: Sequence[Item], work: Callable[[Item], Any], running: int | None, advance: Advance
+) -> None:
+    """`work` does in a Ray worker what `stage.run` would do here, and also returns its tokens."""
+    import ray
+
+    remote, waiting = ray.remote(num_cpus=1, max_retries=_RETRIES)(_attempt), list(reversed(items))
+    begun: dict[Any, Item] = {}
+    try:
+        while waiting or begun:
+            while waiting and len(begun) < (running or 10_000):
+                begun[remote.remote(work, waiting[-1])] = waiting[-1]
+                waiting.pop()
+            (ended,), _ = ray.wait(list(begun))
+            item = begun.pop(ended)
+            try:
+                outcome = ray.get(ended)
+            except ray.exceptions.RayError as error:
+                raise TokenmillError(
+                    f"Ray could not finish {item.label}: {error}\nRun the same command again: finished work is kept."
+                ) from None
+            if isinstance(outcome, TokenmillError):
+                raise outcome
+            stage.accept(outcome[0])
+            advance(item.size, outcome[1])
+    finally:
+        for reference in begun:
+            ray.cancel(reference, force=True)

@@ -1,0 +1,135 @@
+"""Run stages as Slurm job arrays. It needs `sbatch`, `squeue` and `scancel`, and no accounting.
+
+Task i of an array of N does the items whose number is i modulo N. So N can be anything that the cluster
+allows, and one share can be submitted again alone.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from tokenmill.errors import TokenmillError, UsageError
+
+_OURS = ("array", "wrap", "wait", "parsable", "kill-on-invalid-dep", "test-only")
+_DEFAULT_LARGEST_ARRAY = 1000
+ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
+}
+
+
+class Submission(Struct):
+    stage: str
+    job: str
+    cluster: str
+    shares: list[int]  # those of `of` that this array has
+    of: int
+    log: str  # with Slurm's %A and %a
+
+    def log_of(self, share: int) -> str:
+        values = {"%A": self.job, "%a": str(share), "%%": "%"}
+        return re.sub("%[Aa%]", lambda match: values[match[0]], self.log)
+
+
+def _call(command: Sequence[str], script: str = "") -> str:
+    try:
+        done = subprocess.run(command, input=script, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        raise TokenmillError(
+            f"{command[0]} is not on the PATH. Run this on a login node of the cluster, or leave out --executor."
+        ) from None
+    if done.returncode:
+        raise TokenmillError(f"{command[0]} failed: {done.stderr.strip()}\nCheck the --slurm options.")
+    return done.stdout
+
+
+def check_options(options: Iterable[tuple[str, str]]) -> None:
+    for key, _ in options:
+        if not re.fullmatch(r"[a-zA-Z][\w-]+", key):
+            raise UsageError(f"--slurm takes sbatch's long option names, such as partition=cpu, not {key!r}.")
+        if key.replace("_", "-") in _OURS:
+            raise UsageError(
+                f"tokenmill sets sbatch's --{key} itself. See --jobs, --max-running and --detach."
+            )
+
+
+def largest_array() -> int:
+    try:
+        config = _call(["scontrol", "show", "config"])
+    except TokenmillError:
+        return _DEFAULT_LARGEST_ARRAY
+    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config)
+    return max(min(map(int, limits), default=_DEFAULT_LARGEST_ARRAY), 1)
+
+
+def task_cores() -> int | None:
+    """What Slurm gave this task, which its CPU affinity need not show."""
+    given = os.environ.get("SLURM_CPUS_ON_NODE") or os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return int(given) if given.isdecimal() else None
+
+
+def _indices(shares: Sequence[int]) -> str:
+    known = set(shares)
+    firsts, lasts = ([n for n in sorted(known) if n + step not in known] for step in (-1, 1))
+    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts))
+
+
+def submit(
+    stage: str,
+    command: Sequence[str],
+    shares: list[int],
+    of: int,
+    *,
+    after: Sequence[str],
+    running: int | None,
+    logs: str,
+    options: Iterable[tuple[str, str]],
+) -> Submission:
+    """`command` gets one more argument, I/N. Users' options reach sbatch as arguments, never through a shell."""
+    given = {key.replace("_", "-"): value for key, value in options}
+    log = os.path.join(logs.replace("%", "%%"), f"{stage}-%A_%a.log")
+    settings = {"job-name": f"tokenmill-{stage}", "output": log} | given
+    if after:
+        settings["dependency"] = ",".join(filter(None, [*after, given.get("dependency")]))
+    # Otherwise a job would stay pending for ever behind one that failed.
+    settings |= {"kill-on-invalid-dep": "yes", "array": _indices(shares) + (f"%{running}" if running else "")}
+    arguments = [f"--{key}={value}" if value else f"--{key}" for key, value in settings.items()]
+    script = f'#!/bin/sh\nexec {shlex.join(command)} "$SLURM_ARRAY_TASK_ID/{of}"\n'
+    answer = _call(["sbatch", "--parsable", *arguments], script)
+    if not (match := re.search(r"^(\d+)(?:;(\S+))?$", answer, re.MULTILINE)):
+        raise TokenmillError(f"sbatch gave no job id, but: {answer.strip()}")
+    return Submission(stage, match[1], match[2] or "", shares, of, settings["output"])
+
+
+def _on_cluster(submissions: Sequence[Submission]) -> list[str]:
+    return [f"--clusters={submissions[0].cluster}"] if submissions[0].cluster else []
+
+
+def states(submissions: Sequence[Submission]) -> dict[tuple[str, int], str]:
+    """By job and share. Slurm forgets a task some minutes after it ends."""
+    if not submissions:
+        return {}
+    jobs = ",".join(submission.job for submission in submissions)
+    try:
+        lines = _call(
+            ["squeue", "-h", "-r", "-t", "all", "-o", "%F %K %T", "-j", jobs, *_on_cluster(submissions)]
+        )
+    except TokenmillError as error:
+        if "Invalid job id" in str(error):
+            return {}
+        raise
+    return {
+        (job, int(share)): state
+        for job, share, state in re.findall(r"^(\d+) (\d+) (\w+)$", lines, re.MULTILINE)
+    }
+
+
+def cancel(submissions: Sequence[Submission]) -> None:
+    if submissions:
+        _call(
+            ["scancel", "--quiet", *_on_cluster(submissions), *(submission.job for submission in submissions)]
+        )

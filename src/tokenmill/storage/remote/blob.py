@@ -1,0 +1,116 @@
+"""A remote file read at any offset, directly or through a bounded cache on local disk.
+
+Every process of a user on a machine shares the cache. An entry is named by its file's version, appears
+whole or not at all, and is removed when it is the least recently used and the cache is over its size.
+"""
+
+import fcntl
+import io
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+
+import numpy as np
+
+from tokenmill.arrays import Array
+from tokenmill.errors import explain_os_errors
+from tokenmill.schema import Input, digest
+from tokenmill.storage.blob import Blob
+from tokenmill.storage.folder import cache_directory
+from tokenmill.storage.remote.filesystem import fetcher
+from tokenmill.units import parse_size
+
+BLOCK = 4 << 20
+_LOCKS = 64
+_added = 0  # bytes that this process has put in the cache since it last trimmed it
+
+
+def _trim(directory: str, incoming: int) -> None:
+    """Listing the cache is slow, so each trim leaves room for a sixteenth of it to be added."""
+    global _added
+    limit = parse_size(os.environ.get("TOKENMILL_CACHE_SIZE", "16GiB"), "TOKENMILL_CACHE_SIZE")
+    if _added and _added + incoming <= limit // 16:
+        _added += incoming
+        return
+    _added, entries = incoming, []
+    for entry in os.scandir(directory):
+        with suppress(FileNotFoundError):
+            entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    excess = sum(size for _, size, _ in entries) + max(incoming, limit // 16) - limit
+    for _, size, path in sorted(entries):
+        if excess > 0 and size and not path.endswith(".part"):
+            with suppress(FileNotFoundError):
+                os.unlink(path)  # whoever has it open reads on
+            excess -= size
+
+
+class RemoteBlob(Blob):
+    def __init__(self, file: Input) -> None:
+        self._file, self._key = file, digest(file)
+        self.url, self.size, self.version = file.url, file.size, file.version
+        self._through_cache = False
+
+    def use_cache(self) -> None:
+        self._through_cache = True
+
+    def _download(self, start: int, end: int) -> Iterator[bytes]:
+        fetch = fetcher(self._file)
+        with explain_os_errors():
+            yield from (fetch(at, min(at + 4 * BLOCK, end)) for at in range(start, end, 4 * BLOCK))
+
+    def _entry(self, start: int, end: int) -> io.FileIO:
+        directory = cache_directory("blocks")
+        path = f"{directory}/{self._key}-{start}-{end}"
+        with suppress(FileNotFoundError):
+            return _opened(path, end - start)
+        # One download for all the processes that want an entry at the same time.
+        stripe = f"{directory}/{(int(self._key[:4], 16) + start // BLOCK) % _LOCKS}"
+        os.makedirs(directory, exist_ok=True)
+        with io.FileIO(f"{stripe}.lock", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                with suppress(FileNotFoundError):
+                    return _opened(path, end - start)
+                _trim(directory, end - start)
+                with open(f"{stripe}.part", "wb") as part:
+                    part.writelines(self._download(start, end))
+                entry = io.FileIO(f"{stripe}.part")
+                os.replace(f"{stripe}.part", path)
+                return entry
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+    def read_into(self, out: Array, offset: int) -> None:
+        rest = out.reshape(-1).view(np.uint8)
+        if offset + len(rest) > self.size:
+            raise self.damaged("it is too short")
+        for data in () if self._through_cache else self._download(offset, offset + len(rest)):
+            rest[: len(data)], rest = np.frombuffer(data, np.uint8), rest[len(data) :]
+        while len(rest):
+            start = offset - offset % BLOCK
+            with explain_os_errors(), self._entry(start, min(start + BLOCK, self.size)) as entry:
+                got = os.preadv(entry.fileno(), (rest.data,), offset - start)
+            rest, offset = rest[got:], offset + got
+
+    def chunks(self, size: int = 4 * BLOCK) -> Iterator[Array]:
+        return super().chunks(size)
+
+    def mapped(self) -> Array:
+        return _map(self) if self.size else np.empty(0, np.uint8)
+
+
+def _opened(path: str, size: int) -> io.FileIO:
+    entry = io.FileIO(path)
+    if os.fstat(entry.fileno()).st_size != size:  # as after a power cut
+        entry.close()
+        raise FileNotFoundError(path)
+    os.utime(entry.fileno())
+    return entry
+
+
+@lru_cache(128)
+def _map(blob: RemoteBlob) -> Array:
+    with explain_os_errors(), blob._entry(0, blob.size) as entry:
+        return np.frombuffer(mmap.mmap(entry.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

@@ -1,0 +1,123 @@
+"""Which files make a subset and a split, by the rules that `datasets` applies to a dataset's card."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+from fsspec.utils import glob_translate
+
+from tokenmill.errors import TokenmillError, choices
+
+
+class _HasPath(Protocol):
+    path: str
+
+
+E = TypeVar("E", bound=_HasPath)
+
+_KEYWORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+_GAP = "[-._ 0-9]"
+# Where a split's keyword may stand, in the order tried: in a folder's name, then in a file's.
+_PLACES = (f"(^|/|{_GAP})({{}})({_GAP}[^/]*)?/", f"(^|/|{_GAP})({{}}){_GAP}[^/]*$")
+_SHARDED = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+
+
+class _Split(msgspec.Struct):
+    split: str
+    path: str | list[str]
+
+
+class _Config(msgspec.Struct):
+    config_name: str | int | float
+    data_files: str | list[str | _Split] | dict[str, str | list[str]] | None = None
+    data_dir: str | None = None
+    default: bool = False
+
+
+def front_matter(readme: bytes) -> dict[str, Any]:
+    import yaml
+
+    match = re.match(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", readme.decode("utf-8-sig", "replace"), re.DOTALL)
+    try:
+        found = yaml.safe_load(match[1]) if match else None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise TokenmillError(
+            f"The dataset's card is not valid YAML ({error}). Name its files by path."
+        ) from None
+    return found if isinstance(found, dict) else {}
+
+
+def matcher(pattern: str) -> Callable[[str], object]:
+    try:
+        return re.compile(glob_translate(pattern)).match
+    except (ValueError, re.error) as error:
+        raise TokenmillError(f"{pattern!r} is not a valid pattern: {error}.") from None
+
+
+def _config(repository: str, card: dict[str, Any], subset: str | None) -> _Config:
+    try:
+        listed = msgspec.convert(card.get("configs") or [], list[_Config]) or [_Config("default")]
+    except msgspec.ValidationError as error:
+        raise TokenmillError(
+            f"The card of {repository} cannot be read ({error}). Name its files by path."
+        ) from None
+    configs = {str(config.config_name): config for config in listed}
+    if subset is None:
+        defaults = [c for name, c in configs.items() if len(configs) == 1 or name == "default" or c.default]
+        if len(defaults) != 1:
+            raise TokenmillError(
+                f"{repository} has several subsets. Give --subset one of: {', '.join(configs)}."
+            )
+        return defaults[0]
+    if subset not in configs:
+        raise TokenmillError(f"{repository} has no --subset {subset!r}. It has: {', '.join(configs)}.")
+    return configs[subset]
+
+
+def _by_name(entries: list[E], directory: str) -> dict[str, list[E]]:
+    """Where the card lists no files, their names say which split they are in."""
+    names = [entry.path.removeprefix(f"{directory}/") for entry in entries]
+    splits: dict[str, list[E]] = {}
+    for name, entry in zip(names, entries):
+        if match := _SHARDED.fullmatch(name):
+            splits.setdefault(match[1], []).append(entry)
+    for place in _PLACES:
+        for split, words in _KEYWORDS.items() if not splits else ():
+            if found := [
+                entry for name, entry in zip(names, entries) if re.search(place.format(words), name)
+            ]:
+                splits[split] = found
+    return splits or {"train": entries}
+
+
+def choose(
+    repository: str,
+    card: dict[str, Any],
+    subset: str | None,
+    split: str | None,
+    matching: Callable[[str], list[E]],
+) -> list[E]:
+    config, split = _config(repository, card, subset), split or "train"
+    directory, files = (config.data_dir or "").strip("/").removeprefix("./"), config.data_files
+
+    def expand(patterns: str | list[str]) -> list[E]:
+        each = [patterns] if isinstance(patterns, str) else patterns
+        found = (matching(posixpath.normpath(posixpath.join(directory, pattern))) for pattern in each)
+        return [entry for entries in found for entry in sorted(entries, key=lambda entry: entry.path)]
+
+    splits: dict[str, Any]
+    if files is None:
+        splits = _by_name(expand("**"), directory)
+    elif isinstance(files, list):
+        splits = {each.split: each.path for each in files if isinstance(each, _Split)} or {"train": files}
+    else:
+        splits = files if isinstance(files, dict) else {"train": files}
+    if split not in splits:
+        raise TokenmillError(f"{repository} has no --hub-split {split!r}. {choices(split, splits)}")
+    return splits[split] if files is None else expand(splits[split])

@@ -1,0 +1,166 @@
+"""Datasets on the Hugging Face Hub: listed once at one commit, and then read by plain ranged requests.
+
+huggingface_hub supplies the endpoint and the user's token. Its own file system is not used: it does not
+retry every route, and it lists a folder again in every process that opens a file there.
+"""
+
+import glob
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
+
+import msgspec
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.schema import Input
+from tokenmill.storage.remote import card, web
+from tokenmill.storage.remote.retry import Fetch, Transient
+from tokenmill.storage.sources import Listing
+
+T = TypeVar("T")
+_URL = re.compile(r"(hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?)(?:/(.*))?")
+
+
+class _Repository(msgspec.Struct):
+    sha: str
+    cardData: dict[str, Any] | None = None
+
+
+class _Entry(msgspec.Struct):
+    type: str
+    path: str
+    size: int = 0
+    oid: str = ""
+
+
+def _parse(url: str) -> tuple[str, str, str | None, str]:
+    """The URL of the repository, its name, the revision, and the path inside it."""
+    if not (match := _URL.fullmatch(url)):
+        raise UsageError(f"{url} is not a Hub dataset. Write hf://datasets/OWNER/NAME[@REVISION][/PATH].")
+    return match[1], match[2], match[3] and unquote(match[3]), (match[4] or "").strip("/")
+
+
+def _headers() -> dict[str, str]:
+    if constants.HF_HUB_OFFLINE:
+        raise TokenmillError("HF_HUB_OFFLINE is set, so no dataset can be read from the Hub. Unset it.")
+    return build_hf_headers(library_name="tokenmill")
+
+
+@contextmanager
+def _explained(url: str, repository: str) -> Iterator[None]:
+    try:
+        yield
+    except web.Refused as error:
+        login = "run `hf auth login` or set HF_TOKEN"
+        if error.code == "GatedRepo":
+            advice = (
+                f"is gated. Accept its terms at https://huggingface.co/datasets/{repository}, then {login}"
+            )
+        elif error.code in ("EntryNotFound", "RevisionNotFound"):
+            advice = (
+                f"has no such {'path' if error.code == 'EntryNotFound' else 'revision'}. Check the spelling"
+            )
+        else:
+            advice = f"does not exist, or is private or gated. Check the name, and {login}"
+        raise TokenmillError(f"{url}: the Hub answered {error.status}. {repository} {advice}.") from None
+
+
+def _api(what: str, url: str, shape: type[T]) -> tuple[T, str | None]:
+    """The answer, and the URL of its next page."""
+
+    def parse(response: web.Response) -> tuple[T, str | None]:
+        try:
+            return msgspec.json.decode(response.read(), type=shape), response.links.get("next", {}).get("url")
+        except msgspec.DecodeError as error:
+            raise Transient(f"the answer is not what the Hub sends ({error})") from None
+
+    # The token goes to the Hub alone, wherever a link may point.
+    return web.get(what, url, _headers() if url.startswith(f"{constants.ENDPOINT}/") else {}, parse)
+
+
+def _resolve_url(repository: str, commit: str, path: str) -> str:
+    return f"{constants.ENDPOINT}/datasets/{repository}/resolve/{commit}/{quote(path)}"
+
+
+class _Snapshot:
+    def __init__(self, root: str, repository: str, revision: str | None) -> None:
+        self._root, self._repository = root, repository
+        self._api = f"{constants.ENDPOINT}/api/datasets/{repository}"
+        at = f"/revision/{quote(revision, safe='')}" if revision else ""
+        self.info = _api(root, self._api + at, _Repository)[0]
+        self._trees: dict[str, list[_Entry]] = {}
+
+    def card(self) -> dict[str, Any]:
+        if self.info.cardData is not None:
+            return self.info.cardData
+        try:
+            url = _resolve_url(self._repository, self.info.sha, "README.md")
+            return card.front_matter(web.get(f"{self._root}/README.md", url, _headers(), web.Response.read))
+        except web.Refused as error:
+            if error.status != 404:
+                raise
+            return {}
+
+    def _tree(self, directory: str) -> list[_Entry]:
+        for listed, entries in self._trees.items():
+            if not listed or f"{directory}/".startswith(f"{listed}/"):
+                return entries
+        entries = []
+        url: str | None = (
+            f"{self._api}/tree/{self.info.sha}/{quote(directory)}".rstrip("/") + "?recursive=true"
+        )
+        try:
+            while url:
+                page, url = _api(f"{self._root}/{directory}", url, list[_Entry])
+                entries += [entry for entry in page if entry.type == "file"]
+        except web.Refused as error:
+            if error.status != 404 or entries:
+                raise
+        self._trees[directory] = entries
+        return entries
+
+    def matching(self, pattern: str) -> list[_Entry]:
+        """Only the folder that the pattern begins in is listed."""
+        directory = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+        matches = card.matcher(pattern)
+        return [entry for entry in self._tree(directory) if matches(entry.path)]
+
+
+def list_files(url: str, subset: str | None = None, split: str | None = None) -> Listing:
+    root, repository, revision, path = _parse(url)
+    if path and (subset or split):
+        raise UsageError(f"{url} names files itself. Leave out either the path, or --subset and --hub-split.")
+    with _explained(url, repository):
+        snapshot, how = _Snapshot(root, repository, revision), "folder"
+        if not path:
+            by_path = {
+                e.path: e for e in card.choose(repository, snapshot.card(), subset, split, snapshot.matching)
+            }
+            entries, how = list(by_path.values()), "card"
+        elif glob.has_magic(path):
+            entries, how = snapshot.matching(path), "glob"
+        elif not (entries := snapshot.matching(f"{path}/**")):
+            entries, how = snapshot.matching(path), "file"
+    if not entries:
+        raise TokenmillError(f"{url} matches no file on the Hub. Check the path.")
+    return Listing(
+        how,
+        root,
+        [Input(f"{root}/{e.path}", e.size, e.oid or snapshot.info.sha, snapshot.info.sha) for e in entries],
+    )
+
+
+def fetcher(file: Input) -> Fetch:
+    _, repository, _, path = _parse(file.url)
+    # The commit pins the content; the ETag differs between the Hub and its CDN.
+    ranges = web.Ranges(file, _resolve_url(repository, file.commit, path), _headers(), "")
+
+    def fetch(start: int, end: int) -> bytes:
+        with _explained(file.url, repository):
+            return ranges(start, end)
+
+    return fetch

@@ -1,0 +1,60 @@
+"""Trying again after a fault that may pass, a bounded number of times, and saying so."""
+
+import logging
+import random
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
+
+from tokenmill.errors import TokenmillError
+from tokenmill.storage.secrets import scrub
+from tokenmill.units import show_time
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+Fetch = Callable[[int, int], bytes]  # exactly the bytes from start to end, of the version that was listed
+
+ATTEMPTS = 8
+FIRST_WAIT = 0.25  # seconds; it doubles each time
+_LONGEST_WAIT = 900
+
+
+class Transient(Exception):
+    def __init__(self, cause: str, wait: float | None = None) -> None:
+        super().__init__(scrub(cause))
+        self.wait = wait  # as long as the server asked for
+
+
+def changed(url: str) -> TokenmillError:
+    return TokenmillError(
+        f"{url} has changed since it was listed, and versions are never mixed. Run again with --update."
+    )
+
+
+def _wait(state: Any) -> float:
+    asked = state.outcome.exception().wait
+    backoff = FIRST_WAIT * 2 ** (state.attempt_number - 1) * random.uniform(1, 1.25)
+    return backoff if asked is None else min(max(asked, FIRST_WAIT), _LONGEST_WAIT)
+
+
+def persist(what: str, call: Callable[[], T]) -> T:
+    def tell(state: Any) -> None:
+        log.warning(
+            "%s: %s. Waiting %s to retry.", what, state.outcome.exception(), show_time(state.upcoming_sleep)
+        )
+
+    retrying = Retrying(
+        retry=retry_if_exception_type(Transient),
+        stop=stop_after_attempt(ATTEMPTS),
+        wait=_wait,
+        before_sleep=tell,
+        reraise=True,
+    )
+    try:
+        return retrying(call)
+    except Transient as error:
+        raise TokenmillError(
+            f"{what}: {error}, {ATTEMPTS} times running. Run the same command later: finished work is kept. "
+            "Against a rate limit, lower --max-downloads."
+        ) from None

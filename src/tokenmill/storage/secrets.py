@@ -1,0 +1,53 @@
+"""Passwords and signatures in URLs. Only the URL without them is ever stored or shown.
+
+The whole URL stays in this process's environment, which its workers and Slurm tasks inherit.
+"""
+
+import json
+import os
+import re
+
+from tokenmill.errors import UsageError
+
+VARIABLE = "TOKENMILL_URLS"
+_USER = re.compile(r"(?<=://)[^/@]*@")
+_QUERY = re.compile(r"(?<=://)([^\s?]*)\?\S*")
+_WEB = ("http://", "https://")
+
+
+def scrub(message: str) -> str:
+    """For the words of another library, which may quote a URL whole."""
+    return _QUERY.sub(r"\1", _USER.sub("", message))
+
+
+def _known() -> dict[str, str]:
+    return json.loads(os.environ.get(VARIABLE, "{}"))
+
+
+def refuse_keys(url: str) -> None:
+    if re.match(r"s3a?://[^/:]*:.*@", url):
+        raise UsageError("Keys do not go in an S3 URL. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+
+
+def hide(url: str, taken: set[str]) -> str:
+    """The URL without its secrets, and unlike any in `taken`, to which it is added."""
+    refuse_keys(url)
+    shown = plain = _USER.sub("", re.split("[?#]", url)[0] if url.startswith(_WEB) else url)
+    known, copies = _known(), 1
+    while shown in taken and known.get(shown, shown) != url:  # they differ only in the query
+        shown = f"{plain}#{(copies := copies + 1)}"
+    taken.add(shown)
+    known.pop(shown, None)
+    if shown != url or VARIABLE in os.environ:
+        os.environ[VARIABLE] = json.dumps(known | ({shown: url} if shown != url else {}))
+    return shown
+
+
+def reveal(url: str) -> str:
+    known = _known()
+    if url in known or url.startswith(_WEB):
+        return known.get(url, url)
+    for shown, whole in known.items():  # a file of a folder that has a password
+        if not shown.startswith(_WEB) and shown.split("/")[:3] == url.split("/")[:3]:
+            return "/".join([*whole.split("/")[:3], *url.split("/")[3:]])
+    return url
