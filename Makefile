@@ -13,7 +13,8 @@ demo: $(DEMO_VENV)/ready
 	$(DEMO_VENV)/bin/tokenmill verify $(DEMO)/stdlib
 
 test: lint
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/services
+	tests/services/isolated $(BIN)/pytest tests/services
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
