@@ -19,6 +19,7 @@ _DEFAULT_LARGEST_ARRAY = 1000
 ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
     *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
+    "COMPLETING",  # it does no more work, though a node can take minutes to clear up after it
 }
 
 
@@ -36,8 +37,12 @@ class Submission(Struct):
 
 
 def _call(command: Sequence[str], script: str = "") -> str:
+    # A user's default filters would hide our jobs, which would then pass for ended.
+    env = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
-        done = subprocess.run(command, input=script, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            command, input=script, capture_output=True, text=True, errors="replace", env=env
+        )
     except FileNotFoundError:
         raise TokenmillError(
             f"{command[0]} is not on the PATH. Run this on a login node of the cluster, or leave out --executor."

@@ -87,11 +87,9 @@ class SlurmJob(BuildJob):
         self.report_engine()  # a tokenizer that no engine can run should fail here, not in the queue
         self._submissions = earlier = queued.submitted(self.folder)
         live = [task for task in queued.tasks(self.folder, earlier) if task.live]
-        logs = (
-            os.path.abspath("tokenmill-logs")
-            if is_url(self.folder.url)
-            else self.folder.path(".tokenmill/logs")
-        )
+        logs = self.folder.path(".tokenmill/logs")
+        if is_url(logs) or "\\" in logs:  # Slurm drops a backslash from a log's path, and fails the job
+            logs = os.path.abspath("tokenmill-logs")
         os.makedirs(logs, exist_ok=True)
         size = min(self.run.jobs or _JOBS, len(self.plan.pieces), slurm.largest_array())
         after: list[str] = []
@@ -100,14 +98,13 @@ class SlurmJob(BuildJob):
             arrays = [each for each in earlier if any(task.job.startswith(f"{each.job}_") for task in alive)]
             if any(dependency.startswith("afterok") for dependency in after):
                 slurm.cancel(arrays)  # they wait for an attempt that failed
-                alive = arrays = []
+                alive, arrays = [], []
             of = arrays[0].of if arrays else 1 if name in _ONE_TASK else size
             if after or name == PUBLISH:  # its items are not known until the stages before it end
-                shares = set() if alive else set(range(of))
+                shares = set(range(of))
             else:
-                shares = {item.number % of for item in self.stage(name).pending()} - {
-                    task.share for task in alive
-                }
+                shares = {item.number % of for item in self.stage(name).pending()}
+            shares -= {task.share for task in alive}
             # Each task checks for itself that the stages before it are whole.
             waits = [f"afterany:{array.job}" for array in arrays]
             if shares:

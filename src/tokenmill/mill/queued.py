@@ -59,7 +59,8 @@ def tasks(folder: Folder, submissions: list[Submission]) -> list[Task]:
             elif failed_before:
                 state = "blocked"
             else:
-                state, cause = "failed", f"Slurm reports {known}." if known else "It was killed or cancelled."
+                told = known not in (None, "COMPLETING")
+                state, cause = "failed", f"Slurm reports {known}." if told else "It was killed or cancelled."
             latest[submission.stage, share] = Task(
                 submission.stage, share, name, state, cause, submission.log_of(share)
             )

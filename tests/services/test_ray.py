@@ -1,0 +1,74 @@
+"""A real Ray cluster of two nodes."""
+
+import shutil
+import sys
+import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from faults import command
+from scheduled import ARRANGEMENTS, FILTER, corpus, local
+from support import published, run
+
+pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    home = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # short, for the sockets in it
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata addresses
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as sink, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=sink.serve_forever, daemon=True).start()
+        patch.setenv("HOME", str(home))
+        patch.setenv("RAY_TMPDIR", str(home))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_USAGE_STATS_REPORT_URL", f"http://127.0.0.1:{sink.server_port}/")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps the nodes on loopback
+        from ray.cluster_utils import Cluster
+
+        node = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "object_store_memory": 100 << 20}
+        nodes = Cluster()
+        try:
+            nodes.add_node(include_dashboard=False, **node)
+            nodes.add_node(**node)
+            patch.setenv("RAY_ADDRESS", nodes.address)
+            yield
+        finally:
+            nodes.shutdown()
+            sink.shutdown()
+            shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.mark.parametrize("options", ARRANGEMENTS, ids=str)
+def test_the_local_bytes_though_a_worker_is_lost(tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "trap", raising=False)
+    source = corpus(tmp_path)
+    expected = local(tmp_path, *options, *FILTER)
+    (tmp_path / "kill-doc1.0").touch()
+    # Quiet, since an estimate would run the filter here.
+    result = run(*command(source, "out", *options, *FILTER, "--executor", "ray", "--quiet"))
+    assert result.returncode == 0, result.stderr
+    assert not (tmp_path / "kill-doc1.0").exists()
+    assert published(tmp_path / "out") == expected
+
+
+def test_in_the_callers_session_a_bad_line_is_named_and_then_mended(tmp_path):
+    import ray
+
+    source = corpus(tmp_path)
+    build = command(source, tmp_path / "out", "--executor", "ray")
+    (source / "5.jsonl").write_text('{"text": "good"}\n{bad\n')
+    with ray.init():
+        result = run(*build)
+        assert result.returncode == 1
+        assert "5.jsonl, line 2" in result.stderr
+        assert "Traceback" not in result.stderr
+        assert "5.jsonl, line 2" in run("status", tmp_path / "out").stdout
+        (source / "5.jsonl").write_text('{"text": "good"}\n')
+        assert run(*build, "--update").returncode == 0
+        assert ray.is_initialized()
+    assert published(tmp_path / "out") == local(tmp_path)

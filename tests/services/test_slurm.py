@@ -1,0 +1,219 @@
+"""A real Slurm of one node, with no accounting."""
+
+import io
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from faults import command
+from hub import Hub
+from scheduled import ARRANGEMENTS, FILTER, corpus, local, until
+from support import COMMAND, documents, published, run, texts
+from trained import train
+
+import tokenmill as tm
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("slurmctld") and os.geteuid() == 0 and os.environ.get("TOKENMILL_TEST_ISOLATED")),
+    reason="needs Slurm, and root under tests/services/isolated",
+)
+SLURM = ("--executor", "slurm")
+CONFIG = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+SlurmUser=root
+AuthType=auth/munge
+AuthInfo=socket={home}/munge.sock
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+StateSaveLocation={home}
+SlurmdSpoolDir={home}/spool
+SlurmctldPidFile={home}/ctld.pid
+SlurmdPidFile={home}/d.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+JobAcctGatherType=jobacct_gather/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+ReturnToService=2
+MaxArraySize=3
+NodeName={host} NodeAddr=127.0.0.1 CPUs=128 RealMemory=8000
+PartitionName=cpu Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+"""
+
+
+def ask(*arguments):
+    return subprocess.run(arguments, capture_output=True, text=True).stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # short, for its sockets
+
+        def start(*arguments):
+            daemon = stack.enter_context(subprocess.Popen(arguments, stderr=subprocess.DEVNULL))
+            stack.callback(daemon.terminate)
+
+        host, ports = socket.gethostname().partition(".")[0], (free_port(), free_port())
+        (home / "spool").mkdir()
+        (home / "slurm.conf").write_text(CONFIG.format(home=home, host=host, ports=ports))
+        stack.enter_context(pytest.MonkeyPatch.context()).setenv("SLURM_CONF", str(home / "slurm.conf"))
+        subprocess.run(["mungekey", "-c", "-k", home / "munge.key"], check=True)
+        files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
+        start("munged", "-F", "-f", *(f"--{flag}={home}/munge.{end}" for flag, end in files.items()))
+        until((home / "munge.sock").exists)
+        start("slurmctld", "-D")
+        start("slurmd", "-D")
+        until(lambda: ask("sinfo", "-h", "-o", "%T").strip() == "idle")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def empty_queue(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "trap", raising=False)
+    yield
+    ask("scancel", "--partition=cpu")
+    until(lambda: not ask("squeue", "-h"))
+
+
+def without_logs(folder):
+    return {name: data for name, data in published(folder).items() if not name.startswith(".tokenmill/logs/")}
+
+
+def tasks(stage, state):
+    found = json.loads(run("status", "out", "--json").stdout)["tasks"]
+    return [task for task in found if (task["stage"], task["state"]) == (stage, state)]
+
+
+def submissions(result):
+    assert result.returncode == 0, result.stderr
+    return [line.partition(": ")[2] for line in result.stderr.splitlines() if line.startswith("Submitted")]
+
+
+def test_a_budget_gives_the_local_bytes(tmp_path):
+    build = command(corpus(tmp_path), "out", *ARRANGEMENTS[1], *SLURM)
+    assert submissions(run(*build))
+    assert without_logs("out") == local(tmp_path, *ARRANGEMENTS[1])
+    assert not submissions(run(*build))
+
+
+def test_a_rerun_submits_only_what_was_cancelled(tmp_path, monkeypatch):
+    options = (*ARRANGEMENTS[0], *FILTER)
+    build = command(corpus(tmp_path), "out", *options, *SLURM, "--quiet")
+    expected = local(tmp_path, *options)
+    holds = [tmp_path / f"hold-doc{n}.0" for n in range(6)]
+    for hold in holds:
+        hold.touch()
+    first = submissions(run(*build, "--detach"))
+    assert first[0] == "encode, 3 task(s)."  # MaxArraySize
+    running = until(lambda: len(found := tasks("encode", "running")) == 3 and found)
+    with monkeypatch.context() as patch:
+        patch.setenv("SQUEUE_PARTITION", "another")
+        assert not submissions(run(*build, "--detach"))
+
+    ask("scancel", tasks("write", "queued")[1]["job"])
+    assert submissions(run(*build, "--detach")) == ["write, 1 task(s).", "publish, 1 task(s)."]
+
+    ask("scancel", running[1]["job"])
+    assert [task["job"] for task in tasks("encode", "failed")] == [running[1]["job"]]
+    assert submissions(run(*build, "--detach")) == ["encode, 1 task(s).", *first[1:]]
+    assert ask("squeue", "-h", "-t", "pending", "-o", "%j").split().count("tokenmill-publish") == 1
+    for hold in holds:
+        hold.unlink()
+    assert run(*build).returncode == 0
+    assert without_logs("out") == expected
+    assert until(lambda: not ask("squeue", "-h"))
+
+
+def test_a_killed_task_is_reported_and_leaves_nothing_pending(tmp_path):
+    build = command(corpus(tmp_path), "out", *FILTER, *SLURM)
+    expected = local(tmp_path, *FILTER)
+    (tmp_path / "hold-doc0.0").touch()
+    submissions(run(*build, "--detach"))
+    until((tmp_path / "held-doc0.0").exists)
+    job = tasks("encode", "running")[0]["job"]
+    ask("scancel", "--full", "--signal=KILL", job)
+    until(lambda: not ask("squeue", "-h"))
+    assert [task["job"] for task in tasks("encode", "failed")] == [job]
+    assert tasks("publish", "blocked")
+    (tmp_path / "hold-doc0.0").unlink()
+    assert submissions(run(*build)) == ["encode, 1 task(s).", "publish, 1 task(s)."]
+    assert without_logs("out") == expected
+
+
+@pytest.mark.parametrize("name", ['it\'s "$(touch x)" 5%j; é', "back\\slash"])
+def test_a_bad_line_reaches_the_caller_and_awkward_text_stays_text(tmp_path, name):
+    source, comment = corpus(tmp_path), "a b'; touch x #`touch x`=\n#SBATCH --hold"
+    (source / "5.jsonl").write_text('{"text": "good"}\n{bad\n')
+    result = run(*command(source, name, *SLURM, "--jobs", "1", "--slurm", f"comment={comment}"))
+    assert result.returncode == 1
+    assert "5.jsonl, line 2" in result.stderr
+    status = json.loads(run("status", name, "--json").stdout)
+    task = status["tasks"][0]
+    assert status["state"] == "failed"
+    assert "5.jsonl, line 2" in Path(task["log"]).read_text()
+    assert f"{task['cause']}\n  log: {task['log']}" in run("status", name).stdout
+    assert ask("squeue", "-h", "-t", "all", "-j", task["job"], "-o", "%k") == comment + "\n"
+    assert not (tmp_path / "x").exists()
+
+
+def test_sbatchs_refusal_reaches_the_caller(tmp_path):
+    result = run(*command(corpus(tmp_path), "out", *SLURM, "--slurm", "partition=none"))
+    assert result.returncode == 1
+    assert "invalid partition" in result.stderr
+
+
+def test_the_finemath_job_as_written(tmp_path):
+    (tmp_path / "examples").mkdir()
+    shutil.copy(Path(__file__).parents[2] / "examples/finemath.toml", tmp_path / "examples")
+    names = [f"{source}-{score}plus" for source in ("finemath", "infiwebmath") for score in (3, 4)]
+    wanted, files = {name: texts(50, seed) for seed, name in enumerate(names)}, {}
+    for name in names:
+        pq.write_table(pa.table({"text": wanted[name]}), file := io.BytesIO())
+        files[f"{name}/train-00000-of-00001.parquet"] = file.getvalue()
+    model = {
+        path.name: path.read_bytes().replace(b"<|begin|>", b"<|endoftext|>")
+        for path in train("qwen", tmp_path / "model").iterdir()
+    }
+    job = """build --config examples/finemath.toml --executor slurm --jobs 100
+        --slurm partition=cpu --slurm time=20:00:00 --slurm cpus-per-task=32 --slurm qos=high"""
+    with Hub() as hub:
+        commit = hub.add("HuggingFaceTB/finemath", files)
+        hub.add("HuggingFaceTB/SmolLM2-135M-Instruct", model, kind="models")
+        env = os.environ | hub.env | {"HF_HOME": f"{tmp_path}/hf", "TOKENMILL_CACHE": f"{tmp_path}/cache"}
+        ask("scontrol", "update", "partition=cpu", "state=down")  # to tell the tasks' requests from ours
+        try:
+            caller = subprocess.Popen([*COMMAND, *job.split()], env=env)
+            until(lambda: caller.poll() or ask("squeue", "-h", "-o", "%j").count("tokenmill-publish") == 4)
+            hub.requests.clear()
+        finally:
+            ask("scontrol", "update", "partition=cpu", "state=up")
+        assert caller.wait() == 0
+        asked = {request.path for request in hub.requests if request.route != "cdn"}
+    assert asked == {f"/datasets/HuggingFaceTB/finemath/resolve/{commit}/{path}" for path in files}
+    for name in names:
+        found = documents(tm.open(f"data/{name}"))
+        assert found != wanted[name]
+        assert sorted(found) == sorted(wanted[name])
+        assert list(Path("data", name).glob("*.ds"))
