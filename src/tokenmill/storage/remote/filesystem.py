@@ -4,10 +4,12 @@ import errno
 import glob
 import os
 from collections.abc import Callable
-from functools import lru_cache
+from datetime import datetime
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import fsspec
+from fsspec.asyn import sync
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.schema import Input
@@ -16,7 +18,7 @@ from tokenmill.storage.secrets import reveal, scrub
 from tokenmill.storage.sources import Listing
 
 T = TypeVar("T")
-_S3 = ("s3://", "s3a://")
+S3 = ("s3://", "s3a://")
 _VERSION_KEYS = ("ETag", "etag", "generation", "CRC", "mtime", "LastModified", "last_modified", "created")
 _PASSING_FAULTS = ("Connection", "Timeout", "Payload", "Incomplete", "Streaming", "HTTPClient")
 
@@ -31,13 +33,36 @@ def _s3(pid: int, *settings: object) -> Any:
 
 
 def locate(url: str) -> tuple[Any, str]:
-    if url.startswith(_S3):
+    if url.startswith(S3):
         account = map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_PROFILE"))
         return _s3(os.getpid(), *account), url.partition("://")[2].rstrip("/")
     try:
         return tuple(fsspec.core.url_to_fs(reveal(url)))
     except (ImportError, ValueError, OSError) as error:
         raise UsageError(f"{url} cannot be opened: {scrub(str(error))}") from None
+
+
+def answered(error: BaseException) -> tuple[int, str]:
+    """The HTTP status and S3's code, from the botocore error that s3fs wraps."""
+    answer = getattr(error.__cause__ or error, "response", None)
+    answer = answer if isinstance(answer, dict) else {}
+    return answer.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0, answer.get("Error", {}).get(
+        "Code", ""
+    )
+
+
+def get_object(s3: Any, path: str, **conditions: str) -> bytes:
+    """One request. Each of s3fs's own ways to read asks for the object's metadata first."""
+
+    async def get() -> bytes:
+        bucket, _, key = path.partition("/")
+        body = (await s3._call_s3("get_object", Bucket=bucket, Key=key, **conditions))["Body"]
+        try:
+            return await body.read()
+        finally:
+            body.close()
+
+    return sync(s3.loop, get)
 
 
 def call(url: str, request: Callable[[], T]) -> T:
@@ -48,22 +73,19 @@ def call(url: str, request: Callable[[], T]) -> T:
             return request()
         except (TokenmillError, Transient):
             raise
-        except (FileNotFoundError, FileExistsError) as error:
-            number = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EEXIST
-            raise OSError(number, os.strerror(number), url) from None
         except Exception as error:  # each store's library has errors of its own
-            answer = getattr(error.__cause__ or error, "response", None)
-            answer = answer if isinstance(answer, dict) else {}
-            status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0
+            status, code = answered(error)
+            if code == "NoSuchBucket":  # unlike a missing file, writing will not cure it
+                raise TokenmillError(f"{url}: the bucket does not exist. Check the URL.") from None
+            if isinstance(error, FileNotFoundError | FileExistsError):
+                number = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EEXIST
+                raise OSError(number, os.strerror(number), url) from None
             # The code and not the message, which can quote a key or a signature.
-            cause = (
-                f"the server answered {status} {answer['Error'].get('Code')}"
-                if status
-                else scrub(repr(error))
-            )
+            cause = f"the server answered {status} {code}" if status else scrub(repr(error))
             if (
                 status in (408, 409, 429)
-                or status >= 500
+                or (status >= 500 and status != 501)
+                or code == "RequestTimeout"
                 or any(w in type(error).__name__ for w in _PASSING_FAULTS)
             ):
                 raise Transient(cause) from None
@@ -75,24 +97,33 @@ def call(url: str, request: Callable[[], T]) -> T:
 
 
 def version(info: dict[str, Any]) -> str:
-    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key) is not None), "")
+    found = next((info[key] for key in _VERSION_KEYS if info.get(key) is not None), "")
+    # A store may give a time as a number in its listings, and as a date for one file.
+    return str(found.timestamp() if isinstance(found, datetime) else found)
 
 
 def list_files(url: str) -> Listing:
     filesystem, path = locate(url)
     how, find = ("glob", filesystem.glob) if glob.has_magic(path) else ("folder", filesystem.find)
     found = call(url, lambda: find(path, detail=True))
+    if how == "glob" and "**" not in path:  # as on a disk, a folder that matches gives its files
+        for folder in [name for name, info in found.items() if info["type"] == "directory"]:
+            found |= call(url, partial(filesystem.find, folder, detail=True))
+    # As on a disk, an earlier output below the input is no part of it.
+    outputs = {name.partition("/.tokenmill/")[0] for name in found if "/.tokenmill/" in name}
+    skipped = tuple(f"{name}/" for name in outputs if name.strip("/") != path.strip("/"))
     # The URL's own spelling is kept around each name: a host before it, or an outer archive after it.
     inner, chain, outer = url.partition("::")
-    before = inner.rstrip("/").removesuffix(path.strip("/")) if path.strip("/") else inner.rstrip("/") + "/"
+    root = inner.removesuffix("/") if inner.endswith("://") else inner.rstrip("/")
+    before = root.removesuffix(path.strip("/")) if path.strip("/") else f"{root}/"
     files = [
         Input(f"{before}{name.lstrip('/')}{chain}{outer}", info["size"], version(info))
         for name, info in found.items()
-        if info["type"] == "file" and not name.endswith("/")
+        if info["type"] == "file" and not name.endswith("/") and not name.startswith(skipped)
     ]
     return Listing(
         "file" if [file.url for file in files] == [url] else how,
-        url.rstrip("/") if how == "folder" else before,
+        root if how == "folder" else before,
         files,
     )
 
@@ -100,12 +131,8 @@ def list_files(url: str) -> Listing:
 def fetcher(file: Input) -> Fetch:
     def request(start: int, end: int) -> bytes:
         filesystem, path = locate(file.url)
-        if file.url.startswith(_S3):
-            # With its size given, opening makes no request; and S3 itself refuses any other version.
-            with filesystem.open(path, "rb", size=file.size, cache_type="none") as stream:
-                stream.read_kw = stream.req_kw = {**stream.req_kw, "IfMatch": file.version}
-                stream.seek(start)
-                data = stream.read(end - start)
+        if file.url.startswith(S3):
+            data = get_object(filesystem, path, Range=f"bytes={start}-{end - 1}", IfMatch=file.version)
         else:
             data = filesystem.cat_file(path, start=start, end=end)
             if version(filesystem.info(path)) not in (file.version, ""):
@@ -114,4 +141,8 @@ def fetcher(file: Input) -> Fetch:
             raise Transient(f"{len(data):,} bytes came, not {end - start:,}")
         return bytes(data)
 
-    return lambda start, end: call(file.url, lambda: request(start, end))
+    def fetch(start: int, end: int) -> bytes:
+        # S3 answers an empty range with the whole object.
+        return call(file.url, lambda: request(start, end)) if start < end else b""
+
+    return fetch

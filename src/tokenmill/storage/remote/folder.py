@@ -11,7 +11,7 @@ from tokenmill.errors import UsageError
 from tokenmill.schema import Input, digest
 from tokenmill.storage.folder import Folder, private_temporary
 from tokenmill.storage.remote.blob import RemoteBlob
-from tokenmill.storage.remote.filesystem import call, locate, version
+from tokenmill.storage.remote.filesystem import S3, answered, call, get_object, locate, version
 from tokenmill.storage.remote.retry import Transient
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 class RemoteFolder(Folder):
     def __init__(self, url: str) -> None:
-        if url.startswith(("hf://", "http://", "https://")):
+        if not url.startswith(S3):
             raise UsageError(f"A dataset can be in a local folder or in S3, but not at {url}.")
         super().__init__(url)
         self._listings: dict[str, dict[str, Input]] = {}
@@ -29,21 +29,25 @@ class RemoteFolder(Folder):
         return call(url, lambda: request(filesystem, path))
 
     def read(self, name: str) -> bytes:
-        return self._call(name, lambda store, path: store.cat_file(path, start=None, end=None))
+        return self._call(name, get_object)
 
     def _list(self, directory: str) -> dict[str, Input]:
         def list_directory(store: Any, path: str) -> dict[str, Input]:
-            entries = [(info["name"].rpartition("/"), info) for info in store.ls(path, detail=True)]
-            return {
-                name: Input(self.path(f"{directory}/{name}".lstrip("/")), info["size"], version(info))
-                for (parent, _, name), info in entries
-                if info["type"] == "file" and name and parent.strip("/") == path.strip("/")
-            }
+            # Not `ls`, which goes on to list the parent, perhaps a whole bucket, of an empty directory.
+            bucket, _, prefix = f"{path}/".partition("/")
+            found: dict[str, Input] = {}
+            after: dict[str, str] = {}
+            while True:
+                page = store.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **after)
+                for entry in page.get("Contents", []):
+                    if name := entry["Key"].removeprefix(prefix):
+                        url = self.path(f"{directory}/{name}".lstrip("/"))
+                        found[name] = Input(url, entry["Size"], version(entry))
+                if not page.get("IsTruncated"):
+                    return found
+                after = {"ContinuationToken": page["NextContinuationToken"]}
 
-        try:
-            found = self._call(directory, list_directory)
-        except FileNotFoundError:
-            found = {}
+        found = self._call(directory, list_directory)
         self._listings[directory] = found
         return found
 
@@ -74,11 +78,16 @@ class RemoteFolder(Folder):
         self._store(name, len(data), lambda store, path: store.pipe_file(path, data))
 
     def create(self, name: str, data: bytes) -> bool:
-        try:
-            self._call(name, lambda store, path: store.pipe_file(path, data, mode="create"))
-        except FileExistsError:
-            return self.find(name) == data  # a retry finds what the first try wrote
-        return True
+        def put_if_absent(store: Any, path: str) -> bool:
+            try:
+                store.pipe_file(path, data, mode="create")
+            except OSError as error:  # s3fs knows this refusal only in Amazon's wording
+                if answered(error)[0] != 412:
+                    raise
+                return False
+            return True
+
+        return self._call(name, put_if_absent) or self.find(name) == data  # a retry finds its first try
 
     def _drafts(self) -> str:
         return os.path.join(private_temporary(), digest(self.url))
