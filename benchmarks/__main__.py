@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import arrange, build
+from benchmarks import arrange, build, remote
 from benchmarks.harness import Bench, call
 
 BENCHMARKS = {
@@ -15,6 +15,8 @@ BENCHMARKS = {
     "shuffle": arrange.shuffle,
     "merge": arrange.merge,
     "split": arrange.split,
+    "overlap": remote.overlap,
+    "planning": remote.planning,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

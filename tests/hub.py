@@ -95,7 +95,9 @@ class Hub:
         A fault is a status, "drop" (hang up mid-body), "short" (send half of the range), "whole" (ignore
         the range), or a function to call before answering.
         """
-        self._faults.append(dict(route=route, fault=fault, times=times, after=after, headers=headers or {}))
+        self._faults.append(
+            {"route": route, "fault": fault, "times": times, "after": after, "headers": headers or {}}
+        )
 
     def count(self, *routes):
         return sum(request.route in routes for request in self.requests)

@@ -3,6 +3,7 @@
 import logging
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tokenmill.errors import TokenmillError, UsageError
@@ -57,6 +58,12 @@ def _data_files(
     ]
     prose = {file for file in files if _PROSE_OR_CODE.fullmatch(file.url)}
     data = {file for file in files if file not in prose and identify(file.url.partition("::")[0], None)}
+    if listing.how == "card" and data:
+        # As `datasets` does: a repository may hold the same records in a second format.
+        formats = {file: kind_of(file.url, None).format for file in data}
+        counts = Counter(formats.values())
+        main = max(counts, key=lambda name: (counts[name], name == "parquet", name == "jsonl", name))
+        data = {file for file in data if formats[file] == main}
     # Notes and scripts beside a folder's data are not data; a glob asks for what it matches.
     wanted = set(files) if forced else data | prose if listing.how == "glob" else data or prose
     if not wanted:

@@ -10,7 +10,7 @@ import re
 from tokenmill.errors import UsageError
 
 VARIABLE = "TOKENMILL_URLS"
-_USER = re.compile(r"(?<=://)[^/@]*@")
+_USER = re.compile(r"(?<=://)[^/\s]*@")  # to the last @, since a password may hold one
 _QUERY = re.compile(r"(?<=://)([^\s?]*)\?\S*")
 _WEB = ("http://", "https://")
 

@@ -1,5 +1,6 @@
 """Which files make a subset and a split, by the rules that `datasets` applies to a dataset's card."""
 
+import glob
 import posixpath
 import re
 from collections.abc import Callable
@@ -26,6 +27,15 @@ _GAP = "[-._ 0-9]"
 # Where a split's keyword may stand, in the order tried: in a folder's name, then in a file's.
 _PLACES = (f"(^|/|{_GAP})({{}})({_GAP}[^/]*)?/", f"(^|/|{_GAP})({{}}){_GAP}[^/]*$")
 _SHARDED = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_NOT_DATA = {
+    "README.md",
+    "config.json",
+    "dataset_info.json",
+    "dataset_infos.json",
+    "dataset_dict.json",
+    "dummy_data.zip",
+}
+_HIDDEN = re.compile(r"(?:^|/)(?:\.|__(?=[^/]*/))")
 
 
 class _Split(msgspec.Struct):
@@ -80,6 +90,12 @@ def _config(repository: str, card: dict[str, Any], subset: str | None) -> _Confi
     return configs[subset]
 
 
+def _asked_for(path: str, pattern: str) -> bool:
+    """A wildcard passes over what is hidden, and over a repository's own files."""
+    hidden = len(_HIDDEN.findall(path)) > len(_HIDDEN.findall(pattern))
+    return not hidden and posixpath.basename(path) not in _NOT_DATA - {posixpath.basename(pattern)}
+
+
 def _by_name(entries: list[E], directory: str) -> dict[str, list[E]]:
     """Where the card lists no files, their names say which split they are in."""
     names = [entry.path.removeprefix(f"{directory}/") for entry in entries]
@@ -107,9 +123,16 @@ def choose(
     directory, files = (config.data_dir or "").strip("/").removeprefix("./"), config.data_files
 
     def expand(patterns: str | list[str]) -> list[E]:
-        each = [patterns] if isinstance(patterns, str) else patterns
-        found = (matching(posixpath.normpath(posixpath.join(directory, pattern))) for pattern in each)
-        return [entry for entries in found for entry in sorted(entries, key=lambda entry: entry.path)]
+        chosen: list[E] = []
+        for given in [patterns] if isinstance(patterns, str) else patterns:
+            pattern = posixpath.normpath(posixpath.join(directory, given))
+            found = [entry for entry in matching(pattern) if _asked_for(entry.path, pattern)]
+            if not found and not glob.has_magic(pattern):
+                raise TokenmillError(
+                    f"The card of {repository} lists {pattern}, which is not there. Name its files by path."
+                )
+            chosen += sorted(found, key=lambda entry: entry.path)
+        return chosen
 
     splits: dict[str, Any]
     if files is None:
@@ -120,4 +143,5 @@ def choose(
         splits = files if isinstance(files, dict) else {"train": files}
     if split not in splits:
         raise TokenmillError(f"{repository} has no --hub-split {split!r}. {choices(split, splits)}")
-    return splits[split] if files is None else expand(splits[split])
+    chosen: Any = splits[split]
+    return chosen if files is None else expand(chosen)

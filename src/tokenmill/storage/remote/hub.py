@@ -111,7 +111,7 @@ class _Snapshot:
                 return entries
         entries = []
         url: str | None = (
-            f"{self._api}/tree/{self.info.sha}/{quote(directory)}".rstrip("/") + "?recursive=true"
+            f"{self._api}/tree/{self.info.sha}/{quote(directory, safe='')}".rstrip("/") + "?recursive=true"
         )
         try:
             while url:

@@ -1,0 +1,307 @@
+"""Reading datasets from a stand-in Hub, with requests counted at the server."""
+
+import io
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hub import SIGNATURE, Hub
+from huggingface_hub import HfApi, HfFileSystem, constants, hf_hub_download
+from support import COMMAND, documents, run, texts
+
+import tokenmill as tm
+from tokenmill.storage.remote import retry
+from tokenmill.storage.sources import list_files
+
+URL = "hf://datasets/o/d"
+TEXTS = texts(300)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with Hub() as hub:
+        for name, value in hub.env.items():
+            monkeypatch.setenv(name, value)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", hub.env["HF_TOKEN_PATH"])
+        monkeypatch.setattr(retry, "FIRST_WAIT", 0.001)
+        yield hub
+
+
+def jsonl(lines):
+    return "".join(json.dumps({"text": line}) + "\n" for line in lines).encode()
+
+
+def parquet(lines, **columns):
+    pq.write_table(pa.table({"text": lines, **columns}), file := io.BytesIO(), row_group_size=500)
+    return file.getvalue()
+
+
+def build(out, *options, url=URL):
+    return run("build", url, "-o", out, "--tokenizer", "bytes", "--workers", 1, *options)
+
+
+def in_workers(out, workers, *options, url=URL):
+    command = [*COMMAND, "build", url, "-o", out, "--tokenizer", "bytes", "--workers", workers, *options]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True)
+
+
+def read(done, out):
+    assert done.returncode == 0, done.stderr
+    return documents(tm.open(out))
+
+
+def files_under(folder):
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+def test_the_real_client_reads_the_stand_in(hub, tmp_path):
+    hub.page, files = 2, {f"a/b c/{n}.txt": b"file %d" % n for n in range(5)}
+    commit = hub.add("o/d", files, {"configs": [{"config_name": "x"}]})
+    info = HfApi(hub.url, token=False).dataset_info("o/d")
+    assert (info.sha, info.card_data["configs"]) == (commit, [{"config_name": "x"}])
+    fs = HfFileSystem(endpoint=hub.url, token=False, skip_instance_cache=True)
+    assert {name: fs.cat(f"datasets/o/d/{name}") for name in files} == files
+    hub.requests.clear()
+    theirs = HfApi(hub.url, token=False).list_repo_tree(
+        "o/d", "a/b c", recursive=True, revision=commit, repo_type="dataset"
+    )
+    assert [f"{URL}/{entry.path}" for entry in theirs] == [
+        file.url for file in list_files(f"{URL}/a/b c").files
+    ]
+    assert len({request.path for request in hub.requests if request.route == "tree"}) == 1
+    path = hf_hub_download("o/d", "a/b c/1.txt", repo_type="dataset", endpoint=hub.url, cache_dir=tmp_path)
+    assert Path(path).read_bytes() == b"file 1"
+
+
+@pytest.mark.parametrize("route", ["info", "tree", "resolve", "cdn"])
+def test_a_rate_limit_is_waited_out_on_every_route(hub, tmp_path, monkeypatch, route):
+    hub.add("o/d", {"a.jsonl": jsonl(TEXTS)})
+    hub.fail(route, 429, headers={"Retry-After": "7"})
+    hub.fail(route, 429, headers={"RateLimit": '"api";r=0;t=11'})
+    hub.fail(route, 503)
+    waits, wait = tmp_path / "waits", retry._wait
+
+    def note(state):  # in a file, since it may be a worker that waits
+        with waits.open("a") as file:
+            print(wait(state), file=file)
+        return 0
+
+    monkeypatch.setattr(retry, "_wait", note)
+    assert read(build(tmp_path / "out"), tmp_path / "out") == TEXTS
+    assert [round(float(line)) for line in waits.read_text().split()] == [7, 11, 0]
+
+
+@pytest.mark.parametrize("route", ["info", "tree", "resolve"])
+def test_an_endless_rate_limit_fails_clearly(hub, tmp_path, route):
+    hub.add("o/d", {"a.jsonl": jsonl(TEXTS)}, {"license": "mit"})
+    hub.fail(route, 429, times=1000)
+    done = build(tmp_path)
+    assert done.returncode == 1
+    assert "429" in done.stderr and "--max-downloads" in done.stderr
+    assert hub.count(route) == retry.ATTEMPTS
+    assert not (tmp_path / "tokenmill.json").exists()
+
+
+def test_many_files_and_workers_make_one_listing(hub, tmp_path):
+    hub.cdn, lines = False, texts(2500)
+    hub.add("o/d", {f"{n:04}.jsonl": jsonl([line]) for n, line in enumerate(lines)}, {"license": "mit"})
+    assert read(in_workers(tmp_path, 16, "--piece-size", "256KiB"), tmp_path) == lines
+    assert (hub.count("info"), hub.count("tree"), hub.count("other")) == (1, 3, 0)
+    assert hub.count("resolve") < 2600
+
+
+@pytest.mark.parametrize("fault", ["drop", "short", "whole"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("after", [0, 2])
+def test_a_broken_transfer_loses_and_doubles_nothing(hub, tmp_path, fault, name, after):
+    lines = texts(4000)
+    hub.add("o/d", {name: (jsonl if name == "a.jsonl" else parquet)(lines)})
+    hub.fail("cdn", fault, times=3, after=after)
+    assert read(build(tmp_path, "--piece-size", "128KiB"), tmp_path) == lines
+    assert hub.count("cdn") > after
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_refusal_in_a_worker_names_the_file_and_is_not_retried(hub, tmp_path, monkeypatch, status):
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    hub.add("o/d", {f"{n}.jsonl": jsonl(texts(400, n)) for n in range(4)})
+    hub.fail("cdn", status, times=1000, after=2)
+    done = in_workers(tmp_path, 2, "--piece-size", "64KiB")
+    assert done.returncode == 1
+    assert f".jsonl: the Hub answered {status}" in done.stderr
+    assert not any(word in done.stderr for word in ("Waiting", "Traceback", hub.token, SIGNATURE))
+    refused = [request.path for request in hub.requests if request.status == status]
+    assert len(refused) == len(set(refused))
+
+
+def test_a_moving_branch_is_read_at_the_listed_commit(hub, tmp_path):
+    hub.add("o/d", {"a.jsonl": jsonl(TEXTS)}, {"license": "mit"})
+    hub.fail("tree", lambda: hub.add("o/d", {"a.jsonl": jsonl(["new"])}))
+    assert read(build(tmp_path), tmp_path) == TEXTS
+    done = build(tmp_path)
+    assert done.returncode and "--update" in done.stderr
+    assert read(build(tmp_path, "--update"), tmp_path) == ["new"]
+
+
+def test_a_resume_never_mixes_commits(hub, tmp_path):
+    old, new = ({f"{n}.jsonl": jsonl(texts(400, n + seed)) for n in range(4)} for seed in (0, 10))
+    hub.add("o/d", old)
+    hub.fail("cdn", 403, after=3)
+    assert build(tmp_path, "--piece-size", "64KiB").returncode == 1
+    hub.add("o/d", new)
+    done = build(tmp_path, "--piece-size", "64KiB")
+    assert done.returncode and "--update" in done.stderr
+    hub.add("o/d", old | {"notes.md": b"A commit that leaves the data alone."})
+    expected = [line for n in range(4) for line in texts(400, n)]
+    assert read(build(tmp_path, "--piece-size", "64KiB"), tmp_path) == expected
+
+
+@pytest.mark.parametrize("revision", ["v1", "refs/convert/parquet", "refs/pr/3"])
+def test_revisions(hub, tmp_path, revision):
+    hub.add("o/d", {"x/a #1.jsonl": jsonl(["old"])}, branch=revision)
+    hub.add("o/d", {"x/a #1.jsonl": jsonl(["new"])})
+    for number, path in enumerate(["", "/x", "/x/*.jsonl", "/x/a #1.jsonl"]):
+        assert read(build(out := tmp_path / str(number), url=f"{URL}@{revision}{path}"), out) == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "message"),
+    [
+        ("hf://datasets/o/none", [], "does not exist"),
+        (f"{URL}@none", [], "no such revision"),
+        (f"{URL}/none", [], "matches no file"),
+        (URL, [], "one of: a, b"),
+        (URL, ["--subset", "c"], "It has: a, b"),
+        (URL, ["--subset", "a", "--hub-split", "test"], "train"),
+        (URL, ["--subset", "b"], "lists gone.jsonl"),
+    ],
+)
+def test_what_is_not_there_is_named(hub, tmp_path, url, options, message):
+    configs = [{"config_name": "a"}, {"config_name": "b", "data_files": ["a.jsonl", "gone.jsonl"]}]
+    hub.add("o/d", {"a.jsonl": jsonl(TEXTS)}, {"configs": configs})
+    done = build(tmp_path, *options, url=url)
+    assert done.returncode and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("names", "config"),
+    [
+        ("data/train-00000-of-00001.jsonl data/extra-00000-of-00001.jsonl train.jsonl", {}),
+        ("train/a.jsonl en-dev/b.jsonl x/test_1/c.jsonl pretrain/d.jsonl test.jsonl", {}),
+        ("my_train.jsonl valid.0.jsonl eval2.jsonl contest.jsonl", {}),
+        ("a.jsonl b/c.jsonl config.json .eval_results/d.jsonl __cache/test.jsonl", {}),
+        ("en/train.jsonl en/test.jsonl fr/train.jsonl", {"data_dir": "en"}),
+        ("x/a.jsonl x/config.json x/y/b.jsonl x/__z/c.jsonl", {"data_files": "x/**"}),
+        ("x/a.jsonl x/b.jsonl a.jsonl", {"data_dir": "x", "data_files": ["b.jsonl", "./a.*"]}),
+        (
+            "d/1/a.jsonl d/b.jsonl t.jsonl",
+            {"data_files": [{"split": "train", "path": "d/*/*"}, {"split": "test", "path": ["t.jsonl"]}]},
+        ),
+    ],
+)
+def test_splits_have_the_files_that_datasets_gives_them(hub, tmp_path, names, config):
+    from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
+
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    hub.add("o/d", dict.fromkeys(names.split(), b""), {"configs": [{"config_name": "x", **config}]})
+    base = str(tmp_path / config.get("data_dir", ""))
+    patterns = sanitize_patterns(config.get("data_files") or get_data_patterns(base))
+    for split, paths in DataFilesDict.from_patterns(patterns, base).items():
+        ours = [file.url.removeprefix(f"{URL}/") for file in list_files(URL, split=split).files]
+        assert ours == [os.path.relpath(path, tmp_path) for path in paths]
+
+
+def test_a_copy_in_a_second_format_is_left_out(hub, tmp_path):
+    hub.add("o/d", {"a.jsonl": jsonl(TEXTS), "a.parquet": parquet(TEXTS)})
+    done = build(tmp_path)
+    assert read(done, tmp_path) == TEXTS
+    assert "a.jsonl" in done.stderr
+
+
+def test_only_the_needed_columns_are_fetched(hub, tmp_path):
+    lines, rng = texts(2000), random.Random(0)
+    data = parquet(lines, blob=[rng.randbytes(4000) for _ in lines], score=list(range(2000)))
+    hub.add("o/d", {"a.parquet": data})
+    assert read(build(tmp_path, "--where", "score >= 1000"), tmp_path) == lines[1000:]
+    assert hub.sent < len(data) / 5
+
+
+@pytest.mark.parametrize("most", [1, 2])
+def test_max_downloads_holds_across_workers(hub, tmp_path, most):
+    hub.rate = 1e6
+    hub.add("o/d", {f"{n}.jsonl": jsonl(texts(400, n)) for n in range(8)})
+    assert (
+        len(read(in_workers(tmp_path, 4, "--max-downloads", most, "--piece-size", "64KiB"), tmp_path)) == 3200
+    )
+    assert 1 <= hub.peak <= most
+
+
+@pytest.mark.parametrize("encode", [jsonl, parquet])
+def test_max_tokens_stops_downloading(hub, tmp_path, encode):
+    data = encode(texts(5000) * 8)
+    hub.add("o/d", {f"{n}.{encode.__name__}": data for n in range(20)})
+    assert read(in_workers(tmp_path, 2, "--max-tokens", "100K"), tmp_path)
+    assert hub.sent < len(data)
+
+
+def test_the_token_opens_a_gated_dataset_and_goes_nowhere_else(hub, tmp_path):
+    hub.add("o/d", {"a.jsonl": jsonl(TEXTS)}, gated=True)
+    done = build(tmp_path)
+    assert done.returncode and "is gated" in done.stderr and "hf auth login" in done.stderr
+    Path(hub.env["HF_TOKEN_PATH"]).write_text(hub.token)
+    hub.requests.clear()
+    hub.fail("cdn", "drop")
+    done = in_workers(tmp_path, 2)
+    assert "Waiting" in done.stderr
+    assert read(done, tmp_path) == TEXTS
+    sent = {(request.route == "cdn", request.headers.get("authorization")) for request in hub.requests}
+    assert sent == {(True, None), (False, f"Bearer {hub.token}")}
+    kept = files_under(tmp_path) + (done.stdout + done.stderr).encode()
+    assert hub.token.encode() not in kept and SIGNATURE.encode() not in kept
+
+
+def test_a_gated_tokenizer_says_what_to_do(hub, tmp_path):
+    hub.add("o/d", {"a.jsonl": jsonl(TEXTS)})
+    hub.add("o/m", {"tokenizer.json": b"{}"}, gated=True, kind="models")
+    command = [*COMMAND, "build", URL, "-o", tmp_path / "out", "--tokenizer", "o/m"]
+    done = subprocess.run(command, env=os.environ | {"HF_HUB_CACHE": str(tmp_path)}, capture_output=True)
+    assert done.returncode == 1 and b"o/m is gated" in done.stderr
+
+
+def test_the_fineweb_edu_example_gives_the_shards_of_a_local_build(hub, tmp_path):
+    sample = {
+        f"sample/10BT/{n:03}_00000.parquet": parquet(texts(700, n), score=[3.0] * 700) for n in range(3)
+    }
+    others = dict.fromkeys(["data/CC-MAIN-2024-10/0.parquet", "sample/100BT/0.parquet"], parquet(["other"]))
+    configs = [
+        {"config_name": name, "data_files": [{"split": "train", "path": path}]}
+        for name, path in {"default": "data/*/*", "sample-10BT": "sample/10BT/*"}.items()
+    ]
+    hub.add("HuggingFaceFW/fineweb-edu", sample | others, {"configs": configs})
+    # gpt2 is pinned to a commit, so it comes from the cache with no request.
+    for name, data in sample.items():
+        (tmp_path / Path(name).name).write_bytes(data)
+    local = [*COMMAND, "build", "*.parquet", "-o", "local", "--tokenizer", "gpt2", "--format", "npy"]
+    subprocess.run(local, cwd=tmp_path, check=True)
+    script = Path(__file__).parents[2] / "examples" / "fineweb_edu.sh"
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run([script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
+    ours, theirs = (
+        {shard.name: np.load(shard).tolist() for shard in (tmp_path / folder).glob("*.npy")}
+        for folder in ("data/edu", "local")
+    )
+    assert ours and ours == theirs
+    assert (hub.count("info"), hub.count("tree")) == (1, 1)
