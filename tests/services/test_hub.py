@@ -119,6 +119,9 @@ def test_many_files_and_workers_make_one_listing(hub, tmp_path):
     assert read(in_workers(tmp_path, 16, "--piece-size", "256KiB"), tmp_path) == lines
     assert (hub.count("info"), hub.count("tree"), hub.count("other")) == (1, 3, 0)
     assert hub.count("resolve") < 2600
+    hub.requests.clear()
+    assert build(tmp_path / "dry", "--dry-run").returncode == 0
+    assert hub.count("resolve") < 300
 
 
 @pytest.mark.parametrize("fault", ["drop", "short", "whole"])

@@ -11,10 +11,12 @@ from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.inputs import MISSING, column
 from tokenmill.mill.encode import EncodeStage
 from tokenmill.mill.plan import Plan
-from tokenmill.schema import Accounts, Cursor, Rejected
+from tokenmill.schema import Accounts, Cursor, Piece, Rejected
+from tokenmill.storage import is_url
 
 _PIECES_SAMPLED = 4
 _BYTES_FROM_EACH = 3 << 20
+_REMOTE_FILES_FROM_EACH = 64  # each costs a request, however small it is
 _BYTES_SEARCHED = 64 << 20  # for a first document, or for a field
 _INDEX_BYTES = 44  # for each document: its boundary, its origin and the format's own index
 
@@ -47,6 +49,8 @@ def estimate(plan: Plan, stage: EncodeStage, quick: bool = False) -> Estimate:
     first, problem, accounts, sampled, tokens = None, None, [], 0, 0
     started = time.perf_counter()
     for piece in pieces:
+        if is_url(plan.inputs[piece.spans[0].input].url):
+            piece = Piece(piece.key, piece.spans[:_REMOTE_FILES_FROM_EACH])
         read = bad = 0
         for documents, milled in stage.mill(piece, Cursor()):
             if not quick and (at_fault := [record for record in milled.rejected if record.problem]):
