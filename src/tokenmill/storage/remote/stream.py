@@ -8,8 +8,9 @@ from bisect import bisect_right
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from tokenmill.schema import Input
@@ -25,21 +26,29 @@ _LARGEST_GAP = 1 << 20
 
 
 @contextmanager
+def _locked(path: str, flags: int = 0) -> Iterator[None]:
+    with io.FileIO(path, "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | flags)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a child has a copy
+
+
+@contextmanager
 def _download_slot(slots: int) -> Iterator[None]:
     """One of a few file locks that all of this user's processes on the machine share."""
-    while True:
-        for slot in range(slots):
-            with io.FileIO(os.path.join(private_temporary(), f"download-{slot}"), "a") as lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    continue
-                try:
-                    yield
-                    return
-                finally:
-                    fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a child has a copy
-        time.sleep(0.005)
+    prefix = os.path.join(private_temporary(), "download")
+    with ExitStack() as held:
+        # Only the head of the queue polls: hundreds of threads doing so would take every core.
+        with _locked(f"{prefix}-queue-{slots}"):
+            for slot in cycle(range(slots)):
+                with suppress(BlockingIOError):
+                    held.enter_context(_locked(f"{prefix}-{slot}", fcntl.LOCK_NB))
+                    break
+                if slot == slots - 1:
+                    time.sleep(0.002)
+        yield
 
 
 def chunks_of(ranges: Iterable[Range], largest: int) -> list[Range]:
