@@ -14,6 +14,8 @@ demo: $(DEMO_VENV)/ready
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/services
+	@# The services run with no network, so the tokenizer that their tests use must be in the cache.
+	$(BIN)/python -c "from tokenmill.tokenizer import resolve; resolve('gpt2')"
 	tests/services/isolated $(BIN)/pytest tests/services
 
 lint: $(VENV)/ready

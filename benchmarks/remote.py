@@ -21,7 +21,7 @@ def _at(hub: Hub, command: Command) -> Command:
 
 
 def overlap(bench: Bench) -> None:
-    text = pq.read_table(bench.corpora / "prose.parquet", columns=["text"])
+    text = pq.read_table(bench.corpora / "code.parquet", columns=["text"])
     ids = pa.array(f"<urn:uuid:{number:036}>" for number in range(len(text)))
     rows, share = text.append_column("id", ids), -(-len(text) // _FILES)
     (folder := bench.scratch / "fineweb").mkdir()
@@ -40,7 +40,7 @@ def overlap(bench: Bench) -> None:
             "tokenize": local,
             "build": _at(hub, bench.build("hf://datasets/stand/in", tokenizer=bench.gpt2.parent)),
         }
-        for slowness in (0.5, 1, 2):  # equal speeds are the hardest case
+        for slowness in (0.5, 1, 1.5):  # equal speeds are the hardest case
             hub.rate = size / (alone * slowness)
             times = bench.race(commands)
             ratio = times["build"] / max(times["download"], times["tokenize"])

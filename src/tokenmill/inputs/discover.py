@@ -46,18 +46,20 @@ def _data_files(
     ordered = (
         listing.files if listing.how == "card" else sorted(listing.files, key=lambda f: f.url.split("/"))
     )
+    root = listing.root.partition("::")[0]
+    paths = {file: file.url.partition("::")[0] for file in ordered}  # inside any archive
     files = [
         file
-        for file in ordered
+        for file, path in paths.items()
         if not (
-            "/." in file.url.removeprefix(listing.root)
-            or "/__MACOSX/" in file.url
-            or _COMPANION.fullmatch(posixpath.basename(file.url))
+            "/." in path.removeprefix(root)
+            or "/__MACOSX/" in path
+            or _COMPANION.fullmatch(posixpath.basename(path))
             or ours(file.url)
         )
     ]
-    prose = {file for file in files if _PROSE_OR_CODE.fullmatch(file.url)}
-    data = {file for file in files if file not in prose and identify(file.url.partition("::")[0], None)}
+    prose = {file for file in files if _PROSE_OR_CODE.fullmatch(paths[file])}
+    data = {file for file in files if file not in prose and identify(paths[file], None)}
     if listing.how == "card" and data:
         # As `datasets` does: a repository may hold the same records in a second format.
         formats = {file: kind_of(file.url, None).format for file in data}

@@ -20,7 +20,7 @@ from tokenmill.storage.remote import transport
 
 Range = tuple[int, int]
 
-_FIRST_CHUNK, _LARGEST_CHUNK = 256 << 10, 8 << 20
+_FIRST_CHUNK, _LARGEST_CHUNK, _LAST_CHUNK = 256 << 10, 8 << 20, 1 << 20
 _SMALLEST_FETCH = 64 << 10
 _LARGEST_GAP = 1 << 20
 
@@ -52,7 +52,7 @@ def _download_slot(slots: int) -> Iterator[None]:
 
 
 def chunks_of(ranges: Iterable[Range], largest: int) -> list[Range]:
-    """Few requests and little waste. The first ones are small, so that work starts soon."""
+    """Few requests and little waste. Small ones come first and last, so that work starts and ends soon."""
     joined: list[Range] = []
     previous = 0
     for start, end in sorted(ranges):
@@ -62,12 +62,13 @@ def chunks_of(ranges: Iterable[Range], largest: int) -> list[Range]:
             joined.append((start, end))
         previous = end - start
     chunks: list[Range] = []
-    size = min(_FIRST_CHUNK, largest)
+    size, left = min(_FIRST_CHUNK, largest), sum(end - start for start, end in joined)
     for start, end in joined:
         while start < end:
+            size = min(size, max(left // 3, _LAST_CHUNK))
             stop = end if end - start < size * 3 // 2 else start + size
             chunks.append((start, stop))
-            start, size = stop, min(size * 2, largest)
+            start, size, left = stop, min(size * 2, largest), left - (stop - start)
     return chunks
 
 
