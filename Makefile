@@ -11,6 +11,7 @@ demo: $(DEMO_VENV)/ready
 	$(DEMO_VENV)/bin/tokenmill build $(DEMO)/stdlib.jsonl -o $(DEMO)/stdlib --tokenizer gpt2 --overwrite
 	$(DEMO_VENV)/bin/tokenmill inspect $(DEMO)/stdlib
 	$(DEMO_VENV)/bin/tokenmill verify $(DEMO)/stdlib
+	$(DEMO_VENV)/bin/python examples/first_batch.py $(DEMO)/stdlib
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/services

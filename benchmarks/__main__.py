@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import arrange, build, remote
+from benchmarks import arrange, build, remote, serve
 from benchmarks.harness import Bench, call
 
 BENCHMARKS = {
@@ -17,6 +17,8 @@ BENCHMARKS = {
     "split": arrange.split,
     "overlap": remote.overlap,
     "planning": remote.planning,
+    "serve": serve.rates,
+    "scale": serve.scale,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

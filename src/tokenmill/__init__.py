@@ -16,13 +16,21 @@ if TYPE_CHECKING:
     from tokenmill.mill.converting import convert
     from tokenmill.mill.splitting import split_lines
     from tokenmill.mill.status import status
+    from tokenmill.serve.layouts import collate
+    from tokenmill.serve.loader import Loader
+    from tokenmill.serve.mix import Mix
+    from tokenmill.serve.source import Source
 
 __version__ = "0.1.0"
 __all__ = [
     "Dataset",
+    "Loader",
+    "Mix",
+    "Source",
     "TokenmillError",
     "UsageError",
     "build",
+    "collate",
     "convert",
     "open",
     "split_lines",
@@ -32,10 +40,14 @@ __all__ = [
 
 _HOMES = {
     "Dataset": "dataset.reading:Dataset",
+    "Loader": "serve.loader:Loader",
+    "Mix": "serve.mix:Mix",
+    "Source": "serve.source:Source",
     "build": "mill.building:build",
+    "collate": "serve.layouts:collate",
     "convert": "mill.converting:convert",
-    "split_lines": "mill.splitting:split_lines",
     "open": "dataset.reading:open_dataset",
+    "split_lines": "mill.splitting:split_lines",
     "status": "mill.status:status",
     "verify": "dataset.verifying:verify",
 }

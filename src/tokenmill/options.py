@@ -49,6 +49,15 @@ def one_of(*known: str) -> Parser:
     return parse
 
 
+def dtype_name(value: object) -> str:
+    """Python callers may pass numpy.uint16 itself."""
+    return getattr(value, "__name__", str(value))
+
+
+def _dtype(*known: str) -> Parser:
+    return lambda value, name: one_of(*known)(dtype_name(value), name)
+
+
 def _encoding(value: object, name: str) -> str:
     try:
         "a".encode(text(value, name))  # unlike a lookup, this refuses codecs such as base64
@@ -155,7 +164,7 @@ class Arrangement:
     )
     name: str | None = option(None, "PREFIX", _prefix, "a prefix for the shards' names")
     dtype: str | None = option(
-        None, "TYPE", one_of("uint16", "int32", "uint32"), "the type of an id (the narrowest that fits)"
+        None, "TYPE", _dtype("uint16", "int32", "uint32"), "the type of an id (the narrowest that fits)"
     )
     shard_tokens: int | None = option(None, "N|all", _count_or_all, "the most tokens in a shard")
     dedup: bool = option(False, None, switch, "drop exact copies of an earlier document")
@@ -210,7 +219,7 @@ class Foreign:
     dtype: str | None = option(
         None,
         "TYPE",
-        one_of("uint8", "uint16", "int32", "uint32", "int64", "uint64"),
+        _dtype("uint8", "uint16", "int32", "uint32", "int64", "uint64"),
         "the type of an id, such as uint16",
     )
     tokenizer: str | None = option(None, "NAME", text, "the tokenizer that made them")

@@ -19,6 +19,7 @@ COMMANDS = {
     "inspect": "show what is in a dataset, or one document with its origin",
     "verify": "check that a dataset is whole",
     "status": "show how far a running or failed build has come",
+    "mix": "show what a run will see, or where one sample came from",
 }
 
 

@@ -24,6 +24,13 @@ def show_pairs(pairs: Iterable[tuple[str, object]]) -> None:
             show(f"  {name:<12} {value}")
 
 
+def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Names on the left and figures on the right. Nothing is cut to fit."""
+    widths = [max(map(len, column)) for column in zip(header, *rows)]
+    for name, *figures in (header, *rows):
+        show("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+
+
 def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 

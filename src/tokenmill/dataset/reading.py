@@ -56,6 +56,7 @@ class Dataset:
         self.all_shards = shards
         self.shards = [shard for shard in shards if shard.split == split]
         self.num_tokens = sum(shard.tokens for shard in self.shards)
+        self.options: dict[str, Any] = {}  # that another tool's files were opened with
         self.report: dict[str, Any] = {}  # what the call that made it adds to `summary`
         if not self.shards:
             splits = " and ".join(sorted({shard.split for shard in shards})) or "no documents"
@@ -209,6 +210,6 @@ def open_dataset(path: PathLike, split: str = "train", **options: Any) -> Datase
             )
         if found := open_foreign(folder, parse(Foreign, options)):
             dataset = Dataset(*found, split, None)
-            dataset.path = folder.url
+            dataset.path, dataset.options = folder.url, options
             return dataset
         raise TokenmillError(f"There is no dataset at {folder.url}. `tokenmill build` makes one.")

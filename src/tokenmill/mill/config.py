@@ -3,25 +3,17 @@
 import glob
 import os
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from tokenmill.errors import UsageError
-from tokenmill.options import Arrangement, Recipe, Run, check_names, parse, text
+from tokenmill.options import Arrangement, Recipe, Run, parse, text
 from tokenmill.storage import PathLike, is_url, locate
-from tokenmill.storage.toml import read_toml
+from tokenmill.storage.toml import read_toml, table_of
 
 _SYNONYMS = {"input": "inputs", "out": "output", "datasets": "dataset"}
+_KEYS = ["inputs", "output", *(field.name for group in (Recipe, Arrangement, Run) for field in fields(group))]
 _PATHS = ("inputs", "output", "tokenizer")
-
-
-def _keys(table: object) -> dict[str, Any]:
-    if not isinstance(table, dict):
-        raise UsageError("Write each dataset as a [[dataset]] table.")
-    spelled = {key.lower().replace("-", "_"): value for key, value in table.items()}
-    keyed = {_SYNONYMS.get(key, key): value for key, value in spelled.items()}
-    if len(keyed) < len(table):
-        raise UsageError(f"An option is given twice, in two spellings, among: {', '.join(table)}.")
-    return keyed
 
 
 def _anchor(key: str, value: Any, directory: str) -> Any:
@@ -42,14 +34,13 @@ def read_config(path: PathLike, overrides: Mapping[str, Any]) -> list[dict[str, 
     given = {key: value for key, value in overrides.items() if value is not None}
     requests: list[dict[str, Any]] = []
     try:
-        shared = _keys(document)
+        shared = table_of(document, "the top level", [*_KEYS, "dataset"], _SYNONYMS)
         tables = shared.pop("dataset", None) or [{}]
         for table in tables if isinstance(tables, list) else [tables]:
-            own = {key: _anchor(key, value, directory) for key, value in (shared | _keys(table)).items()}
-            options = {key: value for key, value in own.items() if key not in ("inputs", "output")}
-            check_names(options, Recipe, Arrangement, Run)
+            keys = shared | table_of(table, "[[dataset]]", _KEYS, _SYNONYMS)
+            own = {key: _anchor(key, value, directory) for key, value in keys.items()}
             for group in (Recipe, Arrangement, Run):
-                parse(group, options)
+                parse(group, own)
             if absent := {"inputs", "output", "tokenizer"} - {k for k, v in (own | given).items() if v}:
                 raise UsageError(f"Dataset {len(requests) + 1} has no `{min(absent)}`.")
             requests.append(own | given)

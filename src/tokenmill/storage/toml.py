@@ -1,9 +1,10 @@
 """Reading the TOML files that people write."""
 
 import tomllib
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from tokenmill.errors import UsageError
+from tokenmill.errors import UsageError, choices
 from tokenmill.storage import PathLike
 
 _LARGEST = 16 << 20
@@ -24,3 +25,20 @@ def read_toml(path: PathLike) -> dict[str, Any]:
         raise UsageError(f"{path} is nested too deeply to be a settings file.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
+
+
+def table_of(
+    table: object, where: str, known: Collection[str], synonyms: Mapping[str, str] = {}
+) -> dict[str, Any]:
+    """A table with its keys in one spelling. An unknown key is refused, since it is usually a typing slip."""
+    if not isinstance(table, dict):
+        raise UsageError(f"Write {where} as a table of keys and values.")
+    keyed: dict[str, Any] = {}
+    for spelled, value in table.items():
+        key = synonyms.get(key := spelled.strip().lower().replace("-", "_"), key)
+        if key not in known:
+            raise UsageError(f"There is no option {spelled!r} in {where}. {choices(key, known)}")
+        if key in keyed:
+            raise UsageError(f"`{key}` is given twice, in two spellings, in {where}.")
+        keyed[key] = value
+    return keyed

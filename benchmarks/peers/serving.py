@@ -1,0 +1,82 @@
+"""Samples a second on one core, at 2,048 tokens and batch 32, on a 70:30 mix. WHO FIRST SECOND SCRATCH"""
+
+import itertools
+import os
+import sys
+import time
+import types
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+import tokenmill as tm
+
+who, first, second, scratch = sys.argv[1:]
+SEQ_LEN, BATCH, SAMPLES = 2048, 32, 1_000_000
+WEIGHTS = {first: 0.7, second: 0.3}
+
+
+def ours(boundaries: bool) -> Iterator[object]:
+    mix = tm.Mix(WEIGHTS, SEQ_LEN, samples=SAMPLES, boundaries=boundaries, max_epochs=100)
+    return iter(tm.Loader(mix, BATCH, device="cpu"))
+
+
+def megatron(boundaries: bool) -> Iterator[object]:
+    from tests.support import megatron as module
+
+    gpt, builder = module("gpt_dataset"), module("blended_megatron_dataset_builder")
+    config = gpt.GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=SEQ_LEN,
+        blend=([f"{path}/train_00000" for path in WEIGHTS], list(WEIGHTS.values())),
+        split="100,0,0",
+        path_to_cache=scratch,
+        tokenizer=types.SimpleNamespace(vocab_size=50257, eod=50256, eos=50256, unique_identifiers={}),
+        create_attention_mask=False,
+        reset_position_ids=boundaries,
+        reset_attention_mask=boundaries,
+        eod_mask_loss=boundaries,
+    )
+    train = builder.BlendedMegatronDatasetBuilder(
+        gpt.GPTDataset, [SAMPLES, 0, 0], lambda: True, config
+    ).build()[0]
+    return iter(torch.utils.data.DataLoader(train, BATCH))
+
+
+def nanogpt() -> Iterator[object]:
+    """Random offsets into a map that is opened anew for each batch, a slice and a cast at a time."""
+    rng = np.random.default_rng(0)
+    while True:
+        data = np.memmap(f"{first if rng.random() < 0.7 else second}/train_00000.bin", np.uint16, "r")
+        starts = torch.randint(len(data) - SEQ_LEN, (BATCH,))
+        yield [
+            torch.stack(
+                [torch.from_numpy(data[at + shift : at + shift + SEQ_LEN].astype(np.int64)) for at in starts]
+            )
+            for shift in (0, 1)
+        ]
+
+
+def limit() -> Iterator[object]:
+    """One bare gather and two casts, with no blend and no order."""
+    data = np.asarray(np.memmap(f"{first}/train_00000.bin", np.uint16, "r"))
+    windows = np.lib.stride_tricks.sliding_window_view(data, SEQ_LEN + 1)[::SEQ_LEN]
+    for picks in np.random.default_rng(0).integers(len(windows), size=(SAMPLES // BATCH, BATCH)):
+        rows = windows[picks]
+        yield rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64)
+
+
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+torch.set_num_threads(1)
+name, _, boundaries = who.partition("+")
+batches = (
+    {"ours": ours, "megatron": megatron}[name](bool(boundaries))
+    if name in ("ours", "megatron")
+    else {"nanogpt": nanogpt, "limit": limit}[name]()
+)
+for _ in itertools.islice(batches, 50):
+    pass
+started = time.perf_counter()
+count = sum(BATCH for _ in itertools.takewhile(lambda _: time.perf_counter() - started < 2, batches))
+print(count / (time.perf_counter() - started))

@@ -1,0 +1,118 @@
+"""Show what a training run will see, or where one sample came from.
+
+example:
+  tokenmill mix mix.toml --step 1200 --global-batch 512
+"""
+
+import shlex
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.cli.arguments import Parser, add_json
+from tokenmill.cli.display import show, show_json, show_table
+from tokenmill.errors import UsageError
+from tokenmill.progress import printable
+from tokenmill.units import parse_count, plural
+
+if TYPE_CHECKING:
+    from tokenmill.serve.mix import Mix
+
+_MOST_FOUND = 1000
+
+
+def configure(parser: Parser) -> None:
+    parser.add_argument("path", metavar="MIX.toml", help="a mix file")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--step", metavar="N", help="show this step's samples, counting from 0")
+    what.add_argument("--find", metavar="FILE:LINE", help="show the positions at which a record is served")
+    what.add_argument("--print", dest="target", choices=["megatron"], help="give Megatron's --data-path")
+    parser.add_argument("--global-batch", metavar="B", help="samples in a step, over all ranks")
+    add_json(parser)
+
+
+def _show_summary(summary: Mapping[str, Any]) -> None:
+    def cells(row: Mapping[str, Any]) -> list[str]:
+        return [
+            row["name"],
+            f"{row['share']:.2%}",
+            f"{row['samples']:,}",
+            f"{row['tokens']:,}",
+            f"{row['epochs']:,.2f}",
+        ]
+
+    header = ["source", "share", "samples", "tokens", "epochs"]
+    show(
+        f"{plural(summary['samples'], 'sample')} of {summary['seq_len']:,} tokens, {summary['tokens']:,} in all\n"
+    )
+    show_table(
+        [*header, "unused tail"], [[*cells(row), f"{row['unused_tokens']:,}"] for row in summary["sources"]]
+    )
+    for stage in summary["stages"] if len(summary["stages"]) > 1 else ():
+        show(f"\nSamples {stage['start']:,} to {stage['end'] - 1:,}:")
+        show_table(header, [cells(row) for row in stage["sources"]])
+
+
+def _sample(mix: "Mix", position: int) -> dict[str, Any]:
+    from tokenmill.serve.report import name_of
+
+    spans = mix.trace(position)
+    dataset = mix.samples[spans[0].source].dataset
+    decode = dataset.tokenizer.decode if dataset.contents.tokenizer else lambda ids: " ".join(map(str, ids))
+    described = [
+        s._asdict() | {"text": decode(dataset[s.document][s.start : s.stop].tolist())} for s in spans
+    ]
+    return {"position": position, "source": name_of(mix, spans[0].source), "spans": described}
+
+
+def _step(mix: "Mix", step: int, batch: int | None, json: bool) -> None:
+    if batch is None:
+        raise UsageError("--step needs --global-batch, the number of samples in a step over all ranks.")
+    if step * batch >= len(mix):
+        raise UsageError(
+            f"There is no step {step:,}: at this batch size the last is {(len(mix) - 1) // batch:,}."
+        )
+    samples = (_sample(mix, position) for position in range(step * batch, min((step + 1) * batch, len(mix))))
+    if json:
+        return show_json({"step": step, "samples": list(samples)})
+    for sample in samples:
+        show(f"== sample {sample['position']:,}, from {sample['source']}")
+        for span in sample["spans"]:
+            show("-- {file}:{record} (document {document}, tokens {start} to {stop})\n{text}".format(**span))
+
+
+def _find(mix: "Mix", place: str, batch: int | None, json: bool) -> None:
+    file, _, line = place.rpartition(":")
+    if not file:
+        raise UsageError(f"--find takes FILE:LINE, such as corpus/a.jsonl:120, not {place!r}.")
+    positions = mix.find(file, parse_count(line, "The line of --find"), _MOST_FOUND)
+    if json:
+        return show_json({"positions": positions})
+    for position in positions:
+        show(f"position {position}" + (f", step {position // batch}" if batch else ""))
+    if not positions:
+        show(f"{place} is never served: it was dropped, is in another split, or lies beyond the budget.")
+    elif len(positions) == _MOST_FOUND:
+        show(f"These are the first {_MOST_FOUND:,}.")
+
+
+def run(
+    path: str, step: str | None, find: str | None, target: str | None, global_batch: str | None, json: bool
+) -> None:
+    from tokenmill.serve.mix import Mix
+    from tokenmill.serve.report import megatron_data_path
+
+    mix, batch = Mix.load(path), parse_count(global_batch, "--global-batch") if global_batch else None
+    if step is not None:
+        return _step(mix, parse_count(step, "--step", least=0), batch, json)
+    if find is not None:
+        return _find(mix, find, batch, json)
+    summary = mix.summary()
+    if target:
+        words = megatron_data_path(mix)
+        show_json({"data_path": words}) if json else show(shlex.join(words))
+        summary["warnings"] += ["Megatron has no stages, so this is the first alone."] * (len(mix.stages) > 1)
+    else:
+        (show_json if json else _show_summary)(summary)
+    for warning in summary["warnings"]:
+        print(f"warning: {printable(warning)}", file=sys.stderr)

@@ -1,0 +1,91 @@
+"""A mix as a TOML file. Paths in it are relative to the file, so a project can move whole."""
+
+import os
+from dataclasses import fields
+from typing import Any
+
+from tokenmill.errors import UsageError
+from tokenmill.options import text
+from tokenmill.serve.mix import Mix
+from tokenmill.serve.source import Source, exact
+from tokenmill.storage import PathLike, is_url, locate, open_folder
+from tokenmill.storage.toml import read_toml, table_of
+
+VERSION = 1
+_SETTINGS = ("seq_len", "tokens", "samples", "seed", "shuffle", "boundaries", "split", "max_epochs")
+_SYNONYMS = {"sources": "source", "stages": "stage"}
+_SOURCE_KEYS = [field.name for field in fields(Source)]
+
+
+def _sources(given: object, directory: str) -> list[Source]:
+    """From [[source]] tables, a list of paths, or one table from paths to weights."""
+    if isinstance(given, dict) and "path" not in given:
+        given = [{"path": path, "weight": weight} for path, weight in given.items()]
+    sources = []
+    for entry in given if isinstance(given, list) else [given]:
+        keys = table_of({"path": entry} if isinstance(entry, str) else entry, "[[source]]", _SOURCE_KEYS)
+        path = text(keys.get("path"), "A source's `path`")
+        keys["path"] = path if is_url(path) else os.path.join(directory, os.path.expanduser(path))
+        if "tokenizer" in keys and os.path.exists(beside := os.path.join(directory, str(keys["tokenizer"]))):
+            keys["tokenizer"] = beside
+        sources.append(Source(**keys))
+    return sources
+
+
+def load(path: PathLike) -> Mix:
+    document, directory = read_toml(path), os.path.dirname(locate(path))
+    try:
+        settings = table_of(document, "the top level", [*_SETTINGS, "version", "source", "stage"], _SYNONYMS)
+        if (version := settings.pop("version", VERSION)) != VERSION:
+            raise UsageError(f"It has version {version!r}; this reads {VERSION}. Upgrade tokenmill.")
+        if absent := {"seq_len", "source"} - settings.keys():
+            raise UsageError(
+                f"It has no `{min(absent)}`. A mix needs a seq_len and a [[source]] with a path."
+            )
+        stages, first = settings.pop("stage", []), _sources(settings.pop("source"), directory)
+        later = [
+            table_of(stage, "[[stage]]", ["at_sample", "at_tokens", "source"], _SYNONYMS)
+            for stage in (stages if isinstance(stages, list) else [stages])
+        ]
+        # Each stage is first given only its own length, so that max_epochs judges the run as it will be.
+        budget = {key: settings.pop(key, None) for key in ("tokens", "samples")}
+        ends = [{"tokens": stage.get("at_tokens"), "samples": stage.get("at_sample")} for stage in later]
+        budgets = [*ends, budget] if any(budget.values()) else [budget] * (len(later) + 1)
+        mix = Mix(first, **settings, **budgets[0])
+        for stage, end in zip(later, budgets[1:]):
+            mix = mix.then(_sources(stage.pop("source", []), directory), **stage, **end)
+        return mix
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def save(mix: Mix, path: PathLike) -> None:
+    import tomli_w
+
+    directory, name = os.path.split(locate(path))
+
+    def number(value: object) -> object:
+        return value if type(value) in (int, float) else str(exact(value, "A number"))
+
+    def table(source: Source, weight: object) -> dict[str, Any]:
+        where = str(source.path)
+        keys = vars(source) | {
+            "path": where if is_url(where) else os.path.relpath(where, directory),
+            "weight": weight,
+        }
+        keys["split"] = None if source.split == mix.split else source.split
+        return {
+            k: number(v) if k in ("weight", "max_epochs") else v for k, v in keys.items() if v is not None
+        }
+
+    first, *later = (
+        {"source": [table(mix.sources[n], weight) for n, weight in members]} for _, members in mix.stages
+    )
+    settings = {key: getattr(mix, key) for key in _SETTINGS if key not in ("tokens", "samples")}
+    settings |= {"samples": mix.budget, "max_epochs": mix.max_epochs and number(mix.max_epochs)}
+    document = (
+        {"version": VERSION} | {key: value for key, value in settings.items() if value is not None} | first
+    )
+    if later:
+        document["stage"] = [{"at_sample": start} | stage for (start, _), stage in zip(mix.stages[1:], later)]
+    open_folder(directory).write(name, tomli_w.dumps(document).encode())

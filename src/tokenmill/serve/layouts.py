@@ -1,0 +1,116 @@
+"""Batches as each trainer takes them.
+
+None        input_ids, targets (shifted) and source; with boundaries position_ids, cu_seqlens, max_seqlen
+"hf"        input_ids and unshifted labels; with boundaries, one flattened row and FlashAttention's arguments
+"megatron"  tokens, shifted labels, loss_mask and position_ids; with boundaries cu_seqlens for each row
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tokenmill.arrays import Array
+from tokenmill.errors import UsageError, choices
+from tokenmill.serve.rows import UNTRAINED
+
+if TYPE_CHECKING:
+    from tokenmill.serve.mix import Mix
+
+Batch = dict[str, Any]
+
+
+def _bounds(positions: Array) -> Array:
+    return np.append(np.flatnonzero(positions.reshape(-1) == 0), positions.size).astype(np.int32)
+
+
+def _hf(batch: Batch) -> Batch:
+    inputs, targets = batch["input_ids"], batch["targets"]
+    labels = np.empty_like(inputs)
+    labels[..., 1:] = targets[..., :-1]
+    if "position_ids" in batch:  # flattened, a row's first id would be a target for the row before
+        labels[..., 0] = UNTRAINED
+        return {"input_ids": inputs, "labels": labels, "position_ids": batch["position_ids"]}
+    labels[..., 0] = np.where(targets[..., 0] == UNTRAINED, UNTRAINED, inputs[..., 0])
+    return {"input_ids": inputs, "labels": labels}
+
+
+def _megatron(batch: Batch) -> Batch:
+    inputs, trained = batch["input_ids"], batch["targets"] != UNTRAINED
+    length = inputs.shape[-1]
+    laid = {"tokens": inputs, "labels": batch["targets"] * trained, "loss_mask": trained.astype(np.float32)}
+    if (positions := batch.get("position_ids")) is None:
+        return laid | {"position_ids": np.broadcast_to(np.arange(length), inputs.shape).copy()}
+    # Megatron fills the list out with the sequence length, so that samples stack.
+    bounds = np.full((*inputs.shape[:-1], length + 1), length, np.int32)
+    for row, into in zip(positions.reshape(-1, length), bounds.reshape(-1, length + 1)):
+        starts = np.flatnonzero(row == 0)
+        into[: len(starts)] = starts
+    return laid | {
+        "position_ids": positions,
+        "cu_seqlens": bounds,
+        "max_seqlen": (positions.max(-1) + 1).astype(np.int32),
+    }
+
+
+_LAYOUTS: dict[str, Callable[[Batch], Batch]] = {"hf": _hf, "megatron": _megatron}
+
+
+def find_layout(layout: str | None) -> Callable[[Batch], Batch]:
+    """It works on one sample, or on a batch of them."""
+    if layout is not None and layout not in _LAYOUTS:
+        raise UsageError(f"There is no layout {layout!r}. {choices(str(layout), _LAYOUTS)}")
+    return dict if layout is None else _LAYOUTS[layout]
+
+
+def join(batch: Batch) -> Batch:
+    """Add what belongs to a batch as a whole: where its documents begin, over all rows end to end."""
+    if "position_ids" not in batch or "cu_seqlens" in batch or "tokens" in batch:
+        return batch
+    bounds = _bounds(batch["position_ids"])
+    longest = int(np.diff(bounds).max())
+    if "targets" in batch:
+        return batch | {"cu_seqlens": bounds, "max_seqlen": longest}
+    flat = {key: rows.reshape(1, -1) for key, rows in batch.items()}
+    return flat | {
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": bounds,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
+
+
+def import_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise UsageError(
+            "Tensors need the torch extra. In tokenmill's source folder: pip install '.[torch]'"
+        ) from None
+    return torch
+
+
+def as_tensors(batch: Batch, convert: Callable[[Any], Any] = lambda tensor: tensor) -> Batch:
+    wrap = import_torch().from_numpy
+    return {
+        key: convert(wrap(value)) if isinstance(value, np.ndarray) else value for key, value in batch.items()
+    }
+
+
+def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
+    """Samples of a Mix, or of a view of one, as the batch of torch tensors that a Loader would give."""
+    return as_tensors(join({key: np.stack([sample[key] for sample in samples]) for key in samples[0]}))
+
+
+class View:
+    def __init__(self, mix: "Mix", layout: str) -> None:
+        self.mix, self._lay_out = mix, find_layout(layout)
+
+    def __len__(self) -> int:
+        return len(self.mix)
+
+    def __getitem__(self, position: int) -> Batch:
+        return self._lay_out(self.mix[position])
+
+    def __getitems__(self, positions: Sequence[int]) -> list[Batch]:
+        return list(map(self._lay_out, self.mix.__getitems__(positions)))

@@ -1,0 +1,201 @@
+"""One data-parallel rank's batches. At step t, rank r of W gets the B positions from start + (t W + r) B."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenmill.errors import UsageError
+from tokenmill.serve import state
+from tokenmill.serve.layouts import Batch, as_tensors, find_layout, import_torch, join
+from tokenmill.serve.mix import Mix
+from tokenmill.storage import is_url
+from tokenmill.storage.background import Background
+from tokenmill.units import parse_count
+
+log = logging.getLogger(__name__)
+
+_AT_A_TIME = 4096  # positions; NumPy's overhead for a call is then microseconds a batch
+_PREFETCH, _REMOTE_PREFETCH, _REMOTE_THREADS = 4, 16, 8
+
+
+def _ranks(dp_rank: int | None, dp_size: int | None) -> tuple[int, int]:
+    world = os.environ.get("WORLD_SIZE", "1")
+    if (dp_rank is None or dp_size is None) and world.isdecimal() and int(world) > 1:
+        raise UsageError(
+            f"WORLD_SIZE is {world}, so give dp_rank and dp_size. With plain data parallelism they are the global "
+            "rank and world size; with tensor or pipeline parallelism they are not."
+        )
+    size = parse_count(1 if dp_size is None else dp_size, "dp_size")
+    if (dp_rank is None and size > 1) or (rank := parse_count(dp_rank or 0, "dp_rank", least=0)) >= size:
+        raise UsageError(f"dp_rank must be from 0 to {size - 1}, not {dp_rank}.")
+    return rank, size
+
+
+class Loader:
+    """Yields dicts of NumPy arrays, or of torch tensors on `device`. Every rank makes the same number of steps.
+
+    Training drops the samples that do not fill a last step, and says so. Validation pads that step with
+    untrained rows, and starts over each time it is iterated. `drop_last` chooses otherwise.
+    """
+
+    def __init__(
+        self,
+        mix: Mix,
+        batch_size: int,
+        dp_rank: int | None = None,
+        dp_size: int | None = None,
+        *,
+        start: int | str = 0,
+        layout: str | None = None,
+        device: Any = None,
+        prefetch: int | None = None,
+        drop_last: bool | None = None,
+    ) -> None:
+        if not isinstance(mix, Mix):
+            raise UsageError(
+                f"A Loader takes a Mix, not {mix!r}. Write tm.Loader(tm.Mix(path, seq_len=2048), ...)."
+            )
+        self.mix, self.batch_size = mix, parse_count(batch_size, "batch_size")
+        self.dp_rank, self.dp_size = _ranks(dp_rank, dp_size)
+        self.global_batch = self.batch_size * self.dp_size
+        self.position = parse_count(start, "start", least=0)  # samples served so far, over all ranks
+        self.drop_last = not mix.is_validation if drop_last is None else drop_last
+        self._lay_out, self._skipped = find_layout(layout), []  # type: ignore[var-annotated]
+        self._device = None if device is None else import_torch().device(device)
+        self._remote = any(is_url(str(source.path)) for source in mix.sources)
+        default = _REMOTE_PREFETCH if self._remote else _PREFETCH
+        self._prefetch = parse_count(default if prefetch is None else prefetch, "prefetch", least=0)
+        self._jumps = 0  # counts the changes of course that make prefetched batches wrong
+        if self.position > len(mix):
+            raise UsageError(f"start is {self.position:,}, but the mix has only {len(mix):,} samples.")
+        if self.drop_last and len(mix) < self.global_batch:
+            raise UsageError(
+                f"The mix has {len(mix):,} samples, fewer than one step of {self.global_batch:,}. Raise its budget, "
+                "lower the batch, or pass drop_last=False."
+            )
+        if self.dp_rank == 0:
+            for warning in mix.summary()["warnings"][:10]:
+                log.warning("%s", warning)
+
+    def _runs(self) -> Iterator[range]:
+        """The first position of each step that is still to come, in runs between the skipped ranges."""
+        position, size = self.position, self.global_batch
+        end = len(self.mix) - size + 1 if self.drop_last else len(self.mix)
+        for start, stop in sorted(self._skipped):
+            if position < stop:
+                yield range(position, min(start - size + 1, end), size)
+                position = stop
+        yield range(position, end, size)
+
+    def __len__(self) -> int:
+        """The steps that are left."""
+        return sum(map(len, self._runs()))
+
+    @property
+    def step(self) -> int:
+        """The number of the next step, as `tokenmill mix --step` and `skip` count them."""
+        return next((run.start for run in self._runs() if run), self.position) // self.global_batch
+
+    @property
+    def dropped(self) -> int:
+        """The samples at the end that do not fill a step."""
+        return max(len(self.mix) - [*self._runs()][-1].start, 0) % self.global_batch if self.drop_last else 0
+
+    def skip(self, steps: int | range) -> None:
+        """Leave out the next few steps, or a range of them such as range(1200, 1300). Call it on every rank.
+
+        Later steps keep their samples and numbers, and the saved state remembers the range.
+        """
+        if not isinstance(steps, range):
+            start, stop = (
+                self.position,
+                self.position + parse_count(steps, "steps", least=0) * self.global_batch,
+            )
+        elif steps.step == 1 and steps.start >= 0:
+            offset = self.position % self.global_batch
+            start, stop = steps.start * self.global_batch + offset, steps.stop * self.global_batch + offset
+        else:
+            raise UsageError(f"skip takes a count of steps, or a range of consecutive ones, not {steps}.")
+        if start < stop:
+            self._skipped = sorted({*self._skipped, (start, stop)})
+        if start <= self.position < stop:
+            self.position = min(stop, len(self.mix))
+        self._jumps += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """Small and JSON-able. It counts the batches handed over, never those prefetched."""
+        return msgspec.structs.asdict(state.describe(self.mix, self.position, self._skipped))
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Go on from a saved state, at any dp_size and batch size."""
+        self.position, skipped = state.restore(self.mix, saved)
+        self._skipped = sorted({*self._skipped, *skipped})
+        self._jumps += 1
+
+    def _plans(self) -> Iterator[tuple[int, list[int], list[int]]]:
+        """For each step: the position after it, and this rank's sources and samples."""
+        own, count = (
+            np.arange(self.batch_size) + self.dp_rank * self.batch_size,
+            max(_AT_A_TIME // self.batch_size, 1),
+        )
+        for run in list(self._runs()):
+            for first in range(0, len(run), count):
+                steps = run[first : first + count]
+                positions = (np.array(steps)[:, None] + own).reshape(-1)
+                sources, samples = self.mix.order(np.minimum(positions, len(self.mix) - 1))
+                sources[positions >= len(self.mix)] = -1
+                afters = (min(step + self.global_batch, len(self.mix)) for step in steps)
+                yield from zip(
+                    afters, sources.reshape(len(steps), -1).tolist(), samples.reshape(len(steps), -1).tolist()
+                )
+
+    def _make(self, after: int, sources: list[int], samples: list[int]) -> tuple[int, Batch]:
+        return after, join(self._lay_out(self.mix.gather(sources, samples)))
+
+    def _batches(self) -> Iterator[tuple[int, Batch]]:
+        plans = self._plans()
+        if not self._prefetch:
+            yield from (self._make(*plan) for plan in plans)
+            return
+        background = Background(_REMOTE_THREADS if self._remote else 1)
+        try:
+            ahead: deque[Future[tuple[int, Batch]]] = deque()
+            while True:
+                wanted = islice(plans, self._prefetch + 1 - len(ahead))
+                ahead.extend(background.submit(partial(self._make, *plan)) for plan in wanted)
+                if not ahead:
+                    return
+                yield ahead.popleft().result()
+        finally:
+            background.close()
+
+    def _to_device(self, tensor: Any) -> Any:
+        assert self._device is not None
+        if self._device.type == "cuda":  # from pinned memory, the copy does not hold up the host
+            return tensor.pin_memory().to(self._device, non_blocking=True)
+        return tensor.to(self._device)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self.mix.is_validation and not len(self):
+            self.position = 0
+        if self.dp_rank == 0 and len(self) and self.dropped:
+            log.warning(
+                "The last %d of %d samples do not fill a step, and will not be served.",
+                self.dropped,
+                len(self.mix),
+            )
+        while len(self):
+            jumps = self._jumps
+            for self.position, batch in self._batches():  # noqa: B020
+                served = self.position
+                yield batch if self._device is None else as_tensors(batch, self._to_device)
+                if (jumps, served) != (self._jumps, self.position):
+                    break

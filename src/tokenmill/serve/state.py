@@ -1,0 +1,91 @@
+"""A loader's saved state: a position, and hashes of what shaped the order up to it.
+
+It is flat, with the same keys whatever the mix, because `torch.distributed.checkpoint` loads into the keys of
+a fresh state. Stages that have not begun and the budget are no part of it: they cannot change the past.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from tokenmill.errors import TokenmillError
+from tokenmill.schema import Count, digest
+from tokenmill.serve.mix import Mix
+from tokenmill.serve.order import VERSION
+
+_DESCRIPTION = 400  # characters
+
+
+class State(msgspec.Struct):
+    version: int
+    position: Count
+    skipped: str  # ranges of positions: "100-200 500-600"
+    seed: int
+    seq_len: int
+    shuffle: str
+    stages: str
+    sources: str
+    weights: str
+    description: str  # for messages alone
+
+
+def describe(mix: Mix, position: int, skipped: list[tuple[int, int]]) -> State:
+    begun = [stage for stage in mix.order.stages if stage.start < max(position, 1)]
+    words = "; ".join(
+        f"from sample {stage.start:,}: "
+        + ", ".join(
+            f"{float(share):.4g} of {str(mix.sources[n].path).rpartition('/')[2]} ({mix.samples[n].identity[:8]})"
+            for n, share in list(stage.shares.items())[:20]
+        )
+        for stage in begun
+    )
+    return State(
+        VERSION,
+        position,
+        " ".join(f"{start}-{stop}" for start, stop in skipped),
+        mix.seed,
+        mix.seq_len,
+        mix.shuffle or "off",
+        digest([stage.start for stage in begun]),
+        digest([[(number, mix.samples[number].identity) for number in stage.shares] for stage in begun]),
+        digest([[str(share) for share in stage.shares.values()] for stage in begun]),
+        words[:_DESCRIPTION],
+    )
+
+
+def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int, list[tuple[int, int]]]:
+    """The position and the skipped ranges, if this mix has the same past."""
+    try:
+        if (version := dict(saved).get("version", VERSION)) != VERSION:
+            raise TokenmillError(
+                f"The loader's state has version {version!r}; this reads {VERSION}. Upgrade tokenmill."
+            )
+        old = msgspec.convert(dict(saved), State)
+        skipped = [
+            (int(start), int(stop)) for start, stop in (each.split("-") for each in old.skipped.split())
+        ]
+    except (msgspec.ValidationError, TypeError, ValueError) as error:
+        raise TokenmillError(
+            f"This is not a loader's state ({error}). Pass what state_dict() gave."
+        ) from None
+    new = describe(mix, old.position, [])
+    differences = [
+        f"{name} was {getattr(old, name)} and is now {getattr(new, name)}"
+        for name in ("seed", "seq_len", "shuffle")
+        if getattr(old, name) != getattr(new, name)
+    ]
+    if changed := next(
+        (n for n in ("stages", "sources", "weights") if getattr(old, n) != getattr(new, n)), None
+    ):
+        differences.append(
+            f"the {changed} differ: it had [{old.description}], and now has [{new.description}]"
+        )
+    if old.position > len(mix):
+        differences.append(f"it is at sample {old.position:,}, and this mix ends at {len(mix):,}")
+    if differences:
+        raise TokenmillError(
+            f"The loader's state is from another mix: {'; '.join(differences)}. To change the mix from here on, "
+            f"keep the old one and add .then(..., at_sample={old.position})."
+        )
+    return old.position, skipped

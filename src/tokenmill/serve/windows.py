@@ -1,0 +1,94 @@
+"""Text as samples: windows of seq_len + 1 tokens at a stride of seq_len, across documents and shards."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tokenmill.dataset.manifest import by_split
+from tokenmill.dataset.reading import Dataset
+from tokenmill.dataset.shard import ShardReader
+from tokenmill.serve.rows import Extent, Rows
+
+_PROBES, _PROBE_TOKENS = 64, 1 << 14
+
+
+class Windows:
+    def __init__(self, dataset: Dataset, seq_len: int) -> None:
+        self.dataset, self._seq_len = dataset, seq_len
+        self._shards = dataset.shards
+        self._starts = [0, *accumulate(shard.tokens for shard in self._shards)]
+        self._dtype, self._masked = np.dtype(dataset.contents.dtype), dataset.contents.masked
+        self.count = max(dataset.num_tokens - 1, 0) // seq_len
+        self.identity = (
+            str(by_split(dataset.manifest.shards)[dataset.split]) if dataset.manifest else self._probe()
+        )
+
+    def _probe(self) -> str:
+        """Other tools' files have no fingerprint, and may be terabytes: a million tokens stand for them."""
+        total = self.dataset.num_tokens
+        digest = xxhash.xxh3_128(b"%d" % total)
+        for start in range(0, total, max(total // _PROBES, _PROBE_TOKENS)):
+            for _, shard, first, last in self._parts(start, min(start + _PROBE_TOKENS, total)):
+                digest.update(shard.ids(first, last).astype("<u4").data)
+        return digest.hexdigest()
+
+    def _parts(self, start: int, stop: int) -> Iterator[tuple[int, ShardReader, int, int]]:
+        """A range of the whole as ranges of shards, each with its shard's number."""
+        while start < stop:
+            number = bisect_right(self._starts, start) - 1
+            base, end = self._starts[number], min(self._starts[number + 1], stop)
+            yield number, self._shards[number], start - base, end - base
+            start = end
+
+    def fill(self, sample: int, rows: Rows, row: int) -> None:
+        start = sample * self._seq_len
+        stop, number = start + self._seq_len + 1, bisect_right(self._starts, start) - 1
+        if stop <= self._starts[number + 1] and rows.ids.dtype is self._dtype and not self._masked:
+            shard, first = self._shards[number], start - self._starts[number]  # nearly always: one read
+            shard.reader.read_into(rows.ids[row], first)
+            if rows.starts is not None:
+                self._mark_ends(shard, first, first + self._seq_len + 1, rows, row, 0)
+            return
+        at = 0
+        for _, shard, first, last in self._parts(start, stop):
+            rows.ids[row, at : at + last - first] = shard.ids(first, last)
+            if (mask := shard.mask(first, last)) is not None:
+                rows.trained[row, at : at + last - first] = mask
+            if rows.starts is not None:
+                self._mark_ends(shard, first, last, rows, row, at)
+            at += last - first
+
+    def _mark_ends(self, shard: ShardReader, first: int, last: int, rows: Rows, row: int, at: int) -> None:
+        """Tokens first to last of the shard lie at `at` in the row."""
+        assert rows.starts is not None
+        ends = shard.ends
+        low, high = ends.searchsorted((first + 1, min(last, first - at + self._seq_len) + 1)).tolist()
+        if low < high:
+            rows.starts.append(ends[low:high] + (row * self._seq_len + at - first))
+            if ends[high - 1] - first + at == self._seq_len:  # the last target opens the next document
+                rows.trained[row, -1] = False
+
+    def extents(self, sample: int) -> list[Extent]:
+        extents = []
+        for number, shard, first, last in self._parts(
+            sample * self._seq_len, (sample + 1) * self._seq_len + 1
+        ):
+            low, high = shard.ends.searchsorted((first, last - 1), "right").tolist()
+            offsets, before = shard.offsets(low, high + 1).tolist(), int(self.dataset.first_documents[number])
+            for document, (start, stop) in enumerate(pairwise(offsets), before + low):
+                if start < stop:
+                    extents.append(Extent(document, max(first - start, 0), min(last, stop) - start))
+        return extents
+
+    def containing(self, document: int) -> list[int]:
+        shard, number = self.dataset.locate(document)
+        start, stop = (shard.offsets(number, number + 1) + self._starts[self._shards.index(shard)]).tolist()
+        first, last = max(start - 1, 0) // self._seq_len, (stop - 1) // self._seq_len
+        return list(range(first, min(last + 1, self.count))) if start < stop else []
+
+    def describe(self) -> dict[str, Any]:
+        return {"unused_tokens": self.dataset.num_tokens - self.count * self._seq_len - 1}
