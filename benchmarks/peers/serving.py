@@ -67,6 +67,10 @@ def limit() -> Iterator[object]:
         yield rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64)
 
 
+for folder in WEIGHTS:  # into the page cache, for every loader alike
+    with open(f"{folder}/train_00000.bin", "rb") as file:
+        while file.read(1 << 20):
+            pass
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 torch.set_num_threads(1)
 name, _, boundaries = who.partition("+")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tokenmill.arrays import Array, salt
+from tokenmill.arrays import Array, keep_freed_memory, salt
 from tokenmill.dataset.agreement import common_tokenizer
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.options import one_of, switch, text
@@ -76,6 +76,7 @@ class Mix:
         self.samples: list[Samples] = []
         self.stages: list[tuple[int, list[tuple[int, Any]]]] = []  # a start, and sources with their weights
         self._add_stage(0, sources)
+        keep_freed_memory()
 
     def _samples(self, tokens: object, samples: object, tokens_name: str, samples_name: str) -> int | None:
         if tokens is not None and samples is not None:
