@@ -38,9 +38,8 @@ loader = tm.Loader(mix, args.global_batch // world, dp_rank=rank, dp_size=world,
 
 torch.manual_seed(0)
 size = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
-model = LlamaForCausalLM(LlamaConfig(vocab_size=data.tokenizer.max_id + 1, use_cache=False, **size)).to(
-    device
-)
+config = LlamaConfig(vocab_size=data.tokenizer.max_id + 1, use_cache=False, **size)
+model = LlamaForCausalLM(config).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 parts = {"model": model, "optimizer": optimizer, "loader": loader}
 checkpoint = args.out / "checkpoint.pt"

@@ -39,6 +39,13 @@ def _ranks(dp_rank: int | None, dp_size: int | None) -> tuple[int, int]:
     return rank, size
 
 
+def _device(device: Any) -> Any:
+    try:
+        return import_torch().device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f"device cannot be {device!r}: {error}") from None
+
+
 class Loader:
     """Yields dicts of NumPy arrays, or of torch tensors on `device`. Every rank makes the same number of steps.
 
@@ -69,10 +76,11 @@ class Loader:
         self.position = parse_count(start, "start", least=0)  # samples served so far, over all ranks
         self.drop_last = not mix.is_validation if drop_last is None else drop_last
         self._lay_out, self._skipped = find_layout(layout), []  # type: ignore[var-annotated]
-        self._device = None if device is None else import_torch().device(device)
+        self._device = None if device is None else _device(device)
         self._remote = any(is_url(str(source.path)) for source in mix.sources)
         default = _REMOTE_PREFETCH if self._remote else _PREFETCH
         self._prefetch = parse_count(default if prefetch is None else prefetch, "prefetch", least=0)
+        self._iterated = False  # since it was made or given a state
         self._jumps = 0  # counts the changes of course that make prefetched batches wrong
         if self.position > len(mix):
             raise UsageError(f"start is {self.position:,}, but the mix has only {len(mix):,} samples.")
@@ -99,10 +107,13 @@ class Loader:
         """The steps that are left."""
         return sum(map(len, self._runs()))
 
+    def _next_position(self) -> int:
+        return next((run.start for run in self._runs() if run), self.position)
+
     @property
     def step(self) -> int:
         """The number of the next step, as `tokenmill mix --step` and `skip` count them."""
-        return next((run.start for run in self._runs() if run), self.position) // self.global_batch
+        return self._next_position() // self.global_batch
 
     @property
     def dropped(self) -> int:
@@ -115,10 +126,8 @@ class Loader:
         Later steps keep their samples and numbers, and the saved state remembers the range.
         """
         if not isinstance(steps, range):
-            start, stop = (
-                self.position,
-                self.position + parse_count(steps, "steps", least=0) * self.global_batch,
-            )
+            start = self._next_position()
+            stop = start + parse_count(steps, "steps", least=0) * self.global_batch
         elif steps.step == 1 and steps.start >= 0:
             offset = self.position % self.global_batch
             start, stop = steps.start * self.global_batch + offset, steps.stop * self.global_batch + offset
@@ -138,6 +147,7 @@ class Loader:
         """Go on from a saved state, at any dp_size and batch size."""
         self.position, skipped = state.restore(self.mix, saved)
         self._skipped = sorted({*self._skipped, *skipped})
+        self._iterated = False
         self._jumps += 1
 
     def _plans(self) -> Iterator[tuple[int, list[int], list[int]]]:
@@ -184,8 +194,10 @@ class Loader:
         return tensor.to(self._device)
 
     def __iter__(self) -> Iterator[Batch]:
-        if self.mix.is_validation and not len(self):
+        # A validation pass that was cut short must not shorten the next, or their losses would not compare.
+        if self.mix.is_validation and (self._iterated or not len(self)):
             self.position = 0
+        self._iterated = True
         if self.dp_rank == 0 and len(self) and self.dropped:
             log.warning(
                 "The last %d of %d samples do not fill a step, and will not be served.",
@@ -199,3 +211,5 @@ class Loader:
                 yield batch if self._device is None else as_tensors(batch, self._to_device)
                 if (jumps, served) != (self._jumps, self.position):
                     break
+        if self.mix.is_validation:  # so that a total divided by len(loader) is a mean
+            self.position = 0

@@ -65,6 +65,8 @@ def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int, list[tuple[int, in
         skipped = [
             (int(start), int(stop)) for start, stop in (each.split("-") for each in old.skipped.split())
         ]
+        if any(start >= stop for start, stop in skipped):  # it would send the loader back
+            raise ValueError("a skipped range ends before it starts")
     except (msgspec.ValidationError, TypeError, ValueError) as error:
         raise TokenmillError(
             f"This is not a loader's state ({error}). Pass what state_dict() gave."
