@@ -59,9 +59,12 @@ def _sample(mix: "Mix", position: int) -> dict[str, Any]:
     spans = mix.trace(position)
     dataset = mix.samples[spans[0].source].dataset
     decode = dataset.tokenizer.decode if dataset.contents.tokenizer else lambda ids: " ".join(map(str, ids))
-    described = [
-        s._asdict() | {"text": decode(dataset[s.document][s.start : s.stop].tolist())} for s in spans
-    ]
+    described = []
+    for span in spans:  # only the span is read: another tool's file may be one document of gigabytes
+        shard, number = dataset.locate(span.document)
+        first = int(shard.offsets(number, number + 1)[0])
+        ids = shard.ids(first + span.start, first + span.stop)
+        described.append(span._asdict() | {"text": decode(ids.tolist())})
     return {"position": position, "source": name_of(mix, spans[0].source), "spans": described}
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from tokenmill.errors import UsageError
 from tokenmill.options import text
 from tokenmill.serve.mix import Mix
-from tokenmill.serve.source import Source, exact
+from tokenmill.serve.source import Source
 from tokenmill.storage import PathLike, is_url, locate, open_folder
 from tokenmill.storage.toml import read_toml, table_of
+from tokenmill.units import parse_count
 
 VERSION = 1
 _SETTINGS = ("seq_len", "tokens", "samples", "seed", "shuffle", "boundaries", "split", "max_epochs")
@@ -32,6 +33,14 @@ def _sources(given: object, directory: str) -> list[Source]:
     return sources
 
 
+def _start(stage: dict[str, Any], seq_len: int) -> int:
+    if "at_tokens" in stage:
+        return parse_count(stage["at_tokens"], "at_tokens", least=seq_len) // seq_len
+    if "at_sample" in stage:
+        return parse_count(stage["at_sample"], "at_sample")
+    raise UsageError("Every [[stage]] needs at_sample or at_tokens.")
+
+
 def load(path: PathLike) -> Mix:
     document, directory = read_toml(path), os.path.dirname(locate(path))
     try:
@@ -47,9 +56,13 @@ def load(path: PathLike) -> Mix:
             table_of(stage, "[[stage]]", ["at_sample", "at_tokens", "source"], _SYNONYMS)
             for stage in (stages if isinstance(stages, list) else [stages])
         ]
+        seq_len = parse_count(settings["seq_len"], "seq_len")
+        starts = [_start(stage, seq_len) for stage in later]
+        if starts != sorted(set(starts)):
+            raise UsageError(f"Its stages begin at samples {starts}. Each must begin after the one before.")
         # Each stage is first given only its own length, so that max_epochs judges the run as it will be.
         budget = {key: settings.pop(key, None) for key in ("tokens", "samples")}
-        ends = [{"tokens": stage.get("at_tokens"), "samples": stage.get("at_sample")} for stage in later]
+        ends = [{"samples": start} for start in starts]
         budgets = [*ends, budget] if any(budget.values()) else [budget] * (len(later) + 1)
         mix = Mix(first, **settings, **budgets[0])
         for stage, end in zip(later, budgets[1:]):
@@ -65,7 +78,7 @@ def save(mix: Mix, path: PathLike) -> None:
     directory, name = os.path.split(locate(path))
 
     def number(value: object) -> object:
-        return value if type(value) in (int, float) else str(exact(value, "A number"))
+        return value if type(value) in (int, float) else str(value)
 
     def table(source: Source, weight: object) -> dict[str, Any]:
         where = str(source.path)
@@ -73,9 +86,13 @@ def save(mix: Mix, path: PathLike) -> None:
             "path": where if is_url(where) else os.path.relpath(where, directory),
             "weight": weight,
         }
+        if source.tokenizer and os.path.exists(source.tokenizer):
+            keys["tokenizer"] = os.path.relpath(source.tokenizer, directory)
         keys["split"] = None if source.split == mix.split else source.split
         return {
-            k: number(v) if k in ("weight", "max_epochs") else v for k, v in keys.items() if v is not None
+            k: number(v) if k in ("weight", "max_epochs", "eos_id") else v
+            for k, v in keys.items()
+            if v is not None
         }
 
     first, *later = (

@@ -2,7 +2,7 @@
 
 import heapq
 import os
-from itertools import islice
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -81,7 +81,7 @@ def find(mix: "Mix", file: str, record: int, limit: int) -> list[int]:
                 ).tolist():
                     containing = samples.containing(before + first + place)
                     streams += [mix.order.positions(number, sample, len(mix)) for sample in containing]
-    return list(islice(heapq.merge(*streams), limit))
+    return [position for position, _ in islice(groupby(heapq.merge(*streams)), limit)]
 
 
 def megatron_data_path(mix: "Mix") -> list[str]:

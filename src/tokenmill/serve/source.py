@@ -1,7 +1,9 @@
 """What goes into a mix, and the ways of writing that down."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
@@ -12,6 +14,7 @@ from tokenmill.options import dtype_name, text
 from tokenmill.storage import locate
 
 _LONGEST_NUMBER = 40  # characters
+_RATIO = re.compile(r"[0-9]+/[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,13 @@ Sources = Any  # a path, a Source or a Dataset; a list of those; or a dict from 
 def exact(value: object, what: str) -> Fraction:
     """A number as it was written, so that 0.7 and 0.3 mean the same as 7 and 3, or as 70% and 30%."""
     written = str(value).strip()
-    try:
+    with suppress(ValueError, ZeroDivisionError):
+        if _RATIO.fullmatch(written):
+            return Fraction(written)
         # float() first, so that an exponent of a billion is never multiplied out.
         if len(written) <= _LONGEST_NUMBER and 0 <= (rough := float(written.removesuffix("%"))) < 1e30:
             number = Fraction(written.removesuffix("%")) if rough > 1e-30 else Fraction(0)
             return number / (100 if written.endswith("%") else 1)
-    except ValueError:
-        if isinstance(value, Fraction) and value >= 0:
-            return value
     raise UsageError(f"{what} must be a number from 0 up, such as 0.3, not {value!r}.")
 
 
