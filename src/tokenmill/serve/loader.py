@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _AT_A_TIME = 4096  # positions; NumPy's overhead for a call is then microseconds a batch
 _PREFETCH, _REMOTE_PREFETCH, _REMOTE_THREADS = 4, 16, 8
+_WORTH_HIDING = 0.001  # seconds a batch, on average
+_GRACE = 0.05  # seconds, for a pause that is not the storage's doing
 
 
 def _ranks(dp_rank: int | None, dp_size: int | None) -> tuple[int, int]:
@@ -81,6 +84,8 @@ class Loader:
         default = _REMOTE_PREFETCH if self._remote else _PREFETCH
         self._prefetch = parse_count(default if prefetch is None else prefetch, "prefetch", least=0)
         self._iterated = False  # since it was made or given a state
+        # From the page cache a batch costs less than handing it over from a thread would.
+        self._on_demand = prefetch is None and not self._remote
         self._jumps = 0  # counts the changes of course that make prefetched batches wrong
         if self.position > len(mix):
             raise UsageError(f"start is {self.position:,}, but the mix has only {len(mix):,} samples.")
@@ -172,9 +177,14 @@ class Loader:
 
     def _batches(self) -> Iterator[tuple[int, Batch]]:
         plans = self._plans()
-        if not self._prefetch:
-            yield from (self._make(*plan) for plan in plans)
-            return
+        behind = 0.0
+        for plan in plans if self._on_demand or not self._prefetch else ():
+            started = time.perf_counter()
+            made = self._make(*plan)
+            behind = max(behind + time.perf_counter() - started - _WORTH_HIDING, 0)
+            yield made
+            if behind > _GRACE and self._prefetch:
+                break
         background = Background(_REMOTE_THREADS if self._remote else 1)
         try:
             ahead: deque[Future[tuple[int, Batch]]] = deque()

@@ -28,7 +28,8 @@ class Transient(Exception):
 
 def changed(url: str) -> TokenmillError:
     return TokenmillError(
-        f"{url} has changed since it was listed, and versions are never mixed. Run again with --update."
+        f"{url} has changed since it was listed, and versions are never mixed. "
+        "Open a dataset again, or build with --update."
     )
 
 
@@ -56,5 +57,5 @@ def persist(what: str, call: Callable[[], T]) -> T:
     except Transient as error:
         raise TokenmillError(
             f"{what}: {error}, {ATTEMPTS} times running. Run the same command later: finished work is kept. "
-            "Against a rate limit, lower --max-downloads."
+            "If a build meets a rate limit, lower --max-downloads."
         ) from None
