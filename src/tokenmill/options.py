@@ -101,6 +101,21 @@ def pairs(value: object, name: str) -> tuple[tuple[str, Any], ...]:
     return tuple(text(item, name).partition("=")[::2] for item in items)
 
 
+def _sorted_pairs(value: object, name: str) -> tuple[tuple[str, Any], ...]:
+    if not isinstance(value, Mapping) and (
+        bare := [each for each, _ in pairs(value, name) if f"{each}=" not in str(value)]
+    ):
+        raise UsageError(f"{name} takes KEY=VALUE, not {bare[0]!r}.")
+    return tuple(sorted(dict(pairs(value, name)).items()))
+
+
+def _names(value: object, name: str) -> tuple[tuple[str, str], ...]:
+    """Several may come in one text, with commas between."""
+    if not isinstance(value, Mapping):
+        value = [part.strip() for item in as_list(value, name) for part in item.split(",")]  # type: ignore[arg-type]
+    return tuple((ours.lower(), theirs and text(theirs, name)) for ours, theirs in _sorted_pairs(value, name))
+
+
 def _text_pairs(value: object, name: str) -> tuple[tuple[str, str], ...]:
     given = [
         (key, "" if each is True else str(each)) for key, each in pairs(value, name) if each is not False
@@ -147,6 +162,17 @@ class Recipe:
     special_text: str = option(
         "plain", "plain|token", one_of("plain", "token"), "what a marker such as <|endoftext|> in a text is"
     )
+    kind: str = option(
+        "text", "KIND", one_of("text", "chat", "preference"), "a record is text, a chat or a preference"
+    )
+    template: str | None = option(None, "FILE", text, "a Jinja chat template, in place of the tokenizer's")
+    template_arg: tuple[tuple[str, Any], ...] = option(
+        (), "KEY=VALUE", _sorted_pairs, "a variable of the template"
+    )
+    map: tuple[tuple[str, Any], ...] = option(
+        (), "OURS=THEIRS", _names, "another name for a chat's field or role"
+    )
+    train_on: str = option("assistant", "TURNS", one_of("assistant", "last", "all"), "assistant, last or all")
     where: str | None = option(None, "EXPR", text, "keep records for which this holds: 'score>=3'")
     filter: str | None = option(None, "MODULE:FUNCTION", text, "keep records for which this returns true")
     sample: float | None = option(None, "SHARE", _fraction, "keep this share of documents, by their hash")

@@ -9,7 +9,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
-from tokenmill.cli.display import abridge, engine, show, show_json, show_pairs, show_summary, tally
+from tokenmill.cli.display import (
+    abridge,
+    engine,
+    show,
+    show_chats,
+    show_json,
+    show_pairs,
+    show_summary,
+    tally,
+)
 from tokenmill.cli.status import show_status
 from tokenmill.options import Arrangement, Recipe, Run
 from tokenmill.units import plural, show_count, show_size, show_time
@@ -32,7 +41,10 @@ def _show_preview(preview: Mapping[str, Any]) -> None:
     first, estimate, sample = preview["first_document"], preview["estimate"], preview["sample"]
     text, half = first["text"], _TEXT_SHOWN // 2
     show(f"The first document ({first['origin']}), {plural(len(first['ids']), 'token')}:\n")
-    show(text if len(text) <= _TEXT_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}")
+    if "chats" in first:
+        show_chats(first)
+    else:
+        show(text if len(text) <= _TEXT_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}")
     show(f"\nids: {abridge(first['ids'])}\n\nEstimates, from {show_size(sample['bytes'])} of the input:")
     pieces = plural(preview["pieces"]["total"], "piece")
     show_pairs(

@@ -1,6 +1,8 @@
 """Results on standard output. Anything that came from a user's files is made harmless first."""
 
 import json
+import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +33,18 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         show("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
 
 
+def show_chats(document: Mapping[str, Any]) -> None:
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    before, after = ("\x1b[32;4m", "\x1b[0m") if coloured else ("[[", "]]")
+    for title, parts in zip(("Chosen:", "\nRejected:"), document["chats"]):
+        if len(document["chats"]) > 1:
+            show(title)
+        print("".join(f"{before * p['trained']}{printable(p['text'])}{after * p['trained']}" for p in parts))
+    print(
+        f"\nTrained {before}like this{after}: {sum(document['loss_mask']):,} of {len(document['loss_mask']):,} tokens."
+    )
+
+
 def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
@@ -53,6 +67,7 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     framing = [f"{end.upper()} {summary[end]}" for end in ("bos", "eos") if summary[end] is not None]
     dropped = f"; dropped {tally(records['dropped'])}" if records["dropped"] else ""
     val = [(shard["documents"], shard["tokens"]) for shard in shards if shard["split"] == "val"]
+    trained = summary.get("trained_tokens")
     held_out = [sum(counts) for counts in zip(*val)]
     show_pairs(
         [
@@ -61,6 +76,12 @@ def show_summary(summary: Mapping[str, Any]) -> None:
             ("tokenizer", tokenizer and ", ".join([tokenizer["name"], *framing])),
             ("engine", engine(summary)),
             ("records", f"{records['read']:,} read, {records['written']:,} written{dropped}"),
+            ("trained", trained and f"{trained:,} tokens, {trained / summary['tokens']:.1%}"),
+            (
+                "lengths",
+                trained
+                and ", ".join(f"{k} {v:,}" for k, v in summary["lengths"].items() if k != "histogram"),
+            ),
             ("repaired", tally(records["repaired"])),
             ("rejected", summary["rejected"] and f"listed in {summary['rejected']}"),
             ("fingerprint", summary["fingerprint"]),

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
-from tokenmill.cli.display import abridge, show, show_json, show_summary
+from tokenmill.cli.display import abridge, show, show_chats, show_json, show_summary
 from tokenmill.errors import UsageError
 from tokenmill.options import Foreign
 from tokenmill.units import plural
@@ -40,16 +40,24 @@ def _show_lengths(lengths: Mapping[str, Any]) -> None:
 
 
 def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
+    from tokenmill.dataset.reading import trained_parts
+
     try:
         ids, origin = dataset[number].tolist(), dataset.origin(number)
     except IndexError as error:
         raise UsageError(f"--doc: {error}") from None
     decodes = dataset.contents.tokenizer is not None
+    parts = (
+        trained_parts(dataset.tokenizer, dataset.read(number)) if decodes and dataset.contents.masked else {}
+    )
     if json:
         text = dataset.text(number) if decodes else None
-        return show_json({"document": number, **origin._asdict(), "ids": ids, "text": text})
+        return show_json({"document": number, **origin._asdict(), "ids": ids, "text": text, **parts})
     show(f"Document {number}, from {origin}, {plural(len(ids), 'token')}:\n")
-    show(dataset.tokenizer.decode(ids) if decodes else "(--tokenizer would decode it.)")
+    if parts:
+        show_chats(parts)
+    else:
+        show(dataset.tokenizer.decode(ids) if decodes else "(--tokenizer would decode it.)")
     show(f"\nids: {abridge(ids)}")
 
 
@@ -64,7 +72,7 @@ def run(doc: int | None, json: bool, **options: Any) -> None:
         )
     if doc is not None:
         return _show_document(dataset, doc, json)
-    summary, lengths = dataset.summary(), length_statistics(dataset)
+    summary, lengths = dataset.summary(), length_statistics(dataset.lengths())
     if json:
         return show_json(summary | {"lengths": lengths})
     show_summary(summary)

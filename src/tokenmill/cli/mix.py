@@ -48,6 +48,12 @@ def _show_summary(summary: Mapping[str, Any]) -> None:
     show_table(
         [*header, "unused tail"], [[*cells(row), f"{row['unused_tokens']:,}"] for row in summary["sources"]]
     )
+    for row in summary["sources"]:
+        if "chats" in row:
+            show(
+                "{name}: {chats:,} chats fill {fill:.2%} of their rows; "
+                "{dropped:,} dropped, {truncated:,} truncated".format(**row)
+            )
     for stage in summary["stages"] if len(summary["stages"]) > 1 else ():
         show(f"\nSamples {stage['start']:,} to {stage['end'] - 1:,}:")
         show_table(header, [cells(row) for row in stage["sources"]])

@@ -1,19 +1,20 @@
 """How long a dataset's documents are, in memory that does not depend on how many there are."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from tokenmill.dataset.reading import Dataset
+from tokenmill.arrays import Array
 
 _PERCENTILES = (50, 90, 95, 99)
 
 
-def length_statistics(dataset: Dataset) -> dict[str, Any]:
+def length_statistics(chunks: Iterable[Array]) -> dict[str, Any]:
     """Exact percentiles, and a histogram with a bin for each power of two."""
     tally: Counter[int] = Counter()
-    for chunk in dataset.lengths():
+    for chunk in chunks:
         tally.update(dict(zip(*(column.tolist() for column in np.unique(chunk, return_counts=True)))))
     lengths, counts = np.array(sorted(tally.items()) or [(0, 0)]).T
     running = np.cumsum(counts)

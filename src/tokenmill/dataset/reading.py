@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from tokenmill.arrays import Array, Fingerprint, offsets_of
+from tokenmill.arrays import Array, Documents, Fingerprint, offsets_of
 from tokenmill.dataset.foreign import open_foreign
+from tokenmill.dataset.lengths import length_statistics
 from tokenmill.dataset.manifest import (
     INPUTS,
     MANIFEST,
@@ -38,6 +39,25 @@ class Origin(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.record}"
+
+
+class Side(NamedTuple):
+    ids: Array
+    loss_mask: Array
+
+
+def trained_parts(tokenizer: "Tokenizer", document: Documents) -> dict[str, Any]:
+    """One document's mask, and the text of each of its chats in runs that are trained or not."""
+    assert document.mask is not None
+    chats, pivots = [], [pivot for pivot in document.origins["pivot"].tolist() if pivot]
+    for ids, mask in zip(np.split(document.ids, pivots), np.split(document.mask, pivots)):
+        stops, shown, parts = [*(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)], 0, []
+        for stop in stops:  # decoded from the start each time, since some decoders drop a leading space
+            decoded = tokenizer.decode(ids[:stop].tolist())
+            parts.append({"text": decoded[shown:], "trained": bool(mask[stop - 1])})
+            shown = len(decoded)
+        chats.append(parts)
+    return {"loss_mask": document.mask.tolist(), "chats": chats}
 
 
 class Dataset:
@@ -99,6 +119,23 @@ class Dataset:
             ids = ids[int(ids[0] == self.contents.bos) : len(ids) - int(ids[-1] == self.contents.eos)]
         return self.tokenizer.decode(ids.tolist())
 
+    def read(self, document: int) -> Documents:
+        shard, number = self.locate(document)
+        return shard.read(number, number + 1)
+
+    def loss_mask(self, document: int) -> Array:
+        """True where a token is trained on. In plain text every one is."""
+        read = self.read(document)
+        return np.ones(len(read.ids), bool) if read.mask is None else read.mask
+
+    def pair(self, document: int) -> tuple[Side, Side]:
+        """A preference document is its chosen chat and then its rejected one. This gives the two apart."""
+        if self.contents.kind != "preference":
+            raise TokenmillError(f"{self.path} holds no pairs: it was not built with --kind preference.")
+        read, mask = self.read(document), self.loss_mask(document)
+        pivot = int(read.origins["pivot"][0])
+        return Side(read.ids[:pivot], mask[:pivot]), Side(read.ids[pivot:], mask[pivot:])
+
     def origin(self, document: int) -> Origin:
         shard, number = self.locate(document)
         origin = shard.origins(number, number + 1)[0]
@@ -107,10 +144,12 @@ class Dataset:
         return Origin(self.inputs[origin["input"]].url, int(origin["record"]))
 
     def lengths(self) -> Iterator[Array]:
-        """Each document's length in tokens, a bounded number at a time."""
+        """Each document's length in tokens, or that of a pair's longer side, a bounded number at a time."""
         for shard in self.shards:
             for first in range(0, shard.documents, 1 << 20):
-                yield np.diff(shard.offsets(first, min(first + (1 << 20), shard.documents)))
+                lengths = np.diff(shard.offsets(first, last := min(first + (1 << 20), shard.documents)))
+                pivots = shard.origins(first, last)["pivot"] if self.contents.kind == "preference" else 0
+                yield np.maximum(pivots, lengths - pivots)
 
     @cached_property
     def inputs(self) -> list[Input]:
@@ -156,6 +195,12 @@ class Dataset:
         documents = sum(shard.documents for shard in self.all_shards)
         return self.manifest.records if self.manifest else Accounts(documents, documents)
 
+    def _chat_figures(self) -> dict[str, Any]:
+        if not (self.manifest and self.contents.masked):
+            return {}
+        trained = sum(shard.trained for shard in self.manifest.shards)
+        return {"trained_tokens": trained, "lengths": length_statistics(self.lengths())}
+
     def _lists_rejects(self) -> bool:
         directory, _, name = REJECTED.rpartition("/")
         return bool(self.manifest and self.folder.sizes(directory).get(name))
@@ -179,6 +224,7 @@ class Dataset:
                 }
                 for shard in self.all_shards
             ],
+            **self._chat_figures(),
             **self.report,
         }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, Final, Literal, NamedTuple
+from typing import Any, BinaryIO, ClassVar, Final, Literal, NamedTuple
 
 MAX_RECORD = 256 << 20
 MISSING: Final = object()
@@ -47,6 +47,7 @@ class Records:
 class Block:
     """Whole records, cut out but not yet decoded, so that another process can do the costly part."""
 
+    fills_nulls: ClassVar[bool] = False  # whether its objects get, as nulls, the keys that only others have
     size: int  # uncompressed bytes
     progress: int = field(default=0, kw_only=True)  # bytes of the stored file
 

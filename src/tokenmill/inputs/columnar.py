@@ -109,6 +109,8 @@ class Batch(Block):
             self.data, options=pa.ipc.IpcReadOptions(use_threads=False)
         ).read_next_batch()
 
+    fills_nulls = True
+
     def decode(self, reading: Reading) -> Records:
         batch = self._batch()
         try:

@@ -12,6 +12,7 @@ from tokenmill.inputs import Block, Reading
 from tokenmill.schema import Accounts, Rejected
 
 _RAW_KEPT = 2000  # characters
+_LOOKS = {"preference": {"chosen"}, "chat": {"messages", "conversations", "instruction", "completion"}}
 _DESCRIBED = 20  # records in a batch; describing one may mean reading its block again
 
 
@@ -53,8 +54,17 @@ class Batch:
             fields, raw = block.describe(record - before - 1)
             if reason == "missing_field":
                 problem += f" Its fields are: {', '.join(fields[:50]) or 'none'}."
+                if "--text-key" in problem and (
+                    hint := next((k for k, f in _LOOKS.items() if f & {*fields}), None)
+                ):
+                    problem += f" For records like this one, give --kind {hint}."
         self.dropped[reason] += 1
         self.rejected.append(Rejected(span, record, reason, problem[:_RAW_KEPT], raw[:_RAW_KEPT]))
+
+    def from_tables(self) -> list[bool]:
+        """For each row, whether it comes from a format that fills in absent keys with nulls."""
+        spans = [span for span, _, block in self._blocks if block.fills_nulls]
+        return np.isin(self.origins["input"], spans).tolist()
 
     def reject(self, verdicts: Mapping[int, tuple[str, str]]) -> Array:
         """Drop rows, each with a reason and, if it is at fault, its problem. Returns which were kept."""
@@ -92,6 +102,9 @@ class RecordKind(Protocol):
 
     fields: tuple[str, ...] | None  # those to read; None for all
     required: tuple[str, ...]  # a table's header has one of these
+
+    def check(self) -> None:
+        """Warn, before any work, of what would spoil every record."""
 
     def extract(self, batch: Batch) -> None:
         """Replace each row with what is to be encoded, rejecting the rows that have nothing."""

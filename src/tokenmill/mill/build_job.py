@@ -1,5 +1,6 @@
 """A build: tokenize the pieces, arrange them if an option asks for that, and publish."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -26,6 +27,10 @@ from tokenmill.schema import Accounts, Shard, dump
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.lease import Lease
 from tokenmill.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_ADVICE = {"nothing_to_learn": " A chat needs a turn of the assistant: see --map, or give --train-on all."}
 
 
 def _records_before(finished: Finished) -> Iterator[int]:
@@ -54,20 +59,28 @@ class BuildJob(Job):
 
     @cached_property
     def encoder(self) -> engines.Encoder:
-        return engines.choose(self.tokenizer, self.plan.recipe.special_text, self.run.engine)
+        # A template's markers are always tokens. Those in a message are dealt with before it is rendered.
+        special_text = self.plan.recipe.special_text if self.plan.contents.kind == "text" else "token"
+        return engines.choose(self.tokenizer, special_text, self.run.engine)
 
-    def record_kind(self) -> RecordKind:
-        return TextKind(self.plan, lambda: self.encoder)
+    @cached_property
+    def kind(self) -> RecordKind:
+        if self.plan.contents.kind == "text":
+            return TextKind(self.plan, lambda: self.encoder)
+        from tokenmill.mill.chats import ChatKind
+
+        return ChatKind(self.plan, self.tokenizer, lambda: self.encoder)
 
     @cached_property
     def encode(self) -> EncodeStage:
-        return EncodeStage(self.workspace, self.plan, self.record_kind(), self.run, self._shortfall)
+        return EncodeStage(self.workspace, self.plan, self.kind, self.run, self._shortfall)
 
     @property
     def stages(self) -> list[Stage]:
         return [self.encode, *(self.arranger.stages if self.plan.arrangement.regroups else [])]
 
     def check(self) -> None:
+        self.kind.check()
         if self.plan.recipe.where:
             check_where(self.plan, self.encode)
         if self.plan.arrangement.regroups and not self.run.quiet:
@@ -111,8 +124,11 @@ class BuildJob(Job):
         if not accounts.written:
             why = ", ".join(f"{count:,} {reason}" for reason, count in accounts.dropped.items())
             found = f"Every record was dropped ({why})" if why else "There is no record in the input"
+            rejected = (self.encode.place(piece, record) for piece, r in finished for record in r.rejected)
+            advice = _ADVICE.get(max(accounts.dropped, key=accounts.dropped.__getitem__, default=""), "")
             raise TokenmillError(
-                f"{found}, so there is no document. Check {self.plan.inputs[0].url} and the options."
+                f"{found}, so there is no document. "
+                f"Check {next(rejected, self.plan.inputs[0].url)} and the options.{advice}"
             )
         return accounts
 
@@ -150,6 +166,12 @@ class BuildJob(Job):
         else:
             manifest = self.manifest(pieces, accounts)
             remembered, kept, moves = finished, manifest.shards, list(zip(pieces, manifest.shards))
+        for reason, count in accounts.repaired.items():
+            if reason.endswith("_not_rendered"):
+                what = reason.removesuffix("_not_rendered").replace("_", " ")
+                log.warning(
+                    "The template leaves out the %s of %d chat(s). Another --template may not.", what, count
+                )
         named = iter(kept)
         receipts = [
             replace(receipt, shards=[next(named) for _ in receipt.shards]) for _, receipt in remembered

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace as amend
 
 from tokenmill.dataset.manifest import SHARD_NAME
+from tokenmill.dataset.reading import trained_parts
 from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.executors.pool import usable_cores
 from tokenmill.inputs.discover import discover
@@ -51,7 +52,17 @@ def prepare(inputs: Sources, output: PathLike, options: Mapping[str, Any]) -> Bu
     else:
         files = discover(sources, recipe, ours)
     versions = {"filter": filter_version(recipe.filter)} if recipe.filter else {}
-    plan = amend(make_plan(recipe, arrangement, contents, files, versions), request=request)
+    templates = {}
+    if recipe.kind != "text":
+        from tokenmill.mill.chats import find_templates
+
+        templates = find_templates(recipe, tokenizer)
+        versions["template"] = digest([templates, tokenizer.named_tokens, recipe.bos_token, recipe.eos_token])
+    elif recipe.template or recipe.template_arg or recipe.map or recipe.train_on != Recipe.train_on:
+        raise UsageError("--template, --template-arg, --map and --train-on are for chats. Give --kind chat.")
+    plan = amend(
+        make_plan(recipe, arrangement, contents, files, versions), request=request, templates=templates
+    )
     if run.executor == "local" and not run.task:
         return BuildJob(folder, plan, tokenizer, run)
     from tokenmill.mill.cluster import JOBS
@@ -76,7 +87,8 @@ def preview(job: BuildJob) -> dict[str, Any]:
         "bytes": sum(file.size for file in plan.inputs),
         "pieces": {"total": len(plan.pieces)},
         "workers": workers,
-        "first_document": {"origin": origin, "ids": ids, "text": job.tokenizer.decode(ids)},
+        "first_document": {"origin": origin, "ids": ids, "text": job.tokenizer.decode(ids)}
+        | (trained_parts(job.tokenizer, first) if plan.contents.masked else {}),
         "sample": {"bytes": found.sampled, "read": found.records.read, "dropped": found.records.dropped},
         "estimate": found.sizes | {"seconds": round(found.seconds / min(workers, usable_cores()), 2)},
     }

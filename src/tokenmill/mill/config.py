@@ -13,7 +13,7 @@ from tokenmill.storage.toml import read_toml, table_of
 
 _SYNONYMS = {"input": "inputs", "out": "output", "datasets": "dataset"}
 _KEYS = ["inputs", "output", *(field.name for group in (Recipe, Arrangement, Run) for field in fields(group))]
-_PATHS = ("inputs", "output", "tokenizer")
+_PATHS = ("inputs", "output", "tokenizer", "template")
 
 
 def _anchor(key: str, value: Any, directory: str) -> Any:
@@ -25,7 +25,7 @@ def _anchor(key: str, value: Any, directory: str) -> Any:
     path = os.path.join(directory, os.path.expanduser(value))
     if key == "inputs" and glob.has_magic(value) and not os.path.exists(path):
         return os.path.join(glob.escape(directory), os.path.expanduser(value))
-    return path if key in ("inputs", "output") or os.path.exists(path) else value
+    return path if key != "tokenizer" or os.path.exists(path) else value
 
 
 def read_config(path: PathLike, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -40,6 +40,7 @@ class Plan(Struct, frozen=True, dict=True):
     inputs: list[Input]
     pieces: list[Piece] = []
     versions: dict[str, str] = {}  # by option: a hash of the code or file that it names
+    templates: dict[str, str] = {}  # for chats: the source of each, by name
     request: str = ""  # a hash of the inputs as they were named
     converts: bool = False  # the inputs are datasets, and there are no pieces
 
@@ -55,7 +56,7 @@ class Plan(Struct, frozen=True, dict=True):
             for declared in fields(group)
             if getattr(group, declared.name) != declared.default
         }
-        for spelling in ("bos_token", "eos_token", "subset", "hub_split"):
+        for spelling in ("bos_token", "eos_token", "subset", "hub_split", "template"):
             given.pop(spelling, None)
         given |= {
             name: f"{given.get(name, '')} ({version})".strip() for name, version in self.versions.items()
@@ -112,7 +113,9 @@ class Plan(Struct, frozen=True, dict=True):
 
 def describe_contents(recipe: Recipe, arrangement: Arrangement, tokenizer: Tokenizer) -> Contents:
     format = find_format(arrangement.format or "megatron")
-    if format.separator_first and recipe.bos is None and recipe.eos is None:
+    if recipe.kind != "text":
+        bos = eos = None  # the template writes them
+    elif format.separator_first and recipe.bos is None and recipe.eos is None:
         # The one separator: the BOS of a tokenizer that has one, as Llama 3 does, or else its EOS.
         as_bos = recipe.bos_token is not None or (tokenizer.adds_bos and recipe.eos_token is None)
         before, after = resolve_framing(tokenizer, as_bos, not as_bos, recipe.bos_token, recipe.eos_token)
@@ -122,7 +125,7 @@ def describe_contents(recipe: Recipe, arrangement: Arrangement, tokenizer: Token
     info = TokenizerInfo.of(tokenizer)
     format.check_tokenizer_name(info.name)
     dtype = format.dtype_for(tokenizer.max_id, arrangement.dtype)
-    return Contents(format.name, dtype, info, "text", bos, eos)  # type: ignore[arg-type]
+    return Contents(format.name, dtype, info, recipe.kind, bos, eos, recipe.kind != "text")  # type: ignore[arg-type]
 
 
 def power_of_two_for(total: int, smallest: int, largest: int) -> int:

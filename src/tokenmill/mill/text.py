@@ -21,11 +21,19 @@ class TextKind:
         self.required: tuple[str, ...] = (self._key,)
         self.fields: tuple[str, ...] | None = self.required
 
+    def check(self) -> None:
+        pass
+
     def _verdict(self, value: object) -> tuple[str, str]:
         if value is MISSING:
             return "missing_field", f"It has no field {self._key!r}. Name the text's field with --text-key."
         if value is None or value == "":
             return _EMPTY
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return (
+                "not_text",
+                f"Its {self._key!r} is a list of objects. For chats, give --kind chat and --map.",
+            )
         found = _TYPES.get(type(value), type(value).__name__)
         return "not_text", f"Its {self._key!r} is {found}, not text. Name the text's field with --text-key."
 

@@ -13,7 +13,18 @@ from tokenmill.storage.toml import read_toml, table_of
 from tokenmill.units import parse_count
 
 VERSION = 1
-_SETTINGS = ("seq_len", "tokens", "samples", "seed", "shuffle", "boundaries", "split", "max_epochs")
+_SETTINGS = (
+    "seq_len",
+    "tokens",
+    "samples",
+    "seed",
+    "shuffle",
+    "boundaries",
+    "split",
+    "max_epochs",
+    "pack",
+    "overlong",
+)
 _SYNONYMS = {"sources": "source", "stages": "stage"}
 _SOURCE_KEYS = [field.name for field in fields(Source)]
 
@@ -99,7 +110,11 @@ def save(mix: Mix, path: PathLike) -> None:
         {"source": [table(mix.sources[n], weight) for n, weight in members]} for _, members in mix.stages
     )
     settings = {key: getattr(mix, key) for key in _SETTINGS if key not in ("tokens", "samples")}
-    settings |= {"samples": mix.budget, "max_epochs": mix.max_epochs and number(mix.max_epochs)}
+    settings |= {
+        "samples": mix.budget,
+        "boundaries": mix.wants_boundaries,
+        "max_epochs": mix.max_epochs and number(mix.max_epochs),
+    }
     document = (
         {"version": VERSION} | {key: value for key, value in settings.items() if value is not None} | first
     )

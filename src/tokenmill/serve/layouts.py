@@ -6,6 +6,7 @@ None        input_ids, targets (shifted) and source; with boundaries position_id
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from tokenmill.serve.mix import Mix
 
 Batch = dict[str, Any]
+SIDES = ("chosen_", "rejected_")  # a preference pair has each key twice, with these prefixes
 
 
 def _bounds(positions: Array) -> Array:
@@ -60,7 +62,17 @@ def find_layout(layout: str | None) -> Callable[[Batch], Batch]:
     """It works on one sample, or on a batch of them."""
     if layout is not None and layout not in _LAYOUTS:
         raise UsageError(f"There is no layout {layout!r}. {choices(str(layout), _LAYOUTS)}")
-    return dict if layout is None else _LAYOUTS[layout]
+    return dict if layout is None else partial(_by_side, _LAYOUTS[layout])
+
+
+def _by_side(lay_out: Callable[[Batch], Batch], batch: Batch) -> Batch:
+    if "input_ids" in batch:
+        return lay_out(batch)
+    halves = (
+        {key.removeprefix(side): rows for key, rows in batch.items() if key.startswith(side)}
+        for side in SIDES
+    )
+    return {side + key: rows for side, half in zip(SIDES, halves) for key, rows in lay_out(half).items()}
 
 
 def join(batch: Batch) -> Batch:

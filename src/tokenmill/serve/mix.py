@@ -17,7 +17,8 @@ from tokenmill.arrays import Array, keep_freed_memory, salt
 from tokenmill.dataset.agreement import common_tokenizer
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.options import one_of, switch, text
-from tokenmill.serve.layouts import View
+from tokenmill.serve.chats import Chats
+from tokenmill.serve.layouts import SIDES, View
 from tokenmill.serve.order import Order, Stage
 from tokenmill.serve.rows import Rows, Samples
 from tokenmill.serve.source import Source, Sources, exact, listed
@@ -48,6 +49,7 @@ class Mix:
 
     `sources` is a path, a list of them (every sample once), or a dict from paths to shares of tokens. Any
     path may be a `Source`. Without `tokens` or `samples`, the run ends before any source would repeat.
+    Chats are packed whole unless `pack` is false; `overlong` is "refuse", "drop" or "truncate".
     """
 
     def __init__(
@@ -62,14 +64,20 @@ class Mix:
         boundaries: bool | None = None,
         split: str = "train",
         max_epochs: float | None = None,
+        pack: bool = True,
+        overlong: str = "refuse",
     ) -> None:
+        self.pack, self.overlong = (
+            switch(pack, "pack"),
+            one_of("refuse", "drop", "truncate")(overlong, "overlong"),
+        )
         self.seq_len, self.seed = parse_count(seq_len, "seq_len"), parse_count(seed, "seed", least=0)
         if self.seq_len > _LONGEST_SEQUENCE:
             raise UsageError(f"seq_len can be at most {_LONGEST_SEQUENCE:,}.")
         self.shuffle = shuffle is not False and one_of("full", "block")(
             "full" if shuffle is True else shuffle, "shuffle"
         )
-        self.boundaries = boundaries is not None and switch(boundaries, "boundaries")
+        self.wants_boundaries = None if boundaries is None else switch(boundaries, "boundaries")
         self.split, self.max_epochs = text(split, "split"), max_epochs
         self.budget = self._samples(tokens, samples, "tokens", "samples")
         self.sources: list[Source] = []  # in order of first mention
@@ -117,8 +125,17 @@ class Mix:
                 file.use_cache()
             if not is_url(dataset.path):
                 shard.reader  # noqa: B018  # opening it checks its header
-        if self.boundaries and not dataset.knows_documents:
-            raise UsageError(f"{dataset.path} has no index, so boundaries=True needs its Source's eos_id.")
+        if dataset.contents.kind != "text":
+            chats = Chats(dataset, self.seq_len, self.pack, self.overlong)
+            if (seen := chats.describe())["dropped"] or seen["truncated"]:
+                counts = seen["dropped"], seen["truncated"]
+                log.warning(
+                    "%s has chats over %d tokens: %d dropped, %d truncated.",
+                    dataset.path,
+                    self.seq_len,
+                    *counts,
+                )
+            return chats
         samples = Windows(dataset, self.seq_len)
         if not samples.count:
             raise TokenmillError(
@@ -152,6 +169,17 @@ class Mix:
     def _arrange(self) -> None:
         datasets = [samples.dataset for samples in self.samples]
         tokenizer = common_tokenizer(datasets)
+        kinds = {dataset.contents.kind for dataset in datasets}
+        self._pairs, packed = "preference" in kinds, "chat" in kinds and self.pack
+        if self._pairs and len(kinds) > 1:
+            raise UsageError("Preference pairs have a loss of their own. Mix them only with other pairs.")
+        if packed and self.wants_boundaries is False:
+            raise UsageError(
+                "Packed chats would attend to one another. Leave out boundaries=False, or give pack=False."
+            )
+        self.boundaries = "chat" in kinds if self.wants_boundaries is None else self.wants_boundaries
+        if self.boundaries and (blind := [dataset for dataset in datasets if not dataset.knows_documents]):
+            raise UsageError(f"{blind[0].path} has no index, so boundaries need its Source's eos_id.")
         ids = (tokenizer.pad_id, tokenizer.eos_id) if tokenizer else ()
         self.pad_id = next((number for number in ids if number is not None), 0)
         widths = {dataset.contents.dtype for dataset in datasets}
@@ -219,13 +247,21 @@ class Mix:
 
     def gather(self, sources: Sequence[int], samples: Sequence[int]) -> dict[str, Array]:
         """A batch of what `order` gave. Source -1 is a row of padding."""
-        rows = Rows(len(sources), self.seq_len, self._dtype, self.boundaries)
+        count, sides = len(sources), SIDES if self._pairs else ("",)
+        rows = Rows(count * len(sides), self.seq_len, self._dtype, self.boundaries, self.pad_id)
         for row, (source, sample) in enumerate(zip(sources, samples)):
-            if source < 0:
-                rows.pad(row, 0, self.pad_id)
-            else:
+            if source >= 0:
                 self.samples[source].fill(sample, rows, row)
-        return rows.finish() | {"source": np.array(sources, np.int64)}
+            else:
+                for side in range(len(sides)):
+                    rows.pad(row + side * count, 0)
+        filled = rows.finish()
+        batch = {
+            side + key: both[n * count : (n + 1) * count]
+            for n, side in enumerate(sides)
+            for key, both in filled.items()
+        }
+        return batch | {"source": np.array(sources, np.int64)}
 
     def _locate(self, position: int) -> tuple[int, int]:
         first, place = divmod(self._checked_position(position), _NEARBY)

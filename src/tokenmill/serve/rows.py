@@ -21,8 +21,8 @@ class Extent(NamedTuple):
 class Rows:
     """Each row has one id more than the sequence, so that inputs and targets are two views of it."""
 
-    def __init__(self, count: int, seq_len: int, dtype: np.dtype, boundaries: bool) -> None:
-        self.seq_len = seq_len
+    def __init__(self, count: int, seq_len: int, dtype: np.dtype, boundaries: bool, pad_id: int) -> None:
+        self.seq_len, self._pad_id = seq_len, pad_id
         self.ids = np.empty((count, seq_len + 1), dtype)
         # Where documents start, counted over all rows end to end; a row's own start need not be listed.
         self.starts: list[Any] | None = [] if boundaries else None
@@ -35,8 +35,8 @@ class Rows:
             self._trained = np.ones(self.ids.shape, bool)
         return self._trained
 
-    def pad(self, row: int, start: int, pad_id: int) -> None:
-        self.ids[row, start:], self.trained[row, start:] = pad_id, False
+    def pad(self, row: int, start: int) -> None:
+        self.ids[row, start:], self.trained[row, start:] = self._pad_id, False
         if self.starts is not None and start < self.seq_len:
             self.starts.append([row * self.seq_len + start])
 

@@ -1,5 +1,6 @@
-"""Reading the TOML files that people write."""
+"""Reading the small files that people write: settings in TOML, and templates."""
 
+import os
 import tomllib
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,17 +11,24 @@ from tokenmill.storage import PathLike
 _LARGEST = 16 << 20
 
 
-def read_toml(path: PathLike) -> dict[str, Any]:
+def read_text(path: PathLike) -> str:
     try:
-        with open(path, encoding="utf-8-sig") as file:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             text = file.read(_LARGEST + 1)
-        if len(text) > _LARGEST:
-            raise UsageError(f"{path} is over 16 MiB, too large for a settings file. Is it the right file?")
-        return tomllib.loads(text)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > _LARGEST:
+        raise UsageError(
+            f"{path} is over 16 MiB, too large for settings or a template. Is it the right file?"
+        )
+    return text
+
+
+def read_toml(path: PathLike) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to be a settings file.") from None
     except ValueError as error:

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from importlib import import_module
 from typing import Any, ClassVar
@@ -77,6 +77,31 @@ class Tokenizer(ABC):
     @abstractmethod
     def reference(self, plain: bool) -> Encode:
         """The tokenizer's own library, which defines the right ids. It adds no BOS or EOS."""
+
+    @cached_property
+    def byte_lengths(self) -> NDArray[np.int64] | None:
+        """By id, how many bytes of text a token stands for, where that is always the same."""
+        return None
+
+    def leaves_unchanged(self, text: str) -> bool:
+        """Whether the normalizer does, for a tokenizer that has `byte_lengths`."""
+        return True
+
+    def with_offsets(self, text: str, plain: bool) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """The reference's ids, and the characters at which each starts and stops."""
+        assert self.byte_lengths is not None
+        ids = np.asarray(self.reference(plain)(text), np.uint32)
+        character_of = np.cumsum(np.frombuffer(text.encode(), np.uint8) >> 6 != 2) - 1
+        stops = np.cumsum(self.byte_lengths[ids])
+        return ids, np.column_stack(
+            [character_of[stops - self.byte_lengths[ids]], character_of[stops - 1] + 1]
+        )
+
+    def _byte_level_lengths(self, spelled_out: Collection[str]) -> NDArray[np.int64]:
+        """A byte-level vocabulary writes each byte as one character, except in the tokens added to it."""
+        vocabulary, lengths = self.vocabulary(), np.zeros(self.max_id + 1, np.int64)
+        lengths[list(vocabulary)] = [len(t.encode() if t in spelled_out else t) for t in vocabulary.values()]
+        return lengths
 
     @cached_property
     def hash(self) -> str:

@@ -1,11 +1,14 @@
 """A tokenizer.json, on the `tokenizers` library."""
 
 import re
+import unicodedata
 from functools import cached_property
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, digest
 from tokenmill.tokenizer.configs import Configs
@@ -93,6 +96,34 @@ class HuggingFace(Tokenizer):
             if len(text) > 1 and text != unknown and model.token_to_id(text) is not None
         }
 
+    def steps(self, section: str) -> list[dict[str, Any]]:
+        """The normalizers or the pre-tokenizers, in order."""
+        step = self.pipeline[section] or {"type": "Sequence"}
+        return (
+            step.get("normalizers", step.get("pretokenizers", [])) if step["type"] == "Sequence" else [step]
+        )
+
+    @cached_property
+    def byte_lengths(self) -> NDArray[np.int64] | None:
+        # Nothing here can lengthen a text, so a total that comes out right proves every token's length.
+        splits, model = self.steps("pre_tokenizer"), self.pipeline["model"]
+        if (
+            [step["type"] for step in splits if step["type"] not in ("Split", "Digits")] == ["ByteLevel"]
+            and not any(step.get("add_prefix_space") for step in splits)
+            and all(step["type"] == "NFC" for step in self.steps("normalizer"))
+            and not any(map(model.get, ("continuing_subword_prefix", "end_of_word_suffix", "unk_token")))
+            and model["type"] == "BPE"
+        ):
+            return self._byte_level_lengths({token["content"] for token in self.pipeline["added_tokens"]})
+        return None
+
+    def leaves_unchanged(self, text: str) -> bool:
+        return not self.steps("normalizer") or unicodedata.is_normalized("NFC", text)
+
+    def with_offsets(self, text: str, plain: bool) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        encoding = self._encoding(text, plain)
+        return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
     def vocabulary(self) -> dict[int, str]:
         return {number: text for text, number in sorted(self._library.get_vocab().items())}
 
@@ -104,21 +135,17 @@ class HuggingFace(Tokenizer):
         return str(self._library.decode(as_list(ids), skip_special_tokens=False))
 
     def reference(self, plain: bool) -> Encode:
-        library = self._library
-        leaks = set(self.leaking_tokens.values()) if plain else set()
+        return lambda text: self._encoding(text, plain).ids
 
-        def encode(text: str) -> Ids:
-            nonlocal library, leaks
-            library.encode_special_tokens = plain  # Each time, since both modes share the object.
-            ids: list[int] = library.encode(text, add_special_tokens=False).ids
-            if not leaks or leaks.isdisjoint(ids):
-                return ids
+    def _encoding(self, text: str, plain: bool) -> Any:
+        self._library.encode_special_tokens = plain  # Each time, since both modes share the object.
+        encoding = self._library.encode(text, add_special_tokens=False)
+        if plain and self.leaking_tokens and not set(self.leaking_tokens.values()).isdisjoint(encoding.ids):
             # The two differ only on texts that leak, so most builds never pay for the second.
-            library, leaks = self._without_leaks(), set()
-            return encode(text)
+            return self._without_leaks.encode(text, add_special_tokens=False)
+        return encoding
 
-        return encode
-
+    @cached_property
     def _without_leaks(self) -> Any:
         """The same tokenizer, with each leaking marker renamed so that every other id stays put."""
         hidden = {text: f"\0{self.hash}{number}" for text, number in self.leaking_tokens.items()}

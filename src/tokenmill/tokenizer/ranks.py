@@ -4,7 +4,9 @@ from functools import cached_property
 from typing import Self
 
 import msgspec
+import numpy as np
 import tiktoken
+from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError, choices
 from tokenmill.tokenizer.base import Encode, Ids, Settings, Tokenizer, as_list
@@ -55,6 +57,10 @@ class Tiktoken(Tokenizer):
     @property
     def special_tokens(self) -> dict[str, int]:
         return self._library._special_tokens
+
+    @cached_property
+    def byte_lengths(self) -> NDArray[np.int64]:
+        return self._byte_level_lengths(self.special_tokens)
 
     def vocabulary(self) -> dict[int, str]:
         # Spelled as in a byte-level tokenizer.json, so that both forms of GPT-2 have one vocabulary.

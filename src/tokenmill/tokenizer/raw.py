@@ -1,8 +1,10 @@
 """The `bytes` tokenizer: UTF-8 bytes as ids 0 to 255, and one marker."""
 
+from functools import cached_property
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.tokenizer.base import Encode, Ids, Settings, Tokenizer, split_at_markers
 
@@ -23,6 +25,10 @@ class Bytes(Tokenizer):
     @property
     def special_tokens(self) -> dict[str, int]:
         return {_EOS: _EOS_ID}
+
+    @cached_property
+    def byte_lengths(self) -> NDArray[np.int64]:
+        return np.array([*[1] * 256, len(_EOS)])
 
     def vocabulary(self) -> dict[int, str]:
         return {byte: f"<0x{byte:02X}>" for byte in range(256)} | {_EOS_ID: _EOS}

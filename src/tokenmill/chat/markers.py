@@ -1,0 +1,52 @@
+"""A message that spells out a control token must not become one.
+
+Such text is broken with an escape before rendering, so that the template's own markers can be told from it.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from tokenmill.chat.records import Chat
+
+ESCAPE = "\ufdd0\ufdd5\ufdd0"
+# The assistant does write these, and templates look for them.
+_THOUGHT = ("<think>", "</think>")
+
+
+class Markers:
+    def __init__(self, markers: Collection[str]) -> None:
+        words = sorted((marker for marker in markers if len(marker) > 1), key=len, reverse=True)
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, words)) or '(?!)'})")
+        self._first_characters = {word[0] for word in words}
+
+    def _occur_in(self, text: str) -> bool:
+        for character in self._first_characters:  # far quicker than the pattern, and usually enough
+            if character in text:
+                return self._pattern.search(text) is not None
+        return False
+
+    def _escaped(self, value: Any, allowed: Collection[str]) -> Any:
+        if isinstance(value, str):
+            return self._pattern.sub(
+                lambda m: m[0] if m[0] in allowed else m[0][0] + ESCAPE + m[0][1:], value
+            )
+        if isinstance(value, dict):
+            return {self._escaped(key, allowed): self._escaped(each, allowed) for key, each in value.items()}
+        return [self._escaped(each, allowed) for each in value] if isinstance(value, list) else value
+
+    def escape(self, chat: Chat) -> Chat:
+        """The same chat, unless something in it spells a marker."""
+        texts = [message["content"] if len(message) == 2 else repr(message) for message in chat.messages]
+        if not self._occur_in("\n".join([*texts, repr(chat.tools)] if chat.tools else texts)):
+            return chat
+        messages = [self._escaped(m, _THOUGHT if m["role"] == "assistant" else ()) for m in chat.messages]
+        return Chat(messages, chat.learn, self._escaped(chat.tools, ()))
+
+    def split(self, text: str) -> Iterator[tuple[str, bool]]:
+        """The text without its escapes, in parts, each with whether it is a real marker."""
+        return (
+            (part.replace(ESCAPE, ""), odd % 2 == 1)
+            for odd, part in enumerate(self._pattern.split(text))
+            if part
+        )

@@ -1,0 +1,111 @@
+"""Chats as samples: whole ones, packed into rows. A preference pair is a sample of two rows."""
+
+from bisect import bisect_right
+from typing import Any
+
+import numpy as np
+
+from tokenmill.arrays import Array
+from tokenmill.dataset.manifest import by_split
+from tokenmill.dataset.reading import Dataset
+from tokenmill.errors import TokenmillError
+from tokenmill.schema import digest
+from tokenmill.serve.pack import pack
+from tokenmill.serve.rows import Extent, Rows
+
+
+class Chats:
+    """`overlong` says what becomes of a chat that is longer than the sequence: refuse, drop or truncate."""
+
+    def __init__(self, dataset: Dataset, seq_len: int, packed: bool, overlong: str) -> None:
+        assert dataset.manifest
+        self.dataset, self._seq_len = dataset, seq_len
+        self._firsts = dataset.first_documents.tolist()
+        offsets = [shard.offsets(0, shard.documents) for shard in dataset.shards]
+        self._starts = np.concatenate([each[:-1] for each in offsets])
+        lengths = np.concatenate([np.diff(each) for each in offsets])
+        if dataset.contents.kind == "preference":
+            pivots = np.concatenate([shard.origins(0, shard.documents)["pivot"] for shard in dataset.shards])
+            self._sides, packed = [(self._starts, pivots), (self._starts + pivots, lengths - pivots)], False
+        else:
+            self._sides = [(self._starts, lengths)]
+        longest = np.maximum.reduce([own for _, own in self._sides])
+        keep = self._kept(longest, overlong)
+        kept, sizes = np.flatnonzero(keep), np.minimum(longest[keep], seq_len)
+        self._rows: Array
+        members, self._rows = (
+            pack(sizes, seq_len) if packed else (np.arange(len(kept)), np.arange(len(kept) + 1))
+        )
+        self._members, self.count = kept[members], len(self._rows) - 1
+        served = sum(int(np.minimum(own[keep], seq_len).sum()) for _, own in self._sides)
+        self._description = {
+            "unused_tokens": dataset.num_tokens - served,
+            "chats": len(kept),
+            "dropped": len(keep) - len(kept),
+            "truncated": int(np.count_nonzero(longest[keep] > seq_len)),
+            "fill": served / (self.count * seq_len * len(self._sides)),
+        }
+        policy = overlong if longest.max() > seq_len else ""
+        self.identity = digest([str(by_split(dataset.manifest.shards)[dataset.split]), packed, policy])
+
+    def _kept(self, longest: Array, overlong: str) -> Array:
+        keep, limit = longest <= self._seq_len, self._seq_len
+        too_long = np.flatnonzero(~keep).tolist()
+        if too_long and overlong == "refuse":
+            raise TokenmillError(
+                f"{len(too_long):,} of the {len(keep):,} chats in {self.dataset.path} are over seq_len {limit:,}, "
+                f"such as {self.dataset.origin(too_long[0])}; the longest has {longest.max():,} tokens. Raise seq_len, "
+                'or give overlong="drop" or overlong="truncate".'
+            )
+        for document in too_long if overlong == "truncate" else ():
+            # One whose answer lies wholly beyond the cut has nothing left to learn.
+            keep[document] = all(self._read(document, side)[1][1:].any() for side in range(len(self._sides)))
+        if not keep.any():
+            raise TokenmillError(
+                f"No chat in {self.dataset.path} has anything to learn within seq_len {limit:,}. Raise it: the "
+                f"shortest has {longest.min():,} tokens."
+            )
+        return keep
+
+    def _read(self, document: int, side: int) -> tuple[Array, Array]:
+        shard, (starts, lengths) = (
+            self.dataset.shards[bisect_right(self._firsts, document) - 1],
+            self._sides[side],
+        )
+        start = int(starts[document])
+        stop = start + min(int(lengths[document]), self._seq_len)
+        mask = shard.mask(start, stop)
+        assert mask is not None
+        return shard.ids(start, stop), mask
+
+    def _documents(self, sample: int) -> list[int]:
+        return self._members[self._rows[sample] : self._rows[sample + 1]].tolist()
+
+    def fill(self, sample: int, rows: Rows, row: int) -> None:
+        for side in range(len(self._sides)):
+            into, at, starts = row + side * len(rows.ids) // 2, 0, []
+            for document in self._documents(sample):
+                ids, mask = self._read(document, side)
+                rows.ids[into, at : at + len(ids)], rows.trained[into, at : at + len(ids)] = ids, mask
+                starts.append(into * self._seq_len + at)
+                at += len(ids)
+            if rows.starts is not None:
+                rows.starts.append(starts)
+            rows.pad(into, at)
+
+    def extents(self, sample: int) -> list[Extent]:
+        return [
+            Extent(
+                document,
+                start := int(starts[document] - self._starts[document]),
+                start + min(int(lengths[document]), self._seq_len),
+            )
+            for document in self._documents(sample)
+            for starts, lengths in self._sides
+        ]
+
+    def containing(self, document: int) -> list[int]:
+        return (self._rows.searchsorted(np.flatnonzero(self._members == document), "right") - 1).tolist()
+
+    def describe(self) -> dict[str, Any]:
+        return self._description
