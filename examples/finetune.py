@@ -23,7 +23,6 @@ data = tm.build(args.chats, args.out / "data", tokenizer=args.model, kind="chat"
 mix = tm.Mix(data, seq_len=args.seq_len, overlong="drop")
 
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-model.config.use_cache = False  # with its cache on, a model lets packed chats attend to one another
 settings = TrainingArguments(
     args.out / "model",
     max_steps=args.steps,

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -177,8 +178,18 @@ class Reader:
             raise BadChat("bad_chat", f"A message has the weight {weight!r}. A mask can only honour 0 or 1.")
         return {"role": role, "content": _text(content)} | message, weight != 0
 
+    def _unpacked(self, value: Any) -> Any:
+        """Messages that are stored as JSON text, as in a CSV. Any other JSON is just what was said."""
+        if isinstance(value, str) and value.startswith(("[", "{")):
+            with suppress(BadChat):
+                parsed = _parsed(value, "text")
+                if [self._message(message) for message in _as_list(parsed)]:
+                    return parsed
+        return value
+
     def _turns(self, value: Any, role: str) -> list[tuple[Message, bool]]:
         """Text is one turn of the role; anything else is messages."""
+        value = self._unpacked(value)
         texts = (
             isinstance(value, list)
             and value
@@ -209,7 +220,9 @@ class Reader:
                     "missing_turn",
                     "Its history is not pairs of question and answer. Mend it, or check --map.",
                 )
-        if isinstance(parts[0], list):  # messages that are given as the prompt are not to be learnt
+        if isinstance(
+            self._unpacked(parts[0]), list
+        ):  # messages that are given as the prompt are not to be learnt
             return turns + [
                 (message, message["role"] != "assistant") for message, _ in self._turns(parts[0], "user")
             ]
@@ -219,7 +232,7 @@ class Reader:
         listed = self._get(row, "messages")
         if (
             listed is MISSING
-            or listed is None
+            or listed in (None, "")
             or ("messages" not in self._mapped and {"prompt", "instruction"} & self._mapped)
         ):
             return None
@@ -244,7 +257,7 @@ class Reader:
         if (turns := self._listed(row)) is not None:
             return self._chat(row, turns)
         prompt, answer = self._prompt(row), self._get(row, "completion")
-        if prompt is None and self._get(row, "messages") is None:
+        if prompt is None and self._get(row, "messages") in (None, ""):
             raise BadChat("empty")
         if answer is MISSING and self._get(row, "chosen") is not MISSING:
             raise BadChat("missing_field", "It has a chosen answer, so it is a pair. Give --kind preference.")

@@ -89,6 +89,7 @@ def join(batch: Batch) -> Batch:
         "cu_seq_lens_k": bounds,
         "max_length_q": longest,
         "max_length_k": longest,
+        "use_cache": False,  # with its cache on, as by default, a model attends across the boundaries
     }
 
 
