@@ -3,15 +3,24 @@
 Such text is broken with an escape before rendering, so that the template's own markers can be told from it.
 """
 
+import json
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tokenmill.chat.records import Chat
+from tokenmill.chat.records import BadChat, Chat
 
 ESCAPE = "\ufdd0\ufdd5\ufdd0"
 # The assistant does write these, and templates look for them.
 _THOUGHT = ("<think>", "</think>")
+
+
+def refuse_private_marks(chat: Chat) -> None:
+    """Our own marks in a rendering all hold U+FDD0, so a message with it could move its mask."""
+    texts = [message["content"] for message in chat.messages]
+    rest = [message for message in chat.messages if len(message) > 2] + (chat.tools or [])
+    if "\ufdd0" in "".join(texts) or (rest and "\ufdd0" in json.dumps(rest, ensure_ascii=False, default=str)):
+        raise BadChat("bad_chat", "It holds the noncharacter U+FDD0, which masks are made with. Remove it.")
 
 
 class Markers:

@@ -59,15 +59,9 @@ def encode_escaped(
     tokenizer: Tokenizer, markers: Markers, text: str, spans: list[Span]
 ) -> tuple[Array, Array]:
     """The ids and mask of a chat in which some marker is only text."""
-    ids, places, at = [], [], 0
-    for part, is_marker in markers.split(text):
-        own, offsets = tokenizer.with_offsets(part, plain=not is_marker)
-        ids.append(own)
-        places.append(offsets + at)
-        at += len(part)
-    bounds = np.concatenate(places)
+    ids, bounds = tokenizer.join(list(markers.split(text)))
     moved = [
         (a - len(ESCAPE) * text.count(ESCAPE, 0, a), b - len(ESCAPE) * text.count(ESCAPE, 0, b))
         for a, b in spans
     ]
-    return np.concatenate(ids), _covered(bounds[:, 0], bounds[:, 1], _as_array(moved))
+    return ids, _covered(bounds[:, 0], bounds[:, 1], _as_array(moved))

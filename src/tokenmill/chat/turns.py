@@ -111,6 +111,8 @@ class Turns:
                     text.startswith(through) and through.startswith(before)
                 ):
                     return None
+                if len(through.rstrip()) <= len(before):  # the turn is not shown
+                    return None
                 spans.append((len(before), len(through.rstrip())))
         return spans
 

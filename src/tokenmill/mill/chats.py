@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.arrays import Array, Documents, gather, offsets_of
-from tokenmill.chat.markers import ESCAPE, Markers
+from tokenmill.chat.markers import ESCAPE, Markers, refuse_private_marks
 from tokenmill.chat.masks import encode_escaped, mask_batch
 from tokenmill.chat.records import BadChat, Chat, Reader, any_case, without_nulls
 from tokenmill.chat.template import Template
@@ -89,6 +89,7 @@ class ChatKind:
         everything = self._recipe.train_on == "all"
         if not everything and not any(wanted):
             raise BadChat("nothing_to_learn")
+        refuse_private_marks(chat)
         turns = self._turns.get("tool_use" if chat.tools else "default") or self._turns["default"]
         escaped = chat if self._recipe.special_text == "token" else self._markers.escape(chat)
         if everything:
@@ -96,6 +97,8 @@ class ChatKind:
             spans = [(0, len(text))]
         else:
             text, spans = turns.render(escaped, wanted)
+        if not text:
+            raise BadChat("template_error", "The chat template renders it as nothing. Check --template.")
         if escaped is not chat and text.replace(ESCAPE, "") != turns.text(chat):
             problem = "The template acts on a control token that it spells out. Give --special-text token."
             raise BadChat("uncertain_mask", problem)

@@ -97,6 +97,16 @@ class Tokenizer(ABC):
             [character_of[stops - self.byte_lengths[ids]], character_of[stops - 1] + 1]
         )
 
+    def join(self, parts: Sequence[tuple[str, bool]]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """As `with_offsets`, for a text in parts, each with whether it is a marker or plain."""
+        ids, places, at = [], [], 0
+        for part, is_marker in parts:
+            own, offsets = self.with_offsets(part, plain=not is_marker)
+            ids.append(own)
+            places.append(offsets + at)
+            at += len(part)
+        return np.concatenate(ids), np.concatenate(places)
+
     def _byte_level_lengths(self, spelled_out: Collection[str]) -> NDArray[np.int64]:
         """A byte-level vocabulary writes each byte as one character, except in the tokens added to it."""
         vocabulary, lengths = self.vocabulary(), np.zeros(self.max_id + 1, np.int64)

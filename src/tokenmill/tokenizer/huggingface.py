@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from tokenmill.tokenizer.configs import Configs
 
 _Sections = dict[str, msgspec.Raw]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_ALIAS = "\ufdd0"  # a noncharacter, which no chat may hold
 
 
 class HuggingFace(Tokenizer):
@@ -123,6 +125,33 @@ class HuggingFace(Tokenizer):
     def with_offsets(self, text: str, plain: bool) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         encoding = self._encoding(text, plain)
         return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+    def join(self, parts: Sequence[tuple[str, bool]]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        # In one go: a part alone could gain a leading space, or keep one that its neighbour swallows.
+        library, real = self._with_aliases
+        text = "".join(_ALIAS * is_marker + part for part, is_marker in parts)
+        encoding = library.encode(text, add_special_tokens=False)
+        places = np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        inserted = np.array([match.start() for match in re.finditer(_ALIAS, text)], np.int64)
+        ids = np.array([real.get(number, number) for number in encoding.ids], np.uint32)
+        return ids, places - inserted.searchsorted(places)
+
+    @cached_property
+    def _with_aliases(self) -> tuple[Any, dict[int, int]]:
+        """A copy that knows a marker only after _ALIAS, and the real id of each added token in it."""
+        source = self._without_leaks if self.leaking_tokens else self._library
+        library = tokenizers.Tokenizer.from_str(source.to_str())
+        library.encode_special_tokens = True
+        added = {
+            _ALIAS * token["special"] + token["content"]: token for token in self.pipeline["added_tokens"]
+        }
+        library.add_tokens(
+            [
+                tokenizers.AddedToken(text, **{key: token[key] for key in _FLAGS if key != "special"})
+                for text, token in added.items()
+            ]
+        )
+        return library, {library.token_to_id(text): token["id"] for text, token in added.items()}
 
     def vocabulary(self) -> dict[int, str]:
         return {number: text for text, number in sorted(self._library.get_vocab().items())}
