@@ -140,7 +140,7 @@ class HuggingFace(Tokenizer):
     def _with_aliases(self) -> tuple[Any, dict[int, int]]:
         """A copy that knows a marker only after _ALIAS, and the real id of each added token in it."""
         source = self._without_leaks if self.leaking_tokens else self._library
-        library = tokenizers.Tokenizer.from_str(source.to_str())
+        library: Any = tokenizers.Tokenizer.from_str(source.to_str())
         library.encode_special_tokens = True
         added = {
             _ALIAS * token["special"] + token["content"]: token for token in self.pipeline["added_tokens"]
