@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import arrange, build, remote, serve
+from benchmarks import arrange, build, chats, remote, serve
 from benchmarks.harness import Bench, call
 
 BENCHMARKS = {
@@ -19,6 +19,8 @@ BENCHMARKS = {
     "planning": remote.planning,
     "serve": serve.rates,
     "scale": serve.scale,
+    "chats": chats.build,
+    "pack": chats.pack,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

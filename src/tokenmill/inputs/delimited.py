@@ -12,6 +12,7 @@ from tokenmill.inputs.base import Block, Gap, Reading, Records, Reject, Row, Sou
 
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(rb'"?sep=([\t -~])"?[,;\t]*[\r\n]*', re.IGNORECASE)
+_KEYS_SHOWN = 8
 _TITLE_ROWS = 50
 
 
@@ -124,10 +125,15 @@ class _HeaderSearch:
 
     def failure(self) -> TokenmillError:
         columns = ", ".join(repr(name[:40]) for name in self.widest[:30]) or "unreadable"
+        wanted, option = "a field of a chat", "them with --map"
+        if len(self.keys) <= _KEYS_SHOWN:
+            wanted, option = (
+                f"named {' or '.join(map(repr, self.keys))}",
+                "the one that holds the text with --text-key",
+            )
         return TokenmillError(
-            f"{self.source.name}, line {self.widest_line or 1}: no column is named "
-            f"{' or '.join(map(repr, self.keys))}. The columns are {columns}. Name the one that holds the "
-            "text with --text-key, or add a header row. If they look garbled, check --encoding."
+            f"{self.source.name}, line {self.widest_line or 1}: no column is {wanted}. The columns are {columns}. "
+            f"Name {option}, or add a header row. If they look garbled, check --encoding."
         )
 
 
