@@ -3,7 +3,7 @@ import random
 import pytest
 from manners import TEMPLATES, attempt, build, chat, make_tokenizer, untagged
 from support import run, write_jsonl
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import tokenmill as tm
 
@@ -36,7 +36,7 @@ def test_a_real_template_gives_the_ids_of_transformers(tmp_path):
     inputs = write_jsonl(tmp_path / "chats.jsonl", records)
     assert run("build", inputs, "-o", tmp_path / "out", "--kind", "chat", "--tokenizer", SMOL).returncode == 0
     # AutoTokenizer would swap in the pre-tokenizer of GPT-2, which does not split digits as the file says.
-    ours, theirs = tm.open(tmp_path / "out"), PreTrainedTokenizerFast.from_pretrained(SMOL)
+    ours, theirs = tm.open(tmp_path / "out"), AutoTokenizer.from_pretrained(SMOL)
     tagged = theirs.chat_template.replace(
         "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}",
         "{{'<|im_start|>' + message.role + '\n'}}{% if message.role == 'assistant' %}{% generation %}"

@@ -43,6 +43,8 @@ def prepare(inputs: Sources, output: PathLike, options: Mapping[str, Any]) -> Bu
     taken: set[str] = set()
     sources = [hide(name, taken) if is_url(name) else name for name in as_list(inputs, "input")]
     tokenizer = resolve(recipe.tokenizer)
+    if recipe.kind != "text":  # a model should be tuned on the ids that it will get at inference
+        tokenizer = tokenizer.as_transformers_loads()
     contents = describe_contents(recipe, arrangement, tokenizer)
     request = digest([sources, recipe.subset, recipe.hub_split, recipe.input_format])
     # Shares go by the first one's listing: it is made once, and all of them read the same versions.

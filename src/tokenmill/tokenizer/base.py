@@ -29,6 +29,7 @@ class Settings(msgspec.Struct, frozen=True):
     adds_bos: bool = False
     chat_template: str | dict[str, str] | None = None
     named_tokens: dict[str, str] = {}
+    transformers_class: str = ""
 
 
 class _Saved(msgspec.Struct):
@@ -82,6 +83,10 @@ class Tokenizer(ABC):
     def byte_lengths(self) -> NDArray[np.int64] | None:
         """By id, how many bytes of text a token stands for, where that is always the same."""
         return None
+
+    def as_transformers_loads(self) -> "Tokenizer":
+        """For ids that must agree with `AutoTokenizer`, where that departs from the tokenizer's own file."""
+        return self
 
     def leaves_unchanged(self, text: str) -> bool:
         """Whether the normalizer does, for a tokenizer that has `byte_lengths`."""

@@ -28,6 +28,7 @@ class Configs:
             eos_id=ids["eos"],
             pad_id=ids["pad"],
             adds_bos=adds_bos or (self.tokenizer.get("add_bos_token") is True and ids["bos"] is not None),
+            transformers_class=str(self.tokenizer.get("tokenizer_class") or ""),
             chat_template=self._chat_template(),
             named_tokens=dict(sorted((implied | self.named_tokens).items())),
         )

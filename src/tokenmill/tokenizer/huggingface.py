@@ -119,6 +119,14 @@ class HuggingFace(Tokenizer):
             return self._byte_level_lengths({token["content"] for token in self.pipeline["added_tokens"]})
         return None
 
+    def as_transformers_loads(self) -> Tokenizer:
+        # From version 5 its GPT2Tokenizer builds a pipeline of its own, and so loses SmolLM2's digit step.
+        steps = self.steps("pre_tokenizer")
+        is_gpt2 = self._settings.transformers_class.removesuffix("Fast") == "GPT2Tokenizer"
+        if is_gpt2 and [step["type"] for step in steps] == ["Digits", "ByteLevel"]:
+            return type(self)(self.name, self.edited(pre_tokenizer=steps[1]), self._settings)
+        return self
+
     def leaves_unchanged(self, text: str) -> bool:
         return not self.steps("normalizer") or unicodedata.is_normalized("NFC", text)
 
