@@ -1,10 +1,12 @@
 """Run the benchmarks, and print their tables as Markdown."""
 
 import argparse
+import compileall
 import sys
 import tempfile
 from pathlib import Path
 
+import tokenmill
 from benchmarks import arrange, build, chats, remote, serve
 from benchmarks.harness import Bench, call
 
@@ -33,6 +35,8 @@ if unknown := set(arguments.names) - BENCHMARKS.keys():
 corpora = arguments.corpora.absolute()
 if not (corpora / "code.parquet").exists():
     call([sys.executable, Path(__file__).with_name("make_corpus.py"), corpora])
+# An installed package has its bytecode, as the peers do; a checkout may not.
+compileall.compile_dir(Path(tokenmill.__file__).parent, quiet=1)
 with tempfile.TemporaryDirectory(dir=corpora.parent) as scratch:
     bench = Bench(corpora, Path(scratch), arguments.rounds)
     for name in arguments.names or BENCHMARKS:

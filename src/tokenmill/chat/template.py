@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import CallBlock
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.chat.records import BadChat, Message
@@ -17,6 +18,7 @@ from tokenmill.errors import TokenmillError, UsageError
 OPEN, CLOSE = "\ufdd0\ufdd1\ufdd0", "\ufdd0\ufdd2\ufdd0"
 _DATE = "2025-01-01"  # the clock would make no two builds alike
 _LARGEST_PRODUCT = 1 << 24
+_LOOP_VALUES = frozenset(["first", "last", "index", "index0", "length"])
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
@@ -41,6 +43,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # `message.role` would otherwise fail as an attribute first, which is most of a template's time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_VALUES:  # plain numbers, which need no checks
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:

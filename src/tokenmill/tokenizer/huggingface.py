@@ -124,7 +124,11 @@ class HuggingFace(Tokenizer):
         steps = self.steps("pre_tokenizer")
         is_gpt2 = self._settings.transformers_class.removesuffix("Fast") == "GPT2Tokenizer"
         if is_gpt2 and [step["type"] for step in steps] == ["Digits", "ByteLevel"]:
-            return type(self)(self.name, self.edited(pre_tokenizer=steps[1]), self._settings)
+            other = type(self)(self.name, self.edited(pre_tokenizer=steps[1]), self._settings)
+            if library := vars(self).pop("_library", None):  # handed over, to save parsing it again
+                library.pre_tokenizer = library.pre_tokenizer[1]
+                other._library = library
+            return other
         return self
 
     def leaves_unchanged(self, text: str) -> bool:
