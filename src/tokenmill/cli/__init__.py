@@ -20,6 +20,7 @@ COMMANDS = {
     "verify": "check that a dataset is whole",
     "status": "show how far a running or failed build has come",
     "mix": "show what a run will see, or where one sample came from",
+    "preprocess": "Megatron's or MindSpeed-LLM's preprocess_data.py, flag for flag",
 }
 
 

@@ -102,7 +102,7 @@ class BuildJob(Job):
         return [Source(shard, shard.files.get("keys")) for shard in shards]
 
     def sources(self) -> Sequence[Source]:
-        self._accounts(self.encode.prefix())
+        self.accounts(self.encode.prefix())
         return self._sources_of(self.encode.prefix())
 
     def _shortfall(self, prefix: Finished) -> int | None:
@@ -117,7 +117,7 @@ class BuildJob(Job):
         # Where much is dropped, much more must be read for each token that is missing.
         return missing * read // max(arrangement.max_tokens - missing, read // 8, 1) + bool(missing)
 
-    def _accounts(self, finished: Finished) -> Accounts:
+    def accounts(self, finished: Finished) -> Accounts:
         accounts = Accounts.total(receipt.accounts for _, receipt in finished)
         if not self.plan.arrangement.max_tokens:  # under a budget, not until it is known what counts as read
             self.encode.check_bad(finished)
@@ -142,7 +142,7 @@ class BuildJob(Job):
             : next(n for n, (_, r) in enumerate(prefix) if (sources := sources - len(r.shards)) <= 0) + 1
         ]
 
-    def _rejected(self, finished: Finished) -> Iterator[bytes]:
+    def rejected(self, finished: Finished) -> Iterator[bytes]:
         for (piece, receipt), before in zip(finished, _records_before(finished)):
             lines = []
             for record in receipt.rejected:
@@ -156,7 +156,7 @@ class BuildJob(Job):
     def publish(self) -> Dataset:
         finished = self._needed()
         self.encode.check_bad(finished)
-        accounts, pieces = self._accounts(finished), placed_shards(finished)
+        accounts, pieces = self.accounts(finished), placed_shards(finished)
         if self.plan.arrangement.regroups:
             staged, accounts = self.arranged([accounts])
             manifest = self.manifest(staged, accounts)
@@ -179,7 +179,7 @@ class BuildJob(Job):
         extras = {
             INPUTS: [dump(self.plan.inputs)],
             TOKENIZER: [self.tokenizer.dump()],
-            REJECTED: self._rejected(finished),
+            REJECTED: self.rejected(finished),
             BUILT: [dump(Built(self.plan, receipts))],
         }
         return self.put_in_place(manifest, moves, extras)

@@ -89,10 +89,13 @@ class Job(ABC):
             scratch, disk = show_size(sizes["scratch"]), show_size(sizes["disk"])
             log.info("This needs up to about %s of scratch disk, besides %s for the dataset.", scratch, disk)
 
-    def complete(self, lease: Lease) -> Dataset:
+    def run_stages(self) -> None:
         for stage in self.stages:
             while items := stage.pending():
                 self.execute(stage, items)
+
+    def complete(self, lease: Lease) -> Dataset:
+        self.run_stages()
         lease.check()
         return self.publish()
 

@@ -118,6 +118,14 @@ class Mix:
         later._add_stage(start, sources)
         return later
 
+    def with_length(self, samples: int) -> Self:
+        """The same run, cut short or made longer."""
+        other = copy(self)
+        other.budget = parse_count(samples, "samples")
+        other.stages = [stage for stage in self.stages if stage[0] < other.budget]
+        other._arrange()
+        return other
+
     def _open(self, source: Source) -> Samples:
         dataset = source.open()
         for shard in dataset.shards:

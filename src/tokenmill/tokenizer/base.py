@@ -30,6 +30,7 @@ class Settings(msgspec.Struct, frozen=True):
     chat_template: str | dict[str, str] | None = None
     named_tokens: dict[str, str] = {}
     transformers_class: str = ""
+    wraps: tuple[list[int], list[int]] | None = None  # the ids that its post-processor puts around a text
 
 
 class _Saved(msgspec.Struct):
@@ -54,6 +55,8 @@ class Tokenizer(ABC):
         self.adds_bos = settings.adds_bos
         self.chat_template = settings.chat_template
         self.named_tokens = settings.named_tokens
+        own_bos = [settings.bos_id] if settings.adds_bos and settings.bos_id is not None else []
+        self.wraps: tuple[list[int], list[int]] = settings.wraps or (own_bos, [])
 
     @property
     @abstractmethod

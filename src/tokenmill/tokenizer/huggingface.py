@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, digest
 from tokenmill.tokenizer.configs import Configs
 
@@ -27,7 +28,8 @@ class HuggingFace(Tokenizer):
     @classmethod
     def read(cls, name: str, data: bytes, configs: Configs) -> Self:
         library = tokenizers.Tokenizer.from_buffer(data)
-        own = _added_by(library.post_processor)
+        before, after = wraps = _added_by(library.post_processor)
+        own = dict(zip(["bos"], before)) | dict(zip(["eos"], reversed(after)))
         library.no_truncation()
         library.no_padding()
         library.post_processor = None
@@ -36,8 +38,33 @@ class HuggingFace(Tokenizer):
         _add_configured_tokens(library, configs)
         self = cls(name, library.to_str().encode())
         self._library = library
-        self.configure(configs.settings(self, own, adds_bos="bos" in own))
+        self.configure(
+            msgspec.structs.replace(configs.settings(self, own, adds_bos="bos" in own), wraps=wraps)
+        )
         return self
+
+    @classmethod
+    def from_gpt2_files(cls, vocabulary: str, merges: str) -> Self:
+        try:
+            library = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(vocabulary, merges))
+        except Exception as error:  # The library raises a bare Exception.
+            raise TokenmillError(
+                f"Cannot read {vocabulary} and {merges} as GPT-2's files: {error}."
+            ) from None
+        library.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        library.decoder = tokenizers.decoders.ByteLevel()
+        return cls(vocabulary, library.to_str().encode()).with_special(["<|endoftext|>"], "<|endoftext|>")
+
+    def with_special(self, tokens: list[str], eos: str | None) -> Self:
+        """A copy with these markers, added to the vocabulary if they are new, and perhaps another EOS."""
+        library = tokenizers.Tokenizer.from_buffer(self.model)
+        library.add_special_tokens([token for token in tokens if token not in self.special_tokens])
+        eos_id = self.eos_id if eos is None else library.token_to_id(eos)
+        copy = type(self)(
+            self.name, library.to_str().encode(), msgspec.structs.replace(self._settings, eos_id=eos_id)
+        )
+        copy._library = library
+        return copy
 
     @cached_property
     def _library(self) -> Any:
@@ -203,14 +230,13 @@ class HuggingFace(Tokenizer):
         return tokenizers.Tokenizer.from_buffer(self.edited(model=model, added_tokens=added))
 
 
-def _added_by(post_processor: Any) -> dict[str, int]:
-    """The ids that a post-processor puts first and last, found by running it on one word."""
+def _added_by(post_processor: Any) -> tuple[list[int], list[int]]:
+    """The ids that a post-processor puts before and after a text, found by running it on one word."""
     one_word = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
     one_word.post_processor = post_processor
     framed = one_word.encode("a")
-    return {
-        role: framed.ids[end] for role, end in (("bos", 0), ("eos", -1)) if framed.special_tokens_mask[end]
-    }
+    word = framed.special_tokens_mask.index(0)
+    return framed.ids[:word], framed.ids[word + 1 :]
 
 
 def _add_configured_tokens(library: Any, configs: Configs) -> None:

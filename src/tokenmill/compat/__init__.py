@@ -1,0 +1,1 @@
+"""Other projects' interfaces over our parts: their names, their bytes and their order of samples."""

@@ -1,0 +1,131 @@
+"""Megatron's blend of datasets, and the builder that makes a run's three splits from a configuration."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenmill.arrays import Array
+from tokenmill.compat.greedy import greedy
+from tokenmill.compat.megatron.cache import Cached
+from tokenmill.compat.megatron.config import Blend, GPTDatasetConfig, Split, normalize
+from tokenmill.errors import TokenmillError, UsageError
+
+_MOST_DATASETS = 32766
+
+
+class Overdrawn(TokenmillError, IndexError):
+    """An IndexError too, as in the original."""
+
+
+class BlendedDataset:
+    """With a `size`, by weight. Without one, `weights` are lengths, and each sample is drawn once."""
+
+    def __init__(
+        self, datasets: Sequence[Any], weights: Sequence[float], size: int | None, config: GPTDatasetConfig
+    ) -> None:
+        if (
+            len(datasets) != len(weights)
+            or not 0 < len(datasets) <= _MOST_DATASETS
+            or not all(w > 0 for w in weights)
+        ):
+            raise UsageError(
+                f"A blend takes 1 to {_MOST_DATASETS:,} datasets, each with a weight above 0 and a sample."
+            )
+        self.datasets, self.size, self.config = datasets, size, config
+        self.split = getattr(datasets[0], "index_split", None)
+        shares, lengths = normalize(weights), [len(dataset) for dataset in datasets]
+        self.weights = list(weights) if size is None else shares.tolist()
+        limits = [int(weight) for weight in weights] if size is None else None
+
+        def build() -> tuple[Array, Array]:
+            chosen, samples = greedy(shares, sum(limits) if limits else size or 0, limits, first_step=1.0)
+            for number, length in enumerate(lengths):
+                # A dataset's last draw is near the end, so there is seldom a need to look further.
+                tail = 1024
+                while not len(own := samples[-tail:][chosen[-tail:] == number]) and tail < len(chosen):
+                    tail *= 16
+                if len(own) and own[-1] >= length:
+                    raise Overdrawn(
+                        f"The blend draws {own[-1] + 1:,} samples from dataset {number}, which has {length:,}. "
+                        "Raise mid_level_dataset_surplus."
+                    )
+            return chosen, samples
+
+        key = shares.tolist(), size, limits, lengths
+        self._cached = Cached(config.path_to_cache, key, ("dataset_index", "dataset_sample_index"), build)
+
+    dataset_index = property(lambda self: self._cached.arrays[0])
+    dataset_sample_index = property(lambda self: self._cached.arrays[1])
+
+    def __len__(self) -> int:
+        return len(self.dataset_index)
+
+    def __getitem__(self, idx: int) -> dict[str, Any]:
+        chosen, samples = self._cached.arrays
+        return {"dataset_id": chosen[idx], **self.datasets[chosen[idx]][int(samples[idx])]}
+
+
+class BlendedMegatronDatasetBuilder:
+    """It joins no barrier, so any subset of the ranks may call it."""
+
+    def __init__(
+        self,
+        cls: type,
+        sizes: Sequence[int | None],
+        is_built_on_rank: Callable[[], bool],
+        config: GPTDatasetConfig,
+    ) -> None:
+        self.cls: Any = cls
+        self.sizes, self.is_built_on_rank, self.config = sizes, is_built_on_rank, config
+
+    def build(self) -> list[Any]:
+        """The train, valid and test datasets, with None for a split that is absent."""
+        return [self.build_split(split.value) for split in Split]
+
+    def build_split(self, number: int) -> Any:
+        config, part = self.config, None
+        blend: Any = ([None], None) if config.mock else config.blend
+        if blend:
+            part = (config.split_matrix or [])[number]
+        elif blend := (config.blend_per_split or [])[number]:
+            part, blend = (0.0, 1.0), (blend[0], blend[1] if len(blend[0]) > 1 else None)
+        return (
+            self._split(Split(number), self.sizes[number], blend, part)
+            if part and self.is_built_on_rank()
+            else None
+        )
+
+    def _dataset(self, split: Split, size: int | None, prefix: str, part: tuple[float, float]) -> Any:
+        low = self.cls.build_low_level_dataset(prefix, self.config)
+        first, last = (round(edge * self.cls.numel_low_level_dataset(low)) for edge in part)
+        return self.cls(low, prefix, np.arange(first, last, dtype=np.int32), size, split, self.config)
+
+    def _split(self, split: Split, size: int | None, blend: Blend, part: tuple[float, float]) -> Any:
+        (prefixes, weights), config = blend, self.config
+        apart = split is Split.valid and config.multiple_validation_sets and not config.blend
+        if len(prefixes) == 1 and weights is None and not apart:
+            return self._dataset(split, size, prefixes[0], part)
+        if weights is None:
+            datasets = [self._dataset(split, None, prefix, part) for prefix in prefixes]
+            lengths = [len(dataset) for dataset in datasets]
+            if apart:
+                return datasets
+            if 0 in lengths:
+                raise TokenmillError(
+                    f"The {split.name} split of {prefixes[lengths.index(0)]} is too short for one sample. "
+                    "Give it a larger share of the split, or none."
+                )
+            return BlendedDataset(
+                datasets, lengths, None if size is None else min(size, sum(lengths)), config
+            )
+        if size is None:
+            raise UsageError(
+                f"A weighted blend needs a size for its {split.name} split. Give one, or no weights."
+            )
+        shares = normalize(weights).tolist()
+        targets = [math.ceil(size * share) for share in shares]
+        sizes = [math.ceil(target * (1 + config.mid_level_dataset_surplus)) for target in targets]
+        datasets = [self._dataset(split, own, prefix, part) for own, prefix in zip(sizes, prefixes)]
+        return datasets if apart else BlendedDataset(datasets, shares, sum(targets), config)

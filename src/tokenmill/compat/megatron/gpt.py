@@ -1,0 +1,156 @@
+"""Megatron's GPTDataset: windows over shuffled documents, with its masks and positions."""
+
+import os
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tokenmill.arrays import Array, offsets_of
+from tokenmill.compat.megatron.cache import Cached, content_hash
+from tokenmill.compat.megatron.config import GPTDatasetConfig, Split, pad_id
+from tokenmill.compat.megatron.indexed import IndexedDataset
+from tokenmill.compat.megatron.indices import build_indices
+from tokenmill.errors import TokenmillError
+from tokenmill.serve.layouts import import_torch
+
+_INDICES = ("document_index", "sample_index", "shuffle_index")
+
+
+@lru_cache(1)
+def _causal(length: int) -> Array:
+    """True where a key comes after its query. Items share it, as the original's do."""
+    return np.triu(np.ones((1, length, length), bool), 1)
+
+
+@lru_cache(4)
+def _counting(length: int) -> Array:
+    return np.arange(length)
+
+
+def _restarting(length: int, starts: list[int]) -> Array:
+    positions = _counting(length).copy()
+    for start, stop in zip(starts, [*starts[1:], length]):
+        positions[start:stop] = _counting(length)[: stop - start]
+    return positions
+
+
+class GPTDataset:
+    def __init__(
+        self,
+        indexed_dataset: Any,
+        dataset_path: str | None,
+        indexed_indices: Array,
+        num_samples: int | None,
+        index_split: Split,
+        config: GPTDatasetConfig,
+    ) -> None:
+        self.dataset, self.dataset_path, self.indices = (
+            indexed_dataset,
+            dataset_path,
+            np.asarray(indexed_indices),
+        )
+        self.num_samples, self.index_split, self.config = num_samples, index_split, config
+        self._pad, self._extra = pad_id(config), int(config.add_extra_token_to_sequence)
+        lengths = indexed_dataset.sequence_lengths
+        own = lengths[self.indices]
+        if not own.any():
+            raise TokenmillError(
+                f"The {index_split.name} split of {dataset_path} has no tokens: it gets {len(own):,} of "
+                f"{len(lengths):,} sequences. Give it a larger share of the split, or none."
+            )
+        keep_partial = index_split.name == "valid" and not config.drop_last_partial_validation_sequence
+        settings = config.sequence_length, num_samples, self._extra, config.random_seed, keep_partial
+        beside = (
+            dataset_path and not config.mock and os.path.join(dataset_path, "cache", "GPTDataset_indices")
+        )
+        self._cached = Cached(
+            config.path_to_cache or beside or None,
+            (content_hash(own, self.indices), settings),
+            _INDICES,
+            lambda: build_indices(lengths, self.indices, *settings),
+        )
+
+    document_index = property(lambda self: self._cached.arrays[0])
+    sample_index = property(lambda self: self._cached.arrays[1])
+    shuffle_index = property(lambda self: self._cached.arrays[2])
+
+    @staticmethod
+    def numel_low_level_dataset(low_level_dataset: Any) -> int:
+        return len(low_level_dataset)
+
+    @staticmethod
+    def build_low_level_dataset(dataset_path: Any, config: GPTDatasetConfig) -> Any:
+        return IndexedDataset(dataset_path, mmap=config.mmap_bin_files)
+
+    def __len__(self) -> int:
+        return len(self.shuffle_index)
+
+    def arrays(self, idx: int | None) -> dict[str, Array]:
+        """An item as NumPy arrays. None gives a filler that trains nothing."""
+        config, pad, length = self.config, self._pad, self.config.sequence_length
+        documents, samples, order = self._cached.arrays
+        sample = int(order[idx or 0])
+        (first, skip), (last, _) = samples[sample : sample + 2].tolist()
+        text = np.empty(length + 1, np.int64)
+        pieces = self.dataset.read_run(documents[first : last + 1], skip, text[: length + self._extra])
+        text[(taken := sum(pieces)) :] = pad
+        tokens, labels = text[:-1].copy(), text[1:]
+        padded = taken <= length or pad >= 0
+        loss_mask = (labels != pad).astype(np.float32) if padded else np.ones(length, np.float32)
+        ends = np.empty(0, np.intp)
+        if config.eod_mask_loss or config.reset_position_ids or config.reset_attention_mask:
+            ends = (tokens == config.tokenizer.eod).nonzero()[0]
+        if config.eod_mask_loss or idx is None:
+            loss_mask[slice(None) if idx is None else ends] = 0
+        if padded:
+            tokens[tokens == pad], labels[labels == pad] = 0, 0
+        item = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask}
+        if config.inter_document_masking:
+            pieces[-1] -= self._extra
+            pieces = pieces if pieces[-1] or not self._extra else pieces[:-1]
+            pieces[-1] += length - sum(pieces)
+            bounds = offsets_of(pieces)[: length + 1]
+            item["cu_seqlens"] = np.r_[bounds, np.full(length + 1 - len(bounds), length)].astype(np.int32)
+            item["max_seqlen"] = np.array(max(pieces), np.int32)
+            return item | {"position_ids": _restarting(length, offsets_of(pieces)[:-1].tolist())}
+        starts = [end + 1 for end in ends.tolist()]
+        if config.create_attention_mask:
+            item["attention_mask"] = (
+                _causal(length).copy() if config.reset_attention_mask else _causal(length)
+            )
+            for start, stop in zip(starts, [*starts[1:], length]) if config.reset_attention_mask else ():
+                item["attention_mask"][0, start:stop, :start] = True
+        return item | {"position_ids": _restarting(length, starts if config.reset_position_ids else [])}
+
+    def __getitem__(self, idx: int | None) -> dict[str, Any]:
+        wrap = import_torch().from_numpy
+        return {key: wrap(array) for key, array in self.arrays(idx).items()}
+
+
+class _MockDocuments:
+    """Document i is 1, 2, 3... modulo the vocabulary, and then the end of document."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.sequence_lengths = np.random.default_rng(0).integers(1, 4096, 100_000, dtype=np.int32)
+        self._body, self._eod = np.arange(1, 4096) % tokenizer.vocab_size, tokenizer.eod
+
+    def __len__(self) -> int:
+        return len(self.sequence_lengths)
+
+    def __getitem__(self, idx: int) -> Array:
+        return np.append(self._body[: self.sequence_lengths[idx] - 1], self._eod)
+
+    def read_run(self, sequences: Array, skip: int, out: Array) -> list[int]:
+        taken: list[int] = []
+        for sequence in sequences.tolist():
+            part = self[sequence][0 if taken else skip :][: len(out)]
+            out[: len(part)], out = part, out[len(part) :]
+            taken.append(len(part))
+        return taken
+
+
+class MockGPTDataset(GPTDataset):
+    @staticmethod
+    def build_low_level_dataset(dataset_path: Any, config: GPTDatasetConfig) -> Any:
+        return _MockDocuments(config.tokenizer)

@@ -1,0 +1,64 @@
+"""Megatron's `tools/preprocess_data.py`."""
+
+import glob
+from argparse import Namespace
+from typing import Any
+
+from tokenmill.compat.pairs import write_pairs
+from tokenmill.compat.texts import Texts
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.options import Recipe, Run, flag, parse
+from tokenmill.tokenizer import Tokenizer, resolve
+
+_WIDEST_IN_16_BITS = 65499
+_SENTENCEPIECE = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
+TOKENIZER_TYPES = ("HuggingFaceTokenizer", "GPT2BPETokenizer", *_SENTENCEPIECE, "NullTokenizer")
+
+
+def _needed(args: Namespace, name: str) -> Any:
+    if getattr(args, name) is None:
+        raise UsageError(f"--tokenizer-type {args.tokenizer_type} needs {flag(name)}.")
+    return getattr(args, name)
+
+
+def _tokenizer(args: Namespace) -> Tokenizer:
+    if args.tokenizer_type not in TOKENIZER_TYPES:
+        raise UsageError(
+            f"--tokenizer-type {args.tokenizer_type} is not supported. Use {', '.join(TOKENIZER_TYPES)}."
+        )
+    if args.tokenizer_type == "NullTokenizer":
+        return resolve("bytes")  # never asked to encode
+    if args.tokenizer_type == "GPT2BPETokenizer":
+        from tokenmill.tokenizer.huggingface import HuggingFace
+
+        return HuggingFace.from_gpt2_files(_needed(args, "vocab_file"), _needed(args, "merge_file"))
+    tokenizer = resolve(_needed(args, "tokenizer_model"))
+    if (args.tokenizer_type in _SENTENCEPIECE) != (tokenizer.kind == "pieces"):
+        wanted = "SentencePiece .model" if args.tokenizer_type in _SENTENCEPIECE else "tokenizer.json"
+        raise UsageError(f"--tokenizer-type {args.tokenizer_type} needs a --tokenizer-model with a {wanted}.")
+    return tokenizer
+
+
+def preprocess(args: Namespace) -> dict[str, Any]:
+    run, tokenizer = parse(Run, vars(args) | {"update": True}), _tokenizer(args)
+    size, eod, wraps = tokenizer.max_id + 1, tokenizer.eos_id, tokenizer.wraps
+    if integers := args.tokenizer_type == "NullTokenizer":
+        size = _needed(args, "vocab_size")
+        eod = size - 1
+    if args.tokenizer_hf_no_include_special_tokens or args.tokenizer_type != "HuggingFaceTokenizer":
+        wraps = [], []
+    if args.append_eod and eod is None:
+        raise TokenmillError(
+            f"Tokenizer {tokenizer.name} does not say what its EOS is. Leave out --append-eod."
+        )
+    if args.partitions < 1:
+        raise UsageError("--partitions must be at least 1.")
+    deal = 1 if args.keep_sequential_samples else args.partitions
+    dtype = "uint16" if size <= _WIDEST_IN_16_BITS else "int32"
+    handler = Texts(
+        args.json_keys, dtype, wraps, eod if args.append_eod else None, deal, size if integers else None
+    )
+    # Sorted, where the original takes whatever order the file system gives.
+    inputs = (sorted(glob.glob(args.input)) if args.partitions > 1 else None) or [args.input]
+    recipe = Recipe(input_format="jsonl", special_text="plain" if tokenizer.kind == "pieces" else "token")
+    return write_pairs(inputs, args.output_prefix, tokenizer, handler, recipe, run, repr(handler))

@@ -1,0 +1,168 @@
+"""MindSpeed-LLM's instruction and pairwise handlers: ids, unshifted labels, truncation and packing."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from tokenmill.arrays import Array, Documents, offsets_of
+from tokenmill.chat.records import BadChat
+from tokenmill.compat.megatron.indexed import IndexedDatasetBuilder
+from tokenmill.compat.mindspeed.lengths import fit, fit_in_proportion, knapsacks
+from tokenmill.compat.mindspeed.records import Records
+from tokenmill.compat.mindspeed.templates import Renderer, Template
+from tokenmill.compat.pairs import as_sequences, encode_all, string_together
+from tokenmill.dataset.shard import OwnShard
+from tokenmill.engines import Encoder
+from tokenmill.errors import UsageError
+from tokenmill.mill.batch import Batch
+from tokenmill.serve.rows import UNTRAINED
+
+_NO_LIMIT = 100_000
+_NEWER_CUT = ("qwen3", "qwen_lf", "deepseek4")
+_KEYS = ("input_ids", "attention_mask", "labels")
+_PAIR_KEYS = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")
+
+
+class Settings(NamedTuple):
+    pairwise: bool
+    seq_length: int | None
+    pack: bool
+    neat_pack: bool
+    n_subs: int
+    append_eod: bool
+    eos: int
+    pad: int
+
+
+def _joined(parts: Sequence[Any]) -> Array:
+    return np.concatenate([np.empty(0, np.int32), *parts], dtype=np.int32, casting="unsafe")
+
+
+class Instructions:
+    dtype = "int32"
+    advice: ClassVar = {
+        "no_answer": "no answer, so left out, as in the original.",
+        "out_of_turn": "left out, as in the original: turns must alternate, user first, and end with an answer.",
+        "overlong": "dropped, as in the original, for reaching --seq-length. Raise it to keep them.",
+        "truncated": "cut short, as in the original. Raise --seq-length to keep them whole.",
+        "call_lost": "a function call comes out empty, as in the original. Write it as one JSON object, or use qwen3.",
+        "tools_lost": "the tools are left out, as in the original. Each needs a name and parameters.properties.",
+        "idx_replaced": "{{idx}} in a message becomes a number, as in the original. `tokenmill build` keeps it.",
+    }
+
+    def __init__(self, records: Records, template: Template, renderer: Renderer, settings: Settings) -> None:
+        self._records, self._template, self._renderer, self._settings = records, template, renderer, settings
+        self.names = [f"packed_{key}_document" for key in (_PAIR_KEYS if settings.pairwise else _KEYS)]
+        self.fields: tuple[str, ...] | None = None
+        self.required = records.fields
+        self.encoder: Callable[[], Encoder]
+
+    def check(self) -> None:
+        pass
+
+    def content(self, row: Any) -> bytes:
+        raise NotImplementedError("preprocess has no option that compares records.")
+
+    def extract(self, batch: Batch) -> None:
+        verdicts = {}
+        for number, row in enumerate(batch.rows):
+            damage: Counter[str] = Counter()
+            try:
+                example = self._records.read(row)
+                batch.rows[number] = [
+                    self._renderer.render(example, answer, damage) for answer in example.answers
+                ]
+                batch.repaired.update(damage)
+            except BadChat as error:
+                verdicts[number] = error.reason, error.problem
+        batch.reject(verdicts)
+
+    def _pair(self, chosen: list[Array], rejected: list[Array]) -> list[Array]:
+        prompt, end = _joined(chosen[:-1]), [self._settings.eos] * self._template.efficient_eos
+        starts = prompt, np.full(len(prompt), UNTRAINED)
+        return [_joined([start, side[-1], end]) for side in (chosen, rejected) for start in starts]
+
+    def _instruction(self, messages: list[Array], batch: Batch) -> list[Array]:
+        settings, newer = self._settings, self._template.name in _NEWER_CUT
+        limit = settings.seq_length or _NO_LIMIT
+        budget, ids, labels = limit - newer, [], []  # type: ignore[var-annotated]
+        for source, target in zip(messages[::2], messages[1::2]):
+            if budget <= 0:
+                break
+            kept = (fit if newer else fit_in_proportion)(len(source), len(target), budget)
+            budget -= sum(kept)
+            if settings.neat_pack:
+                kept = fit(*kept, limit - 1)
+            hidden = np.full(kept[0], UNTRAINED)
+            if ids and self._template.efficient_eos:  # the turn before ends where this one begins
+                hidden[:1] = settings.eos
+            ids += [source[: kept[0]], target[: kept[1]]]
+            labels += [hidden, target[: kept[1]]]
+        cut = sum(map(len, ids)) < sum(map(len, messages))
+        end = [settings.eos] * (self._template.efficient_eos + settings.append_eod)
+        joined, labelled = _joined([*ids, end]), _joined([*labels, end])
+        if settings.neat_pack and len(joined) >= limit:
+            joined, labelled, cut = joined[: limit - 1], labelled[: limit - 1], True
+        batch.repaired["truncated"] += cut and len(joined) < (settings.seq_length or len(joined) + 1)
+        return [joined, np.ones(len(joined), np.int32), labelled]
+
+    def encode(self, batch: Batch) -> Documents:
+        # Most pieces are the template's own, so each distinct text is encoded once.
+        texts = {
+            p: n
+            for n, row in enumerate(batch.rows)
+            for side in row
+            for m in side
+            for p in m
+            if isinstance(p, str)
+        }
+        ids, offsets = encode_all(self.encoder(), list(texts), list(texts.values()))
+        encoded: dict[Any, Any] = dict(zip(texts, np.split(ids, offsets[1:-1])))
+        sequences: list[Array] = []
+        for row in batch.rows:
+            sides = [
+                [_joined([encoded.get(piece, [piece]) for piece in message]) for message in side]
+                for side in row
+            ]
+            arrays = self._pair(*sides) if self._settings.pairwise else self._instruction(sides[0], batch)
+            if self._settings.seq_length and max(map(len, arrays)) >= self._settings.seq_length:
+                batch.repaired["overlong"] += 1
+                arrays = [array[:0] for array in arrays]
+            sequences += arrays
+        rows, keys = np.divmod(np.arange(len(sequences)), len(self.names))
+        return as_sequences(
+            batch, _joined(sequences), offsets_of([len(each) for each in sequences]), rows, keys
+        )
+
+    def export(self, shards: Sequence[OwnShard], builders: Sequence[IndexedDatasetBuilder]) -> None:
+        settings = self._settings
+        if not settings.pack:
+            return string_together(shards, builders)
+        assert settings.seq_length
+        # A record is three sequences of one length, side by side in one shard.
+        places = [(shard, shard.offsets(0, shard.documents)[:: len(_KEYS)].tolist()) for shard in shards]
+        records = [(shard, start, stop) for shard, bounds in places for start, stop in pairwise(bounds)]
+        if not (run := len(records) // settings.n_subs):
+            raise UsageError(
+                f"--n-subs is {settings.n_subs}, but there are only {len(records)} records. Lower it."
+            )
+        for first in range(0, len(records), run):
+            own = enumerate(records[first : first + run], first)
+            lengths = {
+                number: (stop - start) // len(_KEYS) for number, (_, start, stop) in own if stop > start
+            }
+            for members in knapsacks(lengths, settings.seq_length - 1):
+                row = np.tile(
+                    np.array([[settings.pad], [not settings.neat_pack], [UNTRAINED]], np.int32),
+                    settings.seq_length,
+                )
+                at = 0
+                for place, (shard, start, stop) in enumerate((records[member] for member in members), 1):
+                    into = row[:, at : (at := at + (stop - start) // len(_KEYS))]
+                    into[:] = shard.ids(start, stop).reshape(len(_KEYS), -1)
+                    into[1] = place if settings.neat_pack else 1
+                for builder, values in zip(builders, row):
+                    builder.add_document(values, [len(values)])

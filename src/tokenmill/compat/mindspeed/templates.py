@@ -1,0 +1,211 @@
+"""MindSpeed-LLM's templates. A message becomes pieces, each tokenized by itself."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tokenmill.compat.mindspeed import tools
+from tokenmill.compat.mindspeed.records import Example, Turn
+from tokenmill.errors import UsageError, choices
+from tokenmill.storage.toml import read_text
+
+Slot = str | list[str] | dict[str, str]  # text, ["bos_token"] or ["eos_token"], or {"token": ...}
+Piece = str | int
+
+_CONTENT = "{{content}}"
+_BOS, _EOS = ["bos_token"], ["eos_token"]
+_OPEN, _CLOSE = "<think>\n", "\n</think>\n\n"
+_THOUGHT = re.compile(f"{_OPEN}.*?{_CLOSE}", re.DOTALL)
+
+
+class Format(Struct, forbid_unknown_fields=True):
+    slots: list[Slot] = []
+    tool_format: str = "default"
+
+
+class Template(Struct, forbid_unknown_fields=True):
+    """One entry of a templates.json."""
+
+    name: str
+    format_user: Format | None = None
+    format_assistant: Format | None = None
+    format_system: Format | None = None
+    format_function: Format | None = None
+    format_observation: Format | None = None
+    format_tools: Format | None = None
+    format_separator: Format | None = None
+    format_prefix: Format | None = None
+    default_system: str = ""
+    stop_words: list[str] = []
+    replace_eos: bool = False
+    efficient_eos: bool = False
+    force_system: bool = False  # the original reads it and does nothing with it
+    template_class: str = "Template"
+
+    @property
+    def qwen3_tools(self) -> bool:
+        return bool(self.format_tools and self.format_tools.tool_format != "default")
+
+
+def _define(
+    name: str, stop: tuple[str, ...] = (), default: str = "", kind: str = "Template", **slots: Any
+) -> Template:
+    formats: Any = {
+        f"format_{role}": Format(each if isinstance(each, list) else [each]) for role, each in slots.items()
+    }
+    return Template(
+        name,
+        default_system=default,
+        stop_words=[*stop],
+        replace_eos=bool(stop),
+        template_class=kind,
+        **formats,
+    )
+
+
+def _headed(opening: str, closing: str, tool: str | None = None) -> dict[str, Any]:
+    """The three formats of a template whose turns differ only in the role's name."""
+    turn = {role: opening % role + _CONTENT + closing for role in ("system", "user", "tool")}
+    observation = turn["user"].replace(_CONTENT, tool) if tool else turn["tool"]
+    reply = opening % "assistant"
+    return {"system": turn["system"], "user": turn["user"] + reply, "observation": observation + reply}
+
+
+def _built_in() -> list[Template]:
+    end, chatml = "<|im_end|>", ("<|im_start|>%s\n", "<|im_end|>\n")
+    answer = f"{_CONTENT}{end}\n"
+    responded = _headed(*chatml, tool=f"<tool_response>\n{_CONTENT}\n</tool_response>")
+    qwen3 = _define("qwen3", (end,), kind="ReasoningTemplate", assistant=answer, function=answer, **responded)
+    qwen3.format_tools = Format(tool_format="qwen3")
+    task = (
+        "Below is an instruction that describes a task. "
+        "Write a response that appropriately completes the request.\n\n"
+    )
+    llama3 = _headed("<|start_header_id|>%s<|end_header_id|>\n\n", "<|eot_id|>")
+    return [
+        _define("empty", assistant=_CONTENT),
+        _define("default", system=f"{_CONTENT}\n", user=f"Human: {_CONTENT}\nAssistant:", separator="\n"),
+        _define(
+            "alpaca", default=task, user=f"### Instruction:\n{_CONTENT}\n\n### Response:\n", separator="\n\n"
+        ),
+        _define("chatml", (end, "<|im_start|>"), separator="\n", **_headed(*chatml)),
+        _define("qwen", (end,), "You are a helpful assistant.", separator="\n", **_headed(*chatml)),
+        qwen3,
+        _define("llama3", ("<|eot_id|>",), prefix=[_BOS], **llama3),
+        _define("deepseek3", prefix=[_BOS], user=f"<｜User｜>{_CONTENT}<｜Assistant｜>"),
+        _define(
+            "llama2",
+            kind="Llama2Template",
+            system=f"<<SYS>>\n{_CONTENT}\n<</SYS>>\n\n",
+            user=[_BOS, f"[INST] {_CONTENT} [/INST]"],
+        ),
+    ]
+
+
+def find_template(name: str, path: str | None) -> Template:
+    try:
+        entries = msgspec.json.decode(read_text(path), type=list[dict[str, Any]]) if path else []
+        known: dict[Any, Any] = {str(entry.get("name")): entry for entry in entries} or {
+            t.name: t for t in _built_in()
+        }
+        if name not in known:
+            raise UsageError(
+                f"There is no --prompt-type {name!r}. {choices(name, known)} --prompt-type-path adds others."
+            )
+        template = msgspec.convert(known[name], Template)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(
+            f"--prompt-type-path {path}: {error}. It takes a list of templates, as templates.json has."
+        ) from None
+    if template.template_class not in ("Template", "Llama2Template", "ReasoningTemplate"):
+        raise UsageError(f"The template_class {template.template_class!r} of {name} is not supported.")
+    if template.replace_eos and not template.stop_words:
+        raise UsageError(f"The template {name} has replace_eos, so it needs stop_words.")
+    return template
+
+
+class Renderer:
+    def __init__(
+        self, template: Template, thinking: bool | None, token_id: Callable[[Slot], int | None]
+    ) -> None:
+        self._template, self._thinking = template, thinking
+        end: list[Slot] = [] if template.efficient_eos else [_EOS]
+        defaults: dict[str, list[Slot]] = {
+            "user": [_CONTENT],
+            "assistant": [_CONTENT, *end],
+            "system": [_CONTENT],
+            "function": ["Action: {{name}}\nAction Input: {{arguments}}", *end],
+            "separator": [],
+            "prefix": [],
+        }
+        slots = {
+            role: own.slots if (own := getattr(template, f"format_{role}")) else each
+            for role, each in defaults.items()
+        }
+        slots["observation"] = (
+            template.format_observation.slots if template.format_observation else slots["user"]
+        )
+        resolved = {
+            role: [s if isinstance(s, str) else token_id(s) for s in each] for role, each in slots.items()
+        }
+        self._slots = {role: [slot for slot in each if slot is not None] for role, each in resolved.items()}
+
+    def _fill(self, role: str, values: Mapping[str, str]) -> list[Piece]:
+        pieces = list(self._slots[role])
+        for (
+            name,
+            value,
+        ) in values.items():  # one after another, so a later name is found inside an earlier value
+            pieces = [p.replace(f"{{{{{name}}}}}", value, 1) if isinstance(p, str) else p for p in pieces]
+        return pieces
+
+    def _check_tools(self) -> None:
+        if self._template.format_tools and (style := self._template.format_tools.tool_format) not in (
+            "default",
+            "qwen",
+            "qwen3",
+        ):
+            raise UsageError(f"The tool_format {style!r} of {self._template.name} is not supported.")
+
+    def _message(self, number: int, turn: Turn, system: str, damage: Counter[str]) -> list[Piece]:
+        llama2, content = self._template.template_class == "Llama2Template", turn.content
+        pieces = self._fill("prefix" if number == 0 else "separator", {}) if number % 2 == 0 else []
+        if number == 0 and system and llama2:
+            content = str(self._fill("system", {"content": system})[0]) + content
+        elif number == 0 and system:
+            pieces += self._fill("system", {"content": system})
+        values = {"content": content}
+        if turn.role == "function":
+            self._check_tools()
+            values = (
+                {"content": tools.qwen3_calls(content)}
+                if self._template.qwen3_tools
+                else tools.plain_call(content, damage)
+            )
+        elif turn.role == "user" and not llama2:
+            values["idx"] = str(number // 2)
+            damage["idx_replaced"] |= "{{idx}}" in content
+        return pieces + self._fill(turn.role, values)
+
+    def render(self, example: Example, answer: Turn, damage: Counter[str]) -> list[list[Piece]]:
+        """Sources and targets in turn. `damage` gets a 1 for each way in which the original spoils the record."""
+        turns, pairwise = [*example.prompt, answer], len(example.answers) > 1
+        reasons = self._template.template_class == "ReasoningTemplate"
+        for number in range(1, len(turns), 2) if reasons else ():
+            if self._thinking is False or (pairwise and number < len(turns) - 1):
+                turns[number] = Turn(turns[number].role, _THOUGHT.sub("", turns[number].content).lstrip("\n"))
+        system = example.system or self._template.default_system
+        if example.tools:
+            self._check_tools()
+            system += tools.tool_text(example.tools, self._template.qwen3_tools, damage)
+        messages = [self._message(number, turn, system, damage) for number, turn in enumerate(turns)]
+        for number in range(len(turns) - 1 if pairwise else 1, len(turns), 2) if reasons else ():
+            if _OPEN not in turns[number].content and _CLOSE not in turns[number].content:
+                messages[number].insert(0, _OPEN + _CLOSE) if self._thinking else messages[number - 1].append(
+                    _OPEN + _CLOSE
+                )
+        return messages
