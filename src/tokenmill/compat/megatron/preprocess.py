@@ -32,7 +32,7 @@ def _tokenizer(args: Namespace) -> Tokenizer:
         from tokenmill.tokenizer.huggingface import HuggingFace
 
         return HuggingFace.from_gpt2_files(_needed(args, "vocab_file"), _needed(args, "merge_file"))
-    tokenizer = resolve(_needed(args, "tokenizer_model"))
+    tokenizer = resolve(_needed(args, "tokenizer_model")).as_transformers_loads()
     if (args.tokenizer_type in _SENTENCEPIECE) != (tokenizer.kind == "pieces"):
         wanted = "SentencePiece .model" if args.tokenizer_type in _SENTENCEPIECE else "tokenizer.json"
         raise UsageError(f"--tokenizer-type {args.tokenizer_type} needs a --tokenizer-model with a {wanted}.")

@@ -180,7 +180,10 @@ def preprocess(args: Namespace) -> dict[str, Any]:
         return _merge(args.input, args.output_prefix, args.merge_group_keys)
     args.handler_name = args.handler_name or PRETRAINING
     _check(args)
-    run, tokenizer = parse(Run, vars(args) | {"update": True}), resolve(args.tokenizer_name_or_path)
+    run, tokenizer = (
+        parse(Run, vars(args) | {"update": True}),
+        resolve(args.tokenizer_name_or_path).as_transformers_loads(),
+    )
     if args.handler_name != PRETRAINING:
         return _instructions(args, tokenizer, run)
     return pretraining(

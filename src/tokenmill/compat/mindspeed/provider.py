@@ -108,7 +108,7 @@ def train_valid_test_datasets_provider(
         raise UsageError(
             "The provider needs model_name_or_path, cutoff_len, and max_steps or num_train_epochs above 0."
         )
-    if (tokenizer := resolve(os.fspath(name))).eos_id is None:
+    if (tokenizer := resolve(os.fspath(name)).as_transformers_loads()).eos_id is None:
         raise TokenmillError(f"Tokenizer {name} does not say what its EOS is. Set its eos_token.")
     paths, weights = _blend(_setting("dataset", None, data_args))
     prefixes = [_converted(path, paths, tokenizer, data_args) for path in paths]
