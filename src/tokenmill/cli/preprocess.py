@@ -20,7 +20,7 @@ _NO_EFFECT = "accepted; it changes no byte of the output"
 
 class _Unsupported(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        raise UsageError(f"{option_string} is not supported, and leaving it out would change the output.")
+        raise UsageError(f"{option_string} is not supported. Leave it out, or use the original script.")
 
 
 def _shared(parser: Parser, unsupported: tuple[str, ...]) -> None:

@@ -98,7 +98,9 @@ class Texts:
             ids, offsets = frame(ids, offsets, before, None)
         for after in self.wraps[1]:
             ids, offsets = frame(ids, offsets, None, after)
-        lengths = np.diff(offsets) * np.array([text is not None for text in given], bool)
+        # Megatron gives an empty text its BOS. MindSpeed-LLM never tokenizes one.
+        tokenized = [text is not None if self.keep_empty else bool(text) for text in given]
+        lengths = np.diff(offsets) * np.array(tokenized, bool)
         ids = gather(ids, offsets[:-1], offsets[:-1] + lengths)
         # The end of a document goes on its last sequence that has any token.
         present = np.flatnonzero(lengths)
@@ -109,11 +111,10 @@ class Texts:
             ids = np.insert(ids, lengths.cumsum()[last], self.eod)
             lengths[last] += 1
         if self.pad_to > 1:
-            # Always at least one id, and before the eod.
-            extra = self.pad_to - lengths[last] % self.pad_to
-            ids = np.insert(
-                ids, np.repeat(lengths.cumsum()[last] - (self.eod is not None), extra), self.pad_id
-            )
+            # The text grows by at least one id, which may be the eod. The padding goes before that.
+            end = int(self.eod is not None)
+            extra = self.pad_to - (lengths[last] - end) % self.pad_to - end
+            ids = np.insert(ids, np.repeat(lengths.cumsum()[last] - end, extra), self.pad_id)
             lengths[last] += extra
         return self._kept(batch, ids, lengths, cells)
 

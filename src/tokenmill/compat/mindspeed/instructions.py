@@ -46,6 +46,7 @@ class Instructions:
     advice: ClassVar = {
         "no_answer": "no answer, so left out, as in the original.",
         "out_of_turn": "left out, as in the original: turns must alternate, user first, and end with an answer.",
+        "field_absent": "a field named in --map-keys is absent, so taken as empty. Check its spelling.",
         "overlong": "dropped, as in the original, for reaching --seq-length. Raise it to keep them.",
         "truncated": "cut short, as in the original. Raise --seq-length to keep them whole.",
         "call_lost": "a function call comes out empty, as in the original. Write it as one JSON object, or use qwen3.",
@@ -72,6 +73,7 @@ class Instructions:
             damage: Counter[str] = Counter()
             try:
                 example = self._records.read(row)
+                damage["field_absent"] = any(name not in row for name in self._records.optional)
                 batch.rows[number] = [
                     self._renderer.render(example, answer, damage) for answer in example.answers
                 ]

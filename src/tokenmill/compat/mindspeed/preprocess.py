@@ -91,7 +91,7 @@ def _instructions(args: Namespace, tokenizer: Tokenizer, run: Run) -> dict[str, 
     from tokenmill.compat.mindspeed.templates import Renderer, Slot, find_template
 
     template, pairwise = (
-        find_template(args.prompt_type, args.prompt_type_path),
+        find_template(args.prompt_type.strip(), args.prompt_type_path),
         "Pairwise" in args.handler_name,
     )
     try:

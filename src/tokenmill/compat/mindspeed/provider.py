@@ -77,10 +77,11 @@ def _output_prefix(path: str, paths: Sequence[str], chosen: str | None) -> str:
 
 def _converted(path: str, paths: Sequence[str], tokenizer: Tokenizer, data_args: Any) -> str:
     key = _setting("text_key", "text", _setting("dataset", None, data_args), data_args)
+    if IndexedDataset.exists(path):  # first, since the index cache is a folder of the same name
+        return path
     if not os.path.exists(path):
-        for prefix in (path, f"{path}_{key}_document"):
-            if IndexedDataset.exists(prefix):
-                return prefix
+        if IndexedDataset.exists(prefix := f"{path}_{key}_document"):
+            return prefix
         raise TokenmillError(f"{path} is neither a raw file or folder, nor the prefix of a .bin and .idx.")
     run = parse(Run, {"workers": _setting("workers", None, data_args), "update": True})
     prefix = _output_prefix(path, paths, _setting("output_prefix", None, data_args) or None)

@@ -55,6 +55,8 @@ class Records:
         tags = mapped.pop("tags", {}) if isinstance(mapped, dict) and not alpaca else {}
         self._columns, self._tags = _merged(_ALPACA if alpaca else _SHAREGPT, mapped), _merged(_TAGS, tags)
         self.fields = tuple(filter(None, self._columns.values()))
+        # A misspelt name for one of these would otherwise pass as a field that no record fills.
+        self.optional = [name for key in ("query", "system", "history", "tools") if (name := mapped.get(key))]
 
     def _column(self, row: Mapping[str, Any], key: str, needed: bool = False) -> Any:
         if needed and (name := self._columns[key]) and name not in row:
