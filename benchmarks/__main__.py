@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import tokenmill
-from benchmarks import arrange, build, chats, remote, serve
+from benchmarks import arrange, build, chats, compat, remote, serve
 from benchmarks.harness import Bench, call
 
 BENCHMARKS = {
@@ -23,6 +23,10 @@ BENCHMARKS = {
     "scale": serve.scale,
     "chats": chats.build,
     "pack": chats.pack,
+    "indices": compat.indices,
+    "items": compat.items,
+    "mtf": compat.mtf,
+    "preprocess": compat.preprocess,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -104,14 +104,13 @@ class BlendedMegatronDatasetBuilder:
 
     def _split(self, split: Split, size: int | None, blend: Blend, part: tuple[float, float]) -> Any:
         (prefixes, weights), config = blend, self.config
-        apart = split is Split.valid and config.multiple_validation_sets and not config.blend
-        if len(prefixes) == 1 and weights is None and not apart:
+        if len(prefixes) == 1 and weights is None:
             return self._dataset(split, size, prefixes[0], part)
+        if split is Split.valid and config.multiple_validation_sets and not config.blend:
+            return [self._dataset(split, size, prefix, part) for prefix in prefixes]
         if weights is None:
             datasets = [self._dataset(split, None, prefix, part) for prefix in prefixes]
             lengths = [len(dataset) for dataset in datasets]
-            if apart:
-                return datasets
             if 0 in lengths:
                 raise TokenmillError(
                     f"The {split.name} split of {prefixes[lengths.index(0)]} is too short for one sample. "
@@ -128,4 +127,4 @@ class BlendedMegatronDatasetBuilder:
         targets = [math.ceil(size * share) for share in shares]
         sizes = [math.ceil(target * (1 + config.mid_level_dataset_surplus)) for target in targets]
         datasets = [self._dataset(split, own, prefix, part) for own, prefix in zip(sizes, prefixes)]
-        return datasets if apart else BlendedDataset(datasets, shares, sum(targets), config)
+        return BlendedDataset(datasets, shares, sum(targets), config)

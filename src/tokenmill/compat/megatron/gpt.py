@@ -68,7 +68,7 @@ class GPTDataset:
             config.path_to_cache or beside or None,
             (content_hash(own, self.indices), settings),
             _INDICES,
-            lambda: build_indices(lengths, self.indices, *settings),
+            lambda: build_indices(own, self.indices, *settings),
         )
 
     document_index = property(lambda self: self._cached.arrays[0])
@@ -110,10 +110,12 @@ class GPTDataset:
             pieces[-1] -= self._extra
             pieces = pieces if pieces[-1] or not self._extra else pieces[:-1]
             pieces[-1] += length - sum(pieces)
-            bounds = offsets_of(pieces)[: length + 1]
+            if len(pieces) > length:  # too many to list, so the empty ones go; the original crashes
+                pieces = [piece for piece in pieces if piece]
+            bounds = offsets_of(pieces)
             item["cu_seqlens"] = np.r_[bounds, np.full(length + 1 - len(bounds), length)].astype(np.int32)
             item["max_seqlen"] = np.array(max(pieces), np.int32)
-            return item | {"position_ids": _restarting(length, offsets_of(pieces)[:-1].tolist())}
+            return item | {"position_ids": _restarting(length, bounds[:-1].tolist())}
         starts = [end + 1 for end in ends.tolist()]
         if config.create_attention_mask:
             item["attention_mask"] = (
