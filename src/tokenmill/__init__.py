@@ -3,10 +3,10 @@
 Names are imported on first use, so `import tokenmill` costs next to nothing.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.lazy import exports
 
 if TYPE_CHECKING:
     from tokenmill.dataset.reading import Dataset
@@ -37,27 +37,22 @@ __all__ = [
     "status",
     "verify",
 ]
-
-_HOMES = {
-    "Dataset": "dataset.reading:Dataset",
-    "Loader": "serve.loader:Loader",
-    "Mix": "serve.mix:Mix",
-    "Source": "serve.source:Source",
-    "build": "mill.building:build",
-    "collate": "serve.layouts:collate",
-    "convert": "mill.converting:convert",
-    "open": "dataset.reading:open_dataset",
-    "split_lines": "mill.splitting:split_lines",
-    "status": "mill.status:status",
-    "verify": "dataset.verifying:verify",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
-    module, attribute = _HOMES[name].split(":")
-    return getattr(import_module(f"tokenmill.{module}"), attribute)
+__getattr__ = exports(
+    __name__,
+    {
+        "Dataset": "dataset.reading",
+        "Loader": "serve.loader",
+        "Mix": "serve.mix",
+        "Source": "serve.source",
+        "build": "mill.building",
+        "collate": "serve.layouts",
+        "convert": "mill.converting",
+        "open": "dataset.reading:open_dataset",
+        "split_lines": "mill.splitting",
+        "status": "mill.status",
+        "verify": "dataset.verifying",
+    },
+)
 
 
 def __dir__() -> list[str]:

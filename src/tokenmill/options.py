@@ -14,7 +14,8 @@ from tokenmill.units import parse_count, parse_share, parse_size
 
 T = TypeVar("T")
 ALL = 2**62
-Sources = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+PathLike = str | os.PathLike[str]
+Sources = PathLike | Iterable[PathLike]
 Parser = Callable[[Any, str], Any]
 
 

@@ -113,7 +113,7 @@ def test_gigatoken_is_optional(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "gigatoken", None)
     encoder = choose(resolve(str(train("llama2", tmp_path))), "plain")
     assert encoder.engine == "fastokens"
-    assert "tokenmill[gigatoken]" in encoder.note
+    assert "[gigatoken]" in encoder.note
 
 
 def test_gigatoken_is_kept_from_pipelines_it_gets_wrong(tmp_path):

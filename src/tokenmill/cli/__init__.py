@@ -1,9 +1,12 @@
 """The command line. One module a command, each with `configure` and `run`; parsing and display only."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
@@ -75,4 +78,11 @@ def main() -> NoReturn:
     # Nothing here multiplies matrices, and NumPy would start a thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(run(sys.argv[1:]))
+    gc.set_threshold(100_000)  # most of the objects ever made here are modules' and live to the end
+    status = run(sys.argv[1:])
+    # Freeing the tokenizers piece by piece would take a twentieth of a small build.
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)

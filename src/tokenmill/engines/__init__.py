@@ -1,6 +1,16 @@
 """Text to ids on the fastest engine that gives the reference's ids."""
 
-from tokenmill.engines.choice import ENGINES, choose
-from tokenmill.engines.encoder import Encoded, Encoder, EngineMismatch
+from typing import TYPE_CHECKING
+
+from tokenmill.lazy import exports
+
+if TYPE_CHECKING:
+    from tokenmill.engines.choice import ENGINES, choose
+    from tokenmill.engines.encoder import Encoded, Encoder, EngineMismatch
 
 __all__ = ["ENGINES", "Encoded", "Encoder", "EngineMismatch", "choose"]
+__getattr__ = exports(
+    __name__,
+    {"ENGINES": "choice", "choose": "choice"}
+    | dict.fromkeys(["Encoded", "Encoder", "EngineMismatch"], "encoder"),
+)

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from tokenmill.engines.base import Flat
+from tokenmill.engines.digits import DigitCutter, can_cut
+from tokenmill.engines.loading import load, splits_digits, without_digit_step
 from tokenmill.tokenizer.huggingface import HuggingFace
 
 
@@ -14,15 +16,15 @@ class Fastokens:
     def __init__(self, tokenizer: HuggingFace, plain: bool) -> None:
         self._plain = plain
         self._ignores_case = "(?i" in str(tokenizer.pipeline["pre_tokenizer"])
+        self._cutter = DigitCutter() if splits_digits(tokenizer) and can_cut(tokenizer) else None
         with _one_thread():
-            import fastokens
-
-            self._library = fastokens.Tokenizer.from_json_str(tokenizer.model.decode())
+            self._library = load(without_digit_step(tokenizer) if self._cutter else tokenizer.model)
             self.encode(["The thread count is read", "on first use."])
 
     def encode(self, texts: list[str]) -> Flat:
-        ids, offsets = self._library.encode_batch_flat(texts, split_special_tokens=self._plain)
-        return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
+        parts, firsts = self._cutter.cut(texts) if self._cutter else (texts, slice(None))
+        ids, offsets = self._library.encode_batch_flat(parts, split_special_tokens=self._plain)
+        return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")[firsts]
 
     def risky(self, texts: list[str]) -> list[int]:
         # It takes U+180E for a space in some splits, and misses that a long s matches (?i)s.

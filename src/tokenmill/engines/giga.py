@@ -32,7 +32,9 @@ class Gigatoken:
         try:
             import gigatoken
         except ImportError:
-            raise ValueError("it is not installed (pip install 'tokenmill[gigatoken]')") from None
+            raise ValueError(
+                "it is not installed (in tokenmill's source folder: pip install '.[gigatoken]')"
+            ) from None
         # It has no switch for markers, so it is not told about them.
         added = [token for token in pipeline["added_tokens"] if not (plain and token["special"])]
         config = tokenizer.edited(added_tokens=added)

@@ -5,6 +5,7 @@ Each has a pipe of its own, minded by one thread here: a worker that dies holds 
 death is seen at once, together with what it was doing.
 """
 
+import gc
 import logging
 import os
 import signal
@@ -19,6 +20,7 @@ from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any, NoReturn, Self
 
+from tokenmill.arrays import keep_freed_memory
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 
 Tell = Callable[..., None]
@@ -54,6 +56,9 @@ def _serve(pipe: Connection, lifeline: int, work: Callable[[Any, Tell], Any]) ->
 
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+        gc.freeze()  # a collection would otherwise touch, and so copy, every page of the parent's objects
+        gc.enable()
+        keep_freed_memory()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         threading.Thread(target=end_with_parent, daemon=True).start()
         logger = logging.getLogger("tokenmill")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from importlib import import_module
+from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
 from tokenmill.errors import UsageError, choices
@@ -22,6 +23,7 @@ __all__ = [
     "positions_before",
     "ranges_needed",
     "read_blocks",
+    "reader_of",
     "splittable",
     "unit_name",
 ]
@@ -73,6 +75,10 @@ def unit_name(kind: Kind) -> str:
     return FORMATS[kind.format].unit
 
 
+def reader_of(kind: Kind) -> ModuleType:
+    return import_module(f"{__name__}.{FORMATS[kind.format].module}")
+
+
 def read_blocks(
     file: BinaryIO, name: str, size: int, kind: Kind, start: int, end: int, reading: Reading
 ) -> Iterator[Block]:
@@ -81,9 +87,8 @@ def read_blocks(
         if start:
             return
         end = size
-    reader = import_module(f"{__name__}.{FORMATS[kind.format].module}")
     reached = start
-    for block in reader.read(Source(file, name, size, kind, start, end, reading)):
+    for block in reader_of(kind).read(Source(file, name, size, kind, start, end, reading)):
         # A columnar reader jumps about in its file, so it reports its own progress.
         if unit_name(kind) != "row":
             block.progress = max(0, min(file.tell(), end) - reached)

@@ -13,6 +13,8 @@ from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import OwnShard
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.base import Stage
+from tokenmill.inputs import reader_of
+from tokenmill.inputs.discover import kind_of
 from tokenmill.mill.arrange.fates import Fates, Source
 from tokenmill.mill.batch import RecordKind
 from tokenmill.mill.encode import EncodeStage, Finished
@@ -92,7 +94,8 @@ class BuildJob(Job):
         return super().complete(lease)
 
     def report_engine(self) -> None:
-        """This loads the engine, which must happen before any worker is forked, or each would do it."""
+        """This loads the reader and the engine before any worker is forked, or each would do so."""
+        reader_of(kind_of(self.plan.inputs[0].url, self.plan.recipe.input_format))
         self.report |= {"engine": self.encoder.engine, "engine_note": self.encoder.note}
 
     def _sources_of(self, finished: Finished) -> list[Source]:

@@ -3,9 +3,8 @@
 import os
 import re
 
+from tokenmill.options import PathLike as PathLike
 from tokenmill.storage.folder import Folder, LocalFolder
-
-PathLike = str | os.PathLike[str]
 
 
 def is_url(path: str) -> bool:

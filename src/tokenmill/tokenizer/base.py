@@ -1,19 +1,24 @@
 """What every kind of tokenizer offers, and the form in which it travels with a dataset."""
 
+from __future__ import annotations
+
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
 
-Ids = Sequence[int] | NDArray[np.integer[Any]]
+# NumPy is imported only where it is used, so that an engine can begin loading first.
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Ids: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]]"
 Encode = Callable[[str], Ids]
 
 # Each kind is a module of that name, imported only when it is needed.
@@ -87,7 +92,7 @@ class Tokenizer(ABC):
         """By id, how many bytes of text a token stands for, where that is always the same."""
         return None
 
-    def as_transformers_loads(self) -> "Tokenizer":
+    def as_transformers_loads(self) -> Tokenizer:
         """For ids that must agree with `AutoTokenizer`, where that departs from the tokenizer's own file."""
         return self
 
@@ -97,6 +102,8 @@ class Tokenizer(ABC):
 
     def with_offsets(self, text: str, plain: bool) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         """The reference's ids, and the characters at which each starts and stops."""
+        import numpy as np
+
         assert self.byte_lengths is not None
         ids = np.asarray(self.reference(plain)(text), np.uint32)
         character_of = np.cumsum(np.frombuffer(text.encode(), np.uint8) >> 6 != 2) - 1
@@ -107,6 +114,8 @@ class Tokenizer(ABC):
 
     def join(self, parts: Sequence[tuple[str, bool]]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         """As `with_offsets`, for a text in parts, each with whether it is a marker or plain."""
+        import numpy as np
+
         ids, places, at = [], [], 0
         for part, is_marker in parts:
             own, offsets = self.with_offsets(part, plain=not is_marker)
@@ -117,6 +126,8 @@ class Tokenizer(ABC):
 
     def _byte_level_lengths(self, spelled_out: Collection[str]) -> NDArray[np.int64]:
         """A byte-level vocabulary writes each byte as one character, except in the tokens added to it."""
+        import numpy as np
+
         vocabulary, lengths = self.vocabulary(), np.zeros(self.max_id + 1, np.int64)
         lengths[list(vocabulary)] = [len(t.encode() if t in spelled_out else t) for t in vocabulary.values()]
         return lengths
@@ -137,7 +148,7 @@ class Tokenizer(ABC):
         return msgspec.json.encode(_Saved(self.kind, self._settings, msgspec.Raw(self.model)))
 
     @staticmethod
-    def load(data: bytes, name: str) -> "Tokenizer":
+    def load(data: bytes, name: str) -> Tokenizer:
         try:
             saved = msgspec.json.decode(data, type=_Saved)
             class_name = _KINDS[saved.kind]
@@ -158,12 +169,14 @@ def digest(*parts: bytes | msgspec.Raw) -> str:
 
 
 def as_list(ids: Ids) -> list[int]:
-    return ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
+    return ids.tolist() if hasattr(ids, "tolist") else list(ids)
 
 
 def split_at_markers(encode: Encode, markers: dict[str, int]) -> Encode:
     """Teach an encoder of plain text to give each marker its own id."""
     import re
+
+    import numpy as np
 
     pattern = re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True)))})")
 

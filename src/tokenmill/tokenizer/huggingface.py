@@ -1,19 +1,23 @@
 """A tokenizer.json, on the `tokenizers` library."""
 
+from __future__ import annotations
+
 import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
-import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, digest
 from tokenmill.tokenizer.configs import Configs
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 _Sections = dict[str, msgspec.Raw]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -162,10 +166,14 @@ class HuggingFace(Tokenizer):
         return not self.steps("normalizer") or unicodedata.is_normalized("NFC", text)
 
     def with_offsets(self, text: str, plain: bool) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        import numpy as np
+
         encoding = self._encoding(text, plain)
         return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
 
     def join(self, parts: Sequence[tuple[str, bool]]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        import numpy as np
+
         # In one go: a part alone could gain a leading space, or keep one that its neighbour swallows.
         library, real = self._with_aliases
         text = "".join(_ALIAS * is_marker + part for part, is_marker in parts)

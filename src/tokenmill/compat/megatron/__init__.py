@@ -1,7 +1,8 @@
 """Megatron-Core's dataset classes under their own names, with its samples in its order."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from tokenmill.lazy import exports
 
 if TYPE_CHECKING:
     from tokenmill.compat.megatron.blended import BlendedDataset, BlendedMegatronDatasetBuilder
@@ -28,11 +29,20 @@ __all__ = [
     "get_blend_from_list",
     "mix_provider",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """Imported on first use, so that `tokenmill preprocess` loads no more than it needs."""
-    for module in ("config", "indexed", "samplers", "gpt", "blended", "provider") if name in __all__ else ():
-        if found := getattr(import_module(f"{__name__}.{module}"), name, None):
-            return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = exports(
+    __name__,
+    {
+        "BlendedDataset": "blended",
+        "BlendedMegatronDatasetBuilder": "blended",
+        "GPTDataset": "gpt",
+        "GPTDatasetConfig": "config",
+        "IndexedDataset": "indexed",
+        "IndexedDatasetBuilder": "indexed",
+        "MegatronPretrainingRandomSampler": "samplers",
+        "MegatronPretrainingSampler": "samplers",
+        "MockGPTDataset": "gpt",
+        "Split": "config",
+        "get_blend_from_list": "config",
+        "mix_provider": "provider",
+    },
+)

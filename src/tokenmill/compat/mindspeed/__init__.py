@@ -3,8 +3,9 @@
 Where the original reads global arguments, these take `args=` and `tokenizer=`.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from tokenmill.lazy import exports
 
 if TYPE_CHECKING:
     from tokenmill.compat.mindspeed.blended import BlendedMTFDataset, build_blended_mtf_dataset
@@ -19,10 +20,14 @@ __all__ = [
     "get_packed_indexed_dataset",
     "train_valid_test_datasets_provider",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    for module in ("mtf", "blended", "provider") if name in __all__ else ():
-        if found := getattr(import_module(f"{__name__}.{module}"), name, None):
-            return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = exports(
+    __name__,
+    {
+        "BlendedMTFDataset": "blended",
+        "DecoderPackedMTFDataset": "mtf",
+        "MTFDataset": "mtf",
+        "build_blended_mtf_dataset": "blended",
+        "get_packed_indexed_dataset": "mtf",
+        "train_valid_test_datasets_provider": "provider",
+    },
+)
