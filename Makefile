@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 DEMO_VENV := .venv-demo
 DEMO := data/demo
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench installed
 
 demo: $(DEMO_VENV)/ready
 	$(DEMO_VENV)/bin/python examples/standard_library.py $(DEMO)/stdlib.jsonl
@@ -24,6 +24,10 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# As a user gets it: outside the checkout, with no extras, from a wheel and from a git URL.
+installed:
+	PYTHON=$(PYTHON) tests/installed.sh
 
 bench: $(VENV)/ready
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -7,13 +7,16 @@ import tempfile
 from pathlib import Path
 
 import tokenmill
-from benchmarks import arrange, build, chats, compat, remote, serve
+from benchmarks import arrange, build, chats, compat, engines, remote, serve
 from benchmarks.harness import Bench, call
 
 BENCHMARKS = {
     "peers": build.peers,
     "bare": build.bare,
     "growth": build.growth,
+    "cores": build.cores,
+    "stages": engines.stages,
+    "families": engines.families,
     "shuffle": arrange.shuffle,
     "merge": arrange.merge,
     "split": arrange.split,

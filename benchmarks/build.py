@@ -1,6 +1,7 @@
 """`tokenmill build` beside its peers, with GPT-2."""
 
 import json
+import os
 
 from benchmarks.harness import TOKENMILL, Bench, call, peer, table
 
@@ -49,3 +50,13 @@ def growth(bench: Bench) -> None:
         header,
         [row("build"), row("build --shuffle --dedup", "--shuffle", "--dedup")],
     )
+
+
+def cores(bench: Bench) -> None:
+    def row(name: str) -> tuple[str, ...]:
+        command, core = bench.build(bench.corpora / name), min(os.sched_getaffinity(0))
+        one, every = bench.race({"one": ["taskset", "-c", core, *command], "every": command}).values()
+        return name, f"{one:.2f}", f"{every:.2f}", f"{one / every:.2f}"
+
+    header = ("Corpus", "One core, s", f"{len(os.sched_getaffinity(0))} cores, s", "Gain")
+    table("More cores", header, map(row, ("prose.jsonl", "code.jsonl")))

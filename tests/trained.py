@@ -4,6 +4,7 @@ import argparse
 import inspect
 import io
 import json
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -24,7 +25,7 @@ SPLITS = {
 FAMILIES = (*SPLITS, "llama2", "metaspace", "sentencepiece")
 
 
-def train(family: str, folder: Path) -> Path:
+def train(family: str, folder: Path, size: int = 1000, lines: tuple[str, ...] = ()) -> Path:
     """Save a tokenizer of one of FAMILIES in `folder`, and return the folder.
 
     All have BOS and EOS; llama3, llama2 and metaspace add the BOS themselves. "sentencepiece" is a
@@ -34,7 +35,7 @@ def train(family: str, folder: Path) -> Path:
     if family == "sentencepiece":
         (folder / "tokenizer.model").write_bytes(_sentencepiece())
     else:
-        (folder / "tokenizer.json").write_text(_tokenizer_json(family), "utf-8")
+        (folder / "tokenizer.json").write_text(_tokenizer_json(family, size, lines), "utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": BOS, "eos_token": EOS}))
     return folder
 
@@ -46,8 +47,8 @@ def _corpus() -> list[str]:
 
 
 @cache
-def _tokenizer_json(family: str) -> str:
-    tokenizer = _byte_level(family) if family in SPLITS else _byte_fallback(family)
+def _tokenizer_json(family: str, size: int, lines: tuple[str, ...]) -> str:
+    tokenizer = (_byte_level if family in SPLITS else _byte_fallback)(family, size, lines or _corpus())
     if family not in ("qwen", "o200k"):
         tokenizer.post_processor = processors.TemplateProcessing(
             single=f"{BOS} $A", special_tokens=[(BOS, tokenizer.token_to_id(BOS))]
@@ -55,7 +56,7 @@ def _tokenizer_json(family: str) -> str:
     return tokenizer.to_str()
 
 
-def _byte_level(family: str) -> Tokenizer:
+def _byte_level(family: str, size: int, lines: Sequence[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(ignore_merges=family != "qwen"))
     if family == "qwen":
         tokenizer.normalizer = normalizers.NFC()
@@ -67,20 +68,20 @@ def _byte_level(family: str) -> Tokenizer:
     )
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=1000, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator(_corpus(), trainer)
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(lines, trainer)
     tokenizer.add_special_tokens([BOS, EOS])
     if family == "qwen":
         tokenizer.add_tokens(["<think>", "</think>"])
     return tokenizer
 
 
-def _byte_fallback(family: str) -> Tokenizer:
+def _byte_fallback(family: str, size: int, lines: Sequence[str]) -> Tokenizer:
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
     first = ["<unk>", BOS, EOS, *(f"<0x{byte:02X}>" for byte in range(256))]
-    trainer = trainers.BpeTrainer(vocab_size=1000, special_tokens=first, show_progress=False)
-    learner.train_from_iterator([line.rstrip("\n") for line in _corpus()], trainer)
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=first, show_progress=False)
+    learner.train_from_iterator([line.rstrip("\n") for line in lines], trainer)
     learned = json.loads(learner.to_str())["model"]
     merges = [tuple(pair) for pair in learned["merges"]]
     tokenizer = Tokenizer(

@@ -6,7 +6,7 @@ any other chat takes the reference tokenizer's offsets.
 """
 
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
@@ -33,14 +33,14 @@ def mask_batch(
 ) -> Array:
     mask, doubtful = np.zeros(len(ids), bool), np.ones(len(texts), bool)
     if (lengths := tokenizer.byte_lengths) is not None:
-        bounds, sizes, in_bytes = offsets_of(lengths[ids]), [], []
+        bounds, sizes, in_bytes = offsets_of(lengths.take(ids)), [], []
         for text, own in zip(texts, spans):
             if text.isascii():
                 sizes.append(len(text))
                 in_bytes.append(own)
             else:
                 points = [0, *chain.from_iterable(own), len(text)]
-                ends = offsets_of([len(text[a:b].encode()) for a, b in pairwise(points)]).tolist()
+                ends = [0, *accumulate([len(text[a:b].encode()) for a, b in pairwise(points)])]
                 sizes.append(ends[-1] if tokenizer.leaves_unchanged(text) else -1)
                 in_bytes.append(list(zip(ends[1:-1:2], ends[2:-1:2])))
         doubtful = np.diff(bounds[offsets]) != sizes

@@ -114,6 +114,11 @@ class Reader:
         self._roles = {spelled.lower(): role for role in in_order for spelled in self._names[role]}
         self._mapped = {_SYNONYMS.get(ours, ours) for ours in mapping}
         self._plain = not self._mapped & {*_PARTS, *_ROLES}
+        self._extras = [
+            key
+            for name in (*self._names["system"], *self._names["tools"])
+            for key in (name, name.split(".")[0])
+        ]
         self.fields = tuple(name for field in FIELDS for name in self._names[field])
 
     def _get(self, row: Mapping[str, Any], field: str) -> Any:
@@ -243,6 +248,8 @@ class Reader:
             raise BadChat("empty")
         if len(turns) > MOST_MESSAGES:
             raise BadChat("too_large", f"It has over {MOST_MESSAGES:,} messages. Split it.")
+        if row.keys().isdisjoint(self._extras):  # the usual case
+            return Chat([message for message, _ in turns], [learn for _, learn in turns], None)
         system, tools = self._get(row, "system"), self._get(row, "tools")
         if system is not MISSING and system and turns[0][0]["role"] != "system":
             turns = self._turns(system, "system") + turns

@@ -24,6 +24,7 @@ COMMANDS = {
     "status": "show how far a running or failed build has come",
     "mix": "show what a run will see, or where one sample came from",
     "preprocess": "Megatron's or MindSpeed-LLM's preprocess_data.py, flag for flag",
+    "completion": "print a script that completes these commands in your shell",
 }
 
 

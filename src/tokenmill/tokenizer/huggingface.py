@@ -174,6 +174,12 @@ class HuggingFace(Tokenizer):
     def join(self, parts: Sequence[tuple[str, bool]]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         import numpy as np
 
+        swallows = any(
+            token["lstrip"] or token["rstrip"] or token["single_word"]
+            for token in self.pipeline["added_tokens"]
+        )
+        if self.byte_lengths is not None and not swallows:  # the library itself encodes these parts apart
+            return super().join(parts)
         # In one go: a part alone could gain a leading space, or keep one that its neighbour swallows.
         library, real = self._with_aliases
         text = "".join(_ALIAS * is_marker + part for part, is_marker in parts)
@@ -201,7 +207,13 @@ class HuggingFace(Tokenizer):
         return library, {library.token_to_id(text): token["id"] for text, token in added.items()}
 
     def vocabulary(self) -> dict[int, str]:
-        return {number: text for text, number in sorted(self._library.get_vocab().items())}
+        table = msgspec.json.decode(self._model_sections["vocab"])
+        own = (
+            dict(zip(table.values(), table))
+            if isinstance(table, dict)
+            else dict(enumerate(text for text, _ in table))
+        )
+        return own | {token["id"]: token["content"] for token in self.pipeline["added_tokens"]}
 
     def token_id(self, text: str) -> int | None:
         number: int | None = self._library.token_to_id(text)

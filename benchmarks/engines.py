@@ -1,0 +1,95 @@
+"""Where a build's time goes, and how fast each family of tokenizers runs."""
+
+import cProfile
+import json
+import os
+import pstats
+import time
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+from unittest.mock import patch
+
+import tokenmill as tm
+from benchmarks.chats import SMOLLM2
+from benchmarks.harness import Bench, table
+from tests.trained import train
+from tokenmill import engines
+from tokenmill.engines import fast
+from tokenmill.tokenizer import resolve
+
+_STAGES = {
+    "Loading the tokenizer and the engine": ("names.py:resolve", "choice.py:choose"),
+    "Reading": ("encode.py:chunks",),
+    "Decoding records": ("batch.py:__init__", "text.py:extract"),
+    "Encoding, with handing over the text": ("fast.py:encode", "fast.py:risky"),
+    "The spot check": ("encoder.py:_spot_check",),
+    "Framing": ("framing.py:frame",),
+    "Narrowing, checksums and writing": ("base.py:write",),
+    "Fingerprints": ("arrays.py:of",),
+}
+
+
+def stages(bench: Bench) -> None:
+    def in_this_process(stage: Any, items: Sequence[Any], workers: object, advance: Any) -> None:
+        for item in items:
+            stage.accept(stage.run(item, advance))
+
+    def shares(name: str) -> list[str]:
+        profile = cProfile.Profile()
+        with (
+            patch("tokenmill.executors.local.run", in_this_process),
+            patch("tokenmill.engines.loading.begin_loading"),
+        ):
+            profile.runcall(
+                tm.build, bench.corpora / name, bench.out, tokenizer="gpt2", overwrite=True, quiet=True
+            )
+        stats: Any = pstats.Stats(profile)
+        spent = {
+            f"{os.path.basename(f)}:{function}": row[3]
+            for (f, _, function), row in stats.stats.items()
+            if "tokenmill" in f
+        }
+        seconds = [sum(spent[function] for function in functions) for functions in _STAGES.values()]
+        return [f"{each / stats.total_tt:.0%}" for each in (*seconds, stats.total_tt - sum(seconds))]
+
+    names = ("prose.jsonl", "prose.parquet", "code.jsonl", "code.parquet")
+    columns = [shares(name) for name in names]
+    table(
+        "Where the time goes, in one process", ("Stage", *names), zip([*_STAGES, "Everything else"], *columns)
+    )
+
+
+def _rate(encode: Callable[[list[str]], object], texts: list[str]) -> str:
+    """MB a CPU second from cold, over all the texts or as many as take three seconds."""
+    size, started = 0, time.process_time()
+    for first in range(0, len(texts), 250):
+        encode(texts[first : first + 250])
+        seconds, size = (
+            time.process_time() - started,
+            size + len("".join(texts[first : first + 250]).encode()),
+        )
+        if seconds > 3:
+            break
+    return f"{size / seconds / 1e6:.1f}"
+
+
+def families(bench: Bench) -> None:
+    with open(bench.corpora / "prose.jsonl", "rb") as records:
+        texts = [json.loads(record)["text"] for record in islice(records, 14_000)]
+    lines = tuple(line for text in texts[:1500] for line in text.splitlines(keepends=True))
+    names = {"GPT-2": "gpt2", "SmolLM2": SMOLLM2, "T5": "google-t5/t5-small"}
+    trained = {"Llama-3": "llama3", "Qwen": "qwen", "Llama-2, Gemma": "llama2", "Mistral": "metaspace"}
+    names |= {
+        f"{name} (trained)": str(train(family, bench.scratch / family, 32_000, lines))
+        for name, family in trained.items()
+    }
+
+    def row(name: str, tokenizer: str) -> tuple[str, ...]:
+        encoder = engines.choose(resolve(tokenizer), "plain")
+        return name, encoder.engine, _rate(encoder.encode, texts[1500:])
+
+    rows = [row(*named) for named in names.items()]
+    with patch.object(fast, "can_cut", lambda tokenizer: False):
+        rows.insert(2, row("SmolLM2, without our rewrite", SMOLLM2))
+    table("Tokenizer families, with all guards on", ("Family", "Engine", "MB a CPU second"), rows)
