@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+_SHORT = 64  # below this mean length, an index for each element is quicker than a copy for each range
 
 # `input` numbers the dataset's input files; `record` is the line or row there, from 1.
 # `pivot` is where the rejected half of a preference pair begins, and 0 in any other document.
@@ -31,6 +32,8 @@ def gather(values: Array, starts: Array, stops: Array) -> Array:
     starts, stops = starts[np.r_[True, breaks]], stops[np.r_[breaks, True]]
     if len(starts) == 1:
         return values[starts[0] : stops[0]]
+    if (ends := (stops - starts).cumsum())[-1] < _SHORT * len(starts):
+        return values.take(np.repeat(stops - ends, stops - starts) + np.arange(ends[-1]))
     return np.concatenate([values[a:b] for a, b in zip(starts.tolist(), stops.tolist())])
 
 
