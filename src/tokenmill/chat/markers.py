@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tokenmill.chat.records import BadChat, Chat
+from tokenmill.chat.messages import BadChat, Chat
 
 ESCAPE = "\ufdd0\ufdd5\ufdd0"
 # The assistant does write these, and templates look for them.

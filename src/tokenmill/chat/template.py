@@ -11,7 +11,7 @@ from jinja2.nodes import CallBlock
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokenmill.chat.records import BadChat, Message
+from tokenmill.chat.messages import BadChat, Message
 from tokenmill.errors import TokenmillError, UsageError
 
 # Noncharacters, which Unicode keeps for a program's own use.

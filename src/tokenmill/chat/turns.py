@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 from itertools import accumulate, compress, takewhile
 from typing import NamedTuple
 
-from tokenmill.chat.records import BadChat, Chat, Message
+from tokenmill.chat.messages import BadChat, Chat, Message
 from tokenmill.chat.template import CLOSE, OPEN, Template
 
 Span = tuple[int, int]  # characters

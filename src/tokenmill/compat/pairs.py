@@ -179,7 +179,7 @@ def write_pairs(
             with Lease(job.folder) as lease:
                 if (accounts := job.done()) is None:
                     begin(job.folder, plan, run, lease.waited)
-                    job.report_engine()
+                    job.load_engine()
                     job.run_stages()
                     accounts, reused = job.export(prefixes, lease), False
     for counts, listed in (

@@ -24,10 +24,11 @@ from tokenmill.dataset.manifest import (
 )
 from tokenmill.dataset.shard import OwnShard, ShardReader
 from tokenmill.errors import TokenmillError, explain_os_errors
-from tokenmill.options import Foreign, check_names, parse, text
+from tokenmill.options import Foreign, check_names, parse
 from tokenmill.schema import Accounts, Input, load
 from tokenmill.storage import PathLike, open_folder
 from tokenmill.storage.folder import Folder
+from tokenmill.values import text
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer

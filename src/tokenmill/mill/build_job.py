@@ -90,10 +90,10 @@ class BuildJob(Job):
 
     def complete(self, lease: Lease) -> Dataset:
         self.report["pieces"]["reused"] = self.encode.count_finished()
-        self.report_engine()
+        self.load_engine()
         return super().complete(lease)
 
-    def report_engine(self) -> None:
+    def load_engine(self) -> None:
         """This loads the reader and the engine before any worker is forked, or each would do so."""
         reader_of(kind_of(self.plan.inputs[0].url, self.plan.recipe.input_format))
         self.report |= {"engine": self.encoder.engine, "engine_note": self.encoder.note}

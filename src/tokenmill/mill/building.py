@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import UsageError, explain_os_errors
-from tokenmill.options import Arrangement, PathLike, Recipe, Run, Sources, check_names, parse, text
+from tokenmill.options import Arrangement, Recipe, Run, check_names, parse
 from tokenmill.tokenizer import resolve
+from tokenmill.values import PathLike, Sources, text
 
 if TYPE_CHECKING:
     from tokenmill.mill.build_job import BuildJob

@@ -11,7 +11,8 @@ import numpy as np
 from tokenmill.arrays import Array, Documents, gather, offsets_of
 from tokenmill.chat.markers import ESCAPE, Markers, refuse_private_marks
 from tokenmill.chat.masks import encode_escaped, mask_batch
-from tokenmill.chat.records import BadChat, Chat, Reader, any_case, without_nulls
+from tokenmill.chat.messages import BadChat, Chat, any_case, without_nulls
+from tokenmill.chat.records import Reader
 from tokenmill.chat.template import Template
 from tokenmill.chat.turns import Span, Turns
 from tokenmill.engines import Encoder, EngineMismatch

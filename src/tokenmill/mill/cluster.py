@@ -19,10 +19,10 @@ from tokenmill.mill.build_job import BuildJob
 from tokenmill.mill.rerun import already_built, begin
 from tokenmill.mill.status import status
 from tokenmill.mill.tasks import RemoteWork, hand_over, load_job
-from tokenmill.options import parse_task
 from tokenmill.progress import Progress
 from tokenmill.storage import is_url, open_folder
 from tokenmill.storage.lease import Lease
+from tokenmill.values import parse_task
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class RayJob(BuildJob):
 def _do_share(job: BuildJob, stage: Stage, share: int, of: int) -> None:
     while items := [item for item in stage.pending() if item.number % of == share]:
         if stage is job.encode:
-            job.report_engine()
+            job.load_engine()
         job.execute(stage, items)
         if job.plan.arrangement.max_tokens:  # the other shares may have met the budget by now
             job.encode.refresh()
@@ -84,7 +84,7 @@ class SlurmJob(BuildJob):
     def _submit(self) -> None:
         """Only the shares that have work left and are not in the queue, and then whatever must follow them."""
         self.report["pieces"]["reused"] = self.encode.count_finished()
-        self.report_engine()  # a tokenizer that no engine can run should fail here, not in the queue
+        self.load_engine()  # a tokenizer that no engine can run should fail here, not in the queue
         self._submissions = earlier = queued.submitted(self.folder)
         live = [task for task in queued.tasks(self.folder, earlier) if task.live]
         logs = self.folder.path(".tokenmill/logs")

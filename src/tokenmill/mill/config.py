@@ -7,9 +7,10 @@ from dataclasses import fields
 from typing import Any
 
 from tokenmill.errors import UsageError
-from tokenmill.options import Arrangement, Recipe, Run, parse, text
+from tokenmill.options import Arrangement, Recipe, Run, parse
 from tokenmill.storage import PathLike, is_url, locate
 from tokenmill.storage.toml import read_toml, table_of
+from tokenmill.values import text
 
 _SYNONYMS = {"input": "inputs", "out": "output", "datasets": "dataset"}
 _KEYS = ["inputs", "output", *(field.name for group in (Recipe, Arrangement, Run) for field in fields(group))]

@@ -21,10 +21,11 @@ from tokenmill.mill.job import Job
 from tokenmill.mill.plan import Plan
 from tokenmill.mill.preview import disk_needed
 from tokenmill.mill.workspace import BUILT, Built
-from tokenmill.options import Arrangement, Foreign, Recipe, Run, Sources, as_list, check_names, parse, text
+from tokenmill.options import Arrangement, Foreign, Recipe, Run, check_names, parse
 from tokenmill.schema import File, Input, digest, dump
 from tokenmill.storage import PathLike, open_folder
 from tokenmill.storage.folder import Folder
+from tokenmill.values import Sources, as_list, text
 
 log = logging.getLogger(__name__)
 

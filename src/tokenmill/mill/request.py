@@ -13,11 +13,12 @@ from tokenmill.mill.plan import describe_contents, make_plan
 from tokenmill.mill.preview import check_where, estimate, first_document
 from tokenmill.mill.selection import filter_version
 from tokenmill.mill.workspace import PENDING, Pending, read_json
-from tokenmill.options import Arrangement, Recipe, Run, Sources, as_list, text
+from tokenmill.options import Arrangement, Recipe, Run
 from tokenmill.schema import digest
 from tokenmill.storage import PathLike, is_url, open_folder
 from tokenmill.storage.secrets import hide
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.values import Sources, as_list, text
 
 
 def prepare(

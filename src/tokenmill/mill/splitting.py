@@ -20,8 +20,8 @@ from threading import Event
 from typing import Any
 
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
-from tokenmill.options import Sources, as_list, text
 from tokenmill.units import parse_count, parse_size
+from tokenmill.values import Sources, as_list, text
 
 log = logging.getLogger(__name__)
 
@@ -151,6 +151,8 @@ def _jobs(source: str, output: Path) -> list[tuple[Path, Path]]:
         if jobs := [
             (folder / name, output / folder.name) for folder, name in names if fnmatch.fnmatch(name, _CHUNKS)
         ]:
+            if bare := sorted({*folders} - {file.parent for file, _ in jobs} - {output}):
+                log.warning("%d folder(s) have no %s, such as %s.", len(bare), _CHUNKS, bare[0])
             return jobs
     raise TokenmillError(f"{source} has no {_CHUNKS} files. Check the folder, or name the files themselves.")
 

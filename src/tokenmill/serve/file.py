@@ -5,12 +5,12 @@ from dataclasses import fields
 from typing import Any
 
 from tokenmill.errors import UsageError
-from tokenmill.options import text
 from tokenmill.serve.mix import Mix
 from tokenmill.serve.source import Source
 from tokenmill.storage import PathLike, is_url, locate, open_folder
 from tokenmill.storage.toml import read_toml, table_of
 from tokenmill.units import parse_count
+from tokenmill.values import text
 
 VERSION = 1
 _SETTINGS = (

@@ -16,7 +16,6 @@ import numpy as np
 from tokenmill.arrays import Array, keep_freed_memory, salt
 from tokenmill.dataset.agreement import common_tokenizer
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
-from tokenmill.options import one_of, switch, text
 from tokenmill.serve.chats import Chats
 from tokenmill.serve.layouts import SIDES, View
 from tokenmill.serve.order import Order, Stage
@@ -25,6 +24,7 @@ from tokenmill.serve.source import Source, Sources, exact, listed
 from tokenmill.serve.windows import Windows
 from tokenmill.storage import PathLike, is_url
 from tokenmill.units import parse_count
+from tokenmill.values import one_of, switch, text
 
 log = logging.getLogger(__name__)
 

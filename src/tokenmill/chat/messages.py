@@ -1,0 +1,196 @@
+"""Messages in any of the usual spellings, as a chat template takes them."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import reduce
+from typing import Any, NamedTuple
+
+from tokenmill.errors import UsageError, choices
+
+Message = dict[str, Any]
+MISSING: Any = object()
+
+# What --map can rename, with the names that are recognised without it.
+FIELDS = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "question"),
+    "instruction": ("instruction",),
+    "input": ("input", "context"),
+    "completion": ("completion", "output", "response", "answer"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "chosen": ("chosen", "response_chosen", "chosen_response"),
+    "rejected": ("rejected", "response_rejected", "rejected_response"),
+}
+_PARTS = {"role": ("role", "from"), "content": ("content", "value", "text")}
+_ROLES = {
+    "system": ("system",),
+    "developer": ("developer",),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+    "function_call": ("function_call", "tool_call"),
+}
+_SYNONYMS = {"output": "completion", "response": "completion", "conversations": "messages", "query": "input"}
+
+
+class BadChat(Exception):
+    def __init__(self, reason: str, problem: str = "") -> None:
+        """With no problem, the record is not at fault: it is dropped and counted."""
+        self.reason, self.problem = reason, problem
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    learn: list[bool]  # for each message, whether it may be trained on
+    tools: list[Any] | None
+
+
+def from_json(value: Any, what: str) -> Any:
+    """Lists and objects are often stored as JSON text, and always are in a CSV."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError) as error:
+        raise BadChat(
+            "bad_chat", f"Its {what} is text, but not JSON ({error}). Mend it, or check --map."
+        ) from None
+
+
+def as_text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, int | float) and not isinstance(content, bool):
+        return str(content)
+    parts = content if isinstance(content, list) else [content]
+    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(each, str) for each in texts):
+        raise BadChat(
+            "bad_chat", "A message has content that is not text, such as an image. Drop it with --filter."
+        )
+    return "".join(texts)
+
+
+def _call(call: Any) -> Message:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadChat("bad_chat", 'A tool call has no name. Write it as {"name": ..., "arguments": {...}}.')
+    arguments = from_json(function.get("arguments"), "tool call's `arguments`")
+    around = call if "function" in call else {"type": "function"}
+    return around | {"function": function | {"arguments": {} if arguments is None else arguments}}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def without_nulls(value: Any) -> Any:
+    """A table gives every object all the keys that any other has, filling them with nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return [without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def any_case(row: dict[str, Any]) -> dict[str, Any]:
+    """Fields can be found whatever their letter case, as a spreadsheet's often need."""
+    return row if "".join(row).islower() else {key.strip().lower(): value for key, value in row.items()} | row
+
+
+class MessageReader:
+    def __init__(self, mapping: Mapping[str, str]) -> None:
+        known = FIELDS | _PARTS | _ROLES
+        self._names = dict(known)
+        for ours, theirs in mapping.items():
+            if (name := _SYNONYMS.get(ours, ours)) not in known:
+                raise UsageError(f"--map takes OURS=THEIRS, and {ours!r} is not ours. {choices(ours, known)}")
+            self._names[name] = (theirs, *known[name]) if name in _ROLES else (theirs,) if theirs else ()
+        in_order = sorted(_ROLES, key=lambda role: role in mapping)  # the user's word wins
+        self._roles = {spelled.lower(): role for role in in_order for spelled in self._names[role]}
+        self._mapped = {_SYNONYMS.get(ours, ours) for ours in mapping}
+        self._plain = not self._mapped & {*_PARTS, *_ROLES}
+
+    def get(self, row: Mapping[str, Any], field: str) -> Any:
+        """The first of the field's names that has a value; else None if any is there, else MISSING."""
+        found = MISSING
+        for name in self._names[field]:
+            value = row.get(name, MISSING)
+            if value is MISSING and "." in name:
+                value = reduce(
+                    lambda at, key: at.get(key, MISSING) if isinstance(at, dict) else MISSING,
+                    name.split("."),
+                    row,
+                )
+            if value is not MISSING and (found := value) is not None:
+                break
+        return found
+
+    def message(self, given: Any) -> tuple[Message, bool]:
+        if not isinstance(given, dict):
+            raise BadChat(
+                "bad_chat", 'A message is not an object. Write it as {"role": ..., "content": ...}.'
+            )
+        plain = self._plain and len(given) == 2 and type(given.get("content")) is str
+        if plain and given.get("role") in ("user", "assistant", "system"):  # nearly every message
+            return given, True
+        given = any_case(given)
+        spelled, content = self.get(given, "role"), self.get(given, "content")
+        if not isinstance(spelled, str):
+            raise BadChat(
+                "bad_chat", f"A message has no role, only {', '.join(given)}. Give --map role=FIELD."
+            )
+        if (role := self._roles.get(spelled.strip().lower())) is None:
+            advice = f"Say what it stands for, such as --map user={spelled} or --map assistant={spelled}."
+            raise BadChat("unknown_role", f"A message has the unknown role {spelled!r}. {advice}")
+        used = {*self._names["role"], *self._names["content"], "weight", "function_call"}
+        message = {
+            key: value
+            for key, value in given.items()
+            if key not in used and key.lower() not in used and value is not None
+        }
+        calls = from_json(message.pop("tool_calls", None) or given.get("function_call"), "`tool_calls`")
+        if role == "function_call":
+            role, calls, content = (
+                "assistant",
+                from_json(None if content is MISSING else content, "function call"),
+                "",
+            )
+        if calls:
+            message["tool_calls"] = [_call(call) for call in as_list(calls)]
+        if reasoning := message.get("reasoning") or message.get("thinking"):
+            message.setdefault("reasoning_content", reasoning)
+        if content is MISSING or content is None:
+            if not calls:
+                raise BadChat(
+                    "missing_turn",
+                    f"A turn of the {role} has no content. Mend it, or give --map content=FIELD.",
+                )
+            content = ""
+        elif role == "tool" and isinstance(content, dict):
+            content = json.dumps(content, ensure_ascii=False)
+        if (weight := given.get("weight")) not in (None, 0, 1):
+            raise BadChat("bad_chat", f"A message has the weight {weight!r}. A mask can only honour 0 or 1.")
+        return {"role": role, "content": as_text(content)} | message, weight != 0
+
+    def unpacked(self, value: Any) -> Any:
+        """Messages that are stored as JSON text, as in a CSV. Any other JSON is just what was said."""
+        if isinstance(value, str) and value.startswith(("[", "{")):
+            with suppress(BadChat):
+                parsed = from_json(value, "text")
+                if [self.message(message) for message in as_list(parsed)]:
+                    return parsed
+        return value
+
+    def turns(self, value: Any, role: str) -> list[tuple[Message, bool]]:
+        """Text is one turn of the role; anything else is messages."""
+        value = self.unpacked(value)
+        texts = (
+            isinstance(value, list)
+            and value
+            and all(isinstance(v, dict) and v.get("type") == "text" for v in value)
+        )
+        if texts or not isinstance(value, list | dict):
+            return [({"role": role, "content": as_text(value)}, True)]
+        return [self.message(message) for message in as_list(value)]
