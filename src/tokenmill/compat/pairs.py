@@ -6,10 +6,11 @@ with each sequence as one document. The pieces are then strung together into a `
 
 import logging
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 from msgspec import Struct
@@ -39,7 +40,11 @@ ENDS_DOCUMENT = 1 << 31
 _DONE, _REJECTED = "done.json", "rejected.jsonl"
 
 
-class Handler(RecordKind, Protocol):
+class Handler(ABC):
+    """A kind of record that also knows how its staged sequences become pairs."""
+
+    fields: tuple[str, ...] | None
+    required: tuple[str, ...]
     dtype: str
     encoder: Callable[[], Encoder]
     names: list[str]  # of the pairs, after the prefix and an underscore
@@ -47,6 +52,19 @@ class Handler(RecordKind, Protocol):
         dict[str, str]
     ]  # for each kind of loss or damage that the original passes over in silence
 
+    def check(self) -> None:
+        return None
+
+    def content(self, row: Any) -> bytes:
+        raise UsageError("preprocess has no option that compares records.")
+
+    @abstractmethod
+    def extract(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def encode(self, batch: Batch) -> Documents: ...
+
+    @abstractmethod
     def export(self, shards: Sequence[OwnShard], builders: Sequence[IndexedDatasetBuilder]) -> None: ...
 
 

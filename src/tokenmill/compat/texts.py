@@ -1,23 +1,22 @@
 """Pretraining text as both projects' `preprocess_data.py` treat it: a pair for each key, a document for each record."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from tokenmill.arrays import Array, Documents, gather, offsets_of
 from tokenmill.compat.megatron.indexed import IndexedDatasetBuilder
-from tokenmill.compat.pairs import as_sequences, encode_all, string_together
+from tokenmill.compat.pairs import Handler, as_sequences, encode_all, string_together
 from tokenmill.dataset.shard import OwnShard
-from tokenmill.engines import Encoder
 from tokenmill.inputs import MISSING
 from tokenmill.mill.batch import Batch, RecordError
 from tokenmill.tokenizer.framing import frame
 
 
 @dataclass
-class Texts:
+class Texts(Handler):
     keys: Sequence[str]
     dtype: str
     wraps: tuple[Sequence[int], Sequence[int]]  # the ids that the tokenizer puts around each text
@@ -39,13 +38,6 @@ class Texts:
         self.names = [f"{key}_document" for key in self.keys]
         self.required = tuple(self.keys)
         self.fields: tuple[str, ...] | None = self.required
-        self.encoder: Callable[[], Encoder]
-
-    def check(self) -> None:
-        pass
-
-    def content(self, row: Any) -> bytes:
-        raise NotImplementedError("preprocess has no option that compares records.")
 
     def extract(self, batch: Batch) -> None:
         verdicts = {}

@@ -32,6 +32,10 @@ def _tokenizer(args: Namespace) -> Tokenizer:
         from tokenmill.tokenizer.huggingface import HuggingFace
 
         return HuggingFace.from_gpt2_files(_needed(args, "vocab_file"), _needed(args, "merge_file"))
+    if args.vocab_file or args.merge_file:
+        raise UsageError(
+            "--vocab-file and --merge-file are supported only with GPT2BPETokenizer. Leave them out."
+        )
     tokenizer = resolve(_needed(args, "tokenizer_model")).as_transformers_loads()
     if (args.tokenizer_type in _SENTENCEPIECE) != (tokenizer.kind == "pieces"):
         wanted = "SentencePiece .model" if args.tokenizer_type in _SENTENCEPIECE else "tokenizer.json"

@@ -1,7 +1,7 @@
 """MindSpeed-LLM's instruction and pairwise handlers: ids, unshifted labels, truncation and packing."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,9 +13,8 @@ from tokenmill.compat.megatron.indexed import IndexedDatasetBuilder
 from tokenmill.compat.mindspeed.lengths import fit, fit_in_proportion, knapsacks
 from tokenmill.compat.mindspeed.records import Records
 from tokenmill.compat.mindspeed.templates import Renderer, Template
-from tokenmill.compat.pairs import as_sequences, encode_all, string_together
+from tokenmill.compat.pairs import Handler, as_sequences, encode_all, string_together
 from tokenmill.dataset.shard import OwnShard
-from tokenmill.engines import Encoder
 from tokenmill.errors import UsageError
 from tokenmill.mill.batch import Batch
 from tokenmill.serve.rows import UNTRAINED
@@ -41,7 +40,7 @@ def _joined(parts: Sequence[Any]) -> Array:
     return np.concatenate([np.empty(0, np.int32), *parts], dtype=np.int32, casting="unsafe")
 
 
-class Instructions:
+class Instructions(Handler):
     dtype = "int32"
     advice: ClassVar = {
         "no_answer": "no answer, so left out, as in the original.",
@@ -59,13 +58,6 @@ class Instructions:
         self.names = [f"packed_{key}_document" for key in (_PAIR_KEYS if settings.pairwise else _KEYS)]
         self.fields: tuple[str, ...] | None = None
         self.required = records.fields
-        self.encoder: Callable[[], Encoder]
-
-    def check(self) -> None:
-        pass
-
-    def content(self, row: Any) -> bytes:
-        raise NotImplementedError("preprocess has no option that compares records.")
 
     def extract(self, batch: Batch) -> None:
         verdicts = {}
