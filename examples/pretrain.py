@@ -14,8 +14,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import tokenmill as tm
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("corpus")
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("corpus", help="a file, folder, glob or URL, such as hf://datasets/OWNER/NAME")
+parser.add_argument("--subset", help="a Hub dataset's configuration, such as sample-10BT")
+parser.add_argument("--max-tokens", help="read no more than this, such as 10M")
 parser.add_argument("--out", type=Path, default=Path("data/pretrain"))
 parser.add_argument("--tokenizer", default="gpt2")
 parser.add_argument("--seq-len", type=int, default=128)
@@ -32,7 +34,9 @@ if args.global_batch % world:
     parser.error(f"--global-batch must be a multiple of the {world} ranks")
 
 # Every rank calls this: one builds, and the others wait for it.
-data = tm.build(args.corpus, args.out / "data", tokenizer=args.tokenizer)
+data = tm.build(
+    args.corpus, args.out / "data", tokenizer=args.tokenizer, subset=args.subset, max_tokens=args.max_tokens
+)
 mix = tm.Mix(data, seq_len=args.seq_len, samples=args.steps * args.global_batch, seed=0)
 loader = tm.Loader(mix, args.global_batch // world, dp_rank=rank, dp_size=world, layout="hf", device=device)
 

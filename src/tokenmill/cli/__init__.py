@@ -15,6 +15,11 @@ from tokenmill.cli.arguments import Parser
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.progress import printable
 
+_DESCRIPTION = """Raw text and chats in, training batches out. Each command has its own --help.
+
+example:
+  tokenmill build corpus/ -o data/corpus --tokenizer gpt2
+"""
 COMMANDS = {
     "build": "turn raw files into a dataset",
     "convert": "merge, reshard, shuffle or change format, with no tokenizing",
@@ -35,7 +40,7 @@ class _Warnings(logging.Handler):
 
 def make_parser(wanted: Sequence[str]) -> Parser:
     """Only the wanted commands are imported, and they import nothing heavy until they run."""
-    parser = Parser(prog="tokenmill", description="Raw text and chats in, training batches out.")
+    parser = Parser(prog="tokenmill", description=_DESCRIPTION)
     parser.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in [*COMMANDS, *(["task"] if "task" in wanted else [])]:

@@ -41,7 +41,8 @@ def add_options(
             help += f" ({declared.default})" if declared.default not in (None, ()) else ""
         elif declared.default is False:
             how = {"action": "store_true"}
-        section.add_argument(flag(declared.name), default=argparse.SUPPRESS, help=help, **how)
+        names = ["-q"] * (declared.name == "quiet") + [flag(declared.name)]
+        section.add_argument(*names, default=argparse.SUPPRESS, help=help, **how)
 
 
 def add_json(parser: Parser) -> None:

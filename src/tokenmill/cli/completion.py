@@ -11,7 +11,7 @@ from tokenmill.cli.arguments import Parser
 
 
 def configure(parser: Parser) -> None:
-    parser.add_argument("shell", choices=["bash", "zsh", "tcsh"])
+    parser.add_argument("shell", choices=["bash", "zsh", "tcsh"], help="the shell that will read the script")
 
 
 def _complete_paths(parser: argparse.ArgumentParser, files: object) -> None:

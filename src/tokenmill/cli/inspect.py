@@ -25,7 +25,9 @@ _BAR = 40
 def configure(parser: Parser) -> None:
     parser.add_argument("path", metavar="DATASET", help="a dataset's folder, or another tool's files")
     parser.add_argument("--doc", type=int, metavar="N", help="show this document, counting from 0")
-    parser.add_argument("--split", default="train", help="train or val, for --doc and the lengths (train)")
+    parser.add_argument(
+        "--split", metavar="NAME", default="train", help="train or val, for --doc and the lengths (train)"
+    )
     add_json(parser)
     add_options(parser, Foreign)
 

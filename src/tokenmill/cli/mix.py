@@ -4,6 +4,7 @@ example:
   tokenmill mix mix.toml --step 1200 --global-batch 512
 """
 
+import os
 import shlex
 import sys
 from collections.abc import Mapping
@@ -111,6 +112,11 @@ def run(
     from tokenmill.serve.mix import Mix
     from tokenmill.serve.report import megatron_data_path
 
+    if os.path.isdir(path):
+        raise UsageError(
+            f"{path} is a folder, not a mix file. `tokenmill inspect` shows a dataset; to mix it, "
+            "write a TOML file with seq_len and a [[source]] table that has its path."
+        )
     mix, batch = Mix.load(path), parse_count(global_batch, "--global-batch") if global_batch else None
     if step is not None:
         return _step(mix, parse_count(step, "--step", least=0), batch, json)

@@ -24,57 +24,91 @@ class _Unsupported(argparse.Action):
 
 
 def _shared(parser: Parser, unsupported: tuple[str, ...]) -> None:
-    parser.add_argument("--input", required=True)
-    parser.add_argument("--output-prefix", required=True)
-    parser.add_argument("--json-keys", nargs="+", default=["text"])
-    parser.add_argument("--append-eod", action="store_true")
-    parser.add_argument("--log-interval", type=int, help=_NO_EFFECT)
+    add = parser.add_argument
+    add("--input", required=True, metavar="PATH", help="the raw data")
+    add("--output-prefix", required=True, metavar="PREFIX", help="how the .bin and .idx files' paths begin")
+    add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="a pair of files for each (text)")
+    add("--append-eod", action="store_true", help="end each document with the EOS")
+    add("--log-interval", type=int, metavar="N", help=_NO_EFFECT)
     for name in unsupported:
-        parser.add_argument(name, nargs="*", action=_Unsupported, help=argparse.SUPPRESS)
+        add(name, nargs="*", action=_Unsupported, help=argparse.SUPPRESS)
     add_options(parser, Run, only=["workers", "engine", "max_bad", "quiet"])
+
+
+def _megatron(parser: Parser) -> None:
+    tuning = ("--find-optimal-num-workers", "--workers-to-check", "--max-documents")
+    _shared(parser, (*_SENTENCES, "--lang", *tuning))
+    add = parser.add_argument
+    add(
+        "--tokenizer-type",
+        required=True,
+        metavar="TYPE",
+        help="HuggingFaceTokenizer, GPT2BPETokenizer, SentencePieceTokenizer, GPTSentencePieceTokenizer, "
+        "Llama2Tokenizer or NullTokenizer",
+    )
+    add("--tokenizer-model", metavar="NAME", help="a Hub name, a folder or a SentencePiece .model")
+    add("--vocab-file", metavar="FILE", help="vocab.json, for GPT2BPETokenizer")
+    add("--merge-file", metavar="FILE", help="merges.txt, for GPT2BPETokenizer")
+    add("--vocab-size", type=int, metavar="N", help="for NullTokenizer, whose EOS is N - 1")
+    add(
+        "--tokenizer-hf-no-include-special-tokens",
+        action="store_true",
+        help="omit the tokenizer's own BOS and EOS",
+    )
+    add("--partitions", type=int, default=1, metavar="N", help="order records as if dealt to N files (1)")
+    add("--keep-sequential-samples", action="store_true", help="keep the input's order despite --partitions")
+
+
+def _mindspeed(parser: Parser) -> None:
+    _shared(parser, (*_SENTENCES, "--hf-datasets-params"))
+    add = parser.add_argument
+    add("--tokenizer-type", default="PretrainedFromHF", metavar="TYPE", help="only PretrainedFromHF")
+    add("--tokenizer-name-or-path", metavar="NAME", help="a Hub name or a folder")
+    add(
+        "--handler-name",
+        metavar="NAME",
+        help="GeneralPretrainHandler (default), or {Alpaca,Sharegpt}Style{Instruction,Pairwise}Handler",
+    )
+    add("--prompt-type", metavar="NAME", help="the template of an Alpaca or ShareGPT handler, such as qwen")
+    add("--prompt-type-path", metavar="FILE", help="a JSON file of templates")
+    add("--map-keys", metavar="JSON", help="other names for the records' columns and tags")
+    add(
+        "--enable-thinking",
+        type=str.lower,
+        choices=["true", "false", "none"],
+        default="none",
+        help="the thinking mode of a reasoning template (none)",
+    )
+    add("--seq-length", type=int, metavar="N", help="longer records are dropped or cut, and counted")
+    add("--pack", action="store_true", help="pack instructions into rows of --seq-length")
+    add("--neat-pack", action="store_true", help="with --pack, number a row's chats in its attention mask")
+    add("--n-subs", type=int, default=1, metavar="N", help="pack within each of N parts of the input (1)")
+    add("--pad-to-multiple-of", type=int, default=1, metavar="N", help="pad pretraining documents (1)")
+    add("--merge-group-keys", nargs="+", metavar="KEY", help="only merge the pairs in --input named with KEY")
+    add("--cache-dir", metavar="DIR", help=_NO_EFFECT)
+    for name in ("--overwrite-cache", "--streaming"):
+        add(name, action="store_true", help=_NO_EFFECT)
+    add("--tokenizer-not-use-fast", action="store_true", help="accepted; tokenizer.json is used")
 
 
 def configure(parser: Parser) -> None:
     projects = parser.add_subparsers(dest="project", required=True)
-    megatron = projects.add_parser("megatron", help="Megatron-LM's tools/preprocess_data.py")
-    _shared(
-        megatron,
-        (*_SENTENCES, "--lang", "--find-optimal-num-workers", "--workers-to-check", "--max-documents"),
-    )
-    megatron.add_argument("--tokenizer-type", required=True)
-    for name in ("--tokenizer-model", "--vocab-file", "--merge-file"):
-        megatron.add_argument(name)
-    megatron.add_argument("--vocab-size", type=int)
-    megatron.add_argument("--tokenizer-hf-no-include-special-tokens", action="store_true")
-    megatron.add_argument("--partitions", type=int, default=1)
-    megatron.add_argument("--keep-sequential-samples", action="store_true")
-
-    mindspeed = projects.add_parser("mindspeed", help="MindSpeed-LLM's preprocess_data.py")
-    _shared(mindspeed, (*_SENTENCES, "--hf-datasets-params"))
-    mindspeed.add_argument("--tokenizer-type", default="PretrainedFromHF")
-    for name in (
-        "--handler-name",
-        "--tokenizer-name-or-path",
-        "--prompt-type",
-        "--prompt-type-path",
-        "--map-keys",
+    for name, add_flags, original, tokenizer in (
+        (
+            "megatron",
+            _megatron,
+            "Megatron-LM's tools/",
+            "--tokenizer-type HuggingFaceTokenizer --tokenizer-model",
+        ),
+        ("mindspeed", _mindspeed, "MindSpeed-LLM's ", "--tokenizer-name-or-path"),
     ):
-        mindspeed.add_argument(name)
-    mindspeed.add_argument(
-        "--enable-thinking", type=str.lower, choices=["true", "false", "none"], default="none"
-    )
-    mindspeed.add_argument("--seq-length", type=int)
-    for name in ("--pack", "--neat-pack"):
-        mindspeed.add_argument(name, action="store_true")
-    for name in ("--n-subs", "--pad-to-multiple-of"):
-        mindspeed.add_argument(name, type=int, default=1)
-    mindspeed.add_argument("--merge-group-keys", nargs="+")
-    mindspeed.add_argument("--cache-dir", help=_NO_EFFECT)
-    for name in ("--overwrite-cache", "--streaming"):
-        mindspeed.add_argument(name, action="store_true", help=_NO_EFFECT)
-    mindspeed.add_argument(
-        "--tokenizer-not-use-fast", action="store_true", help="accepted; tokenizer.json is used"
-    )
+        title = f"{original}preprocess_data.py"
+        description = (
+            f"{title}, with the same flags and bytes.\n\nexample:\n"
+            f"  tokenmill preprocess {name} --input corpus.jsonl --output-prefix data/corpus \\\n"
+            f"      {tokenizer} gpt2 --append-eod"
+        )
+        add_flags(projects.add_parser(name, help=title, description=description))
 
 
 def run(project: str, **flags: Any) -> None:
