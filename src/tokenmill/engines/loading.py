@@ -3,6 +3,7 @@
 So this module imports nothing heavy.
 """
 
+import os
 import threading
 from contextlib import suppress
 from typing import Any
@@ -29,6 +30,15 @@ def without_digit_step(tokenizer: HuggingFace) -> bytes:
     return tokenizer.edited(pre_tokenizer=tokenizer.steps("pre_tokenizer")[1])
 
 
+def _wait() -> None:
+    for thread, _ in list(_early.values()):
+        thread.join()
+
+
+# A load that nobody has claimed yet may hold a lock that the child would need.
+os.register_at_fork(before=_wait)
+
+
 def begin_loading(tokenizer: Tokenizer) -> None:
     if not isinstance(tokenizer, HuggingFace) or tokenizer.pipeline["model"].get("byte_fallback"):
         return  # another engine comes first
@@ -40,6 +50,9 @@ def begin_loading(tokenizer: Tokenizer) -> None:
 
     loaded: list[Any] = []
     model = without_digit_step(tokenizer) if splits_digits(tokenizer) else tokenizer.model
+    if model in _early:  # several datasets with one tokenizer
+        return
+    _wait()
     _early.clear()
     _early[model] = (thread := threading.Thread(target=work)), loaded
     thread.start()

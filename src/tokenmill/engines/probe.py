@@ -35,7 +35,9 @@ def probe(encoder: Encoder, reference: Engine, added_tokens: Sequence[str]) -> N
     """Raise ValueError unless the encoder gives the reference's ids."""
     # Some models reserve thousands of tokens. All are tried once, and an even sample in each context.
     sample = added_tokens[:: len(added_tokens) // _TOKENS_IN_CONTEXT + 1]
-    texts = [*_TEXTS, *sample, *(f"a{token}b {token} c" for token in sample), " x".join(added_tokens)]
+    texts = [*_TEXTS, *sample, *(f"a{token}b {token} c" for token in sample)]
+    # In short runs, since a long text can start threads, and the workers are yet to be forked.
+    texts += [" x".join(added_tokens[at : at + 256]) for at in range(0, len(added_tokens), 256)]
     ids, offsets, _ = encoder.encode_unchecked(texts)
     right, right_offsets = reference.encode(texts)
     for at, text in enumerate(texts):

@@ -1,4 +1,4 @@
-"""Run a stage on a Ray cluster: the caller's, the one that RAY_ADDRESS names, or a new local one."""
+"""Run a stage on a Ray cluster: the caller's, RAY_ADDRESS's, the last `ray start` here, or a new local one."""
 
 import logging
 import os
@@ -38,7 +38,7 @@ def _attempt(work: Callable[[Item], Any], item: Item) -> Any:
     try:
         return work(item)
     except TokenmillError as error:  # as a value, so that Ray does not bury it in a traceback
-        return TokenmillError(str(error))
+        return (UsageError if isinstance(error, UsageError) else TokenmillError)(str(error))
 
 
 def run(

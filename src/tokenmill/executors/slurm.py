@@ -37,8 +37,9 @@ class Submission(Struct):
 
 
 def _call(command: Sequence[str], script: str = "") -> str:
-    # A user's default filters would hide our jobs, which would then pass for ended.
+    # A user's default filters would hide our jobs, which would then pass for ended. Nor may sbatch wait.
     env = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_"))}
+    env.pop("SBATCH_WAIT", None)
     try:
         done = subprocess.run(
             command, input=script, capture_output=True, text=True, errors="replace", env=env

@@ -13,6 +13,7 @@ from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import OwnShard
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.base import Stage
+from tokenmill.executors.pool import Pool
 from tokenmill.inputs import reader_of
 from tokenmill.inputs.discover import kind_of
 from tokenmill.mill.arrange.fates import Fates, Source
@@ -20,7 +21,7 @@ from tokenmill.mill.batch import RecordKind
 from tokenmill.mill.encode import EncodeStage, Finished
 from tokenmill.mill.job import Job
 from tokenmill.mill.plan import Plan
-from tokenmill.mill.preview import check_where, estimate
+from tokenmill.mill.preview import Estimate, check_where, estimate
 from tokenmill.mill.publish import keep_as
 from tokenmill.mill.text import TextKind
 from tokenmill.mill.workspace import BUILT, Built
@@ -86,7 +87,14 @@ class BuildJob(Job):
         if self.plan.recipe.where:
             check_where(self.plan, self.encode)
         if self.plan.arrangement.regroups and not self.run.quiet:
-            self.announce(estimate(self.plan, self.encode, quick=True).sizes)
+            self.announce(self.sample(quick=True).sizes)
+
+    def sample(self, quick: bool = False) -> Estimate:
+        """In a worker: a long text can start an engine's threads, and later forks would wait on them for ever."""
+        self.load_engine()
+        with Pool(1, lambda *_: estimate(self.plan, self.encode, quick)) as pool:
+            found: Estimate = pool.result(pool.submit("a sample of the input", None))
+        return found
 
     def complete(self, lease: Lease) -> Dataset:
         self.report["pieces"]["reused"] = self.encode.count_finished()

@@ -10,7 +10,7 @@ from tokenmill.executors.pool import usable_cores
 from tokenmill.inputs.discover import discover
 from tokenmill.mill.build_job import BuildJob
 from tokenmill.mill.plan import describe_contents, make_plan
-from tokenmill.mill.preview import check_where, estimate, first_document
+from tokenmill.mill.preview import check_where, first_document
 from tokenmill.mill.selection import filter_version
 from tokenmill.mill.workspace import PENDING, Pending, read_json
 from tokenmill.options import Arrangement, Recipe, Run
@@ -65,7 +65,7 @@ def prepare(
 def preview(job: BuildJob) -> dict[str, Any]:
     plan = job.plan
     check_where(plan, job.encode)
-    found = estimate(plan, job.encode)
+    found = job.sample()
     (origin, first), workers = first_document(found), job.run.workers or usable_cores()
     ids = first.ids.tolist()
     return {
