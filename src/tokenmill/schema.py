@@ -63,7 +63,7 @@ class Shard(Struct, frozen=True):
     fingerprint: Digest
     files: dict[str, File]  # by role: tokens, index, ends, origins...
     # Origins are stored relative to their piece, so a shard that moves need not be rewritten.
-    first_input: Count = 0
+    first_input: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # it is added to 32-bit numbers
     records_before: Count = 0
 
 

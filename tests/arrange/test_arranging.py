@@ -143,7 +143,7 @@ def finished(out):
     return {name: data for name, data in published(out).items() if "/lease/" not in name}
 
 
-@pytest.mark.parametrize("fault", FAULTS[:2])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_at_every_change_of_both_stages(tmp_path, fault):
     source, out = write_jsonl(tmp_path / "in.jsonl", corpus(60)), tmp_path / "out"
     options = [*EVERYTHING, "--val", 100, "--max-tokens", 700, "--shard-tokens", 400]

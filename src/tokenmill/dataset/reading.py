@@ -47,14 +47,26 @@ class Side(NamedTuple):
     loss_mask: Array
 
 
+def decode(tokenizer: "Tokenizer", ids: Array) -> str:
+    """Stored ids may be anything, and a decoder would crash on a stray one or silently leave it out."""
+    if len(stray := ids[(ids < 0) | (ids > tokenizer.max_id)]):
+        raise TokenmillError(
+            f"The id {stray[0]} is not in the vocabulary of {tokenizer.name}. Run `tokenmill verify`; "
+            "for another tool's files, check --tokenizer and --dtype."
+        )
+    return tokenizer.decode(ids.tolist())
+
+
 def trained_parts(tokenizer: "Tokenizer", document: Documents) -> dict[str, Any]:
     """One document's mask, and the text of each of its chats in runs that are trained or not."""
     assert document.mask is not None
     chats, pivots = [], [pivot for pivot in document.origins["pivot"].tolist() if pivot]
     for ids, mask in zip(np.split(document.ids, pivots), np.split(document.mask, pivots)):
         stops, shown, parts = [*(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)], 0, []
-        for stop in stops:  # decoded from the start each time, since some decoders drop a leading space
-            decoded = tokenizer.decode(ids[:stop].tolist())
+        for stop in filter(
+            None, stops
+        ):  # decoded from the start each time, since some decoders drop a leading space
+            decoded = decode(tokenizer, ids[:stop])
             parts.append({"text": decoded[shown:], "trained": bool(mask[stop - 1])})
             shown = len(decoded)
         chats.append(parts)
@@ -118,7 +130,7 @@ class Dataset:
         ids = self[document]
         if self.contents.kind == "text" and len(ids):
             ids = ids[int(ids[0] == self.contents.bos) : len(ids) - int(ids[-1] == self.contents.eos)]
-        return self.tokenizer.decode(ids.tolist())
+        return decode(self.tokenizer, ids)
 
     def read(self, document: int) -> Documents:
         shard, number = self.locate(document)

@@ -129,6 +129,12 @@ class OwnShard(ShardReader):
             raise self.files["ends"].damaged("its document boundaries are out of order")
         return offsets
 
+    def mask(self, start: int, stop: int) -> Array | None:
+        mask = super().mask(start, stop)
+        if mask is None and (self._contents.masked or self._contents.kind != "text"):
+            raise self.files["tokens"].damaged("the manifest lists no loss mask for it")
+        return mask
+
     def origins(self, first: int, last: int) -> Array:
         origins = self.files["origins"].read(ORIGIN, first * ORIGIN.itemsize, last - first)
         origins["record"][origins["input"] == 0] += self.shard.records_before

@@ -68,8 +68,11 @@ class Windows:
         ends = shard.ends
         low, high = ends.searchsorted((first + 1, min(last, first - at + self._seq_len) + 1)).tolist()
         if low < high:
+            found = ends[low:high].tolist()  # a search of damaged ends can return anything
+            if min(found) <= first or max(found) > min(last, first - at + self._seq_len):
+                raise shard.files["ends"].damaged("its document boundaries are out of order")
             rows.starts.append(ends[low:high] + (row * self._seq_len + at - first))
-            if ends[high - 1] - first + at == self._seq_len:  # the last target opens the next document
+            if found[-1] - first + at == self._seq_len:  # the last target opens the next document
                 rows.trained[row, -1] = False
 
     def extents(self, sample: int) -> list[Extent]:
