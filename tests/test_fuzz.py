@@ -103,7 +103,7 @@ def exercise(faults, case, folder, expected=None, **options):
             dataset = tm.open(folder, **options)
             for number in range(len(dataset)):
                 read(dataset, number)
-    for more in ([], ["--doc", 1, "--json"]):
+    for more in ([], ["--doc", 1], ["--doc", 1, "--json"]):
         with faults.watch(case):
             assert run("inspect", folder, *flags, *more).returncode in (0, 1, 2)
     with faults.watch(case):

@@ -49,7 +49,7 @@ def test_the_local_bytes_though_a_worker_is_lost(tmp_path, monkeypatch, options)
     source = corpus(tmp_path)
     expected = local(tmp_path, *options, *FILTER)
     (tmp_path / "kill-doc1.0").touch()
-    # Quiet, since an estimate would run the filter here.
+    # Quiet, since an estimate would run the filter on this machine.
     result = run(*command(source, "out", *options, *FILTER, "--executor", "ray", "--quiet"))
     assert result.returncode == 0, result.stderr
     assert not (tmp_path / "kill-doc1.0").exists()

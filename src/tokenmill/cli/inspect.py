@@ -42,7 +42,7 @@ def _show_lengths(lengths: Mapping[str, Any]) -> None:
 
 
 def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
-    from tokenmill.dataset.reading import trained_parts
+    from tokenmill.dataset.reading import decode, trained_parts
 
     try:
         ids, origin = dataset[number].tolist(), dataset.origin(number)
@@ -59,7 +59,7 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
     if parts:
         show_chats(parts)
     else:
-        show(dataset.tokenizer.decode(ids) if decodes else "(--tokenizer would decode it.)")
+        show(decode(dataset.tokenizer, dataset[number]) if decodes else "(--tokenizer would decode it.)")
     show(f"\nids: {abridge(ids)}")
 
 

@@ -24,7 +24,10 @@ def common_tokenizer(datasets: Sequence[Dataset]) -> TokenizerInfo | None:
         if dataset.contents.tokenizer:
             named.setdefault(dataset.contents.tokenizer, dataset)
     if named and (silent := [dataset for dataset in datasets if not dataset.contents.tokenizer]):
-        log.warning("%s does not say which tokenizer made it, so that cannot be checked.", silent[0].path)
+        log.warning(
+            "%s does not say which tokenizer made it. To check that, give its source a tokenizer, or --tokenizer.",
+            silent[0].path,
+        )
     known = [(_with_vocabulary(info, d) if len(named) > 1 else info, d) for info, d in named.items()]
     for info, dataset in known[1:]:
         first, origin = known[0]

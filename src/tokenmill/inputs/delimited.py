@@ -129,7 +129,7 @@ class _HeaderSearch:
         if len(self.keys) <= _KEYS_SHOWN:
             wanted, option = (
                 f"named {' or '.join(map(repr, self.keys))}",
-                "the one that holds the text with --text-key",
+                "the one that holds the text with --text-key (or give --kind chat)",
             )
         return TokenmillError(
             f"{self.source.name}, line {self.widest_line or 1}: no column is {wanted}. The columns are {columns}. "

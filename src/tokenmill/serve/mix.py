@@ -23,7 +23,7 @@ from tokenmill.serve.rows import Rows, Samples
 from tokenmill.serve.source import Source, Sources, exact, listed
 from tokenmill.serve.windows import Windows
 from tokenmill.storage import PathLike, is_url
-from tokenmill.units import parse_count
+from tokenmill.units import parse_count, plural
 from tokenmill.values import one_of, switch, text
 
 log = logging.getLogger(__name__)
@@ -242,7 +242,7 @@ class Mix:
         return self._length
 
     def __repr__(self) -> str:
-        return f"<Mix of {len(self.sources):,} sources: {len(self):,} samples of {self.seq_len:,} tokens>"
+        return f"<Mix of {plural(len(self.sources), 'source')}: {plural(len(self), 'sample')} of {self.seq_len:,}>"
 
     @property
     def is_validation(self) -> bool:
