@@ -125,7 +125,7 @@ def preprocess(bench: Bench) -> None:
     rows = []
     for name, corpus in (
         ("prose", bench.corpora / "prose.jsonl"),
-        ("a tenth of code", bench.tenth("code.jsonl")),
+        ("code", bench.corpora / "code.jsonl"),
     ):
         flags = ["--input", corpus, "--output-prefix", bench.out / "pair", "--workers", 2, "--append-eod"]
         flags += ["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", bench.gpt2.parent]
@@ -135,4 +135,4 @@ def preprocess(bench: Bench) -> None:
         }
         own, plain = bench.race(commands, min(bench.rounds, 3)).values()
         rows.append([name, f"{own:.2f}", f"{plain:.2f}", f"{own / plain:.2f}"])
-    table("Two workers, seconds", ["corpus", "preprocess megatron", "build", "ratio"], rows)
+    table("preprocess beside a plain build", ["Corpus", "preprocess megatron, s", "build, s", "Ratio"], rows)
