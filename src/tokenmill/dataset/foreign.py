@@ -2,9 +2,10 @@
 
 import fnmatch
 import glob
+import os
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.formats import FORMATS, find_format
 from tokenmill.formats.base import Format, Reader
 from tokenmill.options import Foreign
-from tokenmill.storage import open_folder
+from tokenmill.storage import is_url, open_folder
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.folder import Folder
 
@@ -65,18 +66,35 @@ def _natural(name: str) -> list[str | int]:
 
 
 def _candidates(folder: Folder, suffixes: tuple[str, ...]) -> tuple[Folder, set[str], list[str]]:
-    """The folder that holds the files, every name in it, and the token files that the path means."""
+    """The folder that holds the files, the names in it that matter, and the token files that the path means."""
     if names := set(folder.sizes("")):
         return folder, names, [name for name in names if name.endswith(suffixes) and name[0] != "."]
     directory, _, base = folder.url.rpartition("/")
     parent = open_folder(directory or "/")
-    names = set(parent.sizes(""))
     # A prefix means that name exactly, so `wiki` never takes in `wiki2`.
     exact = [base] if base.endswith(suffixes) else [base.removesuffix(".idx") + suffix for suffix in suffixes]
-    found = [name for name in exact if name in names]
-    if not found and glob.has_magic(base):
-        found = [name for name in fnmatch.filter(names, base) if name.endswith(suffixes) and name[0] != "."]
-    return parent, names, found
+    # Asked for by name: with thousands of sources in one folder, listing it for each would take minutes.
+    if found := [name for name in exact if _is_file(parent, name)]:
+        stem = found[0].rpartition(".")[0]
+        beside = {stem + ending for format in FORMATS.values() for ending in format.suffixes.values()}
+        return parent, {name for name in beside if _is_file(parent, name)}, found
+    names = set(parent.sizes("")) if glob.has_magic(base) else set()
+    return (
+        parent,
+        names,
+        [name for name in fnmatch.filter(names, base) if name.endswith(suffixes) and name[0] != "."],
+    )
+
+
+def _is_file(folder: Folder, name: str) -> bool:
+    if is_url(folder.url):
+        return name in _listing(folder)
+    return os.path.isfile(folder.path(name))
+
+
+@lru_cache(1)
+def _listing(folder: Folder) -> set[str]:
+    return set(folder.sizes(""))
 
 
 def _identify(

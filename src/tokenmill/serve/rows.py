@@ -1,5 +1,6 @@
 """A batch being filled, a row at a time, and what a source of samples must do to fill one."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,6 +9,11 @@ from tokenmill.arrays import Array
 from tokenmill.dataset.reading import Dataset
 
 UNTRAINED = -100
+
+
+@lru_cache(2)
+def _counting(count: int) -> Array:
+    return np.arange(count)
 
 
 class Extent(NamedTuple):
@@ -43,15 +49,15 @@ class Rows:
     def finish(self) -> dict[str, Array]:
         inputs, targets = self.ids[:, :-1].astype(np.int64), self.ids[:, 1:].astype(np.int64)
         if self._trained is not None:
-            np.putmask(targets, ~self._trained[:, 1:], UNTRAINED)
+            np.copyto(targets, UNTRAINED, where=~self._trained[:, 1:])
         batch = {"input_ids": inputs, "targets": targets}
         if self.starts is not None:
             documents = np.concatenate([np.empty(0, np.int64), *self.starts]).astype(np.int64)
             # What follows a document's last token is another document, which it cannot see.
             targets.reshape(-1)[documents[documents % self.seq_len > 0] - 1] = UNTRAINED
-            bounds = np.sort(np.r_[documents, 0 : inputs.size + 1 : self.seq_len])
-            positions = np.repeat(-bounds[:-1], np.diff(bounds))
-            positions += np.arange(inputs.size)
+            bounds = np.sort(np.concatenate([documents, _counting(inputs.size + 1)[:: self.seq_len]]))
+            positions = np.repeat(-bounds[:-1], bounds[1:] - bounds[:-1])
+            positions += _counting(inputs.size + 1)[:-1]
             batch["position_ids"] = positions.reshape(inputs.shape)
         return batch
 
