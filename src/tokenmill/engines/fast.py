@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.engines.base import Flat
 from tokenmill.engines.digits import DigitCutter, can_cut
-from tokenmill.engines.loading import load, splits_digits, without_digit_step
+from tokenmill.engines.loading import load, splits_digits
 from tokenmill.tokenizer.huggingface import HuggingFace
 
 
@@ -18,7 +18,7 @@ class Fastokens:
         self._ignores_case = "(?i" in str(tokenizer.pipeline["pre_tokenizer"])
         self._cutter = DigitCutter() if splits_digits(tokenizer) and can_cut(tokenizer) else None
         with _one_thread():
-            self._library = load(without_digit_step(tokenizer) if self._cutter else tokenizer.model)
+            self._library = load(tokenizer, plain, cut_digits=self._cutter is not None)
             self.encode(["The thread count is read", "on first use."])
 
     def encode(self, texts: list[str]) -> Flat:

@@ -1,4 +1,4 @@
-"""Loading fastokens, which takes a third of a second and releases the GIL, while the rest of a build starts.
+"""Loading fastokens, the longest step of start-up, on a thread while the rest goes on.
 
 So this module imports nothing heavy.
 """
@@ -8,10 +8,8 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer import Tokenizer, resolve
 from tokenmill.tokenizer.huggingface import HuggingFace
-
-_early: dict[bytes, tuple[threading.Thread, list[Any]]] = {}
 
 
 def splits_digits(tokenizer: HuggingFace) -> bool:
@@ -26,42 +24,67 @@ def splits_digits(tokenizer: HuggingFace) -> bool:
     )
 
 
-def without_digit_step(tokenizer: HuggingFace) -> bytes:
-    return tokenizer.edited(pre_tokenizer=tokenizer.steps("pre_tokenizer")[1])
+class _Load(threading.Thread):
+    def __init__(self, tokenizer: HuggingFace, plain: bool, cut_digits: bool) -> None:
+        super().__init__()
+        self._tokenizer, self.library = tokenizer, None
+        self._edits: dict[str, object] = {}
+        if cut_digits:
+            self._edits["pre_tokenizer"] = tokenizer.steps("pre_tokenizer")[1]
+        if plain and all(token["special"] for token in tokenizer.pipeline["added_tokens"]):
+            self._edits["added_tokens"] = []  # It would search for each, only to pass it over.
+        self.key = tokenizer.tables_hash, tokenizer.pipeline | self._edits
+
+    def now(self) -> Any:
+        import fastokens
+
+        return fastokens.Tokenizer.from_json_str(self._tokenizer.edited(**self._edits).decode())
+
+    def run(self) -> None:
+        with suppress(BaseException):  # `load` meets the same failure, and reports it
+            self.library = self.now()
+
+
+_begun: list[_Load] = []
 
 
 def _wait() -> None:
-    for thread, _ in list(_early.values()):
-        thread.join()
+    for begun in _begun:
+        begun.join()
 
 
 # A load that nobody has claimed yet may hold a lock that the child would need.
 os.register_at_fork(before=_wait)
 
 
-def begin_loading(tokenizer: Tokenizer) -> None:
+def begin_loading(tokenizer: Tokenizer, plain: bool) -> None:
     if not isinstance(tokenizer, HuggingFace) or tokenizer.pipeline["model"].get("byte_fallback"):
         return  # another engine comes first
-    import fastokens
+    wanted = _Load(tokenizer, plain, splits_digits(tokenizer))
+    if all(begun.key != wanted.key for begun in _begun):
+        import fastokens  # noqa: F401  # here, or the thread would wait for the GIL while the reference parses
 
-    def work() -> None:
-        with suppress(BaseException):  # `load` meets the same failure, and reports it
-            loaded.append(fastokens.Tokenizer.from_json_str(model.decode()))
+        wanted.start()
+        _begun[:] = [*filter(_Load.is_alive, _begun), wanted]
 
-    loaded: list[Any] = []
-    model = without_digit_step(tokenizer) if splits_digits(tokenizer) else tokenizer.model
-    if model in _early:  # several datasets with one tokenizer
-        return
+
+def resolve_and_load(name: str, engine: str | None, *, plain: bool, as_transformers: bool) -> Tokenizer:
+    """`resolve`, with the engine (None if none will run) loading while the reference parses the same file."""
+    early = engine in ("auto", "fastokens")
+
+    def adopt(tokenizer: Tokenizer) -> Tokenizer:
+        tokenizer = tokenizer.as_transformers_loads() if as_transformers else tokenizer
+        if early:
+            begin_loading(tokenizer, plain)
+        return tokenizer
+
+    return adopt(resolve(name, glimpse=adopt if early else None))
+
+
+def load(tokenizer: HuggingFace, plain: bool, cut_digits: bool) -> Any:
+    """What was begun early serves only if it has this very pipeline, and its tables are from the same file."""
+    wanted = _Load(tokenizer, plain, cut_digits)
     _wait()
-    _early.clear()
-    _early[model] = (thread := threading.Thread(target=work)), loaded
-    thread.start()
-
-
-def load(model: bytes) -> Any:
-    import fastokens
-
-    thread, loaded = _early.pop(model, (None, []))
-    if thread:
-        thread.join()
-    return loaded[0] if loaded else fastokens.Tokenizer.from_json_str(model.decode())
+    found = next((begun.library for begun in _begun if begun.key == wanted.key), None)
+    _begun.clear()
+    return wanted.now() if found is None else found

@@ -7,9 +7,9 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from tokenmill.engines.loading import resolve_and_load
 from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.options import Arrangement, Recipe, Run, check_names, parse
-from tokenmill.tokenizer import resolve
 from tokenmill.values import PathLike, Sources, text
 
 if TYPE_CHECKING:
@@ -34,16 +34,15 @@ def _job(inputs: Sources, output: PathLike, options: Mapping[str, Any]) -> "Buil
     if recipe.tokenizer is None:
         raise UsageError("Say which tokenizer to use, such as --tokenizer gpt2.")
     _check(recipe, run)
-    tokenizer = resolve(recipe.tokenizer)
-    if recipe.kind != "text":  # a model should be tuned on the ids that it will get at inference
-        tokenizer = tokenizer.as_transformers_loads()
     likely_done = os.path.exists(os.path.join(text(output, "-o"), "tokenmill.json")) and not (
         run.overwrite or run.update
     )
-    if run.engine in ("auto", "fastokens") and not likely_done:
-        from tokenmill.engines.loading import begin_loading
-
-        begin_loading(tokenizer)
+    tokenizer = resolve_and_load(
+        recipe.tokenizer,
+        None if likely_done else run.engine,
+        plain=recipe.kind == "text" and recipe.special_text == "plain",
+        as_transformers=recipe.kind != "text",  # a model should be tuned on the ids that it gets at inference
+    )
     from tokenmill.mill.request import prepare
 
     return prepare(inputs, output, recipe, arrangement, run, tokenizer)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 import tokenizers
+import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, digest
@@ -41,10 +42,21 @@ class HuggingFace(Tokenizer):
             library.model.dropout = None  # Random ids would make no two builds alike.
         _add_configured_tokens(library, configs)
         self = cls(name, library.to_str().encode())
-        self._library = library
+        self._library, self.tables_hash = library, xxhash.xxh3_128_digest(data)
         self.configure(
             msgspec.structs.replace(configs.settings(self, own, adds_bos="bos" in own), wraps=wraps)
         )
+        return self
+
+    @classmethod
+    def skim(cls, name: str, data: bytes, configs: Configs) -> Self:
+        """A quick forecast of `read` for BPE: the library sees all but the vocabulary and the merges."""
+        file = cls(name, data)
+        tables = {key: file._model_sections[key] for key in ("vocab", "merges")}
+        rest = cls.read(name, file.edited(model=file._model_sections | {"vocab": {}, "merges": []}), configs)
+        model = rest.edited(added_tokens=file._sections["added_tokens"], model=rest._model_sections | tables)
+        self = cls(name, model, rest._settings)
+        self.tables_hash = xxhash.xxh3_128_digest(data)
         return self
 
     @classmethod
@@ -97,6 +109,11 @@ class HuggingFace(Tokenizer):
         return digest(
             *(self._sections[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model"))
         )
+
+    @cached_property
+    def tables_hash(self) -> bytes:
+        """Of the file that the vocabulary and the merges came from."""
+        return xxhash.xxh3_128_digest(self.model)
 
     @cached_property
     def vocabulary_hash(self) -> str:
@@ -156,6 +173,7 @@ class HuggingFace(Tokenizer):
         is_gpt2 = self._settings.transformers_class.removesuffix("Fast") == "GPT2Tokenizer"
         if is_gpt2 and [step["type"] for step in steps] == ["Digits", "ByteLevel"]:
             other = type(self)(self.name, self.edited(pre_tokenizer=steps[1]), self._settings)
+            other.tables_hash = self.tables_hash
             if library := vars(self).pop("_library", None):  # handed over, to save parsing it again
                 library.pre_tokenizer = library.pre_tokenizer[1]
                 other._library = library

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from tokenmill.errors import TokenmillError
@@ -14,8 +16,11 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?<!\.json)(?<!\.model)(?<!\.
 _RANK_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 
-def resolve(name: str) -> Tokenizer:
-    """Built-in names come first, so that a folder called gpt2 changes nothing; then paths; then the Hub."""
+def resolve(name: str, glimpse: Callable[[Tokenizer], object] | None = None) -> Tokenizer:
+    """Built-in names come first, so that a folder called gpt2 changes nothing; then paths; then the Hub.
+
+    `glimpse` is shown a forecast of the result, where there is one, before the slow parse.
+    """
     if name == "bytes":
         from tokenmill.tokenizer.raw import Bytes
 
@@ -25,12 +30,12 @@ def resolve(name: str) -> Tokenizer:
 
         return Tiktoken.fetch(name)
     if name == "gpt2":
-        return _read(name, hub.fetch(*_GPT2, _MODELS[:1], ["config.json"]))
+        return _read(name, hub.fetch(*_GPT2, _MODELS[:1], ["config.json"]), glimpse)
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if name and os.path.exists(path):
-        return _read(str(path), _model_in(path) if path.is_dir() else path)
+        return _read(str(path), _model_in(path) if path.is_dir() else path, glimpse)
     if match := _HUB_NAME.fullmatch(name):
-        return _read(name, hub.fetch(match[1], match[2] or "main", _MODELS, configs.FILES))
+        return _read(name, hub.fetch(match[1], match[2] or "main", _MODELS, configs.FILES), glimpse)
     raise TokenmillError(
         f"Tokenizer {name!r} does not exist. Give --tokenizer a Hub name, a folder, a tokenizer.json, "
         "a SentencePiece .model, gpt2, tiktoken:NAME or bytes."
@@ -47,7 +52,7 @@ def _model_in(folder: Path) -> Path:
     return found[0]
 
 
-def _read(name: str, path: Path) -> Tokenizer:
+def _read(name: str, path: Path, glimpse: Callable[[Tokenizer], object] | None) -> Tokenizer:
     try:
         data = path.read_bytes()
         if _RANK_LINE.match(data):
@@ -58,7 +63,11 @@ def _read(name: str, path: Path) -> Tokenizer:
         if path.suffix == ".json" or data.startswith(b"{"):
             from tokenmill.tokenizer.huggingface import HuggingFace
 
-            return HuggingFace.read(name, data, configs.Configs(path.parent))
+            beside = configs.Configs(path.parent)
+            if glimpse:
+                with suppress(Exception):  # It is not BPE, or `read` says what is wrong.
+                    glimpse(HuggingFace.skim(name, data, beside))
+            return HuggingFace.read(name, data, beside)
         from tokenmill.tokenizer.pieces import SentencePiece
 
         return SentencePiece.read(name, data, configs.Configs(path.parent))

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenmill.compat.pairs import write_pairs
 from tokenmill.compat.texts import Texts
+from tokenmill.engines.loading import resolve_and_load
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import Recipe, Run, flag, parse
 from tokenmill.tokenizer import Tokenizer, resolve
@@ -21,7 +22,7 @@ def _needed(args: Namespace, name: str) -> Any:
     return getattr(args, name)
 
 
-def _tokenizer(args: Namespace) -> Tokenizer:
+def _tokenizer(args: Namespace, run: Run) -> Tokenizer:
     if args.tokenizer_type not in TOKENIZER_TYPES:
         raise UsageError(
             f"--tokenizer-type {args.tokenizer_type} is not supported. Use {', '.join(TOKENIZER_TYPES)}."
@@ -36,7 +37,9 @@ def _tokenizer(args: Namespace) -> Tokenizer:
         raise UsageError(
             "--vocab-file and --merge-file are supported only with GPT2BPETokenizer. Leave them out."
         )
-    tokenizer = resolve(_needed(args, "tokenizer_model")).as_transformers_loads()
+    tokenizer = resolve_and_load(
+        _needed(args, "tokenizer_model"), run.engine, plain=False, as_transformers=True
+    )
     if (args.tokenizer_type in _SENTENCEPIECE) != (tokenizer.kind == "pieces"):
         wanted = "SentencePiece .model" if args.tokenizer_type in _SENTENCEPIECE else "tokenizer.json"
         raise UsageError(f"--tokenizer-type {args.tokenizer_type} needs a --tokenizer-model with a {wanted}.")
@@ -44,7 +47,8 @@ def _tokenizer(args: Namespace) -> Tokenizer:
 
 
 def preprocess(args: Namespace) -> dict[str, Any]:
-    run, tokenizer = parse(Run, vars(args) | {"update": True}), _tokenizer(args)
+    run = parse(Run, vars(args) | {"update": True})
+    tokenizer = _tokenizer(args, run)
     size, eod, wraps = tokenizer.max_id + 1, tokenizer.eos_id, tokenizer.wraps
     if integers := args.tokenizer_type == "NullTokenizer":
         size = _needed(args, "vocab_size")
