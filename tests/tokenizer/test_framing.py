@@ -14,8 +14,15 @@ MARKERS = st.sampled_from([None, 0, 70_000])
 
 
 @settings(deadline=None)
-@given(st.lists(st.lists(st.integers(0, 2**32 - 1), max_size=5), max_size=5), MARKERS, MARKERS)
-def test_frame(documents, bos, eos):
+@given(
+    st.lists(st.lists(st.integers(0, 2**32 - 1), max_size=5), max_size=5),
+    MARKERS,
+    MARKERS,
+    st.sampled_from([1, 1000]),
+)
+def test_frame(documents, bos, eos, repeats):
+    documents = [document * repeats for document in documents]  # long ones take another path
+
     def flat(lists):
         return [*chain(*lists)], [0, *accumulate(map(len, lists))]
 

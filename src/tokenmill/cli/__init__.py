@@ -83,6 +83,8 @@ def run(argv: Sequence[str]) -> int:
 def main() -> NoReturn:
     # Nothing here multiplies matrices, and NumPy would start a thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Arrow's own allocator takes huge pages and keeps them, which costs each worker time and memory.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(100_000)  # most of the objects ever made here are modules' and live to the end
     status = run(sys.argv[1:])

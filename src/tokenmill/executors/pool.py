@@ -16,12 +16,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from typing import Any, NoReturn, Self
 
 from tokenmill.arrays import keep_freed_memory
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
+from tokenmill.executors.pipe import Pipe
 
 Tell = Callable[..., None]
 
@@ -43,7 +43,7 @@ class _Forward(logging.Handler):
         self._send(("log", (record.levelno, "%s", record.getMessage())))
 
 
-def _serve(pipe: Connection, lifeline: int, work: Callable[[Any, Tell], Any]) -> NoReturn:
+def _serve(pipe: Pipe, lifeline: int, work: Callable[[Any, Tell], Any]) -> NoReturn:
     def end_with_parent() -> None:
         os.read(lifeline, 1)
         os._exit(1)
@@ -58,13 +58,12 @@ def _serve(pipe: Connection, lifeline: int, work: Callable[[Any, Tell], Any]) ->
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
         gc.freeze()  # a collection would otherwise touch, and so copy, every page of the parent's objects
         gc.enable()
-        keep_freed_memory()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         threading.Thread(target=end_with_parent, daemon=True).start()
         logger = logging.getLogger("tokenmill")
         logger.handlers, logger.propagate = [_Forward(send)], False
         while True:
-            request = pipe.recv()
+            request = pipe.receive()
             try:
                 with explain_os_errors():
                     send(("done", work(request, lambda *news: send(("news", news)))))
@@ -86,18 +85,19 @@ class Pool:
     def __init__(self, size: int, work: Callable[[Any, Tell], Any]) -> None:
         self.size, self._work = size, work
         self.tell: Tell = lambda *news: None
-        self._pipes: dict[int, Connection] = {}
+        self._pipes: dict[int, Pipe] = {}
         self._idle: SimpleQueue[int] = SimpleQueue()
         self._threads = ThreadPoolExecutor(size)
         self._failed: Future[Any] = Future()
 
     def __enter__(self) -> Self:
+        keep_freed_memory()  # the workers inherit that
         lifeline, self._lifeline = os.pipe()
         # Ctrl-C must not reach a child before it ignores it, or it would unwind the parent's stack.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             for _ in range(self.size):
-                ours, theirs = Pipe()
+                ours, theirs = Pipe.pair()
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", DeprecationWarning)  # the child uses no inherited lock
                     pid = os.fork()
@@ -148,13 +148,13 @@ class Pool:
         finally:
             self._idle.put(pid)
 
-    def _converse(self, pipe: Connection, request: Any) -> tuple[str, Any]:
+    def _converse(self, pipe: Pipe, request: Any) -> tuple[str, Any]:
         message = None
         while True:
             try:
                 if message is None:
                     pipe.send(request)
-                kind, value = message = pipe.recv()
+                kind, value = message = pipe.receive()
             except (EOFError, OSError):
                 return "died", "was killed or crashed"
             if kind == "news":

@@ -80,11 +80,7 @@ def _halved(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
     elif size > base.MAX_RECORD:
         yield Gap(size, 1, base.too_large(0, "Split it into several rows."))
     else:
-        # Pickling a slice would copy the whole batch; serialising copies only its rows.
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, batch.schema.remove_metadata()) as writer:
-            writer.write_batch(batch)
-        yield Batch(size, sink.getvalue().to_pybytes(), names)
+        yield Batch(size, batch, names)
 
 
 def _rows(batch: Any, reading: Reading) -> list[Row]:
@@ -101,18 +97,24 @@ def _rows(batch: Any, reading: Reading) -> list[Row]:
 
 @dataclass
 class Batch(Block):
-    data: bytes
+    rows: Any  # a RecordBatch
     names: list[str]
-
-    def _batch(self) -> Any:
-        return pa.ipc.open_stream(
-            self.data, options=pa.ipc.IpcReadOptions(use_threads=False)
-        ).read_next_batch()
 
     fills_nulls = True
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickling a slice would copy the whole batch; serialising copies only its rows.
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.rows.schema.remove_metadata()) as writer:
+            writer.write_batch(self.rows)
+        return vars(self) | {"rows": sink.getvalue()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stream = pa.ipc.open_stream(state["rows"], options=pa.ipc.IpcReadOptions(use_threads=False))
+        vars(self).update(state, rows=stream.read_next_batch())
+
     def decode(self, reading: Reading) -> Records:
-        batch = self._batch()
+        batch = self.rows
         try:
             return Records(_rows(batch, reading), range(batch.num_rows), batch.num_rows)
         except _FAILURES:
@@ -133,6 +135,6 @@ class Batch(Block):
 
     def describe(self, number: int) -> tuple[list[str], str]:
         try:
-            return self.names, repr(self._batch().slice(number, 1).to_pylist()[0])
+            return self.names, repr(self.rows.slice(number, 1).to_pylist()[0])
         except _FAILURES:
             return self.names, ""

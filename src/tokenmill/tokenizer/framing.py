@@ -1,10 +1,14 @@
 """The ids that go before and after each document."""
 
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError, choices
 from tokenmill.tokenizer.base import Tokenizer
+
+_LONG = 512  # above this mean length, a copy for each document is quicker than a mask
 
 
 def resolve_framing(
@@ -39,7 +43,14 @@ def frame(
     extra = (bos is not None) + (eos is not None)
     if not extra:
         return ids, offsets
-    offsets = offsets + extra * np.arange(len(offsets))
+    plain, offsets = offsets, offsets + extra * np.arange(len(offsets))
+    if len(ids) > _LONG * len(offsets):
+        before, after = (b"" if marker is None else np.uint32(marker).tobytes() for marker in (bos, eos))
+        view = np.ascontiguousarray(ids, np.uint32).data
+        parts: list[bytes | memoryview] = [after + before] * (2 * len(offsets) - 1)
+        parts[1::2] = [view[start:stop] for start, stop in pairwise(plain.tolist())]
+        parts[0], parts[-1] = before, after
+        return np.frombuffer(b"".join(parts), np.uint32), offsets
     framed = np.empty(offsets[-1], np.uint32)
     is_text = np.ones(len(framed), np.bool_)
     for marker, places in ((bos, offsets[:-1]), (eos, offsets[1:] - 1)):
