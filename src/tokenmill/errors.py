@@ -25,6 +25,10 @@ def choices(given: str, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
 
 
+def install_advice(extra: str) -> str:
+    return f"Install the {extra} extra, in tokenmill's source folder: pip install '.[{extra}]'"
+
+
 @contextmanager
 def explain_os_errors() -> Iterator[None]:
     """Turn a full disk, a read-only folder and their kin into a TokenmillError."""

@@ -109,6 +109,13 @@ def test_map_names_fields_and_roles(tmp_path, suffix):
     assert chats(build(tmp_path, write(tmp_path, suffix, record), map=names)) == ["Uq.A[a.]"]
 
 
+def test_map_reaches_nested_fields_and_a_null_parent_is_an_empty_record(tmp_path):
+    records = [{"prompt": "q", "reply": {"text": "a"}}, {"prompt": "r", "reply": None}]
+    dataset = build(tmp_path, write_jsonl(tmp_path / "in.jsonl", records), map={"completion": "reply.text"})
+    assert chats(dataset) == ["Uq.A[a.]"]
+    assert dataset.summary()["records"]["dropped"] == {"empty": 1}
+
+
 @pytest.mark.parametrize("format", ["megatron", "npy", "nanogpt", "llmc", "datatrove", "olmo", "parquet"])
 def test_masks_survive_convert(tmp_path, format):
     data = build(tmp_path, [{"messages": turns("q" * n, f"a{n}")} for n in range(1, 30)])

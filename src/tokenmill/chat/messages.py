@@ -3,13 +3,12 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import reduce
 from typing import Any, NamedTuple
 
+from tokenmill.dotted import MISSING, lookup
 from tokenmill.errors import UsageError, choices
 
 Message = dict[str, Any]
-MISSING: Any = object()
 
 # What --map can rename, with the names that are recognised without it.
 FIELDS = {
@@ -116,13 +115,7 @@ class MessageReader:
         """The first of the field's names that has a value; else None if any is there, else MISSING."""
         found = MISSING
         for name in self._names[field]:
-            value = row.get(name, MISSING)
-            if value is MISSING and "." in name:
-                value = reduce(
-                    lambda at, key: at.get(key, MISSING) if isinstance(at, dict) else MISSING,
-                    name.split("."),
-                    row,
-                )
+            value = lookup(row, name) if "." in name else row.get(name, MISSING)
             if value is not MISSING and (found := value) is not None:
                 break
         return found

@@ -6,7 +6,6 @@ from typing import Any
 
 from tokenmill.chat.messages import (
     FIELDS,
-    MISSING,
     BadChat,
     Chat,
     Message,
@@ -15,6 +14,7 @@ from tokenmill.chat.messages import (
     as_text,
     from_json,
 )
+from tokenmill.dotted import MISSING
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 MOST_MESSAGES = 10_000

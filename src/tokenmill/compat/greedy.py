@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 
 from tokenmill.arrays import Array
+from tokenmill.errors import install_advice
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,7 @@ def _compiled() -> Callable[..., None]:
     try:
         import numba
     except ImportError:
-        log.warning(
-            "Blending is slow without the megatron extra. In tokenmill's source: pip install '.[megatron]'"
-        )
+        log.warning("Blending is slow without numba. %s", install_advice("megatron"))
         return _draw
     try:
         return numba.njit(cache=True, nogil=True)(_draw)

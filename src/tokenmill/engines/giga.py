@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.engines.base import Flat, flatten
+from tokenmill.errors import install_advice
 from tokenmill.tokenizer.huggingface import HuggingFace
 
 # Its Unicode tables are newer than the reference's. Sweep again when either is upgraded.
@@ -32,9 +33,7 @@ class Gigatoken:
         try:
             import gigatoken
         except ImportError:
-            raise ValueError(
-                "it is not installed (in tokenmill's source folder: pip install '.[gigatoken]')"
-            ) from None
+            raise ValueError(f"it is not installed. {install_advice('gigatoken')}") from None
         # It has no switch for markers, so it is not told about them.
         added = [token for token in pipeline["added_tokens"] if not (plain and token["special"])]
         config = tokenizer.edited(added_tokens=added)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.errors import TokenmillError, UsageError, install_advice
 from tokenmill.executors.base import Advance, Item, Stage
 
 _RETRIES = 3  # of an item whose worker or node is lost
@@ -18,9 +18,7 @@ def connection() -> Iterator[None]:
     try:
         import ray
     except ImportError:
-        raise UsageError(
-            "Ray needs the ray extra. In tokenmill's source folder: pip install '.[ray]'"
-        ) from None
+        raise UsageError(f"--executor ray needs Ray. {install_advice('ray')}") from None
     if ray.is_initialized():
         yield
         return

@@ -6,8 +6,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
+from tokenmill.dotted import MISSING
 from tokenmill.errors import UsageError, choices
-from tokenmill.inputs.base import MISSING, Block, Kind, Reading, Records, Reject, Source, column
+from tokenmill.inputs.base import Block, Kind, Reading, Records, Reject, Source, column
 
 __all__ = [
     "COMPRESSIONS",

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, ClassVar, Final, Literal, NamedTuple
+from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple
+
+from tokenmill.dotted import MISSING, lookup
 
 MAX_RECORD = 256 << 20
-MISSING: Final = object()
 
 Row = dict[str, Any]
 
@@ -106,18 +107,4 @@ def column(rows: Sequence[Row], dotted: str) -> list[Any]:
     """One field of every row, MISSING where it is absent."""
     if "." not in dotted:
         return [row.get(dotted, MISSING) for row in rows]
-    return [_nested(row, dotted) for row in rows]
-
-
-def _nested(value: Any, dotted: str) -> Any:
-    if not isinstance(value, dict):
-        return None if value is None else MISSING
-    if dotted in value:
-        return value[dotted]
-    cut = len(dotted)
-    while (cut := dotted.rfind(".", 0, cut)) >= 0:
-        if dotted[:cut] in value:
-            found = _nested(value[dotted[:cut]], dotted[cut + 1 :])
-            if found is not MISSING:
-                return found
-    return MISSING
+    return [lookup(row, dotted) for row in rows]

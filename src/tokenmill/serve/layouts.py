@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tokenmill.arrays import Array
-from tokenmill.errors import UsageError, choices
+from tokenmill.errors import UsageError, choices, install_advice
 from tokenmill.serve.rows import UNTRAINED
 
 if TYPE_CHECKING:
@@ -97,9 +97,7 @@ def import_torch() -> Any:
     try:
         import torch
     except ImportError:
-        raise UsageError(
-            "Tensors need the torch extra. In tokenmill's source folder: pip install '.[torch]'"
-        ) from None
+        raise UsageError(f"Tensors need PyTorch. {install_advice('torch')}") from None
     return torch
 
 

@@ -1,19 +1,13 @@
 """A batch being filled, a row at a time, and what a source of samples must do to fill one."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.arrays import Array, counting
 from tokenmill.dataset.reading import Dataset
 
 UNTRAINED = -100
-
-
-@lru_cache(2)
-def _counting(count: int) -> Array:
-    return np.arange(count)
 
 
 class Extent(NamedTuple):
@@ -55,9 +49,9 @@ class Rows:
             documents = np.concatenate([np.empty(0, np.int64), *self.starts]).astype(np.int64)
             # What follows a document's last token is another document, which it cannot see.
             targets.reshape(-1)[documents[documents % self.seq_len > 0] - 1] = UNTRAINED
-            bounds = np.sort(np.concatenate([documents, _counting(inputs.size + 1)[:: self.seq_len]]))
+            bounds = np.sort(np.concatenate([documents, counting(inputs.size + 1)[:: self.seq_len]]))
             positions = np.repeat(-bounds[:-1], bounds[1:] - bounds[:-1])
-            positions += _counting(inputs.size + 1)[:-1]
+            positions += counting(inputs.size + 1)[:-1]
             batch["position_ids"] = positions.reshape(inputs.shape)
         return batch
 

@@ -64,11 +64,16 @@ class _Descriptor:
             self.file.close()
 
 
+def local_version(status: os.stat_result) -> str:
+    # The change time too: tools such as `cp -p` put a modification time back.
+    return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
 class LocalBlob(Blob):
     def __init__(self, path: str) -> None:
         status = os.stat(path)
         self.url, self.size, self._modified = path, status.st_size, status.st_mtime_ns
-        self.version = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+        self.version = local_version(status)
 
     def read_into(self, out: Array, offset: int) -> None:
         descriptor = _descriptor(self)

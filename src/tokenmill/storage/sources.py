@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 from tokenmill.errors import TokenmillError
 from tokenmill.schema import Input
 from tokenmill.storage import is_url, locate
+from tokenmill.storage.blob import local_version
 from tokenmill.storage.remote import transport
 
 
@@ -18,11 +19,6 @@ class Listing(NamedTuple):
     how: str  # "file", "folder", "glob", or "card" for the files that a Hub dataset lists, in its order
     root: str  # names that begin with a dot are hidden only below this
     files: list[Input]
-
-
-def _version(status: os.stat_result) -> str:
-    # The change time too: tools such as `cp -p` put a modification time back.
-    return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
 def _local(path: str) -> Input:
@@ -33,7 +29,7 @@ def _local(path: str) -> Input:
         path.encode()
     except UnicodeError:
         raise TokenmillError(f"The name of {path} is not valid UTF-8. Rename the file.") from None
-    return Input(path, status.st_size, _version(status))
+    return Input(path, status.st_size, local_version(status))
 
 
 def _walk(directory: str, parents: tuple[str, ...] = ()) -> Iterator[Input]:
@@ -120,7 +116,7 @@ def open_input(file: Input) -> Iterator[BinaryIO]:
 
 def _check(file: Input, stream: BinaryIO) -> None:
     status = os.fstat(stream.fileno())
-    if (status.st_size, _version(status)) != (file.size, file.version):
+    if (status.st_size, local_version(status)) != (file.size, file.version):
         raise TokenmillError(
             f"{file.url} changed during the build. Once nothing writes to it, run again with --update."
         )

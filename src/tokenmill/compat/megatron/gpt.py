@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Array, offsets_of
+from tokenmill.arrays import Array, counting, offsets_of
 from tokenmill.compat.megatron.cache import Cached, content_hash
 from tokenmill.compat.megatron.config import GPTDatasetConfig, Split, pad_id
 from tokenmill.compat.megatron.indexed import IndexedDataset
@@ -23,15 +23,10 @@ def _causal(length: int) -> Array:
     return np.triu(np.ones((1, length, length), bool), 1)
 
 
-@lru_cache(4)
-def _counting(length: int) -> Array:
-    return np.arange(length)
-
-
 def _restarting(length: int, starts: list[int]) -> Array:
-    positions = _counting(length).copy()
+    positions = counting(length).copy()
     for start, stop in zip(starts, [*starts[1:], length]):
-        positions[start:stop] = _counting(length)[: stop - start]
+        positions[start:stop] = counting(length)[: stop - start]
     return positions
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.asyn import sync
 
-from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.errors import TokenmillError, UsageError, install_advice
 from tokenmill.schema import Input
 from tokenmill.storage.remote.retry import Fetch, Transient, changed, persist
 from tokenmill.storage.secrets import reveal, scrub
@@ -29,7 +29,7 @@ def _s3(pid: int, *settings: object) -> Any:
     try:
         return fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
     except ImportError:
-        raise UsageError("S3 needs the s3 extra. In tokenmill's source folder: pip install '.[s3]'") from None
+        raise UsageError(f"S3 needs s3fs. {install_advice('s3')}") from None
 
 
 def locate(url: str) -> tuple[Any, str]:
