@@ -25,6 +25,15 @@ def choices(given: str, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
 
 
+def is_library_failure(error: BaseException) -> bool:
+    """A Rust panic counts: it is no Exception, and cannot be imported.
+
+    Lack of memory does not: blaming the input would make the result depend on the machine.
+    """
+    known = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+    return known and not isinstance(error, MemoryError)
+
+
 def install_advice(extra: str) -> str:
     return f"Install the {extra} extra, in tokenmill's source folder: pip install '.[{extra}]'"
 

@@ -1,8 +1,11 @@
-"""Workers are forked, so the coordinator must leave no engine's threads behind for them to wait on."""
+"""Workers are forked: they must wait on none of the coordinator's threads, and must not outlive it."""
 
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
+import psutil
 import tokenizers
 from support import write_jsonl
 
@@ -28,3 +31,31 @@ def test_sampling_a_long_document_does_not_hang_the_workers(tmp_path):
     command = [sys.executable, "-c", SAMPLING, inputs, tmp_path / "out", tokenizer]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.stdout == "8\n", done.stderr
+
+
+ORPHANING = """
+import os, time
+from tokenmill.executors.pool import Pool
+
+with Pool(1, lambda *_: os.getpid()) as pool:
+    worker = pool.result(pool.submit("", None))
+    if not (other := os.fork()):  # such as a DataLoader's worker, or another thread's build
+        time.sleep(60)
+        os._exit(0)
+    print(worker, other, flush=True)
+    time.sleep(60)
+"""
+
+
+def test_a_worker_ends_with_its_parent_though_another_child_lives_on():
+    with subprocess.Popen([sys.executable, "-c", ORPHANING], stdout=subprocess.PIPE) as parent:
+        worker, other = (psutil.Process(int(pid)) for pid in parent.stdout.readline().split())
+        parent.kill()
+    try:
+        with suppress(psutil.NoSuchProcess):
+            deadline = time.monotonic() + 20
+            while worker.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+    finally:
+        other.kill()

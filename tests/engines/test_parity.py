@@ -139,3 +139,50 @@ def test_saved_truncation_padding_and_dropout_are_ignored(tmp_path, engine):
 def test_a_million_copies_of_one_symbol(name, symbol):
     tokenizer, batch = resolve(name), ["before", symbol * 1_000_000, "after"]
     assert list(map(tokenizer.decode, documents(choose(tokenizer, "plain"), batch))) == batch
+
+
+def assert_exact_after(edit, folder, family, special_text, bits):
+    """Returns the engine that ran."""
+    library = tokenizers.Tokenizer.from_file(file := str(train(family, folder) / "tokenizer.json"))
+    edit(library)
+    library.save(file)
+    library.encode_special_tokens = special_text == "plain"
+    draw, encoder = random.Random(0), choose(resolve(file), special_text)
+    batch = ["".join(draw.choices(bits, k=draw.randrange(9))) for _ in range(1500)]
+    assert documents(encoder, batch) == [library.encode(t, add_special_tokens=False).ids for t in batch]
+    return encoder.engine
+
+
+@pytest.mark.parametrize("special_text", ["plain", "token"])
+@pytest.mark.parametrize(("family", "engine"), [("llama3", "fastokens"), ("llama2", "gigatoken")])
+@pytest.mark.parametrize("tokens", [["end|", "|><"], ["a<|e"], ["|>a"], [f"a{EOS}a", "d|>"]], ids=str)
+def test_added_tokens_that_overlap_a_marker(tmp_path, family, engine, tokens, special_text):
+    def edit(library):
+        library.add_tokens([tokenizers.AddedToken(text, normalized=bool(n)) for n, text in enumerate(tokens)])
+
+    ran = assert_exact_after(edit, tmp_path, family, special_text, [BOS, EOS, "a", " ", "<", *tokens])
+    assert ran == engine
+
+
+@pytest.mark.parametrize("family", ["llama3", "metaspace"])
+def test_an_added_token_that_strips_beside_one_of_spaces(tmp_path, family):
+    def edit(library):
+        stripping = tokenizers.AddedToken("<new>", lstrip=True, rstrip=True, normalized=False)
+        library.add_tokens([stripping, tokenizers.AddedToken("  ", normalized=False)])
+
+    assert_exact_after(edit, tmp_path, family, "plain", ["<new>", " ", "  ", "a", "é"])
+
+
+@pytest.mark.parametrize("section", ["normalizer", "pre_tokenizer"])
+@pytest.mark.parametrize("pattern", ["^#", "^.", r"\s+$", r"\bself", r"\w\w", "(?m)a.", r"[$^]\$"])
+def test_patterns_mean_what_they_do_to_the_reference(tmp_path, section, pattern):
+    def edit(library):
+        regex = tokenizers.Regex(pattern)
+        split = tokenizers.pre_tokenizers.Split(regex, "isolated")
+        setattr(
+            library, section, tokenizers.normalizers.Replace(regex, "Q") if section == "normalizer" else split
+        )
+
+    engine = assert_exact_after(edit, tmp_path, "llama2", "plain", [*"#a \n_é1²$^\u0301", "self"])
+    if (section, pattern) == ("pre_tokenizer", r"[$^]\$"):  # these are no anchors
+        assert engine == "fastokens"

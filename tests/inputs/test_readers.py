@@ -256,6 +256,15 @@ class TestColumnar:
         assert list(read(name, data, block_size=30_000).values()) == texts
         assert max(len(pickle.dumps(block)) for block in blocks(name, data, block_size=30_000)) < 70_000
 
+    @pytest.mark.parametrize("kind", [pa.string_view(), pa.dictionary(pa.int32(), pa.string())])
+    def test_blocks_of_nested_values_hold_only_their_rows(self, suffix, kind):
+        chats = [[{"content": f"{number % 50}" * 5000}] if number % 7 else None for number in range(300)]
+        if suffix == "parquet" and kind == pa.string_view():  # which Arrow cannot write there
+            kind = pa.dictionary(pa.int8(), pa.string())
+        name, data = f"x.{suffix}", written(suffix, chats, pa.list_(pa.struct({"content": kind})))
+        assert list(read(name, data, block_size=30_000).values()) == chats
+        assert max(len(pickle.dumps(block)) for block in blocks(name, data, block_size=30_000)) < 70_000
+
     def test_bad_utf8(self, suffix):
         for values in (pa.array([b"a", b"\xff"]), pa.array([b"a", b"\xff"]).view(pa.string())):
             assert read(f"x.{suffix}", written(suffix, values)) == {0: "a", 1: ("bad_encoding",)}

@@ -162,3 +162,37 @@ def test_hub_failures_say_what_to_do(monkeypatch, error, advice):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(TokenmillError, match=advice):
         resolve("someone/model")
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda file: file["model"]["vocab"].update(twin=5), "have the same id"),
+        (
+            lambda file: file.update(normalizer={"type": "Precompiled", "precompiled_charsmap": None}),
+            "Cannot read",
+        ),
+    ],
+    ids=["one id twice", "a panic"],
+)
+def test_a_file_that_the_library_mishandles_is_refused(tmp_path, edit, words):
+    path = train("qwen", tmp_path) / "tokenizer.json"
+    edit(file := json.loads(path.read_bytes()))
+    path.write_text(json.dumps(file))
+    with pytest.raises(TokenmillError, match=words):
+        resolve(str(path))
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("qwen", {"additional_special_tokens": ["<tool>"]}),
+        ("sentencepiece", {"added_tokens_decoder": {"800": {"content": "<tool>", "special": True}}}),
+    ],
+)
+def test_a_token_that_only_the_config_has_is_warned_of(tmp_path, caplog, family, config):
+    resolve(str(train(family, tmp_path)))
+    assert not caplog.text
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    assert resolve(str(tmp_path)).token_id("<tool>") is None
+    assert "1 token(s) that its model lacks, such as '<tool>'" in caplog.text

@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.errors import is_library_failure
 from tokenmill.tokenizer.base import Ids
 
 Flat = tuple[NDArray[np.uint32], NDArray[np.int64]]
@@ -29,12 +30,10 @@ def flatten(documents: Sequence[Ids]) -> Flat:
 
 
 def attempt(call: Callable[[_In], _Out], argument: _In) -> _Out | BaseException:
-    """The result, or the failure. A Rust panic counts: it is no Exception, and cannot be imported."""
+    """The result, or the failure."""
     try:
         return call(argument)
-    except MemoryError:
-        raise  # The machine's fault: blaming the document would make the output depend on the machine.
     except BaseException as error:
-        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+        if is_library_failure(error):
             return error
         raise

@@ -7,6 +7,7 @@ from tokenmill.engines.base import Engine, attempt
 from tokenmill.engines.encoder import Encoder
 from tokenmill.engines.fast import Fastokens
 from tokenmill.engines.giga import Gigatoken
+from tokenmill.engines.hazards import check_patterns, overlapping_markers
 from tokenmill.engines.probe import probe
 from tokenmill.engines.reference import Reference
 from tokenmill.errors import TokenmillError, UsageError, choices
@@ -35,8 +36,10 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
             return Encoder(name, reference, reference)
         if not isinstance(tokenizer, HuggingFace):
             raise ValueError("it needs a tokenizer.json")
+        check_patterns(tokenizer)
         forbidden = list(tokenizer.leaking_tokens.values()) if plain else []
-        encoder = Encoder(name, ENGINES[name](tokenizer, plain), reference, forbidden)
+        routed = overlapping_markers(tokenizer) if plain else []
+        encoder = Encoder(name, ENGINES[name](tokenizer, plain), reference, forbidden, routed)
         probe(encoder, reference, [token["content"] for token in tokenizer.pipeline["added_tokens"]])
         return encoder
 

@@ -1,6 +1,7 @@
 """An engine inside its guards: routing, retries and the spot check."""
 
 import os
+import re
 import zlib
 from collections.abc import Collection
 from typing import NamedTuple
@@ -38,11 +39,20 @@ class EngineMismatch(TokenmillError):
 
 
 class Encoder:
-    def __init__(self, engine: str, fast: Engine, reference: Engine, forbidden: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        engine: str,
+        fast: Engine,
+        reference: Engine,
+        forbidden: Collection[int] = (),
+        routed: Collection[str] = (),
+    ) -> None:
+        """A text that holds one of `routed`, or whose ids hold one of `forbidden`, goes to the reference."""
         self.engine = engine
         self.note: str | None = None
         self._fast, self._reference = fast, reference
         self._forbidden = np.array(sorted(forbidden), np.uint32)
+        self._find_routed = re.compile("|".join(map(re.escape, routed))).search if routed else None
         self._checked_in = 0  # The process that has had its first spot check.
 
     def encode(self, texts: list[str]) -> Encoded:
@@ -70,6 +80,8 @@ class Encoder:
 
     def _routed(self, texts: list[str]) -> Flat:
         risky = set(self._fast.risky(texts))
+        if self._find_routed:
+            risky.update(index for index, text in enumerate(texts) if self._find_routed(text))
         safe = ["" if index in risky else text for index, text in enumerate(texts)] if risky else texts
         ids, offsets = self._fast.encode(safe)
         redo = sorted(risky.union(self._leaks(ids, offsets)))

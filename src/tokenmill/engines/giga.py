@@ -77,8 +77,13 @@ def _mishandled(pipeline: dict[str, Any]) -> str | None:
     """A feature that it accepts and then gets wrong, too rarely for the probe to be sure of seeing."""
     first = pipeline["pre_tokenizer"] or {}
     steps = {step.get("type"): step for step in first.get("pretokenizers", [first])}
-    if any(token["single_word"] for token in pipeline["added_tokens"]):
+    added = pipeline["added_tokens"]
+    if any(token["single_word"] for token in added):
         return "single_word added tokens"
+    if any(t["lstrip"] or t["rstrip"] for t in added) and any(
+        t["content"] != t["content"].strip() for t in added
+    ):
+        return "added tokens that strip white space beside others that hold it"
     if pipeline["model"].get("end_of_word_suffix"):
         return "end_of_word_suffix"
     if "ByteLevel" in steps and steps["ByteLevel"]["use_regex"] == ("Split" in steps):

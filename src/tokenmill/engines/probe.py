@@ -1,6 +1,7 @@
 """The start-up probe: texts on which engines have gone wrong, or easily could."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -36,6 +37,7 @@ def probe(encoder: Encoder, reference: Engine, added_tokens: Sequence[str]) -> N
     # Some models reserve thousands of tokens. All are tried once, and an even sample in each context.
     sample = added_tokens[:: len(added_tokens) // _TOKENS_IN_CONTEXT + 1]
     texts = [*_TEXTS, *sample, *(f"a{token}b {token} c" for token in sample)]
+    texts += [f"{one}{other} {one}" for one, other in pairwise(sample)]
     # In short runs, since a long text can start threads, and the workers are yet to be forked.
     texts += [" x".join(added_tokens[at : at + 256]) for at in range(0, len(added_tokens), 256)]
     ids, offsets, _ = encoder.encode_unchecked(texts)

@@ -10,6 +10,7 @@ import logging
 import os
 import signal
 import threading
+import time
 import traceback
 import warnings
 from collections import deque
@@ -43,9 +44,11 @@ class _Forward(logging.Handler):
         self._send(("log", (record.levelno, "%s", record.getMessage())))
 
 
-def _serve(pipe: Pipe, lifeline: int, work: Callable[[Any, Tell], Any]) -> NoReturn:
+def _serve(pipe: Pipe, parent: int, work: Callable[[Any, Tell], Any]) -> NoReturn:
     def end_with_parent() -> None:
-        os.read(lifeline, 1)
+        # Not by watching a pipe, which any other child of the parent would hold open.
+        while os.getppid() == parent:
+            time.sleep(0.05)
         os._exit(1)
 
     sending = threading.Lock()
@@ -92,7 +95,7 @@ class Pool:
 
     def __enter__(self) -> Self:
         keep_freed_memory()  # the workers inherit that
-        lifeline, self._lifeline = os.pipe()
+        parent = os.getpid()
         # Ctrl-C must not reach a child before it ignores it, or it would unwind the parent's stack.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
@@ -102,8 +105,7 @@ class Pool:
                     warnings.simplefilter("ignore", DeprecationWarning)  # the child uses no inherited lock
                     pid = os.fork()
                 if pid == 0:
-                    os.close(self._lifeline)
-                    _serve(theirs, lifeline, self._work)
+                    _serve(theirs, parent, self._work)
                 theirs.close()
                 self._pipes[pid] = ours
                 self._idle.put(pid)
@@ -112,12 +114,10 @@ class Pool:
             self.__exit__()
             raise
         finally:
-            os.close(lifeline)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._lifeline)
         for pid in self._pipes:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

@@ -51,24 +51,32 @@ def needed(names: list[str], reading: Reading) -> list[str]:
 def blocks(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
     """A batch in blocks of about the block size. `names` are all the columns of its file."""
     # A dictionary's rows may each expand to a book, so few are expanded at once.
-    coded = any(pa.types.is_dictionary(kind) for kind in batch.schema.types)
+    coded = any("dictionary<" in str(kind) for kind in batch.schema.types)
     step = 256 if coded else max(batch.num_rows, 1)
     for start in range(0, batch.num_rows, step):
         yield from _halved(_plain(batch.slice(start, step)), names, reading)
 
 
+def _plain_type(kind: Any) -> Any:
+    if pa.types.is_dictionary(kind):
+        return _plain_type(kind.value_type)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_plain_type(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        list_of = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return list_of(kind.value_field.with_type(_plain_type(kind.value_type)))
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+
+
 def _plain(batch: Any) -> Any:
     """Without dictionaries and views, whose slices carry the data of every other row."""
-    for at, name in enumerate(batch.schema.names):
-        values = original = batch.column(at)
-        if pa.types.is_dictionary(values.type):
-            values = values.dictionary_decode()
-        if values.type == pa.string_view():
-            values = values.cast(pa.large_string())
-        elif values.type == pa.binary_view():
-            values = values.cast(pa.large_binary())
-        if values is not original:
-            batch = batch.set_column(at, name, values)
+    for at, (name, kind) in enumerate(zip(batch.schema.names, batch.schema.types)):
+        if (plain := _plain_type(kind)) != kind:
+            values = batch.column(at)
+            values = values.dictionary_decode() if pa.types.is_dictionary(kind) else values
+            batch = batch.set_column(at, name, values.cast(plain))
     return batch
 
 

@@ -1,11 +1,14 @@
 """The files beside a model that name its BOS and EOS and hold its chat template."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Settings, Tokenizer
+
+log = logging.getLogger(__name__)
 
 FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")
 
@@ -15,6 +18,21 @@ class Configs:
         self.tokenizer, token_map, self.model = (_read_json(folder / file) for file in FILES[:3])
         self.template = folder / FILES[3]
         self.named_tokens = _named_tokens(token_map) | _named_tokens(self.tokenizer)
+        listed = self.tokenizer.get("added_tokens_decoder") or {}
+        self.added_tokens: list[dict[str, Any]] = [listed[number] for number in sorted(listed, key=int)]
+        self.extra_tokens = _extra_tokens(self.tokenizer) or _extra_tokens(token_map)
+
+    def warn_of_absent(self, tokenizer: Tokenizer) -> None:
+        """transformers would give these new ids, which a model may have no embedding for."""
+        declared = [*(token["content"] for token in self.added_tokens), *self.extra_tokens]
+        if absent := [text for text in dict.fromkeys(declared) if tokenizer.token_id(text) is None]:
+            log.warning(
+                "The config of tokenizer %s lists %d token(s) that its model lacks, such as %r. They stay "
+                "ordinary text. To give them ids, use a tokenizer.json from transformers' save_pretrained().",
+                tokenizer.name,
+                len(absent),
+                absent[0],
+            )
 
     def settings(self, tokenizer: Tokenizer, own: dict[str, int], adds_bos: bool = False) -> Settings:
         """`own` holds the ids that the model file itself gives to "bos", "eos" and "pad"."""
@@ -62,6 +80,12 @@ def _read_json(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise TokenmillError(f"{path} is not a valid config ({error}). Repair or remove it.") from error
     return content
+
+
+def _extra_tokens(config: dict[str, Any]) -> list[str]:
+    listed = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    tokens = listed.values() if isinstance(listed, dict) else listed
+    return [token["content"] if isinstance(token, dict) else token for token in tokens if token]
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

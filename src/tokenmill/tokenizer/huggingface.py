@@ -43,6 +43,9 @@ class HuggingFace(Tokenizer):
         _add_configured_tokens(library, configs)
         self = cls(name, library.to_str().encode())
         self._library, self.tables_hash = library, xxhash.xxh3_128_digest(data)
+        # The library would save one of the two at random, and go on using both.
+        if len(msgspec.json.decode(self._model_sections["vocab"])) < library.get_vocab_size(False):
+            raise ValueError("two entries of its vocabulary have the same id")
         self.configure(
             msgspec.structs.replace(configs.settings(self, own, adds_bos="bos" in own), wraps=wraps)
         )
@@ -278,18 +281,15 @@ def _added_by(post_processor: Any) -> tuple[list[int], list[int]]:
 
 
 def _add_configured_tokens(library: Any, configs: Configs) -> None:
-    """As in transformers, tokenizer_config.json may add tokens, and makes the named ones special."""
+    """As in transformers, tokenizer_config.json may add tokens or alter them, and makes the named ones special."""
     added = {token.content: token for token in library.get_added_tokens_decoder().values()}
-    listed = configs.tokenizer.get("added_tokens_decoder") or {}
-    for number in sorted(listed, key=int):
-        entry = listed[number]
-        if entry["content"] not in added:
-            token = tokenizers.AddedToken(
-                entry["content"], **{key: entry[key] for key in _FLAGS if key in entry}
-            )
+    for entry in configs.added_tokens:
+        token = tokenizers.AddedToken(entry["content"], **{key: entry[key] for key in _FLAGS if key in entry})
+        if added.get(token.content) != token:
             added[token.content] = token
             library.add_tokens([token])
-    for text in sorted(set(configs.named_tokens.values())):
+    extra = [text for text in configs.extra_tokens if text not in added]
+    for text in [*sorted(set(configs.named_tokens.values())), *extra]:
         token = added.get(text) or tokenizers.AddedToken(text, normalized=False)
         if not token.special and library.token_to_id(text) is not None:
             library.add_special_tokens([token])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, is_library_failure
 from tokenmill.tokenizer import configs, hub
 from tokenmill.tokenizer.base import Tokenizer
 
@@ -60,20 +60,23 @@ def _read(name: str, path: Path, glimpse: Callable[[Tokenizer], object] | None) 
                 f"{path} is a tiktoken rank file, which lacks the rule that splits text before merging. "
                 "Pass the model's tokenizer.json, or tiktoken:NAME."
             )
+        beside = configs.Configs(path.parent)
         if path.suffix == ".json" or data.startswith(b"{"):
             from tokenmill.tokenizer.huggingface import HuggingFace
 
-            beside = configs.Configs(path.parent)
             if glimpse:
                 with suppress(Exception):  # It is not BPE, or `read` says what is wrong.
                     glimpse(HuggingFace.skim(name, data, beside))
-            return HuggingFace.read(name, data, beside)
-        from tokenmill.tokenizer.pieces import SentencePiece
+            tokenizer: Tokenizer = HuggingFace.read(name, data, beside)
+        else:
+            from tokenmill.tokenizer.pieces import SentencePiece
 
-        return SentencePiece.read(name, data, configs.Configs(path.parent))
-    except TokenmillError:
-        raise
-    except Exception as error:  # The libraries raise a bare Exception for a malformed file.
+            tokenizer = SentencePiece.read(name, data, beside)
+        beside.warn_of_absent(tokenizer)
+        return tokenizer
+    except BaseException as error:  # The libraries raise a bare Exception, or panic, on a malformed file.
+        if isinstance(error, TokenmillError) or not is_library_failure(error):
+            raise
         raise TokenmillError(
             f"Cannot read {path} as a tokenizer ({error}). "
             "--tokenizer needs a whole tokenizer.json or SentencePiece .model."
