@@ -87,3 +87,11 @@ def test_a_fault_at_every_change_to_the_disk(tmp_path, fault, options):
             assert run("inspect", out).returncode == 1
         assert run(*arguments, out).returncode == 0
         assert files(out) == clean
+
+
+def test_dedup_does_not_drop_a_whole_validation_split_in_silence(tmp_path, sources):
+    tm.build(sources[0], tmp_path / "held", tokenizer="bytes", val=0.3)
+    with pytest.raises(tm.TokenmillError, match="leaves no validation document"):
+        tm.convert([tmp_path / "a", tmp_path / "held"], tmp_path / "both", dedup=True)
+    tm.convert([tmp_path / "a", tmp_path / "held"], tmp_path / "drawn", dedup=True, val=0.3)
+    assert list(tmp_path.glob("drawn/val_*.bin"))

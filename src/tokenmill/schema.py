@@ -97,6 +97,11 @@ class Rejected(Struct, frozen=True, array_like=True):
     raw: str = ""
 
 
+CUTTING = (
+    1  # Raise this when a reader's blocks come to end elsewhere, or a resumed piece would lose its place.
+)
+
+
 class Cursor(Struct, frozen=True, array_like=True):
     """A place in a piece: within which span, and after how many of its blocks and lines."""
 
@@ -116,6 +121,7 @@ class Receipt(Struct, frozen=True):
     accounts: Accounts
     rejected: list[Rejected]
     shards: list[Shard]
+    cutting: Count = 0  # the CUTTING by which `end` counts blocks
 
     @property
     def bad(self) -> int:

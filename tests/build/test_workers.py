@@ -64,3 +64,20 @@ def test_a_compressed_file_resumes_part_by_part(tmp_path, first, then):
     assert kept == {(out / f"train_0000{number}.bin").stat().st_ino for number in (0, 1)}
     run(*command(source, tmp_path / "clean"))
     assert published(out) == published(tmp_path / "clean")
+
+
+def test_a_piece_begun_with_blocks_cut_another_way_starts_again(tmp_path):
+    source, out = one_gzip(tmp_path), tmp_path / "out"
+    with Gate(tmp_path / "tally", "/receipts/", nth=3) as gate:
+        child = Child(command(source, out), gate)
+        gate.reached()
+        os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+    for path in (paths := list(out.glob(".tokenmill/work/receipts/*.json"))):
+        receipt = json.loads(path.read_text())
+        del receipt["cutting"]
+        receipt["end"][1] += 1
+        path.write_text(json.dumps(receipt))
+    assert paths and run(*command(source, out)).returncode == 0
+    run(*command(source, tmp_path / "clean"))
+    assert published(out) == published(tmp_path / "clean")

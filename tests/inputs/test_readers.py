@@ -182,7 +182,7 @@ def test_text_units(block_size):
     assert read("x.txt", data[:-1], block_size=block_size) == {0: data[:-1].decode()}
     assert read("x.txt", data, text_unit="line", block_size=block_size) == {0: "a", 1: "b", 4: "c\x85", **bad}
     assert read("x.txt", data, text_unit="paragraph", block_size=block_size) == {
-        0: "a\r\nb",
+        0: "a\nb",
         4: "c\x85",
         **bad,
     }

@@ -1,24 +1,44 @@
 """Arrow IPC, both the file flavour (Feather) and the stream flavour that `datasets` saves."""
 
+import logging
 from collections.abc import Iterator
 from typing import IO, Any
 
 import pyarrow as pa
 
+from tokenmill.errors import TokenmillError
 from tokenmill.inputs import columnar
 from tokenmill.inputs.base import Block, Source
 
+log = logging.getLogger(__name__)
 
-def _open(file: IO[bytes], columns: list[int] | None = None) -> tuple[list[str], Iterator[Any]]:
+
+def _open(file: IO[bytes], name: str, columns: list[int] | None = None) -> tuple[list[str], Iterator[Any]]:
     file.seek(0)
-    indexed = file.read(6) == b"ARROW1"
+    magic = file.read(6)
     file.seek(0)
+    if magic.startswith(b"FEA1"):
+        raise TokenmillError(f"{name} is in version 1 of Feather. Save it again as version 2, or as Parquet.")
     options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=columns)
-    if indexed:
+    if magic == b"ARROW1":
         reader = pa.ipc.open_file(file, options=options)
         return reader.schema.names, map(reader.get_batch, range(reader.num_record_batches))
     reader = pa.ipc.open_stream(file, options=options)
-    return reader.schema.names, iter(reader)
+    return reader.schema.names, _to_the_end(reader, file, name)
+
+
+def _to_the_end(reader: Any, file: IO[bytes], name: str) -> Iterator[Any]:
+    """Arrow stops without a word at an end mark in mid-file, and at a cut between two batches."""
+    reached = file.tell()
+    for batch in reader:
+        reached = file.tell()
+        yield batch
+    if file.tell() == reached:  # The format allows that, so it is no error.
+        log.warning("%s has no end mark. If it was cut short, rows are missing: fetch it again.", name)
+    elif file.read(64).strip(b"\0"):
+        raise TokenmillError(
+            f"{name} goes on after its end mark. Give Arrow files apart, not joined with cat."
+        )
 
 
 def _validate(batch: Any) -> None:
@@ -34,9 +54,12 @@ def _validate(batch: Any) -> None:
 def read(source: Source) -> Iterator[Block]:
     with columnar.opened(source) as state:
         length, reached = state.file.seek(0, 2), 0
-        names = _open(state.file)[0]
+        names = _open(state.file, source.name)[0]
+        columnar.check_names(names, source)
         columns = columnar.needed(names, source.reading)
-        for batch in _open(state.file, [at for at, name in enumerate(names) if name in columns])[1]:
+        for batch in _open(state.file, source.name, [at for at, name in enumerate(names) if name in columns])[
+            1
+        ]:
             batch = batch if columns else batch.select([])
             _validate(batch)
             position = max(state.file.tell() * source.size // length, reached)

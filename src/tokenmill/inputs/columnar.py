@@ -48,6 +48,12 @@ def needed(names: list[str], reading: Reading) -> list[str]:
     return [name for name in names if reading.fields is None or name in base.top_level(reading.fields)]
 
 
+def check_names(names: list[str], source: Source) -> None:
+    for name in base.top_level((source.reading.fields or ()) + source.reading.required):
+        if names.count(name) > 1:
+            raise TokenmillError(f"{source.name}: two columns are named {name!r}. Rename one.")
+
+
 def blocks(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
     """A batch in blocks of about the block size. `names` are all the columns of its file."""
     # A dictionary's rows may each expand to a book, so few are expanded at once.

@@ -43,6 +43,11 @@ def decompressed(source: Source) -> Iterator[bytes]:
     except damage as error:
         if getattr(error, "errno", None):  # the disk's fault, not the data's
             raise
+        if "requires too much memory" in str(error):
+            raise TokenmillError(
+                f"{source.name} was compressed with a window of over 128 MiB. Unpack it with "
+                "`zstd -d --long=31`, or compress it again without --long."
+            ) from error
         raise TokenmillError(
             f"{source.name}: the {compression} data is damaged or cut short by byte {file.tell():,} "
             f"({error}). Fetch the file again or, if it is not {compression}, correct its suffix."

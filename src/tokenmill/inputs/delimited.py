@@ -1,8 +1,10 @@
 """CSV and TSV, as programs and spreadsheets write them."""
 
+import codecs
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -86,13 +88,21 @@ def _named(cells: list[str], wanted: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(cell if cell in wanted else loose.get(cell.casefold(), cell) for cell in cells)
 
 
+def _bare(raw: bytes) -> bytes:
+    return raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
+
+
 class _HeaderSearch:
     def __init__(self, source: Source, layout: Layout) -> None:
         self.source, self.layout = source, layout
         self.fields = source.reading.fields or ()
         self.keys = source.reading.required or self.fields[:1]
         self.widest: list[str] = []
-        self.widest_line = self.seen = 0
+        self.widest_line = self.seen = self.line = self.passed_over = 0
+        self.raw = b""  # the header
+
+    def _has_key(self, names: tuple[str, ...]) -> bool:
+        return not self.keys or any(key in names for key in self.keys)
 
     def offer(self, raw: bytes, line: int) -> None:
         layout = self.layout
@@ -109,12 +119,14 @@ class _HeaderSearch:
             splits.append(filled := [name for name in names if name])
             # A title is narrower than the header. Otherwise this is data that happens to spell the key.
             titled = len(self.widest) < max(len(filled), 2)
-            if titled and (not self.keys or any(key in names for key in self.keys)):
+            if not titled and self._has_key(names):
+                self.passed_over = self.passed_over or line
+            elif self._has_key(names):
                 for name in self.keys + self.fields:
                     if names.count(name) > 1:
                         where = f"{self.source.name}, line {line}"
                         raise TokenmillError(f"{where}: two columns are named {name!r}. Rename one.")
-                layout.separators, layout.names = separator, names
+                layout.separators, layout.names, self.line, self.raw = separator, names, line, _bare(raw)
                 layout.spaced = len(cells) > 1 and all(cell == f" {cell.strip()}" for cell in cells[1:])
                 return
         if len(best := max(splits, key=len, default=[])) > len(self.widest) and len(self.widest) < 2:
@@ -122,6 +134,20 @@ class _HeaderSearch:
         self.seen += 1
         if self.seen > _TITLE_ROWS:
             raise self.failure()
+
+    def is_data(self, raw: bytes, line: int) -> bool:
+        """Of a row below the header. Joining files with `cat` repeats that."""
+        layout = self.layout
+        # A spreadsheet pads a title with empty cells, and one of its words may be the key.
+        if self.keys and not layout.names[-1] and line <= self.line + _TITLE_ROWS:
+            with suppress(csv.Error):
+                names = _named(layout.cells(raw.decode(errors="replace"), layout.separators), self.keys)
+                if self._has_key(names) and names.count("") < layout.names.count(""):
+                    raise TokenmillError(
+                        f"{self.source.name}: line {self.line} and line {line} both look like the header. "
+                        "Remove the rows above the true one, or give each of its columns a name."
+                    )
+        return len(layout.names) < 2 or _bare(raw) != self.raw
 
     def failure(self) -> TokenmillError:
         columns = ", ".join(repr(name[:40]) for name in self.widest[:30]) or "unreadable"
@@ -131,9 +157,12 @@ class _HeaderSearch:
                 f"named {' or '.join(map(repr, self.keys))}",
                 "the one that holds the text with --text-key (or give --kind chat)",
             )
+        hint = f" If line {self.passed_over} is the header, remove the title above it." * bool(
+            self.passed_over
+        )
         return TokenmillError(
             f"{self.source.name}, line {self.widest_line or 1}: no column is {wanted}. The columns are {columns}. "
-            f"Name {option}, or add a header row. If they look garbled, check --encoding."
+            f"Name {option}, or add a header row. If they look garbled, check --encoding.{hint}"
         )
 
 
@@ -151,10 +180,10 @@ def read(source: Source) -> Iterator[Block]:
             where = f"{source.name}, line {before + count + 1}"
             raise TokenmillError(f"{where}: {reject.detail} Nothing after it can be read.")
         if not layout.is_blank(raw):
-            if layout.names:
-                held[count] = raw
-            else:
+            if not layout.names:
                 search.offer(raw, count + 1)
+            elif search.is_data(raw, before + count + 1):
+                held[count] = raw
         count, size = count + lines, size + len(raw)
         if size >= source.reading.block_size and layout.names:
             yield Table(size, layout, held, count)

@@ -17,8 +17,10 @@ log = logging.getLogger(__name__)
 
 # What lies beside data without being data. Naming such a file reads it all the same.
 _COMPANION = re.compile(
-    r"(readme|licen[cs]e|copying|notice)([.-][a-z-]+)?(\.(md|txt|rst))?|_success|~\$.*"
-    r"|(tokenmill|dataset_infos?|dataset_dict|state)\.json|thumbs\.db|desktop\.ini|.*\.complete",
+    r"(tokenmill|dataset_infos?|dataset_dict)\.json|_success|thumbs\.db|desktop\.ini|~\$.*|.*\.complete"
+    # Only in capitals may a word follow: LICENSE-MIT.txt is no data, but license-plates.txt is.
+    r"|(readme|licen[cs]e|copying|notice|(?-i:README|LICEN[CS]E|COPYING|NOTICE)"
+    r"[.-](?!(nd)?json|[ct]sv|parquet|arrow|feather|ipc)[a-z-]+)(\.(md|txt|rst))?",
     re.IGNORECASE,
 )
 _PROSE_OR_CODE = re.compile(
@@ -48,6 +50,12 @@ def _data_files(
     )
     root = listing.root.partition("::")[0]
     paths = {file: file.url.partition("::")[0] for file in ordered}  # inside any archive
+    # `datasets` saves a state.json beside its dataset_info.json. Any other may be data.
+    states = {
+        path.replace("/dataset_info.json", "/state.json")
+        for path in paths.values()
+        if path.endswith("/dataset_info.json")
+    }
     files = [
         file
         for file, path in paths.items()
@@ -55,6 +63,7 @@ def _data_files(
             "/." in path.removeprefix(root)
             or "/__MACOSX/" in path
             or _COMPANION.fullmatch(posixpath.basename(path))
+            or path in states
             or ours(file.url)
         )
     ]

@@ -12,6 +12,8 @@ _MOST_ROWS = 4096
 
 
 def _starts(metadata: Any) -> list[int]:
+    if not metadata.num_columns:
+        return []
     firsts = [metadata.row_group(group).column(0) for group in range(metadata.num_row_groups)]
     return [max(first.dictionary_page_offset or first.data_page_offset, 0) for first in firsts]
 
@@ -49,29 +51,32 @@ def read(source: Source) -> Iterator[Block]:
             state.file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
         names, starts, row = file.schema_arrow.names, _starts(file.metadata), 0
+        columnar.check_names(names, source)
         for group, (start, end) in enumerate(zip(starts, [*starts[1:], source.size])):
             rows = file.metadata.row_group(group).num_rows
             if rows and source.start <= min(start, source.size - 1) < source.end:
                 state.row, stored = row, max(min(end, source.size) - start, 0)
-                for batch in _batches(file, group, columnar.needed(names, source.reading), source.reading):
-                    blocks = columnar.blocks(batch, names, source.reading)
-                    for number, block in enumerate(blocks):
-                        block.progress = 0 if number else stored * batch.num_rows // rows
-                        yield block
-                    state.row += batch.num_rows
+                for count, block in _blocks(file, group, names, source.reading):
+                    block.progress = stored * count // rows
+                    yield block
+                    state.row += count
                 if state.row != row + rows:
                     raise ValueError(f"row group {group} should hold {rows:,} rows")
             row += rows
 
 
-def _batches(file: Any, group: int, columns: list[str], reading: Reading) -> Iterator[Any]:
-    metadata = file.metadata.row_group(group)
+def _blocks(file: Any, group: int, names: list[str], reading: Reading) -> Iterator[tuple[int, Block]]:
+    """Each block, after the count of rows that were read for it: a whole batch's, or none."""
+    metadata, columns = file.metadata.row_group(group), columnar.needed(names, reading)
     chunks = (metadata.column(at) for at in range(metadata.num_columns))
     prefixes = tuple(f"{name}." for name in columns)
     size = sum(c.total_uncompressed_size for c in chunks if f"{c.path_in_schema}.".startswith(prefixes))
     most = min(reading.block_size * metadata.num_rows // max(size, 1), _MOST_ROWS)
     # The footer understates dictionary-encoded text, so start small and go by what comes out.
     for batch in file.iter_batches(max(min(most, 8), 1), [group], columns, use_threads=False):
-        fitting = reading.block_size * batch.num_rows // max(batch.nbytes, 1)
+        decoded = 0
+        for number, block in enumerate(columnar.blocks(batch, names, reading)):
+            decoded += block.size
+            yield 0 if number else batch.num_rows, block
+        fitting = reading.block_size * batch.num_rows // max(decoded, 1)
         file.reader.set_batch_size(max(min(most, fitting, 8 * batch.num_rows), 1))
-        yield batch

@@ -86,8 +86,13 @@ def _range(source: Source) -> Iterator[bytes]:
 
 
 def _transcoded(source: Source, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    if (head := take(chunks, 3)).startswith(codecs.BOM_UTF8):
+        raise TokenmillError(
+            f"{source.name}: line 1 begins with UTF-8's byte-order mark, so it is not "
+            f"{source.reading.encoding}. Leave out --encoding, or save all the inputs in one encoding."
+        )
     try:
-        for text in codecs.iterdecode(chunks, source.reading.encoding, "tokenmill.mark"):
+        for text in codecs.iterdecode(chain([head], chunks), source.reading.encoding, "tokenmill.mark"):
             yield text.encode("utf-8", "surrogatepass")
     except UnicodeError as error:
         raise TokenmillError(

@@ -1,5 +1,6 @@
 """Plain text: a document is a file, a line or a paragraph."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -57,14 +58,17 @@ class Text(Block):
         """The documents by their first line, and the count of lines."""
         if self.reading.text_unit == "file":
             return {0: self.data}, 1
-        lines = stream.split_lines(self.data)
+        # Joining files with `cat` leaves byte-order marks in the middle.
+        lines = [
+            line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r") for line in stream.split_lines(self.data)
+        ]
         if self.reading.text_unit == "line":
             found = {number: line for number, line in enumerate(lines) if line.strip()}
         else:
             runs = groupby(enumerate(lines), lambda item: bool(item[1].strip()))
             paragraphs = (list(run) for filled, run in runs if filled)
             found = {run[0][0]: b"\n".join(line for _, line in run) for run in paragraphs}
-        return {number: raw.removesuffix(b"\r") for number, raw in found.items()}, len(lines)
+        return found, len(lines)
 
     def decode(self, reading: Reading) -> Records:
         documents, count = self._documents()

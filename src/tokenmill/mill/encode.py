@@ -23,7 +23,7 @@ from tokenmill.mill.selection import Selection
 from tokenmill.mill.staging import ShardWriter
 from tokenmill.mill.workspace import Workspace
 from tokenmill.options import Run
-from tokenmill.schema import Accounts, Cursor, Piece, Receipt, Rejected
+from tokenmill.schema import CUTTING, Accounts, Cursor, Piece, Receipt, Rejected
 from tokenmill.storage.sources import open_input, open_inputs
 
 _FILES_IN_A_CHUNK = 1024
@@ -201,7 +201,9 @@ class EncodeStage:
                     break
             total = Accounts.total(accounts)
             parts.append(
-                Receipt(piece.key, len(parts), last, cursor, progress, total, rejected, writer.finish())
+                Receipt(
+                    piece.key, len(parts), last, cursor, progress, total, rejected, writer.finish(), CUTTING
+                )
             )
             self._workspace.save_part(parts[-1])
         return parts

@@ -11,7 +11,7 @@ from msgspec import Struct
 from tokenmill.dataset.manifest import WORK
 from tokenmill.errors import TokenmillError
 from tokenmill.mill.plan import Plan
-from tokenmill.schema import File, Receipt, dump, load
+from tokenmill.schema import CUTTING, File, Receipt, dump, load
 from tokenmill.storage.folder import Folder, unique
 from tokenmill.storage.output import Output
 
@@ -87,9 +87,14 @@ class Workspace:
         receipts = sorted(self.load(parts, Receipt).values(), key=lambda receipt: receipt.part)
         files = ([file for shard in r.shards for file in shard.files.values()] for r in receipts)
         for receipt, intact in zip(receipts, self.intact(files)):
-            if intact and receipt.key in parts and receipt.part == len(parts[receipt.key]):
-                parts[receipt.key].append(receipt)
-        return parts
+            if intact and receipt.key in parts:
+                before = parts[receipt.key]
+                if receipt.part == len(before) and (not before or before[0].cutting == receipt.cutting):
+                    before.append(receipt)
+        return {
+            key: own if own and (own[-1].last or own[-1].cutting == CUTTING) else []
+            for key, own in parts.items()
+        }
 
     def save_part(self, receipt: Receipt) -> None:
         self.save(f"{receipt.key}.{receipt.part}", receipt)

@@ -62,14 +62,15 @@ def select(sources: Sequence[Source], plan: Plan, scratch: str, output: Output) 
         else:
             own = [lengths[fate[kept] == split] for split in (TRAIN, VAL)]
             by_stretch.append([(len(part), part.sum()) for part in own])
-    _check(counts.tolist(), arrangement)
+    had_val = any(shard.split == "val" and shard.documents for shard, _ in sources)
+    _check(counts.tolist(), arrangement, had_val)
     dropped = {"duplicate": int(counts[DUPLICATE]), "max_tokens": int(counts[OVER_BUDGET])}
     in_place = bool(buckets) and can_read_in_place(sources, plan.contents)
     measured: Array = sizes if buckets else np.array(by_stretch).swapaxes(0, 1)
     return Selected(len(sources), output.finish(), dropped, stretches, buckets, measured.tolist(), in_place)
 
 
-def _check(counts: list[int], arrangement: Arrangement) -> None:
+def _check(counts: list[int], arrangement: Arrangement, had_val: bool) -> None:
     if not counts[TRAIN] and counts[OVER_BUDGET]:
         raise TokenmillError("--max-tokens leaves no document for training. Raise it.")
     if not counts[TRAIN]:
@@ -79,4 +80,9 @@ def _check(counts: list[int], arrangement: Arrangement) -> None:
         raise TokenmillError(
             f"--val {arrangement.val} holds out none of the {counts[TRAIN]:,} documents. Raise it, or give "
             "a number of tokens, which always holds out at least one."
+        )
+    if had_val and not counts[VAL]:
+        raise TokenmillError(
+            "--dedup leaves no validation document: each has an earlier copy in a training split. "
+            "Give --val to draw new ones."
         )
