@@ -57,9 +57,8 @@ def read(source: Source) -> Iterator[Block]:
         names = _open(state.file, source.name)[0]
         columnar.check_names(names, source)
         columns = columnar.needed(names, source.reading)
-        for batch in _open(state.file, source.name, [at for at, name in enumerate(names) if name in columns])[
-            1
-        ]:
+        places = [at for at, name in enumerate(names) if name in columns]
+        for batch in _open(state.file, source.name, places)[1]:
             batch = batch if columns else batch.select([])
             _validate(batch)
             position = max(state.file.tell() * source.size // length, reached)

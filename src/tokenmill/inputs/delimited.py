@@ -157,9 +157,8 @@ class _HeaderSearch:
                 f"named {' or '.join(map(repr, self.keys))}",
                 "the one that holds the text with --text-key (or give --kind chat)",
             )
-        hint = f" If line {self.passed_over} is the header, remove the title above it." * bool(
-            self.passed_over
-        )
+        line = self.passed_over
+        hint = f" If line {line} is the header, remove the title above it." if line else ""
         return TokenmillError(
             f"{self.source.name}, line {self.widest_line or 1}: no column is {wanted}. The columns are {columns}. "
             f"Name {option}, or add a header row. If they look garbled, check --encoding.{hint}"
