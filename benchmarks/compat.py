@@ -58,7 +58,7 @@ def indices(bench: Bench, documents: int = 10**7, samples: int = 10**8) -> None:
     blends = partial(greedy, weights, samples, None, 1.0), blend
     rows = [
         _row(f"{documents:,} documents", *_race(min(bench.rounds, 3), *builds)),
-        _row(f"a blend of {samples:,} samples over 32 sources", *_race(1, *blends)),
+        _row(f"a blend of {samples:,} samples over 32 sources", *_race(min(bench.rounds, 3), *blends)),
     ]
     table("Building Megatron's indices, CPU seconds", ["work", "tokenmill", "Megatron-Core", "speed"], rows)
 
@@ -133,6 +133,6 @@ def preprocess(bench: Bench) -> None:
             "preprocess": [*TOKENMILL, "preprocess", "megatron", *flags],
             "build": bench.build(corpus, "--workers", 2, tokenizer=bench.gpt2),
         }
-        own, plain = bench.race(commands, min(bench.rounds, 3)).values()
+        own, plain = bench.race(commands).values()
         rows.append([name, f"{own:.2f}", f"{plain:.2f}", f"{own / plain:.2f}"])
     table("preprocess beside a plain build", ["Corpus", "preprocess megatron, s", "build, s", "Ratio"], rows)

@@ -8,6 +8,7 @@ from support import megatron, run, texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.compat import megatron as ours
+from tokenmill.compat.greedy import greedy
 from tokenmill.errors import TokenmillError
 
 EOD = 9
@@ -143,6 +144,16 @@ def test_a_blend_large_enough_to_compile_is_megatrons(tmp_path, sizes):
     weights = [1 + number % 3 for number in range(12)] if sizes[0] else None
     options = settings(blend=(prefixes, weights), split="1", sequence_length=1)
     same(build(sizes, options), original(sizes, options))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7, 32, 33])
+@pytest.mark.parametrize("size", [300, 120_000])
+def test_ties_in_a_blend_fall_as_in_megatron(count, size):
+    weights = np.random.default_rng(count).integers(1, 3, count).astype(float)
+    weights /= weights.sum()
+    expected = np.zeros(size, np.int16), np.zeros(size, np.int64)
+    megatron("helpers").build_blending_indices(*expected, weights, count, size, False)
+    assert np.array_equal(greedy(weights, size, None, 1.0), expected)
 
 
 @pytest.mark.parametrize("words", [None, ["a"], ["a", " b "], ["1", "a ", "2.5", "b"], ["1", "a", "b"]])

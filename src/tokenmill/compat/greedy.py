@@ -21,12 +21,20 @@ _WORTH_COMPILING = 100_000  # steps times datasets
 def _draw(weights: Array, limits: Array, first_step: float, datasets: Array, samples: Array) -> None:
     """Ties go to the lowest dataset. One that reaches its limit leaves the contest."""
     counts = np.where(limits > 0, 0.0, np.inf)
+    half = len(weights) // 2
     for step in range(len(datasets)):
-        scale, best, largest = float(step) if step else first_step, 0, -np.inf
-        for dataset in range(len(weights)):
+        scale = float(step) if step else first_step
+        best, largest, upper_best, upper_largest = 0, -np.inf, 0, -np.inf
+        # The two halves are searched side by side, since each comparison must wait for the one before.
+        for dataset in range(len(weights) - half):
             error = weights[dataset] * scale - counts[dataset]
             if error > largest:
                 best, largest = dataset, error
+            error = weights[dataset + half] * scale - counts[dataset + half]
+            if error > upper_largest:
+                upper_best, upper_largest = dataset + half, error
+        if upper_largest > largest:
+            best = upper_best
         datasets[step], samples[step] = best, counts[best]
         counts[best] = counts[best] + 1 if counts[best] + 1 < limits[best] else np.inf
 

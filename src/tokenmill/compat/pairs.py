@@ -8,6 +8,7 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, ClassVar
@@ -87,13 +88,23 @@ def as_sequences(batch: Batch, ids: Array, offsets: Array, rows: Array, keys: Ar
     return Documents(ids, offsets, origins)
 
 
+def _read_ahead(shards: Sequence[OwnShard]) -> Iterator[Documents]:
+    """The next batch is read while this one is written, since the other cores are idle by now."""
+    batches = (batch for shard in shards for batch in shard.batches())
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = thread.submit(next, batches, None)
+            yield batch
+
+
 def string_together(
     shards: Sequence[OwnShard], builders: Sequence[IndexedDatasetBuilder], deal: int = 1
 ) -> None:
     """With `deal`, records are dealt to that many partitions, which then follow one another."""
     for partition in range(deal):
         seen = [0] * len(builders)
-        for batch in (batch for shard in shards for batch in shard.batches()):
+        for batch in _read_ahead(shards):
             ends, keys = np.divmod(batch.origins["pivot"], ENDS_DOCUMENT)
             for key, builder in enumerate(builders):
                 own = np.flatnonzero(keys == key)
