@@ -56,6 +56,20 @@ def test_a_failure_reaches_the_waiter_but_not_a_later_build(folder, monkeypatch)
     assert not hold(folder).waited
 
 
+def test_the_loser_of_a_race_says_what_it_waits_for(folder, monkeypatch, caplog):
+    monkeypatch.setattr(lease, "EXPIRY", 0.5)
+    create = type(folder).create
+
+    def beaten_to_it(self, name, data):
+        monkeypatch.setattr(type(folder), "create", create)
+        create(self, name, dump(Holder("winner", "node7", 42)))
+        return create(self, name, data)
+
+    monkeypatch.setattr(type(folder), "create", beaten_to_it)
+    hold(folder)
+    assert caplog.text.count("Waiting for process 42 on node7") == 1
+
+
 @pytest.mark.parametrize("left", [dump(Holder("elsewhere")), b"", b"\xff{"])
 def test_a_silent_holder_runs_out_and_has_no_result_to_take(folder, monkeypatch, left):
     monkeypatch.setattr(lease, "EXPIRY", 0.05)

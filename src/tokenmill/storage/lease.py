@@ -97,7 +97,7 @@ class Lease:
         self.waited = False
 
     def __enter__(self) -> Self:
-        seen, since, pause = None, 0.0, 0.02
+        seen, since, pause, announced = None, 0.0, 0.02, False
         while True:
             numbers = _numbers(self._folder)
             holder = _read(self._folder, numbers[-1]) if numbers else Holder(ended=True)
@@ -112,9 +112,9 @@ class Lease:
                 if self._take(numbers):
                     self._heart.start()
                     return self
-            elif not self.waited:
+            elif not announced:
                 log.warning("Waiting for %s, which is building %s.", holder, self._folder.url)
-                self.waited = True
+                self.waited = announced = True
             time.sleep(pause)
             pause = min(pause * 1.5, 1.0)
 
