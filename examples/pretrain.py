@@ -68,4 +68,5 @@ for step, batch in enumerate(loader, loader.step):
 if rank == 0:  # the loader's state is the same on every rank
     torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint.with_suffix(".new"))
     checkpoint.with_suffix(".new").replace(checkpoint)
+del parallel  # or it keeps gloo's threads running, and they can abort the process as it exits
 dist.destroy_process_group()
