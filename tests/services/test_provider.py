@@ -46,6 +46,7 @@ for batch in torch.utils.data.DataLoader(data, 4, sampler=range(rank, 48, 2)):
     rows += batch["input_ids"].tolist()
 first = data[0]["input_ids"].tolist()
 Path(f"rank{rank}.json").write_text(json.dumps({"losses": losses, "rows": rows, "first": first}))
+del model  # or gloo's threads outlive the group, and can abort the exit
 dist.destroy_process_group()
 """
 
