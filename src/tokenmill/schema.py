@@ -97,9 +97,8 @@ class Rejected(Struct, frozen=True, array_like=True):
     raw: str = ""
 
 
-CUTTING = (
-    1  # Raise this when a reader's blocks come to end elsewhere, or a resumed piece would lose its place.
-)
+# Raise this when a reader's blocks come to end elsewhere, or a resumed piece would lose its place.
+CUTTING = 1
 
 
 class Cursor(Struct, frozen=True, array_like=True):

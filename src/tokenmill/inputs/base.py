@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple
 
 from tokenmill.dotted import MISSING, lookup
+from tokenmill.errors import TokenmillError
 
 MAX_RECORD = 256 << 20
 
@@ -95,6 +96,12 @@ def too_large(number: int, advice: str = "Split it, or check --input-format.") -
 def bad_encoding(number: int, reading: Reading) -> Reject:
     advice = "Name the file's encoding with --encoding, such as cp1252 or utf-16."
     return Reject(number, "bad_encoding", f"The text is not valid {reading.encoding}. {advice}")
+
+
+def check_distinct(names: Sequence[str], wanted: Sequence[str], where: str) -> None:
+    for name in wanted:
+        if names.count(name) > 1:
+            raise TokenmillError(f"{where}: two columns are named {name!r}. Rename one.")
 
 
 def top_level(fields: Sequence[str]) -> tuple[str, ...]:

@@ -49,9 +49,8 @@ def needed(names: list[str], reading: Reading) -> list[str]:
 
 
 def check_names(names: list[str], source: Source) -> None:
-    for name in base.top_level((source.reading.fields or ()) + source.reading.required):
-        if names.count(name) > 1:
-            raise TokenmillError(f"{source.name}: two columns are named {name!r}. Rename one.")
+    wanted = base.top_level((source.reading.fields or ()) + source.reading.required)
+    base.check_distinct(names, wanted, source.name)
 
 
 def blocks(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:

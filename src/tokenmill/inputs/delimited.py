@@ -117,18 +117,15 @@ class _HeaderSearch:
                 continue
             names = _named(cells, self.keys + self.fields)
             splits.append(filled := [name for name in names if name])
+            if not self._has_key(names):
+                continue
             # A title is narrower than the header. Otherwise this is data that happens to spell the key.
-            titled = len(self.widest) < max(len(filled), 2)
-            if not titled and self._has_key(names):
-                self.passed_over = self.passed_over or line
-            elif self._has_key(names):
-                for name in self.keys + self.fields:
-                    if names.count(name) > 1:
-                        where = f"{self.source.name}, line {line}"
-                        raise TokenmillError(f"{where}: two columns are named {name!r}. Rename one.")
+            if len(self.widest) < max(len(filled), 2):
+                base.check_distinct(names, self.keys + self.fields, f"{self.source.name}, line {line}")
                 layout.separators, layout.names, self.line, self.raw = separator, names, line, _bare(raw)
                 layout.spaced = len(cells) > 1 and all(cell == f" {cell.strip()}" for cell in cells[1:])
                 return
+            self.passed_over = self.passed_over or line
         if len(best := max(splits, key=len, default=[])) > len(self.widest) and len(self.widest) < 2:
             self.widest, self.widest_line = best, line
         self.seen += 1
