@@ -16,6 +16,7 @@ from types import SimpleNamespace as Args
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # now, or DDP imports it later and its default arguments keep the group alive
 
 from tokenmill.compat.mindspeed import train_valid_test_datasets_provider
 from tokenmill.compat.texts import Texts
