@@ -4,7 +4,9 @@ import re
 import sys
 import threading
 import time
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from tokenmill.units import show_count, show_size, show_time
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from copy import copy
 from functools import cached_property
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from tokenmill.arrays import ORIGIN, Array, Documents, Fingerprint
 from tokenmill.dataset.manifest import Contents

@@ -3,7 +3,9 @@
 import pickle
 import socket
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 
 class Pipe:

@@ -18,7 +18,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
+
+from typing_extensions import Self
 
 from tokenmill.arrays import keep_freed_memory
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors

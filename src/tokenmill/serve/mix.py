@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
-from tokenmill.arrays import Array, keep_freed_memory, salt
+from tokenmill.arrays import Array, salt
 from tokenmill.dataset.agreement import common_tokenizer
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.serve.chats import Chats
@@ -84,7 +85,6 @@ class Mix:
         self.samples: list[Samples] = []
         self.stages: list[tuple[int, list[tuple[int, Any]]]] = []  # a start, and sources with their weights
         self._add_stage(0, sources)
-        keep_freed_memory()
 
     def _samples(self, tokens: object, samples: object, tokens_name: str, samples_name: str) -> int | None:
         if tokens is not None and samples is not None:

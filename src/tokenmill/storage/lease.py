@@ -11,9 +11,9 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
 import msgspec
+from typing_extensions import Self
 
 from tokenmill.errors import TokenmillError
 from tokenmill.schema import dump

@@ -1,9 +1,10 @@
 """Reading the small files that people write: settings in TOML, and templates."""
 
 import os
-import tomllib
 from collections.abc import Collection, Mapping
 from typing import Any
+
+import tomllib
 
 from tokenmill.errors import UsageError, choices
 from tokenmill.storage import PathLike

@@ -6,11 +6,12 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import tokenizers
 import xxhash
+from typing_extensions import Self
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, digest

@@ -1,10 +1,11 @@
 """A SentencePiece .model, on the `sentencepiece` library."""
 
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import sentencepiece
+from typing_extensions import Self
 
 from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, split_at_markers
 from tokenmill.tokenizer.configs import Configs

@@ -1,12 +1,12 @@
 """A named tiktoken encoding, on the `tiktoken` library."""
 
 from functools import cached_property
-from typing import Self
 
 import msgspec
 import numpy as np
 import tiktoken
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from tokenmill.errors import TokenmillError, choices
 from tokenmill.tokenizer.base import Encode, Ids, Settings, Tokenizer, as_list

@@ -1,10 +1,10 @@
 """The `bytes` tokenizer: UTF-8 bytes as ids 0 to 255, and one marker."""
 
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from tokenmill.tokenizer.base import Encode, Ids, Settings, Tokenizer, split_at_markers
 
