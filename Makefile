@@ -3,8 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 DEMO_VENV := .venv-demo
 DEMO := data/demo
+LOWEST := .venv-lowest
+UV := $(BIN)/uv
+# Trust the certificates that the system does.
+export UV_NATIVE_TLS ?= 1
+# These need torch, a trainer's libraries or a service.
+SLOW := $(shell grep -rlE '(import|from) (torch|transformers|trl|datasets|datatrove|megatron)\b' tests --include='test_*.py')
 
-.PHONY: demo test lint bench installed
+.PHONY: demo test lint bench installed lowest environments
 
 demo: $(DEMO_VENV)/ready
 	$(DEMO_VENV)/bin/python examples/standard_library.py $(DEMO)/stdlib.jsonl
@@ -29,12 +35,27 @@ lint: $(VENV)/ready
 installed:
 	PYTHON=$(PYTHON) tests/installed.sh
 
+# The quick tests, on the oldest Python with the lowest version of everything that pyproject.toml declares.
+lowest: $(LOWEST)/ready
+	$(LOWEST)/bin/pytest -n auto --maxprocesses 4 --ignore tests/services $(addprefix --ignore ,$(SLOW))
+
+# Beside three trainers' libraries: the install changes no version, and the datasets are the same.
+environments: $(VENV)/ready
+	UV=$(abspath $(UV)) tests/environments.sh
+
 bench: $(VENV)/ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(DEMO_VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)
 	$(DEMO_VENV)/bin/pip install --quiet --editable .
+	touch $@
+
+$(LOWEST)/ready: $(VENV)/ready
+	$(UV) venv --quiet --clear --python "$$(UV=$(UV) tests/find_python.sh 3.10)" $(LOWEST)
+	$(UV) pip install --quiet --python $(LOWEST) --resolution lowest-direct --only-binary :all: -r pyproject.toml
+	$(UV) pip freeze --quiet --python $(LOWEST) > $(LOWEST)/versions.txt
+	$(UV) pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/versions.txt --editable . --group quick
 	touch $@
 
 $(VENV)/ready: pyproject.toml Makefile

@@ -1,8 +1,8 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
-import httpx2
 import huggingface_hub
 import pytest
 import tiktoken
@@ -143,7 +143,7 @@ def test_a_missing_path_is_not_sought_on_the_hub(name):
         resolve(name)
 
 
-RESPONSE = httpx2.Response(403, request=httpx2.Request("GET", "http://hub.invalid"))
+RESPONSE = SimpleNamespace(status_code=403, headers={}, request=None)  # each Hub client has its own class
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,6 +11,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.chat.messages import BadChat, Message
+from tokenmill.dates import parse_moment
 from tokenmill.errors import TokenmillError, UsageError
 
 # Noncharacters, which Unicode keeps for a program's own use.
@@ -76,7 +76,7 @@ class Template:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters["tojson"] = _to_json
         try:
-            now = datetime.fromisoformat(str(variables.get("now", _DATE)))
+            now = parse_moment(str(variables.get("now", _DATE)))
         except ValueError:
             raise UsageError(f"--template-arg now takes a date such as {_DATE}.") from None
         try:

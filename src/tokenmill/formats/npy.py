@@ -37,7 +37,8 @@ class Npy(Format):
         blob = files["tokens"]
         head = io.BytesIO(blob.head(4096))
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 parse = (
                     npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
                 )

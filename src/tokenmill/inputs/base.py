@@ -1,8 +1,9 @@
 """What every reader takes and gives."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple
+from typing import Any, AnyStr, BinaryIO, ClassVar, Literal, NamedTuple
 
 from tokenmill.dotted import MISSING, lookup
 from tokenmill.errors import TokenmillError
@@ -115,3 +116,13 @@ def column(rows: Sequence[Row], dotted: str) -> list[Any]:
     if "." not in dotted:
         return [row.get(dotted, MISSING) for row in rows]
     return [lookup(row, dotted) for row in rows]
+
+
+def end_of_run(pattern: re.Pattern[AnyStr], text: AnyStr, at: int) -> int:
+    """Where a pattern stops matching, when it is matched again and again.
+
+    `re` holds memory for every repeat of a group, so a long string is crossed in bounded steps.
+    """
+    while (match := pattern.match(text, at)) and match.end() > at:
+        at = match.end()
+    return at

@@ -14,6 +14,8 @@ from tokenmill.inputs.base import Block, Gap, Reading, Records, Reject, Row, Sou
 
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(rb'"?sep=([\t -~])"?[,;\t]*[\r\n]*', re.IGNORECASE)
+_INSIDE_QUOTES = re.compile(r'[^"]*(?:""[^"]*){0,1000}')
+_BYTES_INSIDE_QUOTES = re.compile(_INSIDE_QUOTES.pattern.encode())
 _KEYS_SHOWN = 8
 _TITLE_ROWS = 50
 
@@ -29,19 +31,56 @@ class Layout:
         if not self.quoted or '"' not in text:
             first, *rest = text.rstrip("\r\n").split(separator)
             return [first, *((cell.lstrip(" ") for cell in rest) if self.spaced else rest)]
-        csv.field_size_limit(max(csv.field_size_limit(), base.MAX_RECORD))
+        # The csv module's limit belongs to the whole process, and before Python 3.11 it refuses NUL.
+        if len(text) >= csv.field_size_limit() or "\0" in text:
+            return _quoted_cells(text, separator, self.spaced)
         return next(csv.reader([text], delimiter=separator, strict=True, skipinitialspace=self.spaced))
 
     def is_blank(self, raw: bytes) -> bool:
         return not raw.strip(b" \t\r\n" + self.separators.encode())
 
 
+def _quoted_cells(text: str, separator: str, spaced: bool) -> list[str]:
+    """What a strict `csv.reader` makes of one row, whatever the size of its cells."""
+    cells, at, end = [], 0, len(text.rstrip("\r\n"))
+    while at <= end:
+        while spaced and text.startswith(" ", at):
+            at += 1
+        if text.startswith('"', at):
+            stop = base.end_of_run(_INSIDE_QUOTES, text, at + 1) + 1
+            if stop > len(text):
+                raise csv.Error("unexpected end of data")
+            if stop < end and text[stop] != separator:
+                raise csv.Error(f"'{separator}' expected after '\"'")
+            cell = text[at + 1 : stop - 1].replace('""', '"')
+        else:
+            found = text.find(separator, at, end)
+            stop = end if found < 0 else found
+            cell = text[at:stop]
+            if "\n" in cell or "\r" in cell:
+                raise csv.Error("new-line character seen in unquoted field")
+        cells.append(cell)
+        at = stop + 1
+    return cells
+
+
 @cache
-def _open_quote(separators: str, spaced: bool) -> re.Pattern[bytes]:
-    """Matches a line that ends inside a quoted cell."""
-    inside, marks = r'"(?:[^"]++|"")*+', re.escape(separators)
-    pad = " *+" if spaced else ""
-    return re.compile(rf'(?:{pad}(?:{inside}"|(?!"))[^{marks}]*+[{marks}])*+{pad}{inside}\Z'.encode())
+def _opening_quotes(separators: str, spaced: bool) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """Patterns for the quote that opens a row's first cell, and for one that opens a later cell."""
+    quote = ' *"' if spaced else '"'
+    return re.compile(quote.encode()), re.compile(f"[{re.escape(separators)}]{quote}".encode())
+
+
+def _ends_inside_quotes(line: bytes, layout: Layout, begins_inside: bool) -> bool:
+    first, later = _opening_quotes(layout.separators, layout.spaced)
+    if begins_inside:
+        line = b'"' + line
+    opening = first.match(line) or later.search(line)
+    while opening:
+        if (closing := base.end_of_run(_BYTES_INSIDE_QUOTES, line, opening.end())) == len(line):
+            return True
+        opening = later.search(line, closing + 1)
+    return False
 
 
 def _line_ends(chunk: bytes) -> tuple[int, int]:
@@ -64,8 +103,7 @@ def _rows(source: Source, layout: Layout) -> Iterator[tuple[bytes | None, int]]:
         for line in part.splitlines(keepends=True):
             lines += 1
             if layout.quoted and b'"' in line:
-                pattern = _open_quote(layout.separators, layout.spaced)
-                inside = bool(pattern.match(b'"' + line if inside else line))
+                inside = _ends_inside_quotes(line, layout, inside)
             if not inside and not held:
                 yield line, 1
                 lines = 0

@@ -10,7 +10,7 @@ from tokenmill.inputs import base
 from tokenmill.inputs.base import Gap, Reject, Source
 
 _SPACE = re.compile(r"[ \t\r\n]*")
-_OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
+_INSIDE_STRING = re.compile(r'[^"\\]*(?:\\.[^"\\]*){0,1000}', re.DOTALL)
 # Only the end is wanted: objects are not kept, and int() has a size limit.
 _scan = json.JSONDecoder(parse_int=len, object_pairs_hook=len).raw_decode
 _MARGIN = 16  # a literal, number or escape this near the buffer's end may only be cut short
@@ -30,6 +30,11 @@ def is_document(head: bytes, format: str) -> bool:
         return format == "json" or bool(re.match(rb"\[\s*(\{|\]|\Z)", first))
     unfinished = format == "json" and first.startswith(b"{") and not first.endswith(b"}")
     return (first == b"{" or unfinished) and bool(rest) and not rest.startswith(b"{")
+
+
+def _never_closes(text: str, quote: int) -> bool:
+    end = base.end_of_run(_INSIDE_STRING, text, quote + 1)
+    return not text.startswith('"', end)
 
 
 class _Refused(Exception):
@@ -74,7 +79,7 @@ class _Scanner:
         while True:
             problem = None
             # Scanning such a string again would copy it.
-            while string is not None and _OPEN_STRING.match(self.text, self.at + string):
+            while string is not None and _never_closes(self.text, self.at + string):
                 if len(self.text) - self.at > base.MAX_RECORD:
                     raise _Refused(base.too_large(0))
                 if not self.fill():

@@ -9,7 +9,7 @@ from itertools import groupby
 from tokenmill.inputs import base, stream
 from tokenmill.inputs.base import Block, Gap, Reading, Records, Source
 
-_BLANK_LINE = re.compile(rb"\n[^\S\n]*+(?=\n)")
+_BLANK_LINE = re.compile(rb"\n[^\S\n]*(?=\n)")
 
 
 def read(source: Source) -> Iterator[Block]:

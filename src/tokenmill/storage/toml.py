@@ -1,13 +1,17 @@
 """Reading the small files that people write: settings in TOML, and templates."""
 
 import os
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import tomllib
-
 from tokenmill.errors import UsageError, choices
 from tokenmill.storage import PathLike
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 _LARGEST = 16 << 20
 

@@ -41,8 +41,6 @@ def _file(repo: str, revision: str, file: str, optional: bool = False) -> Path |
 
     try:
         return Path(hf_hub_download(repo, file, revision=revision))
-    except errors.RemoteEntryNotFoundError:
-        return None
     except errors.GatedRepoError as error:
         raise TokenmillError(
             f"Tokenizer {repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
@@ -56,6 +54,10 @@ def _file(repo: str, revision: str, file: str, optional: bool = False) -> Path |
             "if it is private, run `hf auth login` or set HF_TOKEN."
         ) from error
     except Exception as error:  # The HTTP client's own errors share no base with the Hub's.
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
+            error, errors.LocalEntryNotFoundError
+        ):
+            return None
         if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
             return None  # A mirror's 404 lacks the header that says what is missing.
         # Only a user who chose to be offline may do without a config: it could name another EOS.

@@ -1,6 +1,6 @@
 """A named tiktoken encoding, on the `tiktoken` library."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import msgspec
 import numpy as np
@@ -22,6 +22,7 @@ class _Model(msgspec.Struct):
 
 class Tiktoken(Tokenizer):
     kind = "ranks"
+    library = "tiktoken"
 
     @classmethod
     def fetch(cls, name: str) -> Self:
@@ -78,4 +79,7 @@ class Tiktoken(Tokenizer):
 
     def reference(self, plain: bool) -> Encode:
         library, allowed = self._library, set() if plain else set(self.special_tokens)
+        if not hasattr(library, "encode_to_numpy"):  # before tiktoken 0.9
+            encode = partial(library.encode, allowed_special=allowed, disallowed_special=())
+            return lambda text: np.array(encode(text), np.uint32)
         return lambda text: library.encode_to_numpy(text, allowed_special=allowed, disallowed_special=())

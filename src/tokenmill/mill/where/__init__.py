@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.arrays import Array
+from tokenmill.dates import parse_moment
 from tokenmill.inputs import MISSING, column
 from tokenmill.mill.where.syntax import Field, Literal, Node, Parser
 
@@ -41,7 +42,7 @@ def _like(value: Any, model: Any) -> Any:
     if text in _NOT_A_VALUE:
         return None
     if isinstance(model, date):
-        moment = datetime.fromisoformat(value)
+        moment = parse_moment(value)
         return (
             moment.replace(tzinfo=moment.tzinfo or model.tzinfo)
             if isinstance(model, datetime)

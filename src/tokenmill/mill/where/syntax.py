@@ -14,7 +14,7 @@ from tokenmill.errors import UsageError
 _LONGEST, _DEEPEST = 1 << 20, 50
 _TOKEN = re.compile(
     r"""(?P<number>[-+]?(?:[0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(?:[eE][-+]?[0-9]{1,3})?)(?![\w.])
-    |(?P<string>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")
+    |(?P<string>'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")
     |(?P<quoted>`[^`]+`)|(?P<word>[^\W\d][\w.]*)|(?P<sign>[<>=!]=|<>|\S)""",
     re.VERBOSE | re.DOTALL,
 )

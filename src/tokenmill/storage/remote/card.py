@@ -1,5 +1,6 @@
 """Which files make a subset and a split, by the rules that `datasets` applies to a dataset's card."""
 
+import fnmatch
 import glob
 import posixpath
 import re
@@ -7,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import msgspec
-from fsspec.utils import glob_translate
 
 from tokenmill.errors import TokenmillError, choices
 
@@ -64,10 +64,25 @@ def front_matter(readme: bytes) -> dict[str, Any]:
 
 
 def matcher(pattern: str) -> Callable[[str], object]:
-    try:
-        return re.compile(glob_translate(pattern)).match
-    except (ValueError, re.error) as error:
-        raise TokenmillError(f"{pattern!r} is not a valid pattern: {error}.") from None
+    """`*` stays within one name, and `**` stands for any number of folders."""
+    parts = pattern.split("/")
+    if any("**" in part and part != "**" for part in parts):
+        raise TokenmillError(f"{pattern!r} is not a valid pattern: '**' must stand alone between slashes.")
+    if parts[-1] == "**":
+        parts.append("*")
+
+    def matches(path: str) -> bool:
+        names = path.split("/")
+        reached = {0}  # how many names the parts so far can account for
+        for part in parts:
+            unfinished = reached - {len(names)}
+            if part == "**" and unfinished:
+                reached = set(range(min(unfinished), len(names)))
+            else:
+                reached = {at + 1 for at in unfinished if fnmatch.fnmatchcase(names[at], part)}
+        return len(names) in reached
+
+    return matches
 
 
 def _config(repository: str, card: dict[str, Any], subset: str | None) -> _Config:

@@ -1,5 +1,6 @@
 """A dataset's folder in an object store. An object appears whole or not at all, and moving is copying."""
 
+import inspect
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -79,6 +80,9 @@ class RemoteFolder(Folder):
 
     def create(self, name: str, data: bytes) -> bool:
         def put_if_absent(store: Any, path: str) -> bool:
+            # An older s3fs ignores `mode` and overwrites, which would let two builds hold one lease.
+            if "mode" not in inspect.signature(store._pipe_file).parameters:
+                raise UsageError(f"Writing to {self.url} needs s3fs 2024.12 or later. Upgrade it.")
             try:
                 store.pipe_file(path, data, mode="create")
             except OSError as error:  # s3fs knows this refusal only in Amazon's wording

@@ -74,7 +74,9 @@ def _api(what: str, url: str, shape: type[T]) -> tuple[T, str | None]:
 
     def parse(response: web.Response) -> tuple[T, str | None]:
         try:
-            return msgspec.json.decode(response.read(), type=shape), response.links.get("next", {}).get("url")
+            return msgspec.json.decode(response.content, type=shape), response.links.get("next", {}).get(
+                "url"
+            )
         except msgspec.DecodeError as error:
             raise Transient(f"the answer is not what the Hub sends ({error})") from None
 
@@ -99,7 +101,8 @@ class _Snapshot:
             return self.info.cardData
         try:
             url = _resolve_url(self._repository, self.info.sha, "README.md")
-            return card.front_matter(web.get(f"{self._root}/README.md", url, _headers(), web.Response.read))
+            readme = web.get(f"{self._root}/README.md", url, _headers(), lambda response: response.content)
+            return card.front_matter(readme)
         except web.Refused as error:
             if error.status != 404:
                 raise

@@ -2,10 +2,9 @@
 
 import logging
 import random
+import time
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
+from typing import TypeVar
 
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.secrets import scrub
@@ -33,27 +32,21 @@ def changed(url: str) -> TokenmillError:
     )
 
 
-def _wait(state: Any) -> float:
-    asked = state.outcome.exception().wait
-    backoff = FIRST_WAIT * 2 ** (state.attempt_number - 1) * random.uniform(1, 1.25)
+def _wait(attempt: int, asked: float | None) -> float:
+    backoff = FIRST_WAIT * 2**attempt * random.SystemRandom().uniform(1, 1.25)
     return backoff if asked is None else min(max(asked, FIRST_WAIT), _LONGEST_WAIT)
 
 
 def persist(what: str, call: Callable[[], T]) -> T:
-    def tell(state: Any) -> None:
-        log.warning(
-            "%s: %s. Waiting %s to retry.", what, state.outcome.exception(), show_time(state.upcoming_sleep)
-        )
-
-    retrying = Retrying(
-        retry=retry_if_exception_type(Transient),
-        stop=stop_after_attempt(ATTEMPTS),
-        wait=_wait,
-        before_sleep=tell,
-        reraise=True,
-    )
+    for attempt in range(ATTEMPTS - 1):
+        try:
+            return call()
+        except Transient as error:
+            wait = _wait(attempt, error.wait)
+            log.warning("%s: %s. Waiting %s to retry.", what, error, show_time(wait))
+        time.sleep(wait)
     try:
-        return retrying(call)
+        return call()
     except Transient as error:
         raise TokenmillError(
             f"{what}: {error}, {ATTEMPTS} times running. Run the same command later: finished work is kept. "

@@ -6,13 +6,14 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from typing import IO, TypeVar
 
-import httpx2
+import requests
+import urllib3
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.schema import Input
@@ -21,8 +22,11 @@ from tokenmill.storage.secrets import reveal
 from tokenmill.storage.sources import Listing
 
 T = TypeVar("T")
-Response = httpx2.Response
+Response = requests.Response
 _TIMEOUT = 60
+_CONNECTIONS = 100
+_CHUNK = 1 << 20
+_URL_LOGGERS = ("urllib3.connection", "urllib3.connectionpool")
 
 
 class Refused(TokenmillError):
@@ -33,10 +37,51 @@ class Refused(TokenmillError):
 
 
 @lru_cache(1)
-def _client(pid: int) -> httpx2.Client:
+def _client(pid: int) -> requests.Session:
     """One for each process, since a connection cannot be shared across a fork."""
-    logging.getLogger("httpx2").setLevel(logging.WARNING)  # at INFO it logs signed URLs whole
-    return httpx2.Client(follow_redirects=True, timeout=_TIMEOUT)
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
+    return session
+
+
+_inside = threading.local()
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not getattr(_inside, "request", False)
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """urllib3 logs signed URLs whole. Its records of our requests are dropped, and the host's are kept."""
+    for name in _URL_LOGGERS:
+        logging.getLogger(name).addFilter(_is_not_ours)
+    _inside.request = True
+    try:
+        yield
+    finally:
+        _inside.request = False
+
+
+def _send(url: str, headers: Mapping[str, str]) -> Response:
+    # Given no `auth`, requests would put a password from ~/.netrc in place of the token.
+    auth = (lambda request: request) if "authorization" in map(str.lower, headers) else None
+    return _client(os.getpid()).get(url, headers=headers, auth=auth, stream=True, timeout=_TIMEOUT)
+
+
+def _cause(error: BaseException) -> str:
+    """The system's own words. Those of requests and urllib3 quote the URL with its signature."""
+    root = error
+    while earlier := root.__cause__ or root.__context__:
+        root = earlier
+    detail = root.strerror if isinstance(root, OSError) else None
+    return f"{type(error).__name__}: {detail or type(root).__name__}"
+
+
+def _stored_bytes(response: Response) -> Iterator[bytes]:
+    """The body as it was sent: a server may label a .gz file as gzip-encoded."""
+    return response.raw.stream(_CHUNK, decode_content=False)
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float | None:
@@ -54,8 +99,8 @@ def get(what: str, url: str, headers: Mapping[str, str], use: Callable[[Response
 
     def attempt() -> T:
         try:
-            with _client(os.getpid()).stream("GET", url, headers=headers) as response:
-                status = f"the server answered {response.status_code} {response.reason_phrase}".strip()
+            with _unlogged(), _send(url, headers) as response:
+                status = f"the server answered {response.status_code} {response.reason or ''}".strip()
                 if response.status_code in (408, 429) or response.status_code >= 500:
                     raise Transient(status, _asked_wait(response.headers))
                 if response.status_code >= 400 and response.status_code != 416:
@@ -65,14 +110,16 @@ def get(what: str, url: str, headers: Mapping[str, str], use: Callable[[Response
                     raise error
                 return use(response)
         except (
-            httpx2.InvalidURL,
-            httpx2.UnsupportedProtocol,
-            httpx2.LocalProtocolError,
-            httpx2.TooManyRedirects,
+            requests.exceptions.InvalidURL,
+            requests.exceptions.InvalidSchema,
+            requests.exceptions.InvalidHeader,
+            requests.exceptions.MissingSchema,
+            requests.TooManyRedirects,
+            urllib3.exceptions.LocationValueError,
         ) as error:
             raise UsageError(f"{what} cannot be requested ({type(error).__name__}). Check the URL.") from None
-        except httpx2.RequestError as error:
-            raise Transient(f"{type(error).__name__}: {error}".rstrip(".: ")) from None
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise Transient(_cause(error)) from None
 
     return persist(what, attempt)
 
@@ -134,14 +181,14 @@ class Ranges:
         if self._version and _version(response) != self._version:
             raise changed(self._file.url)
         if response.status_code == 206:
-            data = b"".join(response.iter_raw())
+            data = b"".join(_stored_bytes(response))
             if (first, len(data)) != (start, end - start):
                 raise Transient(
                     f"the server sent {len(data):,} bytes from {first}, not {end - start:,} from {start}"
                 )
             return data
         whole = tempfile.TemporaryFile()  # noqa: SIM115
-        whole.writelines(response.iter_raw())
+        whole.writelines(_stored_bytes(response))
         whole.flush()
         if whole.tell() != self._file.size:
             raise Transient(f"the server sent {whole.tell():,} bytes of a file of {self._file.size:,}")

@@ -1,0 +1,31 @@
+"""A trainer that only reads a dataset loads none of the libraries that build one."""
+
+import subprocess
+import sys
+
+from support import texts, write_jsonl
+
+import tokenmill as tm
+
+HEAVY = {"tokenizers", "fastokens", "gigatoken", "tiktoken", "sentencepiece", "huggingface_hub", "jinja2"}
+SERVE = """
+import sys
+import tokenmill as tm
+import tokenmill.compat.megatron
+import tokenmill.compat.mindspeed
+
+assert len(tm.open(sys.argv[1])[0])
+mix = tm.Mix(sys.argv[1], seq_len=16)
+assert next(iter(tm.Loader(mix, batch_size=4)))["input_ids"].shape == (4, 16)
+assert mix.trace(0)
+print(*sys.modules)
+"""
+
+
+def test_opening_and_serving_import_no_tokenizer_hub_client_or_template_engine(tmp_path):
+    tm.build(write_jsonl(tmp_path / "a.jsonl", texts(50)), tmp_path / "data", tokenizer="gpt2")
+    modules = set(
+        subprocess.check_output([sys.executable, "-c", SERVE, tmp_path / "data"], text=True).split()
+    )
+    assert "tokenmill.serve.loader" in modules
+    assert not HEAVY & modules
