@@ -22,3 +22,19 @@ def pytest_make_collect_report():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"A skipped module fails in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def build_in_this_process(request, monkeypatch):
+    """Starting Python for each of thousands of tiny builds would take too long, and would hide patches.
+
+    Tests marked `fresh_process`, and every test that runs a script of its own, take the real route.
+    """
+    if not request.node.get_closest_marker("fresh_process"):
+        for module in ("building", "converting"):
+            name = f"tokenmill.mill.{module}.call_in_fresh_process"
+            monkeypatch.setattr(name, lambda function, *arguments: function(*arguments))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "fresh_process: tm.build starts a new process, as it does for users")

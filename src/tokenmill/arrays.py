@@ -46,14 +46,6 @@ def gather(values: Array, starts: Array, stops: Array) -> Array:
     return np.concatenate([values[a:b] for a, b in zip(starts.tolist(), stops.tolist())])
 
 
-def keep_freed_memory() -> None:
-    """Spare a loop that makes large arrays a page fault for each of their pages.
-
-    glibc hands such memory back to the system at once, until it has seen a larger block freed.
-    """
-    np.empty(24 << 20, np.uint8)
-
-
 def scramble(values: Array) -> Array:
     """SplitMix64's finalizer: a bijection of uint64 in which every bit depends on every other."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -5,6 +5,7 @@ import gzip
 import json
 
 import pytest
+import requests
 from hub import Hub
 from support import documents, run, texts
 
@@ -19,7 +20,7 @@ DATA = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_WAIT", 0.001)
-    monkeypatch.setenv(secrets.VARIABLE, "{}")
+    monkeypatch.setattr(secrets, "_typed", {})
     with Hub() as server:
         server.web |= {"a.jsonl": DATA, "a.jsonl.gz": gzip.compress(DATA), "empty.jsonl": b""}
         yield server
@@ -76,3 +77,12 @@ def test_secrets_reach_the_server_and_nothing_else(server, tmp_path, password):
     server.requests.clear()
     assert build(tmp_path, url.replace("hunter3", "renewed")).returncode == 0
     assert server.count("web") == 1
+
+
+def test_a_host_that_logs_everything_sees_its_own_urls_and_none_of_our_secrets(server, tmp_path, caplog):
+    caplog.set_level("DEBUG")
+    server.fail("web", "drop")
+    tm.build(f"{server.url}/web/a.jsonl?sig=hunter3", tmp_path, tokenizer="bytes")
+    assert "retry" in caplog.text and "hunter" not in caplog.text
+    requests.get(f"{server.url}/web/a.jsonl?from=host", timeout=10)
+    assert "from=host" in caplog.text

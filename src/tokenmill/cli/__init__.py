@@ -1,7 +1,6 @@
 """The command line. One module a command, each with `configure` and `run`; parsing and display only."""
 
 import atexit
-import gc
 import logging
 import os
 import sys
@@ -13,6 +12,7 @@ from typing import NoReturn
 from tokenmill import __version__
 from tokenmill.cli.arguments import Parser
 from tokenmill.errors import TokenmillError, explain_os_errors
+from tokenmill.executors.fresh import tune_own_process
 from tokenmill.progress import printable
 
 _DESCRIPTION = """Raw text and chats in, training batches out. Each command has its own --help.
@@ -81,12 +81,8 @@ def run(argv: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    # Nothing here multiplies matrices, and NumPy would start a thread for each core.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Arrow's own allocator takes huge pages and keeps them, which costs each worker time and memory.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    tune_own_process()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    gc.set_threshold(100_000)  # most of the objects ever made here are modules' and live to the end
     status = run(sys.argv[1:])
     # Freeing the tokenizers piece by piece would take a twentieth of a small build.
     atexit._run_exitfuncs()

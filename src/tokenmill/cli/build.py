@@ -64,9 +64,9 @@ def _show_preview(preview: Mapping[str, Any]) -> None:
 
 def run(inputs: list[str], json: bool, **options: Any) -> None:
     started = time.monotonic()
-    from tokenmill.mill.building import build
+    from tokenmill.mill.building import build_here
 
-    result = build(inputs or None, **options)
+    result = build_here(inputs or None, **options)
     results = result if isinstance(result, list) else [result]
     summaries = [each if isinstance(each, dict) else each.summary() for each in results]
     if json:

@@ -21,7 +21,7 @@ def configure(parser: Parser) -> None:
     add_options(parser, Run, only=["workers", "update", "overwrite", "quiet"])
 
 
-def run(inputs: list[str], json: bool, **options: Any) -> None:
-    from tokenmill.mill.converting import convert
+def run(inputs: list[str], output: str, json: bool, **options: Any) -> None:
+    from tokenmill.mill.converting import convert_here
 
-    (show_json if json else show_summary)(convert(inputs, **options).summary())
+    (show_json if json else show_summary)(convert_here(inputs, output, options).summary())

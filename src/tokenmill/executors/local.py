@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 from tokenmill.executors.base import Advance, Item, Stage
-from tokenmill.executors.pool import Pool, Tell, usable_cores
+from tokenmill.executors.child import Tell
+from tokenmill.executors.pool import Pool, usable_cores
 
 _WORKERS_ONE_READER_FEEDS = 8
 _DEALING_COST = 1.15

@@ -6,12 +6,8 @@ death is seen at once, together with what it was doing.
 """
 
 import gc
-import logging
 import os
 import signal
-import threading
-import time
-import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -22,11 +18,10 @@ from typing import Any, NoReturn
 
 from typing_extensions import Self
 
-from tokenmill.arrays import keep_freed_memory
-from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
+from tokenmill.errors import TokenmillError
+from tokenmill.executors.child import ChildDied, Tell, answer_requests, ask
+from tokenmill.executors.fresh import keep_freed_memory
 from tokenmill.executors.pipe import Pipe
-
-Tell = Callable[..., None]
 
 
 def usable_cores() -> int:
@@ -37,51 +32,13 @@ def usable_cores() -> int:
     return cores
 
 
-class _Forward(logging.Handler):
-    def __init__(self, send: Callable[[Any], None]) -> None:
-        super().__init__()
-        self._send = send
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._send(("log", (record.levelno, "%s", record.getMessage())))
-
-
-def _serve(pipe: Pipe, parent: int, work: Callable[[Any, Tell], Any]) -> NoReturn:
-    def end_with_parent() -> None:
-        # Not by watching a pipe, which any other child of the parent would hold open.
-        while os.getppid() == parent:
-            time.sleep(0.05)
-        os._exit(1)
-
-    sending = threading.Lock()
-
-    def send(message: Any) -> None:
-        with sending:
-            pipe.send(message)
-
-    try:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
-        gc.freeze()  # a collection would otherwise touch, and so copy, every page of the parent's objects
-        gc.enable()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        threading.Thread(target=end_with_parent, daemon=True).start()
-        logger = logging.getLogger("tokenmill")
-        logger.handlers, logger.propagate = [_Forward(send)], False
-        while True:
-            request = pipe.receive()
-            try:
-                with explain_os_errors():
-                    send(("done", work(request, lambda *news: send(("news", news)))))
-            except TokenmillError as error:
-                send(
-                    ("failed", (UsageError if isinstance(error, UsageError) else TokenmillError)(str(error)))
-                )
-            except MemoryError:
-                send(("died", "ran out of memory"))
-            except BaseException:  # a native panic is not an Exception
-                send(("failed", RuntimeError(f"A worker failed:\n{traceback.format_exc()}")))
-    finally:
-        os._exit(1)
+def _become_worker(pipe: Pipe, parent: int, work: Callable[[Any, Tell], Any]) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()  # A collection would otherwise touch, and so copy, every page of the parent's objects.
+    gc.enable()
+    keep_freed_memory()
+    answer_requests(pipe, parent, work)
 
 
 class Pool:
@@ -96,7 +53,6 @@ class Pool:
         self._failed: Future[Any] = Future()
 
     def __enter__(self) -> Self:
-        keep_freed_memory()  # the workers inherit that
         parent = os.getpid()
         # Ctrl-C must not reach a child before it ignores it, or it would unwind the parent's stack.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -107,7 +63,7 @@ class Pool:
                     warnings.simplefilter("ignore", DeprecationWarning)  # the child uses no inherited lock
                     pid = os.fork()
                 if pid == 0:
-                    _serve(theirs, parent, self._work)
+                    _become_worker(theirs, parent, self._work)
                 theirs.close()
                 self._pipes[pid] = ours
                 self._idle.put(pid)
@@ -129,42 +85,28 @@ class Pool:
             with suppress(ChildProcessError):
                 os.waitpid(pid, 0)
 
-    def _call(self, label: str, request: Any, then: Callable[[Any], None] | None) -> Any:
+    def _ask_idle_worker(self, label: str, request: Any) -> Any:
         pid = self._idle.get()
         try:
-            kind, value = self._converse(self._pipes[pid], request)
-            if kind == "died":
-                raise TokenmillError(
-                    f"A worker {value} while on {label}. Run the same command again: finished work is kept. "
-                    "If it happens again, lower --workers to leave each more memory."
-                )
-            if kind == "failed":
-                raise value
+            return ask(self._pipes[pid], request, self.tell)
+        except ChildDied as error:
+            raise TokenmillError(
+                f"A worker {error} while on {label}. Run the same command again: finished work is kept. "
+                "If it happens again, lower --workers to leave each more memory."
+            ) from None
+        finally:
+            self._idle.put(pid)
+
+    def _call(self, label: str, request: Any, then: Callable[[Any], None] | None) -> Any:
+        try:
+            result = self._ask_idle_worker(label, request)
             if then:
-                then(value)
-            return value
+                then(result)
+            return result
         except BaseException as error:
             with suppress(InvalidStateError):
                 self._failed.set_exception(error)
             raise
-        finally:
-            self._idle.put(pid)
-
-    def _converse(self, pipe: Pipe, request: Any) -> tuple[str, Any]:
-        message = None
-        while True:
-            try:
-                if message is None:
-                    pipe.send(request)
-                kind, value = message = pipe.receive()
-            except (EOFError, OSError):
-                return "died", "was killed or crashed"
-            if kind == "news":
-                self.tell(*value)
-            elif kind == "log":
-                logging.getLogger("tokenmill").log(*value)
-            else:
-                return kind, value
 
     def submit(self, label: str, request: Any, then: Callable[[Any], None] | None = None) -> Future[Any]:
         """`label` names the work if its worker dies. `then` sees the result at once, and may raise."""

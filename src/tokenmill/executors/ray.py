@@ -8,13 +8,24 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError, UsageError, install_advice
 from tokenmill.executors.base import Advance, Item, Stage
+from tokenmill.executors.child import portable
 
 _RETRIES = 3  # of an item whose worker or node is lost
 
 
 @contextmanager
+def _environment_restored() -> Iterator[None]:
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
 def connection() -> Iterator[None]:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
     except ImportError:
@@ -22,21 +33,23 @@ def connection() -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    try:
-        ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise TokenmillError(f"Cannot reach Ray: {error} Check RAY_ADDRESS.") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    with _environment_restored():  # Ray sets variables of its own, too.
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        try:
+            ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise TokenmillError(f"Cannot reach Ray: {error} Check RAY_ADDRESS.") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _attempt(work: Callable[[Item], Any], item: Item) -> Any:
     try:
         return work(item)
     except TokenmillError as error:  # as a value, so that Ray does not bury it in a traceback
-        return (UsageError if isinstance(error, UsageError) else TokenmillError)(str(error))
+        return portable(error)
 
 
 def run(

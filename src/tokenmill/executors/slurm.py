@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.storage import secrets
 
 _OURS = ("array", "wrap", "wait", "parsable", "kill-on-invalid-dep", "test-only")
 _DEFAULT_LARGEST_ARRAY = 1000
@@ -40,6 +41,7 @@ def _call(command: Sequence[str], script: str = "") -> str:
     # A user's default filters would hide our jobs, which would then pass for ended. Nor may sbatch wait.
     env = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_"))}
     env.pop("SBATCH_WAIT", None)
+    env |= secrets.environment()
     try:
         done = subprocess.run(
             command, input=script, capture_output=True, text=True, errors="replace", env=env

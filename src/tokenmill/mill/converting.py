@@ -14,6 +14,7 @@ from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.executors.base import Advance, Item, Stage
+from tokenmill.executors.fresh import call_in_fresh_process
 from tokenmill.formats import find_format
 from tokenmill.mill.arrange.fates import Source
 from tokenmill.mill.arrange.stages import Tasks
@@ -142,6 +143,11 @@ def convert(datasets: Sources, output: PathLike, **options: Any) -> Dataset:
     input that does not record its own; if all of them do, it is the width of the output.
     """
     check_names(options, Arrangement, Foreign, Run)
+    return call_in_fresh_process(convert_here, as_list(datasets, "dataset"), text(output, "-o"), options)
+
+
+def convert_here(datasets: Sources, output: PathLike, options: dict[str, Any]) -> Dataset:
+    """`convert`, for a process that runs nothing else."""
     arrangement, run = parse(Arrangement, options | {"dtype": None}), parse(Run, options)
     if run.executor != "local" or run.task:
         raise UsageError("convert runs on one machine. Leave out `executor` and `task`.")

@@ -57,7 +57,7 @@ class RemoteWork:
             unique(),
         )  # so that no worker goes by an earlier call's receipts
         self._stage, self._directory = stage, os.getcwd()
-        self._urls = os.environ.get(secrets.VARIABLE, "{}")
+        self._urls = secrets.environment().get(secrets.VARIABLE, "{}")
 
     def __call__(self, item: Item) -> tuple[Any, int]:
         os.environ[secrets.VARIABLE] = self._urls

@@ -1,6 +1,6 @@
 """Passwords and signatures in URLs. Only the URL without them is ever stored or shown.
 
-The whole URL stays in this process's environment, which its workers and Slurm tasks inherit.
+The whole URL stays in this process's memory. Work on another machine gets it in an environment variable.
 """
 
 import json
@@ -13,6 +13,7 @@ VARIABLE = "TOKENMILL_URLS"
 _USER = re.compile(r"(?<=://)[^/\s]*@")  # to the last @, since a password may hold one
 _QUERY = re.compile(r"(?<=://)([^\s?]*)\?\S*")
 _WEB = ("http://", "https://")
+_typed: dict[str, str] = {}  # Each URL as it was typed, by the form in which it is shown.
 
 
 def scrub(message: str) -> str:
@@ -21,7 +22,13 @@ def scrub(message: str) -> str:
 
 
 def _known() -> dict[str, str]:
-    return json.loads(os.environ.get(VARIABLE, "{}"))
+    return json.loads(os.environ.get(VARIABLE, "{}")) | _typed
+
+
+def environment() -> dict[str, str]:
+    """The variable that passes the secrets on to a task, if there are any."""
+    known = {shown: url for shown, url in _known().items() if shown != url}
+    return {VARIABLE: json.dumps(known)} if known else {}
 
 
 def refuse_keys(url: str) -> None:
@@ -37,9 +44,8 @@ def hide(url: str, taken: set[str]) -> str:
     while shown in taken and known.get(shown, shown) != url:  # they differ only in the query
         shown = f"{plain}#{(copies := copies + 1)}"
     taken.add(shown)
-    known.pop(shown, None)
-    if shown != url or VARIABLE in os.environ:
-        os.environ[VARIABLE] = json.dumps(known | ({shown: url} if shown != url else {}))
+    if shown != url or shown in known:
+        _typed[shown] = url
     return shown
 
 

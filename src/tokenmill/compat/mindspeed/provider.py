@@ -18,6 +18,7 @@ from tokenmill.compat.megatron.gpt import GPTDataset, MockGPTDataset
 from tokenmill.compat.megatron.indexed import IndexedDataset
 from tokenmill.compat.mindspeed.preprocess import pretraining
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.executors.fresh import call_in_fresh_process
 from tokenmill.options import Run, parse
 from tokenmill.schema import digest
 from tokenmill.tokenizer import Tokenizer, resolve
@@ -85,7 +86,11 @@ def _converted(path: str, paths: Sequence[str], tokenizer: Tokenizer, data_args:
         raise TokenmillError(f"{path} is neither a raw file or folder, nor the prefix of a .bin and .idx.")
     run = parse(Run, {"workers": _setting("workers", None, data_args), "update": True})
     prefix = _output_prefix(path, paths, _setting("output_prefix", None, data_args) or None)
-    return pretraining(path, prefix, tokenizer, [key], run)["prefixes"][0]
+    return call_in_fresh_process(_convert, path, prefix, tokenizer.dump(), tokenizer.name, key, run)
+
+
+def _convert(path: str, prefix: str, saved_tokenizer: bytes, name: str, key: str, run: Run) -> str:
+    return pretraining(path, prefix, Tokenizer.load(saved_tokenizer, name), [key], run)["prefixes"][0]
 
 
 def _data_parallel_size(training_args: Any) -> int:

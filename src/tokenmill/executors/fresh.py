@@ -1,0 +1,86 @@
+"""Calling a function in a new Python process, so that the caller's process is neither forked nor changed.
+
+Forking a trainer is unsafe: a lock that another thread holds stays locked in the child for ever, and CUDA's
+state does not survive. The new process has neither, so it can fork workers and tune itself freely.
+"""
+
+import gc
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from tokenmill.errors import TokenmillError
+from tokenmill.executors.child import ChildDied, Tell, answer_requests, ask
+from tokenmill.executors.pipe import Pipe
+
+T = TypeVar("T")
+
+# The new process takes the caller's import path, so that it finds the same tokenmill and the same filters.
+_START = "import sys; sys.path[:] = sys.argv[3:]; from tokenmill.executors.fresh import main; main()"
+
+
+def keep_freed_memory() -> None:
+    """Spare a loop that makes large arrays a page fault for each of their pages.
+
+    glibc hands such memory back to the system at once, until it has seen a larger block freed. The effect
+    lasts as long as the process, so call this only in a process of our own.
+    """
+    bytes(24 << 20)
+
+
+def tune_own_process() -> None:
+    """Make a process that runs nothing but tokenmill faster. Call it before NumPy is imported."""
+    # Nothing here multiplies matrices, and NumPy would start a thread for each core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Arrow's own allocator takes huge pages and keeps them, which costs each worker time and memory.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    gc.set_threshold(100_000)  # Most objects here belong to modules and live to the end.
+    keep_freed_memory()
+
+
+def _call(request: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]], _: Tell) -> Any:
+    function, arguments, storage_settings = request
+    if storage_settings:
+        import fsspec
+
+        fsspec.config.conf.update(storage_settings)
+    try:
+        return function(*arguments)
+    finally:
+        sys.stdout.flush()  # A filter may have printed something.
+
+
+def main() -> NoReturn:
+    """The body of the new process."""
+    # The caller decides what Ctrl-C means. It sends SIGTERM to ask for an orderly stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    tune_own_process()
+    answer_requests(Pipe(socket.socket(fileno=int(sys.argv[1]))), int(sys.argv[2]), _call)
+
+
+def call_in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+    """Return `function(*arguments)`. Its log records and its errors reach the caller as they would here."""
+    # A program can point fsspec at its own S3 endpoint, and that setting lives only in its memory.
+    storage_settings = getattr(sys.modules.get("fsspec.config"), "conf", {})
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [sys.executable, "-c", _START, theirs.fileno(), os.getpid(), *sys.path]
+        process = subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+        )
+    pipe = Pipe(ours)
+    try:
+        return ask(pipe, (function, arguments, storage_settings), lambda: None)
+    except ChildDied as error:
+        raise TokenmillError(
+            f"The process that does the work {error}. Call again: finished work is kept."
+        ) from None
+    finally:
+        process.terminate()
+        pipe.close()
+        process.wait()
