@@ -27,7 +27,7 @@ def loads(monkeypatch):
             seen.append(config)
             return real.from_json_str(config)
 
-    loading._wait()
+    loading.finish_loading()
     monkeypatch.setattr(loading, "_begun", [])
     monkeypatch.setattr(fastokens, "Tokenizer", Counted)
     return seen

@@ -7,10 +7,11 @@ from tokenmill.lazy import exports
 if TYPE_CHECKING:
     from tokenmill.engines.choice import ENGINES, choose
     from tokenmill.engines.encoder import Encoded, Encoder, EngineMismatch
+    from tokenmill.engines.versions import versions_used
 
-__all__ = ["ENGINES", "Encoded", "Encoder", "EngineMismatch", "choose"]
+__all__ = ["ENGINES", "Encoded", "Encoder", "EngineMismatch", "choose", "versions_used"]
 __getattr__ = exports(
     __name__,
-    {"ENGINES": "choice", "choose": "choice"}
+    {"ENGINES": "choice", "choose": "choice", "versions_used": "versions"}
     | dict.fromkeys(["Encoded", "Encoder", "EngineMismatch"], "encoder"),
 )

@@ -4,12 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenmill.engines.base import Engine, attempt
+from tokenmill.engines.characters import Vetted, witness
+from tokenmill.engines.digits import can_cut
 from tokenmill.engines.encoder import Encoder
 from tokenmill.engines.fast import Fastokens
 from tokenmill.engines.giga import Gigatoken
 from tokenmill.engines.hazards import check_patterns, overlapping_markers
+from tokenmill.engines.loading import finish_loading, splits_digits
 from tokenmill.engines.probe import probe
 from tokenmill.engines.reference import Reference
+from tokenmill.engines.versions import is_swept
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.huggingface import HuggingFace
@@ -30,6 +34,7 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
         raise UsageError(f"--special-text takes plain or token, not {special_text!r}.")
     plain = special_text == "plain"
     reference = Reference(tokenizer, plain)
+    finish_loading()
 
     def start(name: str) -> Encoder:
         if name == "reference":
@@ -39,7 +44,10 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
         check_patterns(tokenizer)
         forbidden = list(tokenizer.leaking_tokens.values()) if plain else []
         routed = overlapping_markers(tokenizer) if plain else []
-        encoder = Encoder(name, ENGINES[name](tokenizer, plain), reference, forbidden, routed)
+        engine = ENGINES[name](tokenizer, plain)
+        if not is_swept(name, tokenizer):
+            engine = _vetted(name, engine, reference, tokenizer)
+        encoder = Encoder(name, engine, reference, forbidden, routed)
         probe(encoder, reference, [token["content"] for token in tokenizer.pipeline["added_tokens"]])
         return encoder
 
@@ -54,6 +62,18 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
     raise TokenmillError(
         f"--engine {wanted} cannot run {tokenizer.name} ({'; '.join(refusals)}). Leave it out."
     )
+
+
+def _vetted(name: str, engine: Engine, reference: Engine, tokenizer: HuggingFace) -> Engine:
+    steps, pipeline = tokenizer.steps("pre_tokenizer"), tokenizer.pipeline
+    if all(step["type"] != "ByteLevel" for step in steps):
+        # Such a vocabulary spells a new character in bytes that no merge joins, so it hides nothing.
+        return Vetted(engine, engine, reference)
+    cuts_digits = splits_digits(tokenizer) and can_cut(
+        tokenizer
+    )  # The engine then runs only the second step.
+    small = witness(pipeline["normalizer"], steps[1] if cuts_digits else pipeline["pre_tokenizer"])
+    return Vetted(engine, ENGINES[name](small, True), Reference(small, True))
 
 
 def _order(tokenizer: Tokenizer) -> list[str]:

@@ -13,10 +13,10 @@ import re
 from itertools import pairwise
 
 import numpy as np
-import tokenizers
 
 from tokenmill.arrays import Array, offsets_of
 from tokenmill.tokenizer.huggingface import HuggingFace
+from tokenmill.tokenizer.numerals import digits_step
 
 _UNKNOWN, _OTHER, _NUMERAL = range(3)
 
@@ -41,7 +41,7 @@ class DigitCutter:
     def _are_numerals(self, codes: Array) -> Array:
         """By asking the reference's own step, whose Unicode tables may not be Python's."""
         if len(new := np.unique(codes[self._kinds[codes] == _UNKNOWN])):
-            step = tokenizers.pre_tokenizers.Digits(individual_digits=True)
+            step = digits_step(individual=True)
             pieces = step.pre_tokenize_str("aa" + "aa".join(map(chr, new.tolist())) + "aa")
             self._kinds[new] = _OTHER
             self._kinds[[ord(piece) for piece, _ in pieces if len(piece) == 1]] = _NUMERAL

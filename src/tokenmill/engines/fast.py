@@ -1,6 +1,7 @@
 """fastokens, the default engine."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,14 +12,17 @@ from tokenmill.engines.digits import DigitCutter, can_cut
 from tokenmill.engines.loading import load, splits_digits
 from tokenmill.tokenizer.huggingface import HuggingFace
 
+# Without it, one thread could take another's setting for the user's own, and put that back.
+_environment = threading.Lock()
+
 
 class Fastokens:
     def __init__(self, tokenizer: HuggingFace, plain: bool) -> None:
         self._plain = plain
         self._ignores_case = "(?i" in str(tokenizer.pipeline["pre_tokenizer"])
         self._cutter = DigitCutter() if splits_digits(tokenizer) and can_cut(tokenizer) else None
-        with _one_thread():
-            self._library = load(tokenizer, plain, cut_digits=self._cutter is not None)
+        self._library = load(tokenizer, plain, cut_digits=self._cutter is not None)
+        with _environment, _one_thread():
             self.encode(["The thread count is read", "on first use."])
 
     def encode(self, texts: list[str]) -> Flat:

@@ -10,10 +10,10 @@ from tokenmill.engines.base import Flat, flatten
 from tokenmill.errors import install_advice
 from tokenmill.tokenizer.huggingface import HuggingFace
 
-# Its Unicode tables are newer than the reference's. Sweep again when either is upgraded.
+# Its Unicode tables are newer than the reference's.
 _NEWER = (
-    "07FD 088F-08D3 09FE 0C3C 0C5C 0CDC 0D3B-0D3C 0EBA 1715 1ABF-1AEB 1DF6-1DFA 20C1 2B96 A7CE-A7F1 A82C "
-    "FBC3-FBD2 FD90-FDCE 10000-1EFFF 1F6D8 1F777-1F77A 1F8D0-1F8D8 1FA54-1FA57 1FA8A-1FA8E 1FAC8-1FACD "
+    "0295 07FD 088F-08D3 09FE 0C3C 0C5C 0CDC 0D3B-0D3C 0EBA 1715 1ABF-1AEB 1DF6-1DFA 20C1 2B96 A7CE-A7F1 "
+    "A82C FBC3-FBD2 FD90-FDCE 10000-1EFFF 1F6D8 1F777-1F77A 1F8D0-1F8D8 1FA54-1FA57 1FA8A-1FA8E 1FAC8-1FACD "
     "1FAEA-1FAEF 1FBFA 2B73A-2B73F 2CEA2-2CEAD 323B0-33479"
 )
 _RISKY = (

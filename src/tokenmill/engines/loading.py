@@ -3,7 +3,6 @@
 So this module imports nothing heavy.
 """
 
-import os
 import threading
 from contextlib import suppress
 from typing import Any
@@ -46,26 +45,25 @@ class _Load(threading.Thread):
 
 
 _begun: list[_Load] = []
+_changing = threading.Lock()  # Several threads may be building.
 
 
-def _wait() -> None:
-    for begun in _begun:
+def finish_loading() -> None:
+    """Call this before a fork: a load that nobody has claimed may hold a lock that the child would need."""
+    for begun in _begun.copy():
         begun.join()
-
-
-# A load that nobody has claimed yet may hold a lock that the child would need.
-os.register_at_fork(before=_wait)
 
 
 def begin_loading(tokenizer: Tokenizer, plain: bool) -> None:
     if not isinstance(tokenizer, HuggingFace) or tokenizer.pipeline["model"].get("byte_fallback"):
         return  # another engine comes first
     wanted = _Load(tokenizer, plain, splits_digits(tokenizer))
-    if all(begun.key != wanted.key for begun in _begun):
-        import fastokens  # noqa: F401  # here, or the thread would wait for the GIL while the reference parses
+    import fastokens  # noqa: F401  # here, or the thread would wait for the GIL while the reference parses
 
-        wanted.start()
-        _begun[:] = [*filter(_Load.is_alive, _begun), wanted]
+    with _changing:
+        if all(begun.key != wanted.key for begun in _begun):
+            wanted.start()
+            _begun[:] = [*filter(_Load.is_alive, _begun), wanted]
 
 
 def resolve_and_load(name: str, engine: str | None, *, plain: bool, as_transformers: bool) -> Tokenizer:
@@ -84,7 +82,8 @@ def resolve_and_load(name: str, engine: str | None, *, plain: bool, as_transform
 def load(tokenizer: HuggingFace, plain: bool, cut_digits: bool) -> Any:
     """What was begun early serves only if it has this very pipeline, and its tables are from the same file."""
     wanted = _Load(tokenizer, plain, cut_digits)
-    _wait()
-    found = next((begun.library for begun in _begun if begun.key == wanted.key), None)
-    _begun.clear()
+    with _changing:  # No two builds get the same object, which one could be using when the other forks.
+        finish_loading()
+        found = next((begun.library for begun in _begun if begun.key == wanted.key), None)
+        _begun.clear()
     return wanted.now() if found is None else found

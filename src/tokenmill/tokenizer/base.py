@@ -48,6 +48,7 @@ class Tokenizer(ABC):
     """A model, held as JSON and parsed on first use, with its settings."""
 
     kind: ClassVar[str]
+    library: ClassVar[str | None] = None  # the package that is its reference
 
     def __init__(self, name: str, model: bytes, settings: Settings | None = None) -> None:
         self.name = name

@@ -54,9 +54,9 @@ def _file(repo: str, revision: str, file: str, optional: bool = False) -> Path |
             "if it is private, run `hf auth login` or set HF_TOKEN."
         ) from error
     except Exception as error:  # The HTTP client's own errors share no base with the Hub's.
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
-            error, errors.LocalEntryNotFoundError
-        ):
+        # Before version 1 the client has no class of its own for a file that the Hub says is absent.
+        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
             return None
         if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
             return None  # A mirror's 404 lacks the header that says what is missing.

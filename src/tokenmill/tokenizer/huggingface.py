@@ -16,6 +16,7 @@ from typing_extensions import Self
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, digest
 from tokenmill.tokenizer.configs import Configs
+from tokenmill.tokenizer.numerals import with_current_numerals
 
 if TYPE_CHECKING:
     import numpy as np
@@ -30,9 +31,15 @@ class HuggingFace(Tokenizer):
     """The model is the library's own serialization, so that equal tokenizers have equal bytes."""
 
     kind = "huggingface"
+    library = "tokenizers"
 
     @classmethod
     def read(cls, name: str, data: bytes, configs: Configs) -> Self:
+        if not tokenizers.__version__.startswith("0."):
+            raise TokenmillError(
+                f"tokenizers {tokenizers.__version__} is installed, and tokenmill cannot use the interface that "
+                "came with version 1. Run: pip install 'tokenizers<1'"
+            )
         library = tokenizers.Tokenizer.from_buffer(data)
         before, after = wraps = _added_by(library.post_processor)
         own = dict(zip(["bos"], before)) | dict(zip(["eos"], reversed(after)))
@@ -43,7 +50,7 @@ class HuggingFace(Tokenizer):
             library.model.dropout = None  # Random ids would make no two builds alike.
         _add_configured_tokens(library, configs)
         self = cls(name, library.to_str().encode())
-        self._library, self.tables_hash = library, xxhash.xxh3_128_digest(data)
+        self._library, self.tables_hash = with_current_numerals(library), xxhash.xxh3_128_digest(data)
         # The library would save one of the two at random, and go on using both.
         if len(msgspec.json.decode(self._model_sections["vocab"])) < library.get_vocab_size(False):
             raise ValueError("two entries of its vocabulary have the same id")
@@ -83,12 +90,12 @@ class HuggingFace(Tokenizer):
         copy = type(self)(
             self.name, library.to_str().encode(), msgspec.structs.replace(self._settings, eos_id=eos_id)
         )
-        copy._library = library
+        copy._library = with_current_numerals(library)
         return copy
 
     @cached_property
     def _library(self) -> Any:
-        return tokenizers.Tokenizer.from_buffer(self.model)
+        return with_current_numerals(tokenizers.Tokenizer.from_buffer(self.model))
 
     @cached_property
     def _sections(self) -> _Sections:
@@ -269,7 +276,8 @@ class HuggingFace(Tokenizer):
                 pair for pair in model["merges"] if hidden.keys().isdisjoint([*pair, "".join(pair)])
             ]
         added = [token for token in self.pipeline["added_tokens"] if token["content"] not in hidden]
-        return tokenizers.Tokenizer.from_buffer(self.edited(model=model, added_tokens=added))
+        library = tokenizers.Tokenizer.from_buffer(self.edited(model=model, added_tokens=added))
+        return with_current_numerals(library)
 
 
 def _added_by(post_processor: Any) -> tuple[list[int], list[int]]:

@@ -13,6 +13,7 @@ from tokenmill.tokenizer.configs import Configs
 
 class SentencePiece(Tokenizer):
     kind = "pieces"
+    library = "sentencepiece"
 
     @classmethod
     def read(cls, name: str, data: bytes, configs: Configs) -> Self:

@@ -1,0 +1,41 @@
+"""Which versions of the libraries are in use, and which have had their faults listed."""
+
+from importlib import import_module
+from pathlib import Path
+
+from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.huggingface import HuggingFace
+
+# tests/engines/sweep.py finds no difference among these references, nor with these engines behind their routing.
+SWEPT = {
+    "tokenizers": {"0.22.0", "0.22.1", "0.22.2", "0.23.1", "0.23.2", "0.23.3"},
+    "fastokens": {"0.3.5"},
+    "gigatoken": {"0.10.0"},
+}
+# The other normalizers have Unicode tables of their own, which the sweep does not reach.
+_SWEPT_NORMALIZERS = {"NFC", "Prepend", "Replace"}
+
+
+def version_of(library: str) -> str:
+    module = import_module(library)
+    if version := getattr(module, "__version__", None):
+        return str(version)
+    # importlib.metadata would slow every start, and may describe another copy than the one imported.
+    records = list(Path(str(module.__file__)).parents[1].glob(f"{library}-*.dist-info"))
+    return records[0].stem.removeprefix(f"{library}-") if len(records) == 1 else "unknown"
+
+
+def versions_used(tokenizer: Tokenizer, engine: str, templates: bool) -> dict[str, str]:
+    """Of the libraries that turn records into ids: the reference, the engine, and the one for chat templates."""
+    libraries = [
+        tokenizer.library,
+        None if engine == "reference" else engine,
+        "jinja2" if templates else None,
+    ]
+    return {library: version_of(library) for library in libraries if library}
+
+
+def is_swept(engine: str, tokenizer: HuggingFace) -> bool:
+    if any(step["type"] not in _SWEPT_NORMALIZERS for step in tokenizer.steps("normalizer")):
+        return False
+    return all(version_of(library) in SWEPT.get(library, ()) for library in ("tokenizers", engine))
