@@ -59,13 +59,14 @@ class Contents(Struct, frozen=True):
     masked: bool = False  # whether only some tokens are trained on
 
 
-class Manifest(Struct, frozen=True):
+class Manifest(Struct, frozen=True, omit_defaults=True):
     version: int
     contents: Contents
     fingerprint: Digest
     recipe: dict[str, Any]
     records: Accounts
     shards: list[Shard]
+    versions: dict[str, str] = {}  # of the software that made it, which is no part of its identity
 
     def dump(self) -> bytes:
         return msgspec.json.format(dump(self)) + b"\n"
@@ -87,6 +88,15 @@ def read_manifest(folder: Folder) -> Manifest | None:
     if manifest.fingerprint != fingerprint(manifest.shards):
         raise TokenmillError(f"{where} is damaged: its shards do not add up to its fingerprint. Restore it.")
     return manifest
+
+
+def merge_versions(tables: Iterable[dict[str, str]]) -> dict[str, str]:
+    """Where the tables differ on a library, all its versions are listed, as in "0.22.2, 0.23.3"."""
+    found: dict[str, set[str]] = {}
+    for table in tables:
+        for library, versions in table.items():
+            found.setdefault(library, set()).update(versions.split(", "))
+    return {library: ", ".join(sorted(versions)) for library, versions in found.items()}
 
 
 def by_split(shards: Iterable[Shard]) -> dict[str, Fingerprint]:

@@ -106,6 +106,10 @@ class BuildJob(Job):
         reader_of(kind_of(self.plan.inputs[0].url, self.plan.recipe.input_format))
         self.report |= {"engine": self.encoder.engine, "engine_note": self.encoder.note}
 
+    def versions(self) -> dict[str, str]:
+        templates = self.plan.contents.kind != "text"
+        return super().versions() | engines.versions_used(self.tokenizer, self.encoder.engine, templates)
+
     def _sources_of(self, finished: Finished) -> list[Source]:
         shards = [
             OwnShard(self.folder, shard, self.plan.staged_contents) for shard in placed_shards(finished)

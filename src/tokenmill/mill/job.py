@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from tokenmill import __version__
 from tokenmill.dataset.manifest import VERSION, WORK, Manifest, fingerprint
 from tokenmill.dataset.reading import Dataset, open_own
 from tokenmill.errors import TokenmillError
@@ -109,10 +110,15 @@ class Job(ABC):
     def map(self, stage: Stage, items: Sequence[Item], advance: Advance) -> None:
         local.run(stage, items, self.run.workers, advance)
 
+    def versions(self) -> dict[str, str]:
+        return {"tokenmill": __version__}
+
     def manifest(self, staged: Sequence[Shard], accounts: Accounts) -> Manifest:
         plan = self.plan
         shards = name_shards(staged, plan.contents, plan.arrangement.name)
-        return Manifest(VERSION, plan.contents, fingerprint(shards), plan.settings, accounts, shards)
+        return Manifest(
+            VERSION, plan.contents, fingerprint(shards), plan.settings, accounts, shards, self.versions()
+        )
 
     def arranged(self, accounts: Iterable[Accounts]) -> tuple[list[Shard], Accounts]:
         """The arranged shards, and the accounts once what arranging dropped is entered."""
