@@ -15,7 +15,7 @@ from benchmarks.chats import SMOLLM2
 from benchmarks.harness import Bench, table
 from tests.trained import train
 from tokenmill import engines
-from tokenmill.engines import fast
+from tokenmill.engines import fast, versions
 from tokenmill.tokenizer import resolve
 
 _STAGES = {
@@ -92,4 +92,6 @@ def families(bench: Bench) -> None:
     rows = [row(*named) for named in names.items()]
     with patch.object(fast, "can_cut", lambda tokenizer: False):
         rows.insert(2, row("SmolLM2, without our rewrite", SMOLLM2))
+    with patch.dict(versions.SWEPT, tokenizers=set()):
+        rows.insert(1, row("GPT-2, on an unswept version", "gpt2"))
     table("Tokenizer families, with all guards on", ("Family", "Engine", "MB a CPU second"), rows)

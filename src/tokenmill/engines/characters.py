@@ -50,7 +50,7 @@ def differing(engine: Engine, reference: Engine, codes: Sequence[int]) -> list[i
             return False
         return np.array_equal(given[0], right[0])
 
-    found = []
+    found: list[int] = []
     for start in range(0, len(codes), _PACKED):
         if not agree(pack := codes[start : start + _PACKED]):
             found += [code for code in pack if not agree([code])] or pack

@@ -1,10 +1,14 @@
 """Which versions of the libraries are in use, and which have had their faults listed."""
 
+from __future__ import annotations
+
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tokenmill.tokenizer import Tokenizer
-from tokenmill.tokenizer.huggingface import HuggingFace
+if TYPE_CHECKING:
+    from tokenmill.tokenizer import Tokenizer
+    from tokenmill.tokenizer.huggingface import HuggingFace
 
 # tests/engines/sweep.py finds no difference among these references, nor with these engines behind their routing.
 SWEPT = {

@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from tokenmill import __version__
 from tokenmill.dataset.manifest import VERSION, WORK, Manifest, fingerprint
 from tokenmill.dataset.reading import Dataset, open_own
+from tokenmill.engines.versions import version_of
 from tokenmill.errors import TokenmillError
 from tokenmill.executors import local
 from tokenmill.executors.base import Advance, Item, Stage
@@ -111,7 +111,7 @@ class Job(ABC):
         local.run(stage, items, self.run.workers, advance)
 
     def versions(self) -> dict[str, str]:
-        return {"tokenmill": __version__}
+        return {"tokenmill": version_of("tokenmill")}
 
     def manifest(self, staged: Sequence[Shard], accounts: Accounts) -> Manifest:
         plan = self.plan
