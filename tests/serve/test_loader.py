@@ -234,7 +234,7 @@ def test_a_shard_damaged_mid_run_raises_and_the_state_stays_before_it(data, tmp_
     expected, loader = at(mix, range(len(mix) // 4)), tm.Loader(mix, 4)
     served = [next(batches := iter(loader))]
     os.truncate(shard := Path(tm.open(tmp_path / "a").shards[4].files["tokens"].url), 10)
-    with pytest.raises(tm.TokenmillError, match=f"{shard.name} is damaged"):
+    with pytest.raises(tm.TokenmillError, match=f"{shard.name} has changed"):
         served.extend(batches)
     assert len(served) > 1 and ids(served) == expected[: loader.step]
 

@@ -8,11 +8,12 @@ import numpy as np
 from typing_extensions import Self
 
 from tokenmill.arrays import ORIGIN, Array, Documents, Fingerprint
+from tokenmill.dataset.ends import Ends
 from tokenmill.dataset.manifest import Contents
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
 from tokenmill.formats.base import Reader
-from tokenmill.schema import Shard
+from tokenmill.schema import File, Shard
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.folder import Folder
 
@@ -36,6 +37,17 @@ class ShardReader:
     @property
     def documents(self) -> int:
         return len(self.ends)
+
+    def documents_to(self, token: int) -> int:
+        """How many documents end at or before a token."""
+        return int(self.ends.searchsorted(token, "right"))
+
+    def ends_between(self, low: int, high: int) -> list[int]:
+        """The ends of documents that are over `low` and at most `high`."""
+        if index := self.files.get("index"):
+            index.check_soon()
+        first, last = self.ends.searchsorted((low, high), "right").tolist()
+        return self.ends[first:last].tolist()
 
     def offsets(self, first: int, last: int) -> Array:
         """Where documents first to last - 1 start, and then where the last of them ends."""
@@ -96,12 +108,13 @@ class OwnShard(ShardReader):
 
     def __init__(self, folder: Folder, shard: Shard, contents: Contents) -> None:
         self.shard, self._contents = shard, contents
+        self._ends: Ends | None = None  # only boundaries and tracing need it
         self.split, self.tokens, self.first_input = shard.split, shard.tokens, shard.first_input
         self.fingerprint = Fingerprint.parse(shard.fingerprint, shard.documents)
         needed = {"ends", "origins", *find_format(contents.format).suffixes} - {"mask"}
         if absent := needed - shard.files.keys():
             raise TokenmillError(f"The manifest in {folder.url} is damaged: a shard has no {min(absent)}.")
-        self.files = {role: _sized(folder, file.path, file.size) for role, file in shard.files.items()}
+        self.files = {role: _listed(folder, file) for role, file in shard.files.items()}
         if self.files["ends"].size != 8 * shard.documents:
             raise self.files["ends"].damaged(f"the manifest gives its shard {shard.documents:,} documents")
 
@@ -118,10 +131,19 @@ class OwnShard(ShardReader):
 
     @property
     def ends(self) -> Array:
-        return self.files["ends"].mapped().view("<i8")
+        return self.files["ends"].read("<i8", 0, self.documents)
+
+    def _open_ends(self) -> Ends:
+        self._ends = Ends(self.files["ends"], self.tokens)
+        return self._ends
+
+    def documents_to(self, token: int) -> int:
+        return (self._ends or self._open_ends()).count_to(token)
+
+    def ends_between(self, low: int, high: int) -> list[int]:
+        return (self._ends or self._open_ends()).between(low, high)
 
     def offsets(self, first: int, last: int) -> Array:
-        # Read, not mapped, so that a pass over a large shard leaves nothing resident.
         before = min(first, 1)
         ends = self.files["ends"].read("<i8", 8 * (first - before), last - first + before)
         offsets = ends if before else np.r_[0, ends]
@@ -142,13 +164,14 @@ class OwnShard(ShardReader):
         return origins
 
 
-def _sized(folder: Folder, name: str, size: int) -> Blob:
+def _listed(folder: Folder, file: File) -> Blob:
     try:
-        blob = folder.blob(name)
+        blob = folder.blob(file.path)
     except FileNotFoundError:
         raise TokenmillError(
-            f"{folder.path(name)} is missing. Restore it from a copy, or build again with --update."
+            f"{folder.path(file.path)} is missing. Restore it from a copy, or build again with --update."
         ) from None
-    if blob.size != size:
-        raise blob.damaged(f"it has {blob.size:,} bytes, and the manifest says {size:,}")
+    if blob.size != file.size:
+        raise blob.damaged(f"it has {blob.size:,} bytes, and the manifest says {file.size:,}")
+    blob.checksum = file.checksum
     return blob

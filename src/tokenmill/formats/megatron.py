@@ -80,8 +80,13 @@ class Index:
         return int(pointer) // self.dtype.itemsize + int(length)
 
     def document_ends(self) -> Array:
-        offsets, boundaries = offsets_of(self.lengths), self.boundaries
-        if (self.lengths < 0).any() or (offsets[:-1] * self.dtype.itemsize != self.pointers).any():
+        # Read, not mapped: a file that is cut short under a map kills the process.
+        lengths = self._blob.read("<i4", _HEADER.size, self.sequences)
+        pointers = self._blob.read("<i8", _HEADER.size + 4 * self.sequences, self.sequences)
+        boundaries = self._blob.read("<i8", _HEADER.size + 12 * self.sequences, self._boundaries)
+        self._blob.check()
+        offsets = offsets_of(lengths)
+        if (lengths < 0).any() or (offsets[:-1] * self.dtype.itemsize != pointers).any():
             raise self._blob.damaged("its lengths and offsets disagree")
         if boundaries[0] or boundaries[-1] != self.sequences or (boundaries[1:] < boundaries[:-1]).any():
             raise self._blob.damaged("its document boundaries are out of order")

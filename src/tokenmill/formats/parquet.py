@@ -1,5 +1,6 @@
 """Parquet, as `datasets` loads it: a row for each document, with `input_ids` and, for chats, `labels`."""
 
+import io
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import numpy as np
 from tokenmill.arrays import Array, Documents, offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.base import Format, Reader, Target, Writer
-from tokenmill.storage.blob import Blob
+from tokenmill.storage.blob import Blob, LocalBlob
 
 _GROUP_TOKENS = 1 << 18  # reading any id decodes its whole row group
 _COUNTS = b"tokenmill.row_group_tokens"
@@ -54,8 +55,31 @@ class _Writer(Writer):
 
     def finish(self, ends: Blob, tokens: int) -> None:
         self._flush()
-        self._parquet.add_key_value_metadata({_COUNTS: json.dumps(self._counts)})
+        # pyarrow has this from version 17. Without the counts, a reader works them out.
+        if hasattr(self._parquet, "add_key_value_metadata"):
+            self._parquet.add_key_value_metadata({_COUNTS: json.dumps(self._counts)})
         self._parquet.close()
+
+
+class _File(io.RawIOBase):
+    """A local file as pyarrow reads it. Under a map, a file that was cut short would kill the process."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._at = blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._blob.size}[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> Any:
+        left = max(self._blob.size - self._at, 0)
+        data = self._blob.read(np.uint8, self._at, left if size < 0 else min(size, left))
+        self._blob.check()  # now, since decoded row groups are kept
+        self._at += len(data)
+        return data.data
 
 
 @contextmanager
@@ -64,7 +88,11 @@ def _opened(blob: Blob, metadata: Any = None) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     try:
-        yield pq.ParquetFile(pa.BufferReader(pa.py_buffer(blob.mapped())), metadata=metadata)
+        if isinstance(blob, LocalBlob):
+            source = pa.PythonFile(_File(blob), "r")
+        else:  # this maps our own cached copy, which is never written again
+            source = pa.BufferReader(pa.py_buffer(blob.mapped()))
+        yield pq.ParquetFile(source, metadata=metadata, pre_buffer=False)
     except (pa.ArrowException, OSError, ValueError, TypeError, OverflowError) as error:
         raise blob.damaged(f"it is not Parquet with rows of ids ({error})") from None
 
@@ -105,6 +133,7 @@ class _Reader(Reader):
             return Documents(ids, offsets_of(lengths), lengths, mask)
 
     def _parts(self, start: int, stop: int) -> Iterator[tuple[Documents, slice]]:
+        self.blob.check_soon()
         while start < stop:
             group = int(self._starts.searchsorted(start, "right")) - 1
             first, last = self._starts[group : group + 2].tolist()

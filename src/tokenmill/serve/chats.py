@@ -1,6 +1,7 @@
 """Chats as samples: whole ones, packed into rows. A preference pair is a sample of two rows."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,11 @@ class Chats:
     def _documents(self, sample: int) -> list[int]:
         return self._members[self._rows[sample] : self._rows[sample + 1]].tolist()
 
-    def fill(self, sample: int, rows: Rows, row: int) -> None:
+    def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
+        for row, sample in samples.items():
+            self._fill_row(sample, rows, row)
+
+    def _fill_row(self, sample: int, rows: Rows, row: int) -> None:
         for side in range(len(self._sides)):
             into, at, starts = row + side * len(rows.ids) // 2, 0, []
             for document in self._documents(sample):
@@ -90,7 +95,7 @@ class Chats:
                 starts.append(into * self._seq_len + at)
                 at += len(ids)
             if rows.starts is not None:
-                rows.starts.append(starts)
+                rows.starts += starts
             rows.pad(into, at)
 
     def extents(self, sample: int) -> list[Extent]:

@@ -2,21 +2,23 @@
 
 import logging
 import os
+import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import numpy as np
 
 from tokenmill.errors import UsageError
 from tokenmill.serve import state
-from tokenmill.serve.layouts import Batch, as_tensors, find_layout, import_torch, join
+from tokenmill.serve.layouts import Batch, View, as_tensors, import_torch, join
 from tokenmill.serve.mix import Mix
+from tokenmill.serve.turns import NO_DATALOADER, InTurn, Turn, check_worker_rank
 from tokenmill.storage import is_url
 from tokenmill.storage.background import Background
 from tokenmill.units import parse_count
@@ -54,6 +56,7 @@ class Loader:
 
     Training drops the samples that do not fill a last step, and says so. Validation pads that step with
     untrained rows, and starts over each time it is iterated. `drop_last` chooses otherwise.
+    Threads may share a Loader, and other processes may not.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class Loader:
         *,
         start: int | str = 0,
         layout: str | None = None,
+        with_source: bool = False,
         device: Any = None,
         prefetch: int | None = None,
         drop_last: bool | None = None,
@@ -73,12 +77,14 @@ class Loader:
             raise UsageError(
                 f"A Loader takes a Mix, not {mix!r}. Write tm.Loader(tm.Mix(path, seq_len=2048), ...)."
             )
+        self._view = View(mix, layout, with_source=with_source)
+        mix = self._view.mix  # the "padded" layout serves it unpacked
         self.mix, self.batch_size = mix, parse_count(batch_size, "batch_size")
         self.dp_rank, self.dp_size = _ranks(dp_rank, dp_size)
         self.global_batch = self.batch_size * self.dp_size
         self.position = parse_count(start, "start", least=0)  # samples served so far, over all ranks
         self.drop_last = not mix.is_validation if drop_last is None else drop_last
-        self._lay_out, self._skipped = find_layout(layout), []  # type: ignore[var-annotated]
+        self._skipped: list[tuple[int, int]] = []
         self._device = None if device is None else _device(device)
         self._remote = any(is_url(str(source.path)) for source in mix.sources)
         default = _REMOTE_PREFETCH if self._remote else _PREFETCH
@@ -87,6 +93,8 @@ class Loader:
         # From the page cache a batch costs less than handing it over from a thread would.
         self._on_demand = prefetch is None and not self._remote
         self._jumps = 0  # counts the changes of course that make prefetched batches wrong
+        self._turn = Turn()
+        self._last_pass = (0, 0)  # how many passes have begun, and the thread that began the last
         if self.position > len(mix):
             raise UsageError(f"start is {self.position:,}, but the mix has only {len(mix):,} samples.")
         if self.drop_last and len(mix) < self.global_batch:
@@ -130,6 +138,10 @@ class Loader:
 
         Later steps keep their samples and numbers, and the saved state remembers the range.
         """
+        with self._turn:
+            self._skip(steps)
+
+    def _skip(self, steps: int | range) -> None:
         if not isinstance(steps, range):
             start = self._next_position()
             stop = start + parse_count(steps, "steps", least=0) * self.global_batch
@@ -150,10 +162,11 @@ class Loader:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go on from a saved state, at any dp_size and batch size."""
-        self.position, skipped = state.restore(self.mix, saved)
-        self._skipped = sorted({*self._skipped, *skipped})
-        self._iterated = False
-        self._jumps += 1
+        with self._turn:
+            self.position, skipped = state.restore(self.mix, saved)
+            self._skipped = sorted({*self._skipped, *skipped})
+            self._iterated = False
+            self._jumps += 1
 
     def _plans(self) -> Iterator[tuple[int, list[int], list[int]]]:
         """For each step: the position after it, and this rank's sources and samples."""
@@ -173,7 +186,7 @@ class Loader:
                 )
 
     def _make(self, after: int, sources: list[int], samples: list[int]) -> tuple[int, Batch]:
-        return after, join(self._lay_out(self.mix.gather(sources, samples)))
+        return after, join(self._view.gather(sources, samples))
 
     def _batches(self) -> Iterator[tuple[int, Batch]]:
         plans = self._plans()
@@ -203,7 +216,23 @@ class Loader:
             return tensor.pin_memory().to(self._device, non_blocking=True)
         return tensor.to(self._device)
 
+    def __getitem__(self, index: object) -> NoReturn:
+        """torch's DataLoader takes a Loader for a list of samples, and ends up here."""
+        raise UsageError(f"A Loader cannot be indexed, or be a DataLoader's dataset. {NO_DATALOADER}")
+
     def __iter__(self) -> Iterator[Batch]:
+        return InTurn(self._pass(), self._turn)
+
+    def _check_not_restarted(self, own: tuple[int, int]) -> None:
+        if self.mix.is_validation and self._last_pass != own and self._last_pass[1] != threading.get_ident():
+            raise UsageError(
+                "Another thread started this validation Loader over in the middle of a pass, so samples would "
+                "repeat. Let the threads share one iter(loader), or give each a Loader of its own."
+            )
+
+    def _pass(self) -> Generator[Batch, None, None]:
+        check_worker_rank(self.dp_rank, self.dp_size)
+        own = self._last_pass = (self._last_pass[0] + 1, threading.get_ident())
         # A validation pass that was cut short must not shorten the next, or their losses would not compare.
         if self.mix.is_validation and (self._iterated or not len(self)):
             self.position = 0
@@ -219,6 +248,7 @@ class Loader:
             for self.position, batch in self._batches():  # noqa: B020
                 served = self.position
                 yield batch if self._device is None else as_tensors(batch, self._to_device)
+                self._check_not_restarted(own)
                 if (jumps, served) != (self._jumps, self.position):
                     break
         if self.mix.is_validation:  # so that a total divided by len(loader) is a mean

@@ -1,13 +1,16 @@
-"""A batch being filled, a row at a time, and what a source of samples must do to fill one."""
+"""A batch being filled, and what a source of samples must do to fill one."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tokenmill.arrays import Array, counting
 from tokenmill.dataset.reading import Dataset
+from tokenmill.serve import buffers
 
 UNTRAINED = -100
+_SHORT = 128  # below this mean length, one step over all tokens is quicker than a copy for each document
 
 
 class Extent(NamedTuple):
@@ -23,37 +26,49 @@ class Rows:
 
     def __init__(self, count: int, seq_len: int, dtype: np.dtype, boundaries: bool, pad_id: int) -> None:
         self.seq_len, self._pad_id = seq_len, pad_id
-        self.ids = np.empty((count, seq_len + 1), dtype)
+        self.ids = buffers.empty((count, seq_len + 1), dtype)
         # Where documents start, counted over all rows end to end; a row's own start need not be listed.
-        self.starts: list[Any] | None = [] if boundaries else None
+        self.starts: list[int] | None = [] if boundaries else None
         self._trained: Array | None = None
 
     @property
     def trained(self) -> Array:
         """True where an id is a target. Made on first use, since plain text has no need of it."""
         if self._trained is None:
-            self._trained = np.ones(self.ids.shape, bool)
+            self._trained = buffers.empty(self.ids.shape, bool)
+            self._trained.fill(True)
         return self._trained
 
     def pad(self, row: int, start: int) -> None:
         self.ids[row, start:], self.trained[row, start:] = self._pad_id, False
         if self.starts is not None and start < self.seq_len:
-            self.starts.append([row * self.seq_len + start])
+            self.starts.append(row * self.seq_len + start)
 
     def finish(self) -> dict[str, Array]:
-        inputs, targets = self.ids[:, :-1].astype(np.int64), self.ids[:, 1:].astype(np.int64)
+        shape = (len(self.ids), self.seq_len)
+        inputs, targets = buffers.empty(shape, np.int64), buffers.empty(shape, np.int64)
+        inputs[:], targets[:] = self.ids[:, :-1], self.ids[:, 1:]
         if self._trained is not None:
             np.copyto(targets, UNTRAINED, where=~self._trained[:, 1:])
         batch = {"input_ids": inputs, "targets": targets}
         if self.starts is not None:
-            documents = np.concatenate([np.empty(0, np.int64), *self.starts]).astype(np.int64)
+            documents = np.array(self.starts, np.int64)
             # What follows a document's last token is another document, which it cannot see.
             targets.reshape(-1)[documents[documents % self.seq_len > 0] - 1] = UNTRAINED
-            bounds = np.sort(np.concatenate([documents, counting(inputs.size + 1)[:: self.seq_len]]))
-            positions = np.repeat(-bounds[:-1], bounds[1:] - bounds[:-1])
-            positions += counting(inputs.size + 1)[:-1]
-            batch["position_ids"] = positions.reshape(inputs.shape)
+            batch["position_ids"] = self._positions(documents).reshape(shape)
         return batch
+
+    def _positions(self, documents: Array) -> Array:
+        """Each token's place in its document, over all rows end to end."""
+        size = len(self.ids) * self.seq_len
+        numbers, positions = counting(size + 1), buffers.empty((size,), np.int64)
+        bounds = np.sort(np.concatenate([documents, numbers[:: self.seq_len]]))
+        lengths = bounds[1:] - bounds[:-1]
+        if size > _SHORT * len(lengths):
+            np.concatenate([numbers[:length] for length in lengths.tolist()], out=positions)
+        else:
+            np.subtract(numbers[:-1], np.repeat(bounds[:-1], lengths), out=positions)
+        return positions
 
 
 class Samples(Protocol):
@@ -63,7 +78,8 @@ class Samples(Protocol):
     count: int
     identity: str  # of everything that decides what each sample holds
 
-    def fill(self, sample: int, rows: Rows, row: int) -> None: ...
+    def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
+        """Put samples in their rows. They are given by row."""
 
     def extents(self, sample: int) -> list[Extent]: ...
 

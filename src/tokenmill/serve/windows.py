@@ -1,7 +1,7 @@
 """Text as samples: windows of seq_len + 1 tokens at a stride of seq_len, across documents and shards."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,6 +12,8 @@ from tokenmill.dataset.manifest import by_split
 from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.serve.rows import Extent, Rows
+from tokenmill.storage import is_url
+from tokenmill.storage.blob import read_rows
 
 _PROBES, _PROBE_TOKENS = 64, 1 << 14
 
@@ -22,6 +24,9 @@ class Windows:
         self._shards = dataset.shards
         self._starts = [0, *accumulate(shard.tokens for shard in self._shards)]
         self._dtype, self._masked = np.dtype(dataset.contents.dtype), dataset.contents.masked
+        # Asking a remote shard would download its header.
+        plain = not self._masked and not is_url(dataset.path)
+        self._local = [shard.reader.local_ids() if plain else None for shard in self._shards]
         self.count = max(dataset.num_tokens - 1, 0) // seq_len
         self.identity = (
             str(by_split(dataset.manifest.shards)[dataset.split]) if dataset.manifest else self._probe()
@@ -44,34 +49,38 @@ class Windows:
             yield number, self._shards[number], start - base, end - base
             start = end
 
-    def fill(self, sample: int, rows: Rows, row: int) -> None:
-        start = sample * self._seq_len
-        stop, number = start + self._seq_len + 1, bisect_right(self._starts, start) - 1
-        if stop <= self._starts[number + 1] and rows.ids.dtype is self._dtype and not self._masked:
-            shard, first = self._shards[number], start - self._starts[number]  # nearly always: one read
-            shard.reader.read_into(rows.ids[row], first)
-            if rows.starts is not None:
-                self._mark_ends(shard, first, first + self._seq_len + 1, rows, row, 0)
-            return
+    def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
+        length, starts, width = self._seq_len, self._starts, self._dtype.itemsize
+        as_stored, places = rows.ids.dtype == self._dtype, []
+        for row, sample in samples.items():
+            start = sample * length
+            number = bisect_right(starts, start) - 1
+            local = self._local[number]
+            if local and as_stored and start + length < starts[number + 1]:  # nearly always: one read
+                (blob, offset), first = local, start - starts[number]
+                places.append((row, blob, offset + first * width))
+                if rows.starts is not None:
+                    self._mark_ends(self._shards[number], first, first + length, rows, row, 0)
+            else:
+                self._fill_in_parts(start, rows, row)
+        read_rows(rows.ids, places)
+
+    def _fill_in_parts(self, start: int, rows: Rows, row: int) -> None:
         at = 0
-        for _, shard, first, last in self._parts(start, stop):
+        for _, shard, first, last in self._parts(start, start + self._seq_len + 1):
             rows.ids[row, at : at + last - first] = shard.ids(first, last)
             if (mask := shard.mask(first, last)) is not None:
                 rows.trained[row, at : at + last - first] = mask
             if rows.starts is not None:
-                self._mark_ends(shard, first, last, rows, row, at)
+                self._mark_ends(shard, first, min(last, first - at + self._seq_len), rows, row, at)
             at += last - first
 
     def _mark_ends(self, shard: ShardReader, first: int, last: int, rows: Rows, row: int, at: int) -> None:
         """Tokens first to last of the shard lie at `at` in the row."""
         assert rows.starts is not None
-        ends = shard.ends
-        low, high = ends.searchsorted((first + 1, min(last, first - at + self._seq_len) + 1)).tolist()
-        if low < high:
-            found = ends[low:high].tolist()  # a search of damaged ends can return anything
-            if min(found) <= first or max(found) > min(last, first - at + self._seq_len):
-                raise shard.files["ends"].damaged("its document boundaries are out of order")
-            rows.starts.append(ends[low:high] + (row * self._seq_len + at - first))
+        if found := shard.ends_between(first, last):
+            shift = row * self._seq_len + at - first
+            rows.starts += [end + shift for end in found]
             if found[-1] - first + at == self._seq_len:  # the last target opens the next document
                 rows.trained[row, -1] = False
 
@@ -80,7 +89,7 @@ class Windows:
         for number, shard, first, last in self._parts(
             sample * self._seq_len, (sample + 1) * self._seq_len + 1
         ):
-            low, high = shard.ends.searchsorted((first, last - 1), "right").tolist()
+            low, high = shard.documents_to(first), shard.documents_to(last - 1)
             offsets, before = shard.offsets(low, high + 1).tolist(), int(self.dataset.first_documents[number])
             for document, (start, stop) in enumerate(pairwise(offsets), before + low):
                 if start < stop:

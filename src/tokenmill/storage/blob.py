@@ -3,11 +3,13 @@
 import io
 import mmap
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
+import xxhash
 from numpy.typing import DTypeLike
 
 from tokenmill.arrays import Array
@@ -22,6 +24,7 @@ class Blob(ABC):
     url: str
     size: int
     version: str  # changes whenever the content does
+    checksum: str | None = None  # of the content, where a manifest gives one
 
     @abstractmethod
     def read_into(self, out: Array, offset: int) -> None:
@@ -29,7 +32,7 @@ class Blob(ABC):
 
     @abstractmethod
     def mapped(self) -> Array:
-        """The whole file as bytes, paged in as they are touched."""
+        """The whole file as bytes, paged in as they are touched. Nothing guards a map against change."""
 
     def read(self, dtype: DTypeLike, offset: int, count: int) -> Array:
         if offset + count * np.dtype(dtype).itemsize > self.size:
@@ -47,6 +50,12 @@ class Blob(ABC):
 
     def use_cache(self) -> None:  # noqa: B027
         """Expect many small reads, so that a remote file is worth keeping on local disk."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the file is no longer the one that was opened. Remote reads name their version instead."""
+
+    def check_soon(self) -> None:  # noqa: B027
+        """As `check`, but inside `CheckedTogether` it waits for the end of the block."""
 
     def damaged(self, why: str) -> TokenmillError:
         return TokenmillError(f"{self.url} is damaged: {why}. Restore it from a copy, or build it again.")
@@ -69,19 +78,90 @@ def local_version(status: os.stat_result) -> str:
     return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
+class _Unchecked(threading.local):
+    blobs: set[Blob] | None = None  # those that this thread has read inside `CheckedTogether`
+
+
+_unchecked = _Unchecked()
+
+
+class CheckedTogether:
+    """Inside this block, a file is checked for change once, at the end, and not after each of many reads."""
+
+    def __enter__(self) -> None:
+        self._blobs: set[Blob] = set()
+        self._outer, _unchecked.blobs = _unchecked.blobs, self._blobs
+
+    def __exit__(self, *error: object) -> None:
+        _unchecked.blobs = self._outer
+        for blob in self._blobs:  # after an error too, since a change would be its cause
+            blob.check()
+
+
 class LocalBlob(Blob):
+    """Each read is followed by a check, so bytes that were written after the file was opened are never used."""
+
     def __init__(self, path: str) -> None:
         status = os.stat(path)
-        self.url, self.size, self._modified = path, status.st_size, status.st_mtime_ns
-        self.version = local_version(status)
+        self.url, self.size, self.version = path, status.st_size, local_version(status)
+        self._modified, self._touched = status.st_mtime_ns, status.st_ctime_ns
+        self._counts_links = status.st_nlink > 0  # some mounts of object stores give 0 for every file
 
     def read_into(self, out: Array, offset: int) -> None:
         descriptor = _descriptor(self)
-        got = os.preadv(descriptor.number, (out,), offset)  # type: ignore[arg-type]
+        try:
+            got = os.preadv(descriptor.number, (out,), offset)  # type: ignore[arg-type]
+        except OSError as error:
+            raise self._unreadable(error) from None
         if got != out.nbytes:
+            self._check(descriptor)
             if not got:
                 raise self.damaged("it is too short")
             self.read_into(out.reshape(-1).view(np.uint8)[got:], offset + got)  # one call moves under 2 GiB
+        elif (later := _unchecked.blobs) is None:
+            self._check(descriptor)
+        else:
+            later.add(self)
+
+    def check(self) -> None:
+        self._check(_descriptor(self))
+
+    def check_soon(self) -> None:
+        if (later := _unchecked.blobs) is None:
+            self.check()
+        else:
+            later.add(self)
+
+    def _check(self, descriptor: _Descriptor) -> None:
+        try:
+            status = os.fstat(descriptor.number)
+            if status.st_size != self.size or (self._counts_links and not status.st_nlink):
+                raise self._changed()
+            if status.st_mtime_ns == self._modified and status.st_ctime_ns == self._touched:
+                return
+            # `chmod`, `ln` and `touch` move these times and harm nothing, and `cp -p` may put one back.
+            # Only the content can tell them apart. With no checksum, the modification time has to do.
+            if self.checksum is None:
+                same = status.st_mtime_ns == self._modified
+            else:
+                same = self._measure(descriptor) == self.checksum
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if not same:
+            raise self._changed()
+        self._modified, self._touched = status.st_mtime_ns, status.st_ctime_ns
+
+    def _measure(self, descriptor: _Descriptor) -> str:
+        hasher = xxhash.xxh3_64()
+        for offset in range(0, self.size, _CHUNK):
+            hasher.update(os.pread(descriptor.number, _CHUNK, offset))
+        return hasher.hexdigest()
+
+    def _changed(self) -> TokenmillError:
+        return TokenmillError(f"{self.url} has changed since its dataset was opened. Open it again.")
+
+    def _unreadable(self, error: OSError) -> TokenmillError:
+        return TokenmillError(f"{self.url} cannot be read: {error.strerror}.")
 
     def mapped(self) -> Array:
         return _map(self) if self.size else np.empty(0, np.uint8)
@@ -90,14 +170,27 @@ class LocalBlob(Blob):
         try:
             descriptor = _Descriptor(self.url)
         except OSError as error:
-            raise TokenmillError(f"{self.url} cannot be read: {error.strerror}.") from None
-        status = os.fstat(descriptor.number)
-        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
-            raise TokenmillError(f"{self.url} has changed since its dataset was opened. Open it again.")
+            raise self._unreadable(error) from None
+        self._check(descriptor)
         return descriptor
 
 
 _descriptor = lru_cache(_OPEN_FILES)(LocalBlob.reopen)
+
+
+def read_rows(out: Array, places: list[tuple[int, LocalBlob, int]]) -> None:
+    """Fill rows of an array, each from a file and an offset. This is serving's inner loop, so it is flat."""
+    memory, width = out.data.cast("B"), out.strides[0]
+    for row, blob, offset in places:
+        descriptor, at = _descriptor(blob), row * width
+        try:
+            got = os.preadv(descriptor.number, (memory[at : at + width],), offset)
+        except OSError:
+            got = 0
+        if got != width:  # the careful way finishes the row, or says what is wrong
+            blob.read_into(out[row], offset)
+    for blob in {blob for _, blob, _ in places}:
+        blob._check(_descriptor(blob))
 
 
 @lru_cache(_OPEN_MAPS)
