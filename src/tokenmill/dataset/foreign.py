@@ -12,6 +12,7 @@ import numpy as np
 from tokenmill.arrays import Array
 from tokenmill.dataset.manifest import Contents, TokenizerInfo
 from tokenmill.dataset.shard import ShardReader
+from tokenmill.dataset.shard_files import files_set_apart
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.formats import FORMATS, find_format
 from tokenmill.formats.base import Format, Reader
@@ -68,6 +69,7 @@ def _natural(name: str) -> list[str | int]:
 def _candidates(folder: Folder, suffixes: tuple[str, ...]) -> tuple[Folder, set[str], list[str]]:
     """The folder that holds the files, the names in it that matter, and the token files that the path means."""
     if names := set(folder.sizes("")):
+        names.update(files_set_apart(folder))
         return folder, names, [name for name in names if name.endswith(suffixes) and name[0] != "."]
     directory, _, base = folder.url.rpartition("/")
     parent = open_folder(directory or "/")

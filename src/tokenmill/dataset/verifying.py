@@ -1,17 +1,22 @@
 """Is a dataset whole? Every byte is read, and every claim of the manifest is checked against it."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from tokenmill.arrays import Fingerprint
-from tokenmill.dataset.manifest import MANIFEST, SHARD_NAME
+from tokenmill.dataset.manifest import MANIFEST
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import OwnShard, ShardReader
+from tokenmill.dataset.shard_files import shard_files
 from tokenmill.errors import TokenmillError, explain_os_errors
+from tokenmill.formats import find_format
 from tokenmill.storage import PathLike
 from tokenmill.storage.output import checksum
+
+log = logging.getLogger(__name__)
 
 _THREADS = 4  # reading and hashing release the GIL
 _PROBLEMS_SHOWN = 20
@@ -50,9 +55,7 @@ def _check_manifest(dataset: Dataset) -> None:
     if (info := manifest.contents.tokenizer) and info.hash and dataset.tokenizer.hash != info.hash:
         raise TokenmillError(f"The tokenizer kept in {dataset.path} is not the one that {where} names.")
     listed = {file.path for shard in manifest.shards for file in shard.files.values()}
-    if stray := sorted(
-        name for name in dataset.folder.sizes("").keys() - listed if SHARD_NAME.fullmatch(name)
-    ):
+    if stray := sorted(set(shard_files(dataset.folder)) - listed):
         raise TokenmillError(
             f"{dataset.folder.path(stray[0])} is no part of the dataset, but a trainer would take it for a "
             "shard. Move it away."
@@ -83,4 +86,7 @@ def verify(path: PathLike, **options: Any) -> dict[str, Any]:
         problems[_PROBLEMS_SHOWN:] = [f"And {len(problems) - _PROBLEMS_SHOWN:,} more."]
     if problems:
         raise TokenmillError("\n".join(problems))
+    if dataset.manifest:
+        for warning in find_format(dataset.contents.format).warnings(dataset.manifest.shards):
+            log.warning("%s", warning)
     return {"ok": True, **dataset.summary()}

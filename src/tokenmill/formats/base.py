@@ -1,6 +1,6 @@
 """What a shard format is. Most are a header, the ids end to end, and perhaps an index beside them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenmill.arrays import Array, Documents
 from tokenmill.errors import UsageError
+from tokenmill.schema import Shard
 from tokenmill.storage.blob import Blob, LocalBlob
 from tokenmill.storage.output import Output
 
@@ -70,6 +71,10 @@ class Reader:
         """Fill an array of this reader's dtype with the ids from `start` on."""
         self.blob.read_into(out, self._offset + start * self._width)
 
+    def local_ids(self) -> tuple[LocalBlob, int] | None:
+        """The local file that holds the ids end to end, and the byte at which they start, if there is one."""
+        return (self.blob, self._offset) if isinstance(self.blob, LocalBlob) and self.cheap_to_seek else None
+
     def ends(self) -> Array | None:
         """Where each document ends, in tokens, if the format records that."""
         return None
@@ -85,7 +90,17 @@ class Format:
     dtypes: ClassVar[tuple[str, ...]] = ("uint16", "uint32")
     max_tokens: ClassVar[int] = 2**62  # in one shard
     separator_first: ClassVar[bool] = False  # whether its trainers expect the separator before a document
+    avoids_short_shards: ClassVar[bool] = False  # whether its trainers need a whole batch in every shard
+    validation_folder: ClassVar[str] = ""  # for trainers that read every shard that they find in a folder
     writer: ClassVar[type[Writer]] = Writer
+
+    def shard_limit(self, dtype: str) -> int:
+        """The most ids of this type in one shard."""
+        return self.max_tokens
+
+    def warnings(self, shards: Sequence[Shard]) -> list[str]:
+        """What this format's trainers would get wrong about these published shards."""
+        return []
 
     def recognises(self, files: Mapping[str, Blob]) -> bool:
         """Whether files with this format's suffixes are really of this format. They are given by role."""

@@ -1,7 +1,7 @@
 """datatrove's `.ds`, as nanotron loads it: bare ids, an index of document ends, and three lines of metadata."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from tokenmill.arrays import Array
 from tokenmill.errors import UsageError
 from tokenmill.formats.base import Format, Reader, Writer
+from tokenmill.schema import Shard
 from tokenmill.storage.blob import Blob
 
 _UNKNOWN = "unknown"
@@ -38,7 +39,7 @@ class _Reader(Reader):
     def ends(self) -> Array | None:
         if self.index and self.index.size % 8:
             raise self.index.damaged("its size is not a multiple of 8")
-        return self.index.mapped().view("<i8").copy() if self.index else None
+        return self.index.read("<i8", 0, self.index.size // 8) if self.index else None
 
 
 class Datatrove(Format):
@@ -49,7 +50,23 @@ class Datatrove(Format):
         "metadata": ".ds.metadata",
         "mask": ".ds.loss",
     }
+    validation_folder = "val"  # nanotron trains on every `.ds` of a folder, but enters no subfolder
     writer = _Writer
+
+    def warnings(self, shards: Sequence[Shard]) -> list[str]:
+        found = []
+        held_out = [shard.files["tokens"].path for shard in shards if shard.split == "val"]
+        if held_out and not held_out[0].startswith(f"{self.validation_folder}/"):
+            found.append(
+                f"nanotron would train on {held_out[0]}, which lies among the training shards. "
+                f"`tokenmill convert` makes a copy with the validation split in {self.validation_folder}/."
+            )
+        if any(shard.trained < shard.tokens for shard in shards):
+            found.append(
+                "nanotron and datatrove's dataset class ignore the masks in .ds.loss, so they would train on "
+                "the prompts too. Serve these chats with a Mix, or choose --format parquet or olmo."
+            )
+        return found
 
     def records_width(self, files: Mapping[str, Blob]) -> bool:
         return "metadata" in files

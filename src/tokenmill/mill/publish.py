@@ -4,6 +4,8 @@ Every move is put in a journal before the first is made, and each can be repeate
 journal can finish the job, and between the old manifest's removal and the new one there is no dataset.
 """
 
+import logging
+import posixpath
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -11,13 +13,16 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokenmill.dataset.manifest import DOCUMENTS, MANIFEST, SHARD_NAME, WORK, Contents, Manifest
+from tokenmill.dataset.manifest import DOCUMENTS, MANIFEST, WORK, Contents, Manifest
+from tokenmill.dataset.shard_files import shard_files as shard_files
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
 from tokenmill.mill.workspace import RECEIPTS, STAGED, read_json
 from tokenmill.schema import File, Inside, Shard, dump
 from tokenmill.storage.folder import Folder, unique
 from tokenmill.storage.output import Output
+
+log = logging.getLogger(__name__)
 
 JOURNAL = f"{WORK}/journal.json"
 
@@ -30,26 +35,21 @@ class Journal(Struct):
 
 def name_shards(shards: Iterable[Shard], contents: Contents, prefix: str | None) -> list[Shard]:
     """The same shards with the paths that they will have once published."""
-    suffixes, named = find_format(contents.format).suffixes, []
+    format, named = find_format(contents.format), []
     counts: Counter[str] = Counter()
     shards = list(shards)
     digits = max(5, len(str(len(shards) - 1)))  # so that the names always sort into data order
     for shard in shards:
         stem = f"{prefix + '_' if prefix else ''}{shard.split}_{counts[shard.split]:0{digits}}"
         counts[shard.split] += 1
+        directory = format.validation_folder if shard.split == "val" else ""
+        visible = {role: posixpath.join(directory, stem + suffix) for role, suffix in format.suffixes.items()}
         files = {
-            role: replace(
-                file, path=stem + suffixes[role] if role in suffixes else f"{DOCUMENTS}/{stem}.{role}"
-            )
+            role: replace(file, path=visible.get(role, f"{DOCUMENTS}/{stem}.{role}"))
             for role, file in shard.files.items()
         }
         named.append(replace(shard, files=files))
     return named
-
-
-def shard_files(folder: Folder) -> list[str]:
-    """Whatever in the folder a trainer could take for one of our shards."""
-    return sorted(filter(SHARD_NAME.fullmatch, folder.sizes("")))
 
 
 def keep_as(stem: str, shards: Iterable[Shard]) -> list[Shard]:
@@ -86,6 +86,8 @@ def publish(
     journal = Journal(manifest, clear, list(moves.items()))
     folder.write(JOURNAL, dump(journal))
     _carry_out(folder, journal)
+    for warning in find_format(manifest.contents.format).warnings(manifest.shards):
+        log.warning("%s", warning)
 
 
 def finish_publishing(folder: Folder) -> bool:

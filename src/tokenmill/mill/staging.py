@@ -53,7 +53,7 @@ class ShardWriter:
 
     def __init__(self, folder: Folder, contents: Contents, split: str = "train") -> None:
         self._folder, self._contents, self._split = folder, contents, split
-        self._limit = find_format(contents.format).max_tokens
+        self._limit = find_format(contents.format).shard_limit(contents.dtype)
         self._draft: _Draft | None = None
         self._shards: list[Shard] = []
 

@@ -20,6 +20,12 @@ class Split(Enum):
     valid = 1
     test = 2
 
+    def __eq__(self, other: object) -> bool:
+        """Equal to Megatron's own member too, since that is what its samplers compare a dataset's split with."""
+        return isinstance(other, Enum) and type(other).__name__ == "Split" and other.name == self.name
+
+    __hash__ = Enum.__hash__
+
 
 class SpecialIds(NamedTuple):
     vocab_size: int

@@ -18,7 +18,7 @@ _INDICES = ("document_index", "sample_index", "shuffle_index")
 
 
 @lru_cache(1)
-def _causal(length: int) -> Array:
+def causal_mask(length: int) -> Array:
     """True where a key comes after its query. Items share it, as the original's do."""
     return np.triu(np.ones((1, length, length), bool), 1)
 
@@ -114,7 +114,7 @@ class GPTDataset:
         starts = [end + 1 for end in ends.tolist()]
         if config.create_attention_mask:
             item["attention_mask"] = (
-                _causal(length).copy() if config.reset_attention_mask else _causal(length)
+                causal_mask(length).copy() if config.reset_attention_mask else causal_mask(length)
             )
             for start, stop in zip(starts, [*starts[1:], length]) if config.reset_attention_mask else ():
                 item["attention_mask"][0, start:stop, :start] = True

@@ -1,6 +1,7 @@
 """Where shards end: each takes whole documents until the next would pass the limit."""
 
 from collections.abc import Iterator
+from itertools import islice, pairwise
 
 from msgspec import Struct
 
@@ -45,17 +46,45 @@ def _shards(groups: Groups, split: int, sizes: list[tuple[int, int]], limit: int
         yield shard
 
 
-def lay_out(groups: Groups, selected: Selected, limit: int) -> list[Cut]:
-    """Shards that start in the same group are one task, so that no group is loaded many times."""
+def _lengthen(
+    shard: Cut, before: Cut, groups: Groups, sizes: list[tuple[int, int]], limit: int, least: int
+) -> None:
+    """Move documents from the end of the shard before, until this one has `least` tokens or no more fit."""
+    while shard.tokens < least:
+        while not shard.skip:
+            shard.group -= 1
+            shard.skip = sizes[shard.group][0]
+        backwards = groups.lengths(shard.split, shard.group)[: shard.skip][::-1]
+        totals = shard.tokens + offsets_of(backwards)
+        moved = min(int(totals.searchsorted(least)), int(totals.searchsorted(limit, "right")) - 1)
+        if not moved:
+            return
+        tokens = int(totals[moved]) - shard.tokens
+        shard.skip -= moved
+        shard.documents[0] += moved
+        shard.tokens += tokens
+        before.documents[0] -= moved
+        before.tokens -= tokens
+
+
+def lay_out(groups: Groups, selected: Selected, limit: int, least: int = 0) -> list[Cut]:
+    """A shard has at most `limit` tokens, and at least `least` where whole documents allow that.
+
+    Shards that start in the same group are one task, so that no group is loaded many times.
+    """
     cuts: list[Cut] = []
     count = 0
     for split, sizes in enumerate(selected.sizes):
-        for shard in _shards(groups, split, sizes, limit):
+        shards = list(islice(_shards(groups, split, sizes, limit), _MOST_SHARDS + 1))
+        if (count := count + len(shards)) > _MOST_SHARDS:
+            raise TokenmillError(f"That would make over {_MOST_SHARDS:,} shards. Raise --shard-tokens.")
+        # From the last to the first, since a shard that gives documents may then be short itself.
+        for shard, before in pairwise(reversed(shards)):
+            _lengthen(shard, before, groups, sizes, limit, least)
+        for shard in shards:
             if cuts and (cuts[-1].split, cuts[-1].group) == (split, shard.group):
                 cuts[-1].documents += shard.documents
                 cuts[-1].tokens += shard.tokens
             else:
                 cuts.append(shard)
-            if (count := count + 1) > _MOST_SHARDS:
-                raise TokenmillError(f"That would make over {_MOST_SHARDS:,} shards. Raise --shard-tokens.")
     return cuts

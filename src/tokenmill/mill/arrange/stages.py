@@ -1,5 +1,6 @@
 """The stages of an arrangement, each a list of tasks with a receipt apiece."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -135,9 +136,10 @@ class Arranger:
         limit = self._plan.arrangement.shard_tokens or power_of_two_for(
             total, _SMALLEST_SHARD, _LARGEST_SHARD
         )
-        return lay_out(
-            self._groups, self.selected, min(limit, find_format(self._plan.contents.format).max_tokens)
-        )
+        format = find_format(self._plan.contents.format)
+        limit = min(limit, format.shard_limit(self._plan.contents.dtype))
+        least = math.ceil(limit / 4) if format.avoids_short_shards else 0
+        return lay_out(self._groups, self.selected, limit, least)
 
     def _cut_items(self) -> list[Item]:
         return [
