@@ -27,6 +27,7 @@ settings = TrainingArguments(
     args.out / "model",
     max_steps=args.steps,
     per_device_train_batch_size=1,
+    train_sampling_strategy="sequential",  # the mix has shuffled already, and its order must be kept
     learning_rate=5e-5,
     logging_steps=1,
     save_strategy="no",

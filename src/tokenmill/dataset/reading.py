@@ -149,6 +149,16 @@ class Dataset:
         pivot = int(read.origins["pivot"][0])
         return Side(read.ids[:pivot], mask[:pivot]), Side(read.ids[pivot:], mask[pivot:])
 
+    def to_hf(self, cache_dir: PathLike | None = None) -> Any:
+        """A `datasets.Dataset` with a row for each document, mapped from a file that the first call writes.
+
+        Text has `input_ids`, chats also `labels`, and pairs `prompt_ids`, `chosen_ids` and `rejected_ids`.
+        The file goes in `cache_dir`, or else in that library's own cache.
+        """
+        from tokenmill.dataset.hf import to_hf
+
+        return to_hf(self, cache_dir)
+
     def origin(self, document: int) -> Origin:
         shard, number = self.locate(document)
         origin = shard.origins(number, number + 1)[0]

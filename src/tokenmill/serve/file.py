@@ -1,16 +1,19 @@
 """A mix as a TOML file. Paths in it are relative to the file, so a project can move whole."""
 
+import logging
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
-from tokenmill.errors import UsageError
-from tokenmill.serve.mix import Mix
-from tokenmill.serve.source import Source
+from tokenmill.errors import UsageError, explain_os_errors
+from tokenmill.serve.mix import CHAT_DEFAULTS, Mix, chat_options
+from tokenmill.serve.source import Source, listed
 from tokenmill.storage import PathLike, is_url, locate, open_folder
 from tokenmill.storage.toml import read_toml, table_of
 from tokenmill.units import parse_count
 from tokenmill.values import text
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 _SETTINGS = (
@@ -52,10 +55,45 @@ def _start(stage: dict[str, Any], seq_len: int) -> int:
     raise UsageError("Every [[stage]] needs at_sample or at_tokens.")
 
 
-def load(path: PathLike) -> Mix:
+def _for_validation(stages: list[list[Source]]) -> list[Source]:
+    """Each dataset once. A run's weights and limits would repeat one validation split and cut another short."""
+    found: dict[object, Source] = {}
+    for sources in stages:
+        for source in listed(sources, "val"):
+            found.setdefault(source.path, replace(source, weight=None, max_epochs=None, split="val"))
+    return list(found.values())
+
+
+def _place_chat_options(
+    settings: dict[str, Any], stages: list[list[Source]], may_ignore: bool
+) -> list[dict[str, Any]]:
+    """Move pack and overlong out of `settings`, to the arguments of the first stage that has chats."""
+    pack, overlong = chat_options(settings.pop("pack", True), settings.pop("overlong", "refuse"))
+    options = {"pack": pack, "overlong": overlong}
+    placed: list[dict[str, Any]] = [{} for _ in stages]
+    if (pack, overlong) == CHAT_DEFAULTS:
+        return placed
+    for number, sources in enumerate(stages):
+        with explain_os_errors():
+            kinds = {
+                source.open().contents.kind for source in listed(sources, settings.get("split", "train"))
+            }
+        if kinds != {"text"}:
+            placed[number] = options
+            return placed
+    if may_ignore:
+        log.warning("The mix has only text, so its pack and overlong do nothing. Take them out of its file.")
+    else:
+        placed[0] = options  # the Mix refuses them
+    return placed
+
+
+def load(path: PathLike, split: str | None = None) -> Mix:
     document, directory = read_toml(path), os.path.dirname(locate(path))
     try:
         settings = table_of(document, "the top level", [*_SETTINGS, "version", "source", "stage"], _SYNONYMS)
+        # Release 0.1.0 saved pack and overlong for text too, and its files must keep opening.
+        was_saved = {"version", "pack", "overlong"} <= settings.keys()
         if (version := settings.pop("version", VERSION)) != VERSION:
             raise UsageError(f"It has version {version!r}; this reads {VERSION}. Upgrade tokenmill.")
         if absent := {"seq_len", "source"} - settings.keys():
@@ -71,13 +109,20 @@ def load(path: PathLike) -> Mix:
         starts = [_start(stage, seq_len) for stage in later]
         if starts != sorted(set(starts)):
             raise UsageError(f"Its stages begin at samples {starts}. Each must begin after the one before.")
+        sources = [first, *(_sources(stage.pop("source", []), directory) for stage in later)]
+        if split == "val" and settings.get("split") != "val":
+            sources, later, starts = [_for_validation(sources)], [], []
+            settings = {k: v for k, v in settings.items() if k not in ("tokens", "samples", "max_epochs")}
+        if split is not None:
+            settings["split"] = split
+        options = _place_chat_options(settings, sources, may_ignore=was_saved)
         # Each stage is first given only its own length, so that max_epochs judges the run as it will be.
         budget = {key: settings.pop(key, None) for key in ("tokens", "samples")}
         ends = [{"samples": start} for start in starts]
         budgets = [*ends, budget] if any(budget.values()) else [budget] * (len(later) + 1)
-        mix = Mix(first, **settings, **budgets[0])
-        for stage, end in zip(later, budgets[1:]):
-            mix = mix.then(_sources(stage.pop("source", []), directory), **stage, **end)
+        mix = Mix(sources[0], **settings, **budgets[0], **options[0])
+        for number, stage in enumerate(later, 1):
+            mix = mix.then(sources[number], **stage, **budgets[number], **options[number])
         return mix
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None

@@ -1,7 +1,8 @@
 """Batches as each trainer takes them.
 
 None        input_ids, targets (shifted) and source; with boundaries position_ids, cu_seqlens, max_seqlen
-"hf"        input_ids and unshifted labels; with boundaries, one flattened row and FlashAttention's arguments
+"hf"        input_ids and unshifted labels; with boundaries, one flattened row, seq_idx and FlashAttention's arguments
+"padded"    input_ids, unshifted labels and attention_mask; one chat a row, padded to the longest in the batch
 "megatron"  tokens, shifted labels, loss_mask and position_ids; with boundaries cu_seqlens for each row
 """
 
@@ -14,12 +15,15 @@ import numpy as np
 from tokenmill.arrays import Array
 from tokenmill.errors import UsageError, choices, install_advice
 from tokenmill.serve.rows import UNTRAINED
+from tokenmill.serve.shuffling import ShuffleWatch
+from tokenmill.values import switch
 
 if TYPE_CHECKING:
     from tokenmill.serve.mix import Mix
 
 Batch = dict[str, Any]
 SIDES = ("chosen_", "rejected_")  # a preference pair has each key twice, with these prefixes
+_SOURCE_IDS = "source_ids"  # a key named "source" would clash with an argument of the loss in transformers
 
 
 def _bounds(positions: Array) -> Array:
@@ -35,6 +39,11 @@ def _hf(batch: Batch) -> Batch:
         return {"input_ids": inputs, "labels": labels, "position_ids": batch["position_ids"]}
     labels[..., 0] = np.where(targets[..., 0] == UNTRAINED, UNTRAINED, inputs[..., 0])
     return {"input_ids": inputs, "labels": labels}
+
+
+def _padded(batch: Batch) -> Batch:
+    real = np.arange(batch["input_ids"].shape[-1]) < batch["length"][..., None]
+    return _hf(batch) | {"attention_mask": real.astype(np.int64)}
 
 
 def _megatron(batch: Batch) -> Batch:
@@ -55,7 +64,7 @@ def _megatron(batch: Batch) -> Batch:
     }
 
 
-_LAYOUTS: dict[str, Callable[[Batch], Batch]] = {"hf": _hf, "megatron": _megatron}
+_LAYOUTS: dict[str, Callable[[Batch], Batch]] = {"hf": _hf, "padded": _padded, "megatron": _megatron}
 
 
 def find_layout(layout: str | None) -> Callable[[Batch], Batch]:
@@ -75,16 +84,28 @@ def _by_side(lay_out: Callable[[Batch], Batch], batch: Batch) -> Batch:
     return {side + key: rows for side, half in zip(SIDES, halves) for key, rows in lay_out(half).items()}
 
 
+def _trimmed(batch: Batch, masks: list[Array]) -> Batch:
+    """Both sides of pairs get one width, so that a trainer can stack them."""
+    longest = max(int(mask.sum(-1).max()) for mask in masks)
+    return {key: rows if key == _SOURCE_IDS else rows[:, :longest].copy() for key, rows in batch.items()}
+
+
 def join(batch: Batch) -> Batch:
-    """Add what belongs to a batch as a whole: where its documents begin, over all rows end to end."""
-    if "position_ids" not in batch or "cu_seqlens" in batch or "tokens" in batch:
+    """Settle what belongs to a batch as a whole: its width, or where its documents begin over all rows."""
+    if "tokens" in batch or "chosen_tokens" in batch:
+        return batch
+    if masks := [rows for key, rows in batch.items() if key.endswith("attention_mask")]:
+        return _trimmed(batch, masks)
+    if "position_ids" not in batch or "cu_seqlens" in batch:
         return batch
     bounds = _bounds(batch["position_ids"])
     longest = int(np.diff(bounds).max())
     if "targets" in batch:
         return batch | {"cu_seqlens": bounds, "max_seqlen": longest}
-    flat = {key: rows.reshape(1, -1) for key, rows in batch.items()}
+    flat = {key: rows if key == _SOURCE_IDS else rows.reshape(1, -1) for key, rows in batch.items()}
     return flat | {
+        # Convolution and Mamba layers keep documents apart by this, and not by their positions.
+        "seq_idx": np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), np.diff(bounds))[None],
         "cu_seq_lens_q": bounds,
         "cu_seq_lens_k": bounds,
         "max_length_q": longest,
@@ -114,14 +135,37 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
 
 
 class View:
-    def __init__(self, mix: "Mix", layout: str) -> None:
-        self.mix, self._lay_out = mix, find_layout(layout)
+    """A mix in a layout. `mix` is the one that is served, which for "padded" does not pack its chats."""
+
+    def __init__(self, mix: "Mix", layout: str | None, *, with_source: bool = False) -> None:
+        self._lay_out, self._is_padded = find_layout(layout), layout == "padded"
+        self._with_source = switch(with_source, "with_source")
+        self.mix = mix.unpacked() if self._is_padded else mix
+        self._watch = ShuffleWatch([start for start, _ in self.mix.stages])
+
+    def gather(self, sources: Sequence[int], samples: Sequence[int]) -> Batch:
+        """The rows of `Mix.gather` in this layout. `join` makes a batch of them."""
+        batch = self.mix.gather(sources, samples)
+        if self._is_padded:
+            sides = SIDES if self.mix.has_pairs else ("",)
+            # A row of padding shows one token, because attention over none is not a number.
+            lengths = [
+                self.mix.filled(source, sample) if source >= 0 else [1] * len(sides)
+                for source, sample in zip(sources, samples)
+            ]
+            batch |= {side + "length": own for side, own in zip(sides, np.array(lengths).T)}
+        laid = self._lay_out(batch)
+        return laid | {_SOURCE_IDS: batch["source"]} if self._with_source else laid
 
     def __len__(self) -> int:
         return len(self.mix)
 
     def __getitem__(self, position: int) -> Batch:
-        return self._lay_out(self.mix[position])
+        source, sample = self.mix.locate(position)
+        return {key: rows[0] for key, rows in self.gather([source], [sample]).items()}
 
     def __getitems__(self, positions: Sequence[int]) -> list[Batch]:
-        return list(map(self._lay_out, self.mix.__getitems__(positions)))
+        """torch's DataLoader fetches a whole batch through this."""
+        self._watch.see(positions)
+        batch = self.gather(*self.mix.locate_all(positions))
+        return [dict(zip(batch, values)) for values in zip(*batch.values())]

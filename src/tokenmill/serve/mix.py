@@ -24,11 +24,13 @@ from tokenmill.serve.rows import Rows, Samples
 from tokenmill.serve.source import Source, Sources, exact, listed
 from tokenmill.serve.windows import Windows
 from tokenmill.storage import PathLike, is_url
+from tokenmill.storage.blob import CheckedTogether
 from tokenmill.units import parse_count, plural
 from tokenmill.values import one_of, switch, text
 
 log = logging.getLogger(__name__)
 
+CHAT_DEFAULTS = (True, "refuse")  # of pack and overlong
 _BLOCK_TOKENS = 1 << 21
 _LONGEST_SEQUENCE = 1 << 26
 _NEARBY = 128  # positions computed along with one that is asked for alone
@@ -45,12 +47,17 @@ class Span(NamedTuple):
     stop: int
 
 
+def chat_options(pack: object, overlong: object) -> tuple[bool, str]:
+    return switch(pack, "pack"), one_of("refuse", "drop", "truncate")(overlong, "overlong")
+
+
 class Mix:
     """`mix[i]` depends on i alone: `input_ids`, `targets` (shifted; -100 where untrained) and `source`.
 
     `sources` is a path, a list of them (every sample once), or a dict from paths to shares of tokens. Any
     path may be a `Source`. Without `tokens` or `samples`, the run ends before any source would repeat.
-    Chats are packed whole unless `pack` is false; `overlong` is "refuse", "drop" or "truncate".
+    Chats are packed whole unless `pack` is false; `overlong` is "refuse", "drop" or "truncate". Neither
+    applies to text.
     """
 
     def __init__(
@@ -68,10 +75,7 @@ class Mix:
         pack: bool = True,
         overlong: str = "refuse",
     ) -> None:
-        self.pack, self.overlong = (
-            switch(pack, "pack"),
-            one_of("refuse", "drop", "truncate")(overlong, "overlong"),
-        )
+        self.pack, self.overlong = chat_options(pack, overlong)
         self.seq_len, self.seed = parse_count(seq_len, "seq_len"), parse_count(seed, "seed", least=0)
         if self.seq_len > _LONGEST_SEQUENCE:
             raise UsageError(f"seq_len can be at most {_LONGEST_SEQUENCE:,}.")
@@ -85,6 +89,22 @@ class Mix:
         self.samples: list[Samples] = []
         self.stages: list[tuple[int, list[tuple[int, Any]]]] = []  # a start, and sources with their weights
         self._add_stage(0, sources)
+        self._check_chat_options()
+
+    @property
+    def _kinds(self) -> set[str]:
+        return {samples.dataset.contents.kind for samples in self.samples}
+
+    @property
+    def has_pairs(self) -> bool:
+        return self._pairs
+
+    def _check_chat_options(self) -> None:
+        if self._kinds == {"text"} and (self.pack, self.overlong) != CHAT_DEFAULTS:
+            raise UsageError(
+                f"{'overlong' if self.pack else 'pack'}= applies to chats, and this mix has only text, which is cut "
+                "into windows. Leave it out, or give it to the .then() that adds the first chats."
+            )
 
     def _samples(self, tokens: object, samples: object, tokens_name: str, samples_name: str) -> int | None:
         if tokens is not None and samples is not None:
@@ -101,9 +121,12 @@ class Mix:
         at_tokens: int | float | str | None = None,
         tokens: int | float | str | None = None,
         samples: int | float | str | None = None,
+        pack: bool | None = None,
+        overlong: str | None = None,
     ) -> Self:
         """A new mix that changes its sources or weights from that point on. What comes before is unchanged,
-        and each source goes on from where it was. `tokens` or `samples` gives the whole run a new budget."""
+        and each source goes on from where it was. `tokens` or `samples` gives the whole run a new budget.
+        The stage that adds the first chats to text may give `pack` and `overlong`."""
         budget = self._samples(tokens, samples, "tokens", "samples") or self.budget
         start = self._samples(at_tokens, at_sample, "at_tokens", "at_sample")
         if start is None or start <= self.stages[-1][0]:
@@ -115,7 +138,13 @@ class Mix:
         later = copy(self)
         later.sources, later.samples, later.stages = [*self.sources], [*self.samples], [*self.stages]
         later.budget = budget
+        later.pack, later.overlong = chat_options(
+            self.pack if pack is None else pack, self.overlong if overlong is None else overlong
+        )
+        if self._kinds != {"text"} and (later.pack, later.overlong) != (self.pack, self.overlong):
+            raise UsageError("pack and overlong hold for a whole run. Give them along with its first chats.")
         later._add_stage(start, sources)
+        later._check_chat_options()
         return later
 
     def with_length(self, samples: int) -> Self:
@@ -123,6 +152,31 @@ class Mix:
         other = copy(self)
         other.budget = parse_count(samples, "samples")
         other.stages = [stage for stage in self.stages if stage[0] < other.budget]
+        other._arrange()
+        return other
+
+    def unpacked(self) -> Self:
+        """The mix that the "padded" layout serves: a row is one chat, or one window of text."""
+        if self.wants_boundaries and "text" in self._kinds:
+            raise UsageError(
+                'The "padded" layout cannot keep the documents in a window of text apart. Use layout="hf", or '
+                "leave out boundaries=True."
+            )
+        other = copy(self)
+        other.wants_boundaries = False
+        if self.pack and "chat" in self._kinds:
+            other.pack = False
+            other.samples = [
+                Chats(each.dataset, self.seq_len, False, self.overlong) if isinstance(each, Chats) else each
+                for each in self.samples
+            ]
+            weighted = len(self.sources) > 1 and self.stages[0][1][0][1] is not None
+            if weighted or self.budget or len(self.stages) > 1:
+                log.warning(
+                    'The "padded" layout does not pack, so the weights, budget and stages of this mix count each '
+                    "chat as a whole sample of %d tokens. If that is meant, give the mix pack=False.",
+                    self.seq_len,
+                )
         other._arrange()
         return other
 
@@ -257,12 +311,15 @@ class Mix:
         """A batch of what `order` gave. Source -1 is a row of padding."""
         count, sides = len(sources), SIDES if self._pairs else ("",)
         rows = Rows(count * len(sides), self.seq_len, self._dtype, self.boundaries, self.pad_id)
-        for row, (source, sample) in enumerate(zip(sources, samples)):
-            if source >= 0:
-                self.samples[source].fill(sample, rows, row)
-            else:
-                for side in range(len(sides)):
-                    rows.pad(row + side * count, 0)
+        by_source: dict[int, dict[int, int]] = {source: {} for source in set(sources)}
+        for row, source in enumerate(sources):
+            by_source[source][row] = samples[row]
+        for row in by_source.pop(-1, ()):
+            for side in range(len(sides)):
+                rows.pad(row + side * count, 0)
+        with CheckedTogether():
+            for source, own in by_source.items():
+                self.samples[source].fill(own, rows)
         filled = rows.finish()
         batch = {
             side + key: both[n * count : (n + 1) * count]
@@ -271,32 +328,54 @@ class Mix:
         }
         return batch | {"source": np.array(sources, np.int64)}
 
-    def _locate(self, position: int) -> tuple[int, int]:
+    def filled(self, source: int, sample: int) -> list[int]:
+        """The tokens of a sample before its padding: one count, or one for each side of a pair."""
+        samples = self.samples[source]
+        if not isinstance(samples, Chats):
+            return [self.seq_len]
+        lengths = [extent.stop - extent.start for extent in samples.extents(sample)]
+        return lengths if self._pairs else [sum(lengths)]
+
+    def locate_all(self, positions: Sequence[int]) -> tuple[list[int], list[int]]:
+        sources, samples = self.order(np.array([self._checked_position(at) for at in positions], np.int64))
+        return sources.tolist(), samples.tolist()
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The source that is served at a position, and the number of the sample within it."""
         first, place = divmod(self._checked_position(position), _NEARBY)
         if (nearby := self._nearby) is None or nearby[0] != first:
             nearby = self._nearby = first, *self.order(np.arange(_NEARBY) + first * _NEARBY)
         return int(nearby[1][place]), int(nearby[2][place])
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        source, sample = self._locate(position)
+        source, sample = self.locate(position)
         return {key: rows[0] for key, rows in self.gather([source], [sample]).items()} | {"source": source}
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
         """torch's DataLoader fetches a whole batch through this."""
-        sources, samples = self.order(np.array([self._checked_position(at) for at in positions], np.int64))
-        batch = self.gather(sources.tolist(), samples.tolist()) | {"source": sources.tolist()}
+        sources, samples = self.locate_all(positions)
+        batch = self.gather(sources, samples) | {"source": sources}
         return [dict(zip(batch, values)) for values in zip(*batch.values())]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[position] for position in range(len(self)))
 
-    def view(self, layout: str) -> View:
-        """The same samples as "hf" or "megatron" has them, for a trainer that brings its own DataLoader."""
-        return View(self, layout)
+    def view(self, layout: str, *, with_source: bool = False) -> View:
+        """The samples as "hf", "padded" or "megatron" has them, for a trainer that brings its own DataLoader."""
+        return View(self, layout, with_source=with_source)
+
+    def to_hf(self) -> Any:
+        """The run, in order, as a `datasets.IterableDataset` with a row for each chat, pair or window of text.
+
+        Pairs have `prompt_ids`, `chosen_ids` and `rejected_ids`, and all else `input_ids` and `labels`.
+        """
+        from tokenmill.serve.hf import to_hf
+
+        return to_hf(self)
 
     def trace(self, position: int) -> list[Span]:
         """The documents that a sample is made of, in order, each with its file and line."""
-        source, sample = self._locate(position)
+        source, sample = self.locate(position)
         samples = self.samples[source]
         return [
             Span(source, e.document, *samples.dataset.origin(e.document), e.start, e.stop)
@@ -322,7 +401,8 @@ class Mix:
         save(self, path)
 
     @classmethod
-    def load(cls, path: PathLike) -> "Mix":
+    def load(cls, path: PathLike, *, split: str | None = None) -> "Mix":
+        """With split="val", a training run's file gives the validation split of each source, once and whole."""
         from tokenmill.serve.file import load
 
-        return load(path)
+        return load(path, split)

@@ -51,6 +51,11 @@ def summary(mix: "Mix") -> dict[str, Any]:
             warnings.append(
                 f"{names[number]} is never drawn. Raise its weight or the budget, or leave it out."
             )
+        elif drawn < samples.count and mix.sources[number].split == "val":
+            warnings.append(
+                f"Validation covers only {drawn:,} of the {samples.count:,} samples of {names[number]}. To cover "
+                "every source whole, list them with no weights and no budget."
+            )
         elif drawn > _MANY_EPOCHS * samples.count and not limited:
             warnings.append(
                 f"{names[number]} repeats: {drawn / samples.count:,.1f} epochs. If that is meant, set max_epochs."

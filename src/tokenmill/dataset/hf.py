@@ -1,0 +1,107 @@
+"""A dataset for the `datasets` library, whose tables are Arrow files that it maps from disk."""
+
+import importlib
+import os
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.arrays import Array, Documents, gather, offsets_of
+from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
+from tokenmill.schema import digest
+from tokenmill.storage import PathLike
+
+if TYPE_CHECKING:
+    from tokenmill.dataset.reading import Dataset
+
+CHAT_COLUMNS = ("input_ids", "labels")
+PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+_IGNORED_LABEL = -100
+_VERSION = 1  # of what a cached file holds
+
+
+def import_datasets() -> Any:
+    try:
+        return importlib.import_module("datasets")
+    except ImportError:
+        raise UsageError("to_hf() needs the datasets library. Install it: pip install datasets") from None
+
+
+def schema_of(columns: tuple[str, ...]) -> Any:
+    return pa.schema([(name, pa.list_(pa.int32())) for name in columns])
+
+
+def prompt_length(chosen: Array, chosen_mask: Array, rejected: Array, rejected_mask: Array) -> int:
+    """The prompt ends where the two chats differ, or where either is first trained."""
+    both = min(len(chosen), len(rejected))
+    answered = (chosen[:both] != rejected[:both]) | chosen_mask[:both] | rejected_mask[:both]
+    return int(answered.argmax()) if answered.any() else both
+
+
+def _lists(values: Array, offsets: Array) -> Any:
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), pa.array(values, pa.int32()))
+
+
+def _pair_columns(pairs: Documents) -> list[Any]:
+    ids, mask = pairs.ids, pairs.mask
+    assert mask is not None
+    starts, stops = pairs.offsets[:-1], pairs.offsets[1:]
+    pivots = starts + pairs.origins["pivot"].astype(np.int64)
+    prompts = np.array(
+        [
+            prompt_length(ids[start:pivot], mask[start:pivot], ids[pivot:stop], mask[pivot:stop])
+            for start, pivot, stop in zip(starts.tolist(), pivots.tolist(), stops.tolist())
+        ]
+    )
+    parts = [(starts, starts + prompts), (starts + prompts, pivots), (pivots + prompts, stops)]
+    return [_lists(gather(ids, first, last), offsets_of(last - first)) for first, last in parts]
+
+
+def _columns(documents: Documents, names: tuple[str, ...]) -> list[Any]:
+    if names == PAIR_COLUMNS:
+        return _pair_columns(documents)
+    columns = [documents.ids]
+    if "labels" in names:
+        trained = True if documents.mask is None else documents.mask
+        columns.append(np.where(trained, documents.ids.astype(np.int64), _IGNORED_LABEL))
+    return [_lists(values, documents.offsets) for values in columns]
+
+
+def _write(dataset: "Dataset", names: tuple[str, ...], path: Path) -> None:
+    """The file appears whole or not at all, so several ranks may write it at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial, schema = path.with_suffix(f".{uuid.uuid4().hex}.partial"), schema_of(names)
+    try:
+        with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+            for shard in dataset.shards:
+                for documents in shard.batches():
+                    writer.write_batch(pa.record_batch(_columns(documents, names), schema=schema))
+        if not path.exists():  # another rank may have mapped its own already
+            os.replace(partial, path)
+    except pa.ArrowInvalid as error:
+        raise TokenmillError(
+            f"{dataset.path} has an id or a document too large for 32-bit Arrow lists ({error})."
+        ) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_hf(dataset: "Dataset", cache_dir: PathLike | None) -> Any:
+    datasets, contents = import_datasets(), dataset.contents
+    if not dataset.knows_documents:
+        raise UsageError(f"{dataset.path} has no index, so its documents are unknown. Open it with eos_id=.")
+    names: tuple[str, ...] = ("input_ids",)
+    if contents.kind == "preference":
+        names = PAIR_COLUMNS
+    elif contents.kind == "chat" or contents.masked:
+        names = CHAT_COLUMNS
+    cache = Path(cache_dir or Path(datasets.config.HF_DATASETS_CACHE) / "tokenmill").expanduser()
+    with explain_os_errors():
+        # It has a folder to itself, because `map` and `filter` put their results beside it.
+        path = cache / digest([_VERSION, dataset.fingerprint, dataset.split, names]) / "documents.arrow"
+        if not path.exists():
+            _write(dataset, names, path)
+        return datasets.Dataset.from_file(str(path))

@@ -1,0 +1,47 @@
+"""A mix for the `datasets` library. It is a stream, which stores nothing and which no trainer shuffles."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tokenmill.dataset.hf import CHAT_COLUMNS, PAIR_COLUMNS, import_datasets, prompt_length, schema_of
+from tokenmill.serve.layouts import SIDES, find_layout
+from tokenmill.serve.rows import UNTRAINED
+
+if TYPE_CHECKING:
+    from tokenmill.serve.mix import Mix
+
+Row = dict[str, list[int]]
+
+
+def _pairs(mix: "Mix") -> Iterator[Row]:
+    lay_out = find_layout("hf")
+    for position in range(len(mix)):
+        sample = lay_out(mix[position])
+        chosen, rejected = (
+            (sample[side + "input_ids"][:length], sample[side + "labels"][:length] != UNTRAINED)
+            for side, length in zip(SIDES, mix.filled(*mix.locate(position)))
+        )
+        prompt = prompt_length(*chosen, *rejected)
+        parts = chosen[0][:prompt], chosen[0][prompt:], rejected[0][prompt:]
+        yield {name: ids.tolist() for name, ids in zip(PAIR_COLUMNS, parts)}
+
+
+def _documents(mix: "Mix") -> Iterator[Row]:
+    """What a sample keeps apart by its boundaries becomes separate rows, and its padding is left out."""
+    lay_out = find_layout("hf")
+    for position in range(len(mix)):
+        sample = lay_out(mix[position])
+        [length] = mix.filled(*mix.locate(position))
+        starts = np.flatnonzero(sample["position_ids"][:length] == 0).tolist() if mix.boundaries else [0]
+        for start, stop in pairwise([*starts, length]):
+            yield {name: sample[name][start:stop].tolist() for name in CHAT_COLUMNS}
+
+
+def to_hf(mix: "Mix") -> Any:
+    datasets = import_datasets()
+    rows, columns = (_pairs, PAIR_COLUMNS) if mix.has_pairs else (_documents, CHAT_COLUMNS)
+    features = datasets.Features.from_arrow_schema(schema_of(columns))
+    return datasets.IterableDataset.from_generator(rows, features=features, gen_kwargs={"mix": mix})
