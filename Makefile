@@ -6,9 +6,13 @@ DEMO := data/demo
 LOWEST := .venv-lowest
 UV := $(BIN)/uv
 # Trust the certificates that the system does.
-export UV_NATIVE_TLS ?= 1
-# These need torch, a trainer's libraries or a service.
-SLOW := $(shell grep -rlE '(import|from) (torch|transformers|trl|datasets|datatrove|megatron)\b' tests --include='test_*.py')
+export UV_SYSTEM_CERTS ?= 1
+# These need no extra, no trainer's library and no service.
+QUICK := $(addprefix tests/,inputs test_arrays.py test_dates.py test_light_imports.py test_released.py test_units.py \
+	arrange/test_selecting.py build/test_command.py build/test_config.py build/test_reading.py \
+	chat/test_masks.py chat/test_records.py compat/test_mindspeed_golden.py engines/test_digits.py \
+	serve/test_blend.py serve/test_chats.py serve/test_mix.py serve/test_mix_file.py serve/test_permute.py \
+	tokenizer/test_framing.py tokenizer/test_resolve.py)
 
 .PHONY: demo test lint bench installed lowest environments
 
@@ -37,7 +41,7 @@ installed:
 
 # The quick tests, on the oldest Python with the lowest version of everything that pyproject.toml declares.
 lowest: $(LOWEST)/ready
-	$(LOWEST)/bin/pytest -n auto --maxprocesses 4 --ignore tests/services $(addprefix --ignore ,$(SLOW))
+	$(LOWEST)/bin/pytest -n auto --maxprocesses 4 $(QUICK)
 
 # Beside three trainers' libraries: the install changes no version, and the datasets are the same.
 environments: $(VENV)/ready

@@ -6,10 +6,10 @@ import subprocess
 from contextlib import suppress
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from chatting import TEMPLATE, build, chats, shown, template, turns
+from pyarrow.json import read_json
 from support import COMMAND, run, write_jsonl
 
 import tokenmill as tm
@@ -73,7 +73,8 @@ every_file = pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
 def write(folder, suffix, record):
     path = folder / f"in.{suffix}"
     if suffix == "parquet":
-        pq.write_table(pa.Table.from_pylist([record]), path)
+        # Read as JSON, since an older `from_pylist` sorts a record's keys.
+        pq.write_table(read_json(write_jsonl(folder / "row.jsonl", [record])), path)
     elif suffix == "csv":
         with path.open("w", newline="") as file:
             cells = [value if isinstance(value, str) else json.dumps(value) for value in record.values()]

@@ -21,6 +21,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import MISSING, Kind, Reading, base, parquet
 
 TEXTS = ["plain", 'a "quote", a\ttab; a | bar', "two\r\nlines\n\n", "é \u2028 \x85 😀", " padded "]
+VIEWS = [pa.string_view()] if hasattr(pa, "string_view") else []
 COMPRESS = {
     "gz": gzip.compress,
     "bz2": bz2.compress,
@@ -248,7 +249,7 @@ def test_too_large_is_refused_before_its_end(monkeypatch):
 @pytest.mark.parametrize("suffix", ["parquet", "arrow", "feather"])
 class TestColumnar:
     @pytest.mark.parametrize(
-        "kind", [pa.binary(), pa.large_string(), pa.string_view(), pa.dictionary(pa.int32(), pa.string())]
+        "kind", [pa.binary(), pa.large_string(), *VIEWS, pa.dictionary(pa.int32(), pa.string())]
     )
     def test_blocks_hold_only_their_rows(self, suffix, kind):
         texts = [f"{number % 50}" * 5000 for number in range(300)]
@@ -256,10 +257,10 @@ class TestColumnar:
         assert list(read(name, data, block_size=30_000).values()) == texts
         assert max(len(pickle.dumps(block)) for block in blocks(name, data, block_size=30_000)) < 70_000
 
-    @pytest.mark.parametrize("kind", [pa.string_view(), pa.dictionary(pa.int32(), pa.string())])
+    @pytest.mark.parametrize("kind", [*VIEWS, pa.dictionary(pa.int32(), pa.string())])
     def test_blocks_of_nested_values_hold_only_their_rows(self, suffix, kind):
         chats = [[{"content": f"{number % 50}" * 5000}] if number % 7 else None for number in range(300)]
-        if suffix == "parquet" and kind == pa.string_view():  # which Arrow cannot write there
+        if suffix == "parquet" and kind in VIEWS:  # which Arrow cannot write there
             kind = pa.dictionary(pa.int8(), pa.string())
         name, data = f"x.{suffix}", written(suffix, chats, pa.list_(pa.struct({"content": kind})))
         assert list(read(name, data, block_size=30_000).values()) == chats

@@ -11,7 +11,7 @@ from support import documents, run, texts
 
 import tokenmill as tm
 from tokenmill.storage import secrets
-from tokenmill.storage.remote import retry
+from tokenmill.storage.remote import retry, web
 
 TEXTS = texts(3000)
 DATA = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
@@ -79,10 +79,11 @@ def test_secrets_reach_the_server_and_nothing_else(server, tmp_path, password):
     assert server.count("web") == 1
 
 
-def test_a_host_that_logs_everything_sees_its_own_urls_and_none_of_our_secrets(server, tmp_path, caplog):
+def test_a_host_that_logs_everything_sees_its_own_urls_and_none_of_our_secrets(server, caplog):
     caplog.set_level("DEBUG")
-    server.fail("web", "drop")
-    tm.build(f"{server.url}/web/a.jsonl?sig=hunter3", tmp_path, tokenizer="bytes")
+    server.fail("web", 503)
+    (file,) = web.list_files(secrets.hide(f"{server.url}/web/a.jsonl?sig=hunter3", set())).files
+    assert web.fetcher(file)(0, 9) == DATA[:9] and server.requests[-1].query == "sig=hunter3"
     assert "retry" in caplog.text and "hunter" not in caplog.text
     requests.get(f"{server.url}/web/a.jsonl?from=host", timeout=10)
     assert "from=host" in caplog.text

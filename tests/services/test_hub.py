@@ -92,9 +92,9 @@ def test_a_rate_limit_is_waited_out_on_every_route(hub, tmp_path, monkeypatch, r
     hub.fail(route, 503)
     waits, wait = tmp_path / "waits", retry._wait
 
-    def note(state):  # in a file, since it may be a worker that waits
+    def note(*attempt):  # in a file, since it may be a worker that waits
         with waits.open("a") as file:
-            print(wait(state), file=file)
+            print(wait(*attempt), file=file)
         return 0
 
     monkeypatch.setattr(retry, "_wait", note)

@@ -13,7 +13,9 @@ from tokenmill.inputs import base
 from tokenmill.inputs.base import Block, Gap, Reading, Records, Reject, Row, Source
 from tokenmill.inputs.compression import decompressed
 
-_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+_BINARY = (pa.binary(), pa.large_binary())
+# By name, since pyarrow 15 has no such types.
+_VIEWS = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
 _FAILURES = (ValueError, OverflowError, KeyError, pa.ArrowException)
 
 
@@ -70,18 +72,18 @@ def _plain_type(kind: Any) -> Any:
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         list_of = pa.list_ if pa.types.is_list(kind) else pa.large_list
         return list_of(kind.value_field.with_type(_plain_type(kind.value_type)))
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+    return _VIEWS.get(str(kind), kind)
 
 
 def _plain(batch: Any) -> Any:
     """Without dictionaries and views, whose slices carry the data of every other row."""
-    for at, (name, kind) in enumerate(zip(batch.schema.names, batch.schema.types)):
+    for at, kind in enumerate(batch.schema.types):
         if (plain := _plain_type(kind)) != kind:
             values = batch.column(at)
             values = values.dictionary_decode() if pa.types.is_dictionary(kind) else values
-            batch = batch.set_column(at, name, values.cast(plain))
+            columns = batch.columns
+            columns[at] = values.cast(plain)
+            batch = pa.RecordBatch.from_arrays(columns, names=batch.schema.names)
     return batch
 
 
@@ -96,11 +98,29 @@ def _halved(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
         yield Batch(size, batch, names)
 
 
+def _with_dicts(value: Any, kind: Any) -> Any:
+    """Arrow gives a map as a list of pairs, and only from version 20 as a dict."""
+    if value is None:
+        return None
+    if pa.types.is_map(kind):
+        mapping = {key: _with_dicts(item, kind.item_type) for key, item in value}
+        if len(mapping) < len(value):
+            raise KeyError("a map has the same key twice")
+        return mapping
+    if pa.types.is_struct(kind):
+        return {field.name: _with_dicts(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_dicts(item, kind.value_type) for item in value]
+    return value
+
+
 def _rows(batch: Any, reading: Reading) -> list[Row]:
     rows: list[Row] = [{} for _ in range(batch.num_rows)]
     texts = (reading.fields or ()) + reading.required
     for name, values in zip(batch.schema.names, batch.columns):
-        items = values.to_pylist(maps_as_pydicts="strict" if "map<" in str(values.type) else None)
+        items = values.to_pylist()
+        if "map<" in str(values.type):
+            items = [_with_dicts(item, values.type) for item in items]
         if values.type in _BINARY and name in texts:
             items = [None if item is None else item.decode() for item in items]
         for row, item in zip(rows, items):

@@ -17,6 +17,8 @@ class SentencePiece(Tokenizer):
 
     @classmethod
     def read(cls, name: str, data: bytes, configs: Configs) -> Self:
+        if not data:  # Older versions of the library would crash the process.
+            raise ValueError("the file is empty")
         self = cls(name, msgspec.json.encode(data))
         own = {"bos": self._library.bos_id(), "eos": self._library.eos_id(), "pad": self._library.pad_id()}
         self.configure(configs.settings(self, {role: number for role, number in own.items() if number >= 0}))

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import fsspec
-from fsspec.asyn import sync
+from fsspec import asyn
 
 from tokenmill.errors import TokenmillError, UsageError, install_advice
 from tokenmill.schema import Input
@@ -32,7 +32,15 @@ def _s3(pid: int, *settings: object) -> Any:
         raise UsageError(f"S3 needs s3fs. {install_advice('s3')}") from None
 
 
+def _forget_dead_loop() -> None:
+    """An older fsspec keeps its event loop across a fork, and waits for ever on a thread that is gone."""
+    if (thread := asyn.iothread[0]) and not thread.is_alive():
+        asyn.reset_lock()
+        asyn.loop[0] = asyn.iothread[0] = None
+
+
 def locate(url: str) -> tuple[Any, str]:
+    _forget_dead_loop()
     if url.startswith(S3):
         account = map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_PROFILE"))
         return _s3(os.getpid(), *account), url.partition("://")[2].rstrip("/")
@@ -62,7 +70,7 @@ def get_object(s3: Any, path: str, **conditions: str) -> bytes:
         finally:
             body.close()
 
-    return sync(s3.loop, get)
+    return asyn.sync(s3.loop, get)
 
 
 def call(url: str, request: Callable[[], T]) -> T:

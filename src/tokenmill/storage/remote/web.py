@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
-from typing import IO, TypeVar
+from typing import IO, TypeAlias, TypeVar
 
 import requests
 import urllib3
@@ -22,7 +22,7 @@ from tokenmill.storage.secrets import reveal
 from tokenmill.storage.sources import Listing
 
 T = TypeVar("T")
-Response = requests.Response
+Response: TypeAlias = requests.Response
 _TIMEOUT = 60
 _CONNECTIONS = 100
 _CHUNK = 1 << 20
