@@ -153,7 +153,7 @@ class Tokenizer(ABC):
         try:
             saved = msgspec.json.decode(data, type=_Saved)
             class_name = _KINDS[saved.kind]
-        except (ValueError, KeyError) as error:
+        except (msgspec.DecodeError, ValueError, KeyError) as error:
             raise TokenmillError(
                 f"The saved copy of tokenizer {name} is damaged ({error}). Build again with --overwrite."
             ) from error
