@@ -10,7 +10,7 @@ export UV_SYSTEM_CERTS ?= 1
 # These need no extra, no trainer's library and no service.
 QUICK := $(addprefix tests/,inputs test_arrays.py test_dates.py test_light_imports.py test_released.py test_units.py \
 	arrange/test_selecting.py build/test_command.py build/test_config.py build/test_reading.py \
-	chat/test_masks.py chat/test_records.py compat/test_mindspeed_golden.py engines/test_digits.py \
+	chat/test_masks.py chat/test_records.py compat/test_mindspeed_golden.py::test_preprocess_writes_the_same_bytes \
 	serve/test_blend.py serve/test_chats.py serve/test_mix.py serve/test_mix_file.py serve/test_permute.py \
 	tokenizer/test_framing.py tokenizer/test_resolve.py)
 
