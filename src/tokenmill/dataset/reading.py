@@ -236,6 +236,7 @@ class Dataset:
             "documents": sum(shard.documents for shard in self.all_shards),
             "tokens": sum(shard.tokens for shard in self.all_shards),
             "fingerprint": self.fingerprint,
+            "versions": self.manifest.versions if self.manifest else {},
             "records": msgspec.to_builtins(self.records),
             "rejected": self.folder.path(REJECTED) if self._lists_rejects() else None,
             "shards": [

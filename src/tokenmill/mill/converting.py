@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace as amend
 
 from tokenmill.dataset.agreement import common_tokenizer
-from tokenmill.dataset.manifest import INPUTS, REJECTED, TOKENIZER, Contents
+from tokenmill.dataset.manifest import INPUTS, REJECTED, TOKENIZER, Contents, merge_versions
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
@@ -74,6 +74,11 @@ class ConvertJob(Job):
         if self.plan.arrangement.shuffle:
             self.announce(disk_needed(self.plan, documents, tokens))
 
+    def versions(self) -> dict[str, str]:
+        """The ids are the inputs', so their versions are listed beside this run's."""
+        inherited = [dataset.manifest.versions for dataset in self._datasets if dataset.manifest]
+        return merge_versions([super().versions(), *inherited])
+
     def _rejected(self) -> Iterator[bytes]:
         for dataset in self._datasets:
             if dataset.manifest:
@@ -132,7 +137,8 @@ def _records_width(dataset: Dataset) -> bool:
 
 def _version(dataset: Dataset) -> Input:
     files = [file for shard in dataset.all_shards for file in shard.files.values()]
-    version = dataset.manifest or [dataset.contents, [(file.url, file.version) for file in files]]
+    manifest = dataset.manifest and amend(dataset.manifest, versions={})
+    version = manifest or [dataset.contents, [(file.url, file.version) for file in files]]
     return Input(dataset.path, sum(file.size for file in files), digest(version))
 
 
