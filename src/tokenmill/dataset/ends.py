@@ -45,11 +45,13 @@ class Ends:
         """The ends that are over `low` and at most `high`."""
         self._blob.check_soon()
         number = bisect_right(self._lasts, low)
-        found: list[int] = []
-        while True:
+        block = _block(self._blob, number)
+        first = bisect_right(block, low)
+        stop = bisect_right(block, high, first)
+        found = block[first:stop].tolist()
+        while stop == _BLOCK:
+            number += 1
             block = _block(self._blob, number)
             stop = bisect_right(block, high)
-            found += block[bisect_right(block, low, 0, stop) : stop]
-            if stop < _BLOCK:
-                return found
-            number += 1
+            found += block[:stop]
+        return found

@@ -34,8 +34,9 @@ class _Reader(Reader):
     def ends(self) -> Array | None:
         if self._index is None:
             return None
+        packed = self._index.head(self._index.size)
         try:
-            with gzip.open(io.BytesIO(self._index.mapped().data), "rt", encoding="utf-8", newline="") as text:
+            with gzip.open(io.BytesIO(packed), "rt", encoding="utf-8", newline="") as text:
                 rows = np.fromiter(
                     ((int(row[0]), int(row[1])) for row in csv.reader(text) if row), (np.int64, 2)
                 )

@@ -321,12 +321,13 @@ class Mix:
             for source, own in by_source.items():
                 self.samples[source].fill(own, rows)
         filled = rows.finish()
-        batch = {
-            side + key: both[n * count : (n + 1) * count]
-            for n, side in enumerate(sides)
-            for key, both in filled.items()
-        }
-        return batch | {"source": np.array(sources, np.int64)}
+        if self._pairs:
+            filled = {
+                side + key: both[n * count : (n + 1) * count]
+                for n, side in enumerate(sides)
+                for key, both in filled.items()
+            }
+        return filled | {"source": np.array(sources, np.int64)}
 
     def filled(self, source: int, sample: int) -> list[int]:
         """The tokens of a sample before its padding: one count, or one for each side of a pair."""

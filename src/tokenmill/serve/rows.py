@@ -1,6 +1,7 @@
 """A batch being filled, and what a source of samples must do to fill one."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,7 +11,7 @@ from tokenmill.dataset.reading import Dataset
 from tokenmill.serve import buffers
 
 UNTRAINED = -100
-_SHORT = 128  # below this mean length, one step over all tokens is quicker than a copy for each document
+_SHORT = 256  # below this mean length, one step over all tokens is quicker than a copy for each document
 
 
 class Extent(NamedTuple):
@@ -52,23 +53,23 @@ class Rows:
             np.copyto(targets, UNTRAINED, where=~self._trained[:, 1:])
         batch = {"input_ids": inputs, "targets": targets}
         if self.starts is not None:
-            documents = np.array(self.starts, np.int64)
-            # What follows a document's last token is another document, which it cannot see.
-            targets.reshape(-1)[documents[documents % self.seq_len > 0] - 1] = UNTRAINED
-            batch["position_ids"] = self._positions(documents).reshape(shape)
+            self._separate_documents(self.starts, batch)
         return batch
 
-    def _positions(self, documents: Array) -> Array:
-        """Each token's place in its document, over all rows end to end."""
-        size = len(self.ids) * self.seq_len
-        numbers, positions = counting(size + 1), buffers.empty((size,), np.int64)
-        bounds = np.sort(np.concatenate([documents, numbers[:: self.seq_len]]))
-        lengths = bounds[1:] - bounds[:-1]
-        if size > _SHORT * len(lengths):
-            np.concatenate([numbers[:length] for length in lengths.tolist()], out=positions)
+    def _separate_documents(self, starts: list[int], batch: dict[str, Array]) -> None:
+        size, positions = batch["targets"].size, buffers.empty(batch["targets"].shape, np.int64)
+        # What follows a document's last token is another document, which it cannot see.
+        batch["targets"].put([start - 1 for start in starts if start % self.seq_len], UNTRAINED)
+        bounds = sorted([*starts, *range(0, size + 1, self.seq_len)])
+        if size > _SHORT * len(bounds):
+            # A memoryview is much quicker to slice than an array.
+            into, numbers = positions.reshape(-1).data, counting(size).data
+            for start, stop in pairwise(bounds):
+                into[start:stop] = numbers[: stop - start]
         else:
-            np.subtract(numbers[:-1], np.repeat(bounds[:-1], lengths), out=positions)
-        return positions
+            edges = np.array(bounds)
+            np.subtract(counting(size), np.repeat(edges[:-1], np.diff(edges)), out=positions.reshape(-1))
+        batch["position_ids"] = positions
 
 
 class Samples(Protocol):

@@ -80,7 +80,8 @@ class Windows:
         assert rows.starts is not None
         if found := shard.ends_between(first, last):
             shift = row * self._seq_len + at - first
-            rows.starts += [end + shift for end in found]
+            for end in found:
+                rows.starts.append(end + shift)
             if found[-1] - first + at == self._seq_len:  # the last target opens the next document
                 rows.trained[row, -1] = False
 
