@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import UsageError, explain_os_errors
@@ -103,7 +104,12 @@ def needs_this_process(request: Mapping[str, Any]) -> bool:
 
 
 def _build_all(requests: list[dict[str, Any]], dry_run: bool) -> Any:
-    with explain_os_errors():
+    from tokenmill.engines.loading import finish_loading
+
+    with explain_os_errors(), ExitStack() as stack:
+        stack.callback(
+            finish_loading
+        )  # An engine that turned out not to be needed must leave no thread behind.
         jobs = [_job(request.pop("inputs"), request.pop("output"), request) for request in requests]
         from tokenmill.mill.request import preview
 

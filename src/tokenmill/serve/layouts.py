@@ -14,6 +14,7 @@ import numpy as np
 
 from tokenmill.arrays import Array
 from tokenmill.errors import UsageError, choices, install_advice
+from tokenmill.serve import buffers
 from tokenmill.serve.rows import UNTRAINED
 from tokenmill.serve.shuffling import ShuffleWatch
 from tokenmill.values import switch
@@ -49,9 +50,14 @@ def _padded(batch: Batch) -> Batch:
 def _megatron(batch: Batch) -> Batch:
     inputs, trained = batch["input_ids"], batch["targets"] != UNTRAINED
     length = inputs.shape[-1]
-    laid = {"tokens": inputs, "labels": batch["targets"] * trained, "loss_mask": trained.astype(np.float32)}
+    labels, mask = buffers.empty(inputs.shape, np.int64), buffers.empty(inputs.shape, np.float32)
+    np.multiply(batch["targets"], trained, out=labels)
+    mask[:] = trained
+    laid = {"tokens": inputs, "labels": labels, "loss_mask": mask}
     if (positions := batch.get("position_ids")) is None:
-        return laid | {"position_ids": np.broadcast_to(np.arange(length), inputs.shape).copy()}
+        positions = buffers.empty(inputs.shape, np.int64)
+        positions[:] = np.arange(length)
+        return laid | {"position_ids": positions}
     # Megatron fills the list out with the sequence length, so that samples stack.
     bounds = np.full((*inputs.shape[:-1], length + 1), length, np.int32)
     for row, into in zip(positions.reshape(-1, length), bounds.reshape(-1, length + 1)):

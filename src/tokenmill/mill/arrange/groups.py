@@ -19,7 +19,7 @@ from tokenmill.arrays import ORIGIN, Array, Documents, offsets_of, salt, scrambl
 from tokenmill.dataset.manifest import Contents
 from tokenmill.mill.arrange.fates import SPLITS, Source
 from tokenmill.schema import File
-from tokenmill.storage.blob import Blob
+from tokenmill.storage.blob import Blob, CheckedTogether
 from tokenmill.storage.output import Output
 
 ENTRY = np.dtype([("key", "<u8"), ("start", "<i8"), ("length", "<i8"), ("origin", ORIGIN)])
@@ -215,8 +215,8 @@ class Buckets:
             np.empty(offsets[-1], self._contents.dtype),
             [s.shard.reader.read_into for s in self._sources],
         )
-        for source, start, (begin, end) in zip(
-            sources.tolist(), entries["start"].tolist(), pairwise(offsets.tolist())
-        ):
-            reads[source](ids[begin:end], start)
+        places = zip(sources.tolist(), entries["start"].tolist(), pairwise(offsets.tolist()))
+        with CheckedTogether():
+            for source, start, (begin, end) in places:
+                reads[source](ids[begin:end], start)
         return Documents(ids, offsets, entries["origin"])
