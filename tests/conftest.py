@@ -31,9 +31,9 @@ def build_in_this_process(request, monkeypatch):
     Tests marked `fresh_process`, and every test that runs a script of its own, take the real route.
     """
     if not request.node.get_closest_marker("fresh_process"):
-        for module in ("building", "converting"):
-            name = f"tokenmill.mill.{module}.call_in_fresh_process"
-            monkeypatch.setattr(name, lambda function, *arguments: function(*arguments))
+        monkeypatch.setattr(
+            "tokenmill.executors.fresh.call", lambda function, *arguments: function(*arguments)
+        )
 
 
 def pytest_configure(config):

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokenmill import cli
-from tokenmill.mill import splitting
+from tokenmill.lines import pipeline as splitting
 from tokenmill.storage.output import Output
 
 FAULTS = ("SIGKILL", "ENOSPC", "EROFS")
@@ -48,12 +48,12 @@ def _intercept(hook):
     wrap(Output, "write_at", lambda output, *_: output._draft)
     builtins.open = opened
 
-    def copied(source, start, end, target, stop, real=splitting._copy):
-        real(source, start, (start + end) // 2, target, stop)  # the kernel copies, so break it half way
+    def copied(source, start, end, target, real=splitting.copy_range):
+        real(source, start, (start + end) // 2, target)  # the kernel copies, so break it half way
         hook("write", str(target))
-        real(source, start, end, target, stop)
+        real(source, start, end, target)
 
-    splitting._copy = copied
+    splitting.copy_range = copied
     for name in ("mkdir", "write_bytes"):
         wrap(Path, name, lambda path, *_: path)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tokenmill.arrays import ORIGIN, Documents, Fingerprint, offsets_of
+from tokenmill.core.arrays import ORIGIN, Documents, Fingerprint, offsets_of
 
 ROWS = [[1], [2, 3], [], [4, 5, 6]]
 

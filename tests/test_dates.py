@@ -1,6 +1,6 @@
 import pytest
 
-from tokenmill.dates import parse_moment
+from tokenmill.core.dates import parse_moment
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ import tomli_w
 from support import run, texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill import units
+from tokenmill.config import units
 from tokenmill.formats import FORMATS
-from tokenmill.mill.config import read_config
+from tokenmill.mill.plan.config_file import read_config
 
 TIMES = int(os.environ.get("TOKENMILL_FUZZ", "1"))
 NUMBERS = [0, 1, -1, 2, 7, 255, 2**31, 2**32, 2**62, 2**64, 0.5, 1e308, float("nan"), True, False]

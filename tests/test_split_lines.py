@@ -10,7 +10,7 @@ from faults import FAULTS, every_fault
 from support import COMMAND, run
 
 import tokenmill as tm
-from tokenmill.mill import splitting
+from tokenmill.lines import cuts
 
 MARKER = "a.jsonl.shard.COMPLETE"
 
@@ -33,7 +33,7 @@ def source(tmp_path):
 
 
 def test_random_files_are_cut_as_gnu_cuts_them(tmp_path, source, monkeypatch):
-    monkeypatch.setattr(splitting, "_WINDOW", 3)
+    monkeypatch.setattr(cuts, "_WINDOW", 3)
     for seed in range(200):
         rng = random.Random(seed)
         size = rng.randint(1, 20)

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from tokenmill.dataset.reading import Dataset
     from tokenmill.dataset.reading import open_dataset as open
     from tokenmill.dataset.verifying import verify
+    from tokenmill.lines.splitting import split_lines
     from tokenmill.mill.building import build
     from tokenmill.mill.converting import convert
-    from tokenmill.mill.splitting import split_lines
-    from tokenmill.mill.status import status
+    from tokenmill.pipeline.status import status
     from tokenmill.serve.layouts import collate
     from tokenmill.serve.loader import Loader
     from tokenmill.serve.mix import Mix
@@ -48,8 +48,8 @@ __getattr__ = exports(
         "collate": "serve.layouts",
         "convert": "mill.converting",
         "open": "dataset.reading:open_dataset",
-        "split_lines": "mill.splitting",
-        "status": "mill.status",
+        "split_lines": "lines.splitting",
+        "status": "pipeline.status",
         "verify": "dataset.verifying",
     },
 )

@@ -10,8 +10,8 @@ from faults import FAULTS, command, every_fault
 from support import documents, published, run, texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.mill.arrange import fates, groups
-from tokenmill.mill.selection import ranks
+from tokenmill.mill.arrange import duplicates, fates, groups
+from tokenmill.mill.ranks import ranks
 
 EVERYTHING = [
     "--where",
@@ -29,7 +29,8 @@ EVERYTHING = [
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(fates, "_AT_A_TIME", 17)
+    monkeypatch.setattr(fates, "AT_A_TIME", 17)
+    monkeypatch.setattr(duplicates, "AT_A_TIME", 17)
     monkeypatch.setattr(groups, "_LARGEST_GROUP", 1500)
     monkeypatch.setattr(groups, "_BATCH_TOKENS", 200)
     monkeypatch.setattr("os.fsync", lambda number: None)

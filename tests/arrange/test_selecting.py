@@ -14,7 +14,7 @@ from support import documents, run, texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.errors import UsageError
-from tokenmill.mill.where import Where
+from tokenmill.query import Where
 
 ROWS = [
     {"text": "a", "score": 2, "lang": "en", "ok": True},

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support import COMMAND, EOS, run, write_jsonl
 
-from tokenmill import progress
+from tokenmill.core import progress
 
 BUILD = ["build", "a.jsonl", "-o", "out", "--tokenizer", "bytes"]
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tokenmill.arrays import ORIGIN
+from tokenmill.core.arrays import ORIGIN
 from tokenmill.executors.pipe import Pipe
 
 

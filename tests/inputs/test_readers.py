@@ -17,8 +17,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tokenmill import inputs
+from tokenmill.core.dotted import MISSING
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.inputs import MISSING, Kind, Reading, base, parquet
+from tokenmill.inputs import Kind, Reading, base, parquet
 
 TEXTS = ["plain", 'a "quote", a\ttab; a | bar', "two\r\nlines\n\n", "é \u2028 \x85 😀", " padded "]
 VIEWS = [pa.string_view()] if hasattr(pa, "string_view") else []

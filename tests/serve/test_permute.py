@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from tokenmill.arrays import scramble
+from tokenmill.core.arrays import scramble
 from tokenmill.serve.permute import permute, permute_blocks, subkey
 
 

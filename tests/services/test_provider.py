@@ -19,7 +19,7 @@ import torch.distributed as dist
 import torch.distributed.nn  # now, or DDP imports it later and its default arguments keep the group alive
 
 from tokenmill.compat.mindspeed import train_valid_test_datasets_provider
-from tokenmill.compat.texts import Texts
+from tokenmill.compat.preprocess.texts import Texts
 
 def encode(self, batch, real=Texts.encode):
     with open("tokenized", "a") as tally:

@@ -16,9 +16,9 @@ from faults import command
 from support import COMMAND, documents, published, run, texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.dataset.manifest import MANIFEST
+from tokenmill.core.paths import MANIFEST
+from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError
-from tokenmill.schema import dump
 from tokenmill.storage import lease, open_folder
 from tokenmill.storage.remote import blob
 from tokenmill.storage.sources import list_files

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError
-from tokenmill.schema import dump
 from tokenmill.storage import lease, open_folder
 from tokenmill.storage.lease import Holder, Lease, current_holder
 

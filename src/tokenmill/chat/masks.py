@@ -10,9 +10,9 @@ from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
-from tokenmill.arrays import Array, offsets_of
 from tokenmill.chat.markers import ESCAPE, Markers
 from tokenmill.chat.turns import Span
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.tokenizer import Tokenizer
 
 

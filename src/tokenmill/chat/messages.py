@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tokenmill.dotted import MISSING, lookup
+from tokenmill.core.dotted import MISSING, lookup
 from tokenmill.errors import UsageError, choices
 
 Message = dict[str, Any]

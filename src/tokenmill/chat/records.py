@@ -14,7 +14,7 @@ from tokenmill.chat.messages import (
     as_text,
     from_json,
 )
-from tokenmill.dotted import MISSING
+from tokenmill.core.dotted import MISSING
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 MOST_MESSAGES = 10_000

@@ -11,7 +11,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.chat.messages import BadChat, Message
-from tokenmill.dates import parse_moment
+from tokenmill.core.dates import parse_moment
 from tokenmill.errors import TokenmillError, UsageError
 
 # Noncharacters, which Unicode keeps for a program's own use.

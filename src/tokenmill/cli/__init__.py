@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from tokenmill import __version__
 from tokenmill.cli.arguments import Parser
+from tokenmill.core.progress import printable
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.executors.fresh import tune_own_process
-from tokenmill.progress import printable
 
 _DESCRIPTION = """Raw text and chats in, training batches out. Each command has its own --help.
 

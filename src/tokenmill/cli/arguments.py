@@ -5,8 +5,8 @@ from collections.abc import Container
 from dataclasses import fields
 from typing import Any, NoReturn
 
+from tokenmill.config.options import flag
 from tokenmill.errors import UsageError, choices
-from tokenmill.options import flag
 
 
 class Parser(argparse.ArgumentParser):

@@ -20,8 +20,8 @@ from tokenmill.cli.display import (
     tally,
 )
 from tokenmill.cli.status import show_status
-from tokenmill.options import Arrangement, Recipe, Run
-from tokenmill.units import plural, show_count, show_size, show_time
+from tokenmill.config.options import Arrangement, Recipe, RunOptions
+from tokenmill.config.units import plural, show_count, show_size, show_time
 
 _TEXT_SHOWN = 1200
 
@@ -33,7 +33,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("--config", metavar="FILE", help="options, and several datasets, from TOML")
     parser.add_argument("--dry-run", action="store_true", help="show the first document and estimates only")
     add_json(parser)
-    for group in (Recipe, Arrangement, Run):
+    for group in (Recipe, Arrangement, RunOptions):
         add_options(parser, group)
 
 
@@ -62,12 +62,14 @@ def _show_preview(preview: Mapping[str, Any]) -> None:
     show("Nothing was written.")
 
 
-def run(inputs: list[str], json: bool, **options: Any) -> None:
+def run(
+    inputs: list[str], output: str | None, config: str | None, dry_run: bool, json: bool, **options: Any
+) -> None:
     started = time.monotonic()
     from tokenmill.mill.building import build_here
+    from tokenmill.mill.plan.request import make_requests
 
-    result = build_here(inputs or None, **options)
-    results = result if isinstance(result, list) else [result]
+    results = build_here(make_requests(inputs or None, output, config, options), dry_run)
     summaries = [each if isinstance(each, dict) else each.summary() for each in results]
     if json:
         return show_json(summaries[0] if len(summaries) == 1 else {"datasets": summaries})

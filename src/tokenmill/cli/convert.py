@@ -8,7 +8,8 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show_json, show_summary
-from tokenmill.options import Arrangement, Foreign, Run
+from tokenmill.cli.status import show_status
+from tokenmill.config.options import WHERE_TO_RUN, Arrangement, Foreign, RunOptions
 
 
 def configure(parser: Parser) -> None:
@@ -18,10 +19,13 @@ def configure(parser: Parser) -> None:
     add_json(parser)
     add_options(parser, Arrangement, leave_out=["dtype"])
     add_options(parser, Foreign)
-    add_options(parser, Run, only=["workers", "update", "overwrite", "quiet"])
+    add_options(parser, RunOptions, only=[*WHERE_TO_RUN, "update", "overwrite"])
 
 
 def run(inputs: list[str], output: str, json: bool, **options: Any) -> None:
     from tokenmill.mill.converting import convert_here
 
-    (show_json if json else show_summary)(convert_here(inputs, output, options).summary())
+    result = convert_here(inputs, output, options)
+    if isinstance(result, dict):
+        return show_json(result) if json else show_status(result)
+    (show_json if json else show_summary)(result.summary())

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tokenmill.progress import printable
-from tokenmill.units import plural
+from tokenmill.config.units import plural
+from tokenmill.core.progress import printable
 
 _SHOWN_AT_EACH_END = 8
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import abridge, show, show_chats, show_json, show_summary
+from tokenmill.config.options import Foreign
+from tokenmill.config.units import plural
 from tokenmill.errors import UsageError
-from tokenmill.options import Foreign
-from tokenmill.units import plural
 
 if TYPE_CHECKING:
     from tokenmill.dataset.reading import Dataset

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.arguments import Parser, add_json
 from tokenmill.cli.display import show, show_json, show_table
+from tokenmill.config.units import parse_count, plural
+from tokenmill.core.progress import printable
 from tokenmill.errors import UsageError
-from tokenmill.progress import printable
-from tokenmill.units import parse_count, plural
 
 if TYPE_CHECKING:
     from tokenmill.serve.mix import Mix

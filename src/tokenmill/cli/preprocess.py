@@ -11,8 +11,9 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_options
 from tokenmill.cli.display import show
+from tokenmill.cli.status import show_status
+from tokenmill.config.options import WHERE_TO_RUN, RunOptions
 from tokenmill.errors import UsageError
-from tokenmill.options import Run
 
 _SENTENCES = ("--split-sentences", "--keep-newlines")
 _NO_EFFECT = "accepted; it changes no byte of the output"
@@ -32,7 +33,7 @@ def _shared(parser: Parser, unsupported: tuple[str, ...]) -> None:
     add("--log-interval", type=int, metavar="N", help=_NO_EFFECT)
     for name in unsupported:
         add(name, nargs="*", action=_Unsupported, help=argparse.SUPPRESS)
-    add_options(parser, Run, only=["workers", "engine", "max_bad", "quiet"])
+    add_options(parser, RunOptions, only=[*WHERE_TO_RUN, "engine", "max_bad"])
 
 
 def _megatron(parser: Parser) -> None:
@@ -113,5 +114,7 @@ def configure(parser: Parser) -> None:
 
 def run(project: str, **flags: Any) -> None:
     result = import_module(f"tokenmill.compat.{project}.preprocess").preprocess(argparse.Namespace(**flags))
+    if "state" in result:
+        return show_status(result)
     for prefix in result["prefixes"]:
         show(f"{prefix}.bin and .idx{' are up to date' * result['reused']}")

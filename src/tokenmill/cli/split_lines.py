@@ -6,25 +6,28 @@ example:
 
 from typing import Any
 
-from tokenmill.cli.arguments import Parser, add_json
+from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json
-from tokenmill.units import plural
+from tokenmill.cli.status import show_status
+from tokenmill.config.options import WHERE_TO_RUN, RunOptions
+from tokenmill.config.units import plural
 
 
 def configure(parser: Parser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, or a folder of *.chunk.*.jsonl")
     parser.add_argument("-o", "--output", metavar="DIR", required=True, help="where the shards go")
     parser.add_argument("--size", default="2500m", help="the most bytes in a shard (2500m)")
-    parser.add_argument("--workers", metavar="N", help="files at a time (8)")
-    parser.add_argument("--overwrite", action="store_true", help="split finished files again")
     add_json(parser)
+    add_options(parser, RunOptions, only=[*WHERE_TO_RUN, "overwrite"])
 
 
-def run(json: bool, **options: Any) -> None:
-    from tokenmill.mill.splitting import split_lines
+def run(inputs: list[str], output: str, size: str, json: bool, **options: Any) -> None:
+    from tokenmill.lines.splitting import split_here
 
-    result = split_lines(**options)
+    result = split_here(inputs, output, size, options)
     if json:
         return show_json(result)
+    if "state" in result:
+        return show_status(result)
     for file in result["files"]:
         show(f"{file['input']}: {plural(len(file['shards']), 'shard')}{', already done' * file['skipped']}")

@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json
 from tokenmill.cli.display import show, show_json, show_pairs, tally
-from tokenmill.units import show_size
+from tokenmill.config.units import show_size
 
 _FAILURES_SHOWN = 10
 
@@ -42,8 +42,8 @@ def show_status(found: Mapping[str, Any]) -> None:
 
 
 def run(output: str, json: bool) -> None:
-    from tokenmill.mill.status import status
+    from tokenmill.pipeline.status import status
 
     (show_json if json else show_status)(found := status(output))
     if not json and found["state"] in ("failed", "stopped"):
-        show("The same build command resumes it.")
+        show("The same command resumes it.")

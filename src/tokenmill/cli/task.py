@@ -1,4 +1,4 @@
-"""Do one task of a Slurm array. `build --executor slurm` submits this; it is not for typing."""
+"""Do one task of a Slurm array. `--executor slurm` submits this; it is not for typing."""
 
 from tokenmill.cli.arguments import Parser
 
@@ -9,6 +9,6 @@ def configure(parser: Parser) -> None:
 
 
 def run(**arguments: str) -> None:
-    from tokenmill.mill.cluster import run_slurm_task
+    from tokenmill.pipeline.slurm_task import run_slurm_task
 
     run_slurm_task(**arguments)

@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
 from tokenmill.errors import install_advice
 
 log = logging.getLogger(__name__)

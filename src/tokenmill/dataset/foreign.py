@@ -9,14 +9,14 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.config.options import Foreign
+from tokenmill.core.arrays import Array
 from tokenmill.dataset.manifest import Contents, TokenizerInfo
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.dataset.shard_files import files_set_apart
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.formats import FORMATS, find_format
 from tokenmill.formats.base import Format, Reader
-from tokenmill.options import Foreign
 from tokenmill.storage import is_url, open_folder
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.folder import Folder

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.arrays import Array, Documents, gather, offsets_of
+from tokenmill.core.arrays import Array, Documents, gather, offsets_of
+from tokenmill.core.schema import digest
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
-from tokenmill.schema import digest
 from tokenmill.storage import PathLike
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
 
 _PERCENTILES = (50, 90, 95, 99)
 

@@ -7,23 +7,17 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 from msgspec import Struct
 
-from tokenmill.arrays import Fingerprint
+from tokenmill.core.arrays import Fingerprint
+from tokenmill.core.paths import MANIFEST
+from tokenmill.core.schema import Accounts, Count, Digest, Shard, digest, dump, load
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import FORMATS
-from tokenmill.schema import Accounts, Count, Digest, Shard, digest, dump, load
 from tokenmill.storage.folder import Folder
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer
 
 VERSION = 1
-MANIFEST = "tokenmill.json"
-# Everything else is in a hidden folder, out of reach of any trainer's glob.
-INPUTS = ".tokenmill/inputs.json"
-TOKENIZER = ".tokenmill/tokenizer"
-REJECTED = ".tokenmill/rejected.jsonl"
-DOCUMENTS = ".tokenmill/documents"
-WORK = ".tokenmill/work"
 _SUFFIXES = {re.escape(suffix) for format in FORMATS.values() for suffix in format.suffixes.values()}
 SHARD_NAME = re.compile(rf"(.+_)?(train|val)_\d{{5,}}({'|'.join(sorted(_SUFFIXES))})")
 

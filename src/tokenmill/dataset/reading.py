@@ -8,27 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from tokenmill.arrays import Array, Documents, Fingerprint, offsets_of
+from tokenmill.config.options import Foreign, check_names, parse
+from tokenmill.config.values import text
+from tokenmill.core.arrays import Array, Documents, Fingerprint, offsets_of
+from tokenmill.core.paths import INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK
+from tokenmill.core.schema import Accounts, Input, load
 from tokenmill.dataset.foreign import open_foreign
 from tokenmill.dataset.lengths import length_statistics
-from tokenmill.dataset.manifest import (
-    INPUTS,
-    MANIFEST,
-    REJECTED,
-    TOKENIZER,
-    WORK,
-    Contents,
-    Manifest,
-    combine,
-    read_manifest,
-)
+from tokenmill.dataset.manifest import Contents, Manifest, combine, read_manifest
 from tokenmill.dataset.shard import OwnShard, ShardReader
 from tokenmill.errors import TokenmillError, explain_os_errors
-from tokenmill.options import Foreign, check_names, parse
-from tokenmill.schema import Accounts, Input, load
 from tokenmill.storage import PathLike, open_folder
 from tokenmill.storage.folder import Folder
-from tokenmill.values import text
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer

@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 from typing_extensions import Self
 
-from tokenmill.arrays import ORIGIN, Array, Documents, Fingerprint
+from tokenmill.core.arrays import ORIGIN, Array, Documents, Fingerprint
+from tokenmill.core.schema import File, Shard
 from tokenmill.dataset.ends import Ends
 from tokenmill.dataset.manifest import Contents
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
 from tokenmill.formats.base import Reader
-from tokenmill.schema import File, Shard
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.folder import Folder
 

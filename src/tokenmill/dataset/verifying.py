@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Fingerprint
-from tokenmill.dataset.manifest import MANIFEST
+from tokenmill.core.arrays import Fingerprint
+from tokenmill.core.paths import MANIFEST
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import OwnShard, ShardReader
 from tokenmill.dataset.shard_files import shard_files

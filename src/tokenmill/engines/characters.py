@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import tokenizers
 
-from tokenmill.arrays import offsets_of
+from tokenmill.core.arrays import offsets_of
 from tokenmill.engines.base import Engine, Flat, attempt
 from tokenmill.tokenizer.huggingface import HuggingFace
 

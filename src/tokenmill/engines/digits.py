@@ -14,7 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.arrays import Array, offsets_of
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.tokenizer.huggingface import HuggingFace
 from tokenmill.tokenizer.numerals import digits_step
 

@@ -1,1 +1,1 @@
-"""Where work runs. An executor maps a function over numbered items and knows nothing about them."""
+"""Where work runs. An executor does the items of stages, and knows no stage by its name."""

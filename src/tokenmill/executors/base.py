@@ -1,35 +1,54 @@
-"""What an executor is given: a stage, which is a list of items that can be done in any order."""
+"""What every executor is given, and the loop over stages that all of them share."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-# Maps `Stage.step` over some chunks, in order.
-Spread = Callable[[Iterable[Any]], Iterator[Any]]
-Advance = Callable[[int, int], None]  # bytes, tokens
-
-
-class Item(NamedTuple):
-    number: int
-    label: str
-    size: int  # bytes still to do
-    detail: Any = None  # all that a worker needs to know beyond the plan
-    divisible: bool = False  # whether `run` makes use of `spread`
+from tokenmill.config.options import RunOptions
+from tokenmill.core.progress import Progress
+from tokenmill.executors.stage import Advance, Item, Stage
+from tokenmill.storage.folder import Folder
 
 
-class Stage(Protocol):
-    name: str
+class Job(NamedTuple):
+    """A pipeline as an executor sees it."""
 
-    def pending(self) -> list[Item]:
-        """What to do next. The stage is done when this is empty."""
+    stages: Sequence[Stage]
+    width: int  # The most tasks that are worth starting for one stage.
+    folder: Folder
+    # Two ways to work on another machine. The command takes a stage's name and a share, such as 0/8.
+    # The function can be sent to a worker. It takes a stage's name and an item, and returns what the
+    # stage's `run` returned and the item's count of tokens.
+    command: list[str]
+    run_item: Callable[[str, Item], tuple[Any, int]]
 
-    def progress(self) -> tuple[int, int]:
-        """The bytes and tokens that are done."""
 
-    def run(self, item: Item, advance: Advance, spread: Spread | None = None) -> Any:
-        """Do one item and store its receipt. Doing it twice, even at the same time, does no harm."""
+class Executor(ABC):
+    remote = True  # Whether the work leaves this process, so that the pipeline must be handed over.
 
-    def step(self, chunk: Any) -> Any:
-        """The heavy part of one chunk of a divisible item."""
+    def __init__(self, options: RunOptions) -> None:
+        self.options = options
 
-    def accept(self, result: Any) -> None:
-        """Hear, in the coordinator, what `run` returned. Raising stops the stage."""
+    @abstractmethod
+    def run_items(self, job: Job, stage: Stage, items: Sequence[Item], advance: Advance) -> None:
+        """Do each item, and pass its result to `stage.accept` in this process."""
+
+    def start(self, job: Job) -> bool:
+        """Called with the folder's lease held. True means that every stage is done and can be published."""
+        for stage in job.stages:
+            self.run_share(job, stage)
+        return True
+
+    def finish(self, job: Job) -> None:  # noqa: B027
+        """Called without the lease if `start` returned False, to do or await the rest."""
+
+    def run_share(self, job: Job, stage: Stage, share: int = 0, of: int = 1) -> None:
+        """Do the unfinished items whose number is `share` modulo `of`."""
+        while items := [item for item in stage.pending() if item.number % of == share]:
+            stage.prepare()
+            before, quiet = stage.tally(), self.options.quiet or not stage.title
+            total = before.size_done + sum(item.size for item in items)
+            with Progress(stage.title, total, before.size_done, before.tokens, quiet) as progress:
+                self.run_items(job, stage, items, progress.advance)
+            if stage.open_ended and of > 1:  # The other shares may have done enough by now.
+                stage.refresh()

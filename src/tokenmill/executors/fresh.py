@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
+from tokenmill.config.options import RunOptions
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.child import ChildDied, Tell, answer_requests, ask
 from tokenmill.executors.pipe import Pipe
@@ -63,7 +64,12 @@ def main() -> NoReturn:
     answer_requests(Pipe(socket.socket(fileno=int(sys.argv[1]))), int(sys.argv[2]), _call)
 
 
-def call_in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+def in_ray_session(options: RunOptions) -> bool:
+    """Whether the work should go to the caller's own Ray session, which a new process could not join."""
+    return options.executor == "ray" and "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def call(function: Callable[..., T], *arguments: Any) -> T:
     """Return `function(*arguments)`. Its log records and its errors reach the caller as they would here."""
     # A program can point fsspec at its own S3 endpoint, and that setting lives only in its memory.
     storage_settings = getattr(sys.modules.get("fsspec.config"), "conf", {})

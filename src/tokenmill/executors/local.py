@@ -1,25 +1,26 @@
-"""Run a stage on this machine's cores.
+"""Running on this machine's cores.
 
 A worker takes an item whole, which costs no copying. Where that would leave cores idle, as with one big
 compressed file, this process reads the item and deals its chunks to all the workers instead.
 """
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tokenmill.executors.base import Advance, Item, Stage
+from tokenmill.executors.base import Executor, Job
 from tokenmill.executors.child import Tell
 from tokenmill.executors.pool import Pool, usable_cores
+from tokenmill.executors.stage import Advance, Item, Stage
 
 _WORKERS_ONE_READER_FEEDS = 8
-_DEALING_COST = 1.15
+_DEALING_COST = 1.15  # Dealing an item takes this much longer than doing it whole.
 _DEALT_ITEM_MIN = 2 << 20
 
 
 def items_to_deal(items: Sequence[Item], workers: int) -> list[Item]:
-    """None, the few largest or the few smallest: whichever should finish soonest."""
+    """Choose no item, the few largest or the few smallest, whichever should finish soonest."""
     by_size = sorted((i for i in items if i.divisible and i.size >= _DEALT_ITEM_MIN), key=lambda i: i.size)
 
     def duration(dealt: list[Item]) -> float:
@@ -35,20 +36,28 @@ def items_to_deal(items: Sequence[Item], workers: int) -> list[Item]:
     return min([[], *(by_size[:n] for n in counts), *(by_size[-n:] for n in counts)], key=duration)
 
 
-def run(stage: Stage, items: Sequence[Item], workers: int | None, advance: Advance) -> None:
-    def work(request: tuple[str, Any], tell: Tell) -> Any:
-        what, argument = request
-        return stage.run(argument, tell) if what == "item" else stage.step(argument)
+class LocalExecutor(Executor):
+    """With `--task`, it does only one share of the first stage, beside the processes that do the others."""
 
-    def spread(label: str, chunks: Iterable[Any]) -> Iterator[Any]:
-        return pool.imap(label, (("chunk", chunk) for chunk in chunks))
+    remote = False
 
-    workers = workers or usable_cores()
-    dealt = items_to_deal(items, workers)
-    with Pool(workers if dealt else min(workers, len(items)), work) as pool:
-        pool.tell = advance
-        whole = [pool.submit(i.label, ("item", i), stage.accept) for i in items if i not in dealt]
-        for item in dealt:
-            stage.accept(stage.run(item, advance, partial(spread, item.label)))
-        for future in whole:
-            pool.result(future)
+    def start(self, job: Job) -> bool:
+        return False if self.options.task else super().start(job)
+
+    def finish(self, job: Job) -> None:
+        assert self.options.task
+        self.run_share(job, job.stages[0], *self.options.task)
+
+    def run_items(self, job: Job, stage: Stage, items: Sequence[Item], advance: Advance) -> None:
+        def work(request: Any, tell: Tell) -> Any:
+            return stage.run(request, tell) if isinstance(request, Item) else stage.run_chunk(request)
+
+        workers = self.options.workers or usable_cores()
+        dealt = items_to_deal(items, workers)
+        with Pool(workers if dealt else min(workers, len(items)), work) as pool:
+            pool.tell = advance
+            whole = [pool.submit(item.label, item, stage.accept) for item in items if item not in dealt]
+            for item in dealt:
+                stage.accept(stage.run(item, advance, partial(pool.imap, item.label)))
+            for future in whole:
+                pool.result(future)

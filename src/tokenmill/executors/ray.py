@@ -1,82 +1,93 @@
-"""Run a stage on a Ray cluster: the caller's, RAY_ADDRESS's, the last `ray start` here, or a new local one."""
+"""Running on a Ray cluster: the caller's, RAY_ADDRESS's, the last `ray start` here, or a new local one."""
 
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tokenmill.errors import TokenmillError, UsageError, install_advice
-from tokenmill.executors.base import Advance, Item, Stage
+from tokenmill.executors.base import Executor, Job
 from tokenmill.executors.child import portable
+from tokenmill.executors.stage import Advance, Item, Stage
+from tokenmill.storage import secrets
 
-_RETRIES = 3  # of an item whose worker or node is lost
+_RETRIES = 3  # For an item whose worker or node is lost.
+_MOST_RUNNING = 10_000
 
 
 @contextmanager
-def _environment_restored() -> Iterator[None]:
-    before = dict(os.environ)
+def _process_restored() -> Iterator[None]:
+    """Put the working directory and the environment back, since the process is not ours."""
+    directory, variables = os.getcwd(), dict(os.environ)
     try:
         yield
     finally:
-        for name in os.environ.keys() - before.keys():
+        os.chdir(directory)
+        for name in os.environ.keys() - variables.keys():
             del os.environ[name]
-        os.environ.update(before)
+        os.environ.update(variables)
 
 
-@contextmanager
-def connection() -> Iterator[None]:
-    try:
-        import ray
-    except ImportError:
-        raise UsageError(f"--executor ray needs Ray. {install_advice('ray')}") from None
-    if ray.is_initialized():
-        yield
-        return
-    with _environment_restored():  # Ray sets variables of its own, too.
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+def _attempt(
+    run_item: Callable[[str, Item], Any], stage: str, item: Item, directory: str, variables: dict[str, str]
+) -> Any:
+    """The body of one task. An expected error is returned, so that Ray does not bury it in a traceback."""
+    with _process_restored():
+        os.environ.update(variables)
+        with suppress(OSError):  # A --filter may lie there, but not every node has the caller's folder.
+            os.chdir(directory)
         try:
-            ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, ValueError, RuntimeError) as error:
-            raise TokenmillError(f"Cannot reach Ray: {error} Check RAY_ADDRESS.") from None
+            return run_item(stage, item)
+        except TokenmillError as error:
+            return portable(error)
+
+
+class RayExecutor(Executor):
+    def start(self, job: Job) -> bool:
         try:
-            yield
-        finally:
-            ray.shutdown()
-
-
-def _attempt(work: Callable[[Item], Any], item: Item) -> Any:
-    try:
-        return work(item)
-    except TokenmillError as error:  # as a value, so that Ray does not bury it in a traceback
-        return portable(error)
-
-
-def run(
-    stage: Stage, items: Sequence[Item], work: Callable[[Item], Any], running: int | None, advance: Advance
-) -> None:
-    """`work` does in a Ray worker what `stage.run` would do here, and also returns its tokens."""
-    import ray
-
-    remote, waiting = ray.remote(num_cpus=1, max_retries=_RETRIES)(_attempt), list(reversed(items))
-    begun: dict[Any, Item] = {}
-    try:
-        while waiting or begun:
-            while waiting and len(begun) < (running or 10_000):
-                begun[remote.remote(work, waiting[-1])] = waiting[-1]
-                waiting.pop()
-            (ended,), _ = ray.wait(list(begun))
-            item = begun.pop(ended)
+            import ray
+        except ImportError:
+            raise UsageError(f"--executor ray needs Ray. {install_advice('ray')}") from None
+        if ray.is_initialized():
+            return super().start(job)
+        with _process_restored():
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
             try:
-                outcome = ray.get(ended)
-            except ray.exceptions.RayError as error:
-                raise TokenmillError(
-                    f"Ray could not finish {item.label}: {error}\nRun the same command again: finished work is kept."
-                ) from None
-            if isinstance(outcome, TokenmillError):
-                raise outcome
-            stage.accept(outcome[0])
-            advance(item.size, outcome[1])
-    finally:
-        for reference in begun:
-            ray.cancel(reference, force=True)
+                ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                raise TokenmillError(f"Cannot reach Ray: {error} Check RAY_ADDRESS.") from None
+            try:
+                return super().start(job)
+            finally:
+                ray.shutdown()
+
+    def run_items(self, job: Job, stage: Stage, items: Sequence[Item], advance: Advance) -> None:
+        import ray
+
+        task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_attempt)
+        most_running = self.options.workers or self.options.max_running or stage.most_running or _MOST_RUNNING
+        waiting, surroundings = list(reversed(items)), (os.getcwd(), secrets.environment())
+        running: dict[Any, Item] = {}
+        try:
+            while waiting or running:
+                while waiting and len(running) < most_running:
+                    item = waiting.pop()
+                    running[task.remote(job.run_item, stage.name, item, *surroundings)] = item
+                (ended,), _ = ray.wait(list(running))
+                item = running.pop(ended)
+                try:
+                    outcome = ray.get(ended)
+                except ray.exceptions.RayError as error:
+                    raise TokenmillError(
+                        f"Ray could not finish {item.label}: {error}\n"
+                        "Run the same command again: finished work is kept."
+                    ) from None
+                if isinstance(outcome, TokenmillError):
+                    raise outcome
+                result, tokens = outcome
+                stage.accept(result)
+                advance(item.size, tokens)
+        finally:
+            for reference in running:
+                ray.cancel(reference, force=True)

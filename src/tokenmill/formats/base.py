@@ -6,9 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from tokenmill.arrays import Array, Documents
+from tokenmill.core.arrays import Array, Documents
+from tokenmill.core.schema import Shard
 from tokenmill.errors import UsageError
-from tokenmill.schema import Shard
 from tokenmill.storage.blob import Blob, LocalBlob
 from tokenmill.storage.output import Output
 

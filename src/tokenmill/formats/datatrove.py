@@ -6,10 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
+from tokenmill.core.schema import Shard
 from tokenmill.errors import UsageError
 from tokenmill.formats.base import Format, Reader, Writer
-from tokenmill.schema import Shard
 from tokenmill.storage.blob import Blob
 
 _UNKNOWN = "unknown"

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from tokenmill.core.schema import Shard
 from tokenmill.formats.base import Format, Reader, Writer
-from tokenmill.schema import Shard
 from tokenmill.storage.blob import Blob
 
 _HEADER = struct.Struct("<iii1012x")  # magic, version, tokens

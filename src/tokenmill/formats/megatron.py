@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tokenmill.arrays import Array, offsets_of
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.base import Format, Reader, Writer, bounds
 from tokenmill.storage.blob import Blob

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
 from tokenmill.errors import UsageError
 from tokenmill.formats.base import Format, Reader, Writer, bounds
 from tokenmill.formats.npy import Npy

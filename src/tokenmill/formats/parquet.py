@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tokenmill.arrays import Array, Documents, offsets_of
+from tokenmill.core.arrays import Array, Documents, offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.base import Format, Reader, Target, Writer
 from tokenmill.storage.blob import Blob, LocalBlob

@@ -6,9 +6,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
-from tokenmill.dotted import MISSING
+from tokenmill.core.dotted import MISSING, column
 from tokenmill.errors import UsageError, choices
-from tokenmill.inputs.base import Block, Kind, Reading, Records, Reject, Source, column
+from tokenmill.inputs.base import Block, FileRange, Kind, Reading, Records, Reject
 
 __all__ = [
     "COMPRESSIONS",
@@ -30,21 +30,21 @@ __all__ = [
 ]
 
 
-class Format(NamedTuple):
+class InputFormat(NamedTuple):
     module: str
     unit: str
     suffixes: tuple[str, ...]
 
 
 FORMATS = {
-    "jsonl": Format("jsonl", "line", ("jsonl", "ndjson")),
-    "json": Format("jsonl", "record", ("json",)),
-    "parquet": Format("parquet", "row", ("parquet",)),
-    "arrow": Format("arrow", "row", ("arrow", "feather", "ipc")),
-    "csv": Format("delimited", "line", ("csv",)),
-    "tsv": Format("delimited", "line", ("tsv",)),
-    "tsv-unquoted": Format("delimited", "line", ()),
-    "text": Format("text", "line", ("txt", "text")),
+    "jsonl": InputFormat("jsonl", "line", ("jsonl", "ndjson")),
+    "json": InputFormat("jsonl", "record", ("json",)),
+    "parquet": InputFormat("parquet", "row", ("parquet",)),
+    "arrow": InputFormat("arrow", "row", ("arrow", "feather", "ipc")),
+    "csv": InputFormat("delimited", "line", ("csv",)),
+    "tsv": InputFormat("delimited", "line", ("tsv",)),
+    "tsv-unquoted": InputFormat("delimited", "line", ()),
+    "text": InputFormat("text", "line", ("txt", "text")),
 }
 COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 
@@ -89,7 +89,7 @@ def read_blocks(
             return
         end = size
     reached = start
-    for block in reader_of(kind).read(Source(file, name, size, kind, start, end, reading)):
+    for block in reader_of(kind).read(FileRange(file, name, size, kind, start, end, reading)):
         # A columnar reader jumps about in its file, so it reports its own progress.
         if unit_name(kind) != "row":
             block.progress = max(0, min(file.tell(), end) - reached)

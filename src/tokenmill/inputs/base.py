@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, AnyStr, BinaryIO, ClassVar, Literal, NamedTuple
 
-from tokenmill.dotted import MISSING, lookup
 from tokenmill.errors import TokenmillError
 
 MAX_RECORD = 256 << 20
@@ -74,7 +73,7 @@ class Gap(Block):
 
 
 @dataclass(frozen=True)
-class Source:
+class FileRange:
     """A range of an open file, and how to read it."""
 
     file: BinaryIO
@@ -109,13 +108,6 @@ def top_level(fields: Sequence[str]) -> tuple[str, ...]:
     """The keys under which dotted names may be found: `a.b` is in `a`, or is itself a key."""
     parts = [name.split(".") for name in fields]
     return tuple(dict.fromkeys(".".join(p[:n]) for p in parts for n in range(len(p), 0, -1)))
-
-
-def column(rows: Sequence[Row], dotted: str) -> list[Any]:
-    """One field of every row, MISSING where it is absent."""
-    if "." not in dotted:
-        return [row.get(dotted, MISSING) for row in rows]
-    return [lookup(row, dotted) for row in rows]
 
 
 def end_of_run(pattern: re.Pattern[AnyStr], text: AnyStr, at: int) -> int:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import base
-from tokenmill.inputs.base import Block, Gap, Reading, Records, Reject, Row, Source
+from tokenmill.inputs.base import Block, FileRange, Gap, Reading, Records, Reject, Row
 from tokenmill.inputs.compression import decompressed
 
 _BINARY = (pa.binary(), pa.large_binary())
@@ -26,7 +26,7 @@ class Opened:
 
 
 @contextmanager
-def opened(source: Source) -> Iterator[Opened]:
+def opened(source: FileRange) -> Iterator[Opened]:
     """The file, uncompressed and seekable. Arrow's complaints about it become ours."""
     state = Opened(source.file)
     try:
@@ -50,7 +50,7 @@ def needed(names: list[str], reading: Reading) -> list[str]:
     return [name for name in names if reading.fields is None or name in base.top_level(reading.fields)]
 
 
-def check_names(names: list[str], source: Source) -> None:
+def check_names(names: list[str], source: FileRange) -> None:
     wanted = base.top_level((source.reading.fields or ()) + source.reading.required)
     base.check_distinct(names, wanted, source.name)
 
@@ -95,7 +95,7 @@ def _halved(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
     elif size > base.MAX_RECORD:
         yield Gap(size, 1, base.too_large(0, "Split it into several rows."))
     else:
-        yield Batch(size, batch, names)
+        yield ColumnBlock(size, batch, names)
 
 
 def _with_dicts(value: Any, kind: Any) -> Any:
@@ -129,7 +129,7 @@ def _rows(batch: Any, reading: Reading) -> list[Row]:
 
 
 @dataclass
-class Batch(Block):
+class ColumnBlock(Block):
     rows: Any  # a RecordBatch
     names: list[str]
 

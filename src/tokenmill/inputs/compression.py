@@ -6,10 +6,10 @@ from types import SimpleNamespace
 from typing import Any, BinaryIO, cast
 
 from tokenmill.errors import TokenmillError
-from tokenmill.inputs.base import Source
+from tokenmill.inputs.base import FileRange
 
 
-def decompressed(source: Source) -> Iterator[bytes]:
+def decompressed(source: FileRange) -> Iterator[bytes]:
     file, compression, step = source.file, source.kind.compression, source.reading.block_size
     file.seek(0)
     if compression is None:

@@ -10,7 +10,7 @@ from functools import cache
 
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import base, stream
-from tokenmill.inputs.base import Block, Gap, Reading, Records, Reject, Row, Source
+from tokenmill.inputs.base import Block, FileRange, Gap, Reading, Records, Reject, Row
 
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(rb'"?sep=([\t -~])"?[,;\t]*[\r\n]*', re.IGNORECASE)
@@ -90,7 +90,7 @@ def _line_ends(chunk: bytes) -> tuple[int, int]:
     return chunk.find(b"\r", 0, -1) + 1, chunk.rfind(b"\r", 0, -1) + 1
 
 
-def _rows(source: Source, layout: Layout) -> Iterator[tuple[bytes | None, int]]:
+def _rows(source: FileRange, layout: Layout) -> Iterator[tuple[bytes | None, int]]:
     """Each row's bytes (None if too large) and its count of lines.
 
     The csv module would hold four bytes a character, and lose its place after an error.
@@ -131,7 +131,7 @@ def _bare(raw: bytes) -> bytes:
 
 
 class _HeaderSearch:
-    def __init__(self, source: Source, layout: Layout) -> None:
+    def __init__(self, source: FileRange, layout: Layout) -> None:
         self.source, self.layout = source, layout
         self.fields = source.reading.fields or ()
         self.keys = source.reading.required or self.fields[:1]
@@ -200,7 +200,7 @@ class _HeaderSearch:
         )
 
 
-def read(source: Source) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[Block]:
     usual = "," if source.kind.format == "csv" else "\t"
     layout = Layout(usual + _SEPARATORS.replace(usual, ""), source.kind.format != "tsv-unquoted")
     search = _HeaderSearch(source, layout)

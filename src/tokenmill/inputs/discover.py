@@ -6,12 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from tokenmill.config.options import Recipe
+from tokenmill.config.units import plural
+from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import Kind, identify
-from tokenmill.options import Recipe
-from tokenmill.schema import Input
 from tokenmill.storage.sources import Listing, list_files
-from tokenmill.units import plural
 
 log = logging.getLogger(__name__)
 

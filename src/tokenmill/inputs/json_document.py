@@ -7,7 +7,7 @@ from itertools import chain
 
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import base
-from tokenmill.inputs.base import Gap, Reject, Source
+from tokenmill.inputs.base import FileRange, Gap, Reject
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _INSIDE_STRING = re.compile(r'[^"\\]*(?:\\.[^"\\]*){0,1000}', re.DOTALL)
@@ -44,7 +44,7 @@ class _Refused(Exception):
 class _Scanner:
     """Holds bytes as Latin-1, which keeps them as they are and leaves bad UTF-8 to its own record."""
 
-    def __init__(self, source: Source, chunks: Iterator[bytes]) -> None:
+    def __init__(self, source: FileRange, chunks: Iterator[bytes]) -> None:
         self.source, self.chunks = source, chunks
         self.text, self.at, self.lines, self.count = "", 0, 0, 0
 
@@ -122,7 +122,7 @@ class _Scanner:
         )
 
 
-def as_lines(source: Source, chunks: Iterator[bytes]) -> Iterator[bytes | Gap]:
+def as_lines(source: FileRange, chunks: Iterator[bytes]) -> Iterator[bytes | Gap]:
     scanner = _Scanner(source, chunks)
     held: list[bytes] = []
     size, reject = 0, None

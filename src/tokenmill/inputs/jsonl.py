@@ -12,13 +12,13 @@ from typing import Any, TypedDict, cast
 import msgspec
 
 from tokenmill.inputs import json_document, stream
-from tokenmill.inputs.base import Block, Reading, Records, Reject, Row, Source, bad_encoding, top_level
+from tokenmill.inputs.base import Block, FileRange, Reading, Records, Reject, Row, bad_encoding, top_level
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FAILURES = (ValueError, msgspec.DecodeError, RecursionError)
 
 
-def read(source: Source) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[Block]:
     chunks, document = stream.lines(source, lambda head: json_document.is_document(head, source.kind.format))
     for part in json_document.as_lines(source, chunks) if document else stream.cut(chunks):
         yield JsonLines(len(part), part) if isinstance(part, bytes) else part

@@ -6,7 +6,7 @@ from typing import IO, Any
 import pyarrow.parquet as pq
 
 from tokenmill.inputs import columnar
-from tokenmill.inputs.base import Block, Reading, Source
+from tokenmill.inputs.base import Block, FileRange, Reading
 
 _MOST_ROWS = 4096
 
@@ -44,7 +44,7 @@ def column_ranges(file: IO[bytes], start: int, end: int, reading: Reading) -> li
     return ranges
 
 
-def read(source: Source) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[Block]:
     with columnar.opened(source) as state:
         # Without a buffer size, Arrow loads a whole column chunk; pre-buffering would start threads.
         file = pq.ParquetFile(

@@ -9,7 +9,7 @@ from itertools import chain
 
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import base
-from tokenmill.inputs.base import Gap, Source
+from tokenmill.inputs.base import FileRange, Gap
 from tokenmill.inputs.compression import decompressed
 
 # Where the first and the last record of a chunk end; 0 if none does.
@@ -31,7 +31,7 @@ def take(chunks: Iterator[bytes], count: int) -> bytes:
     return head
 
 
-def whole_file(source: Source) -> Iterator[bytes]:
+def whole_file(source: FileRange) -> Iterator[bytes]:
     chunks = decompressed(source)
     return _checked(source, chunks if source.reading.utf8 else _transcoded(source, chunks))
 
@@ -40,7 +40,7 @@ def _never(head: bytes) -> bool:
     return False
 
 
-def lines(source: Source, is_document: Callable[[bytes], bool] = _never) -> tuple[Iterator[bytes], bool]:
+def lines(source: FileRange, is_document: Callable[[bytes], bool] = _never) -> tuple[Iterator[bytes], bool]:
     """The lines whose first byte is in the source's range, and the verdict on the file's head.
 
     Every range judges by the same head, so they cannot disagree. A file that cannot be cut at LF goes
@@ -64,7 +64,7 @@ def lines(source: Source, is_document: Callable[[bytes], bool] = _never) -> tupl
     return _range(source) if source.start else _checked(source, _range(source)), False
 
 
-def _range(source: Source) -> Iterator[bytes]:
+def _range(source: FileRange) -> Iterator[bytes]:
     # Only the byte before the range tells whether a line begins on its first byte.
     position, begun, ended = max(source.start - 1, 0), not source.start, True
     source.file.seek(position)
@@ -85,7 +85,7 @@ def _range(source: Source) -> Iterator[bytes]:
         yield rest + newline
 
 
-def _transcoded(source: Source, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _transcoded(source: FileRange, chunks: Iterator[bytes]) -> Iterator[bytes]:
     if (head := take(chunks, 3)).startswith(codecs.BOM_UTF8):
         raise TokenmillError(
             f"{source.name}: line 1 begins with UTF-8's byte-order mark, so it is not "
@@ -101,7 +101,7 @@ def _transcoded(source: Source, chunks: Iterator[bytes]) -> Iterator[bytes]:
         ) from error
 
 
-def _checked(source: Source, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _checked(source: FileRange, chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Drop a byte-order mark, and refuse at once a file in which every record would be bad."""
     head = take(chunks, 10)
     if _WIDE.match(head):

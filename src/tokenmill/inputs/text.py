@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from tokenmill.inputs import base, stream
-from tokenmill.inputs.base import Block, Gap, Reading, Records, Source
+from tokenmill.inputs.base import Block, FileRange, Gap, Reading, Records
 
 _BLANK_LINE = re.compile(rb"\n[^\S\n]*(?=\n)")
 
 
-def read(source: Source) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[Block]:
     if (unit := source.reading.text_unit) == "file":
         yield _whole(stream.whole_file(source), source.reading)
         return

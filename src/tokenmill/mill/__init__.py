@@ -1,1 +1,1 @@
-"""Making datasets: plan the pieces, work on each, and publish the result."""
+"""Making datasets. `build` is plan, encode and arrange; `convert` is plan and arrange."""

@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
 
 _ONE, _HALF = 1 << 64, 1 << 63  # a share is a 64-bit binary fraction
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
 
 _SMALLEST, _LARGEST = 1 << 16, 1 << 25  # bytes; the allocator keeps smaller blocks itself
 _SHAPES = 8

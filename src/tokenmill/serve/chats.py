@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
+from tokenmill.core.schema import digest
 from tokenmill.dataset.manifest import by_split
 from tokenmill.dataset.reading import Dataset
 from tokenmill.errors import TokenmillError
-from tokenmill.schema import digest
 from tokenmill.serve.pack import pack
 from tokenmill.serve.rows import Extent, Rows
 

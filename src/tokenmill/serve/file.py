@@ -5,13 +5,13 @@ import os
 from dataclasses import fields, replace
 from typing import Any
 
+from tokenmill.config.units import parse_count
+from tokenmill.config.values import text
 from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.serve.mix import CHAT_DEFAULTS, Mix, chat_options
 from tokenmill.serve.source import Source, listed
 from tokenmill.storage import PathLike, is_url, locate, open_folder
 from tokenmill.storage.toml import read_toml, table_of
-from tokenmill.units import parse_count
-from tokenmill.values import text
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.config.values import switch
+from tokenmill.core.arrays import Array
 from tokenmill.errors import UsageError, choices, install_advice
 from tokenmill.serve import buffers
 from tokenmill.serve.rows import UNTRAINED
 from tokenmill.serve.shuffling import ShuffleWatch
-from tokenmill.values import switch
 
 if TYPE_CHECKING:
     from tokenmill.serve.mix import Mix

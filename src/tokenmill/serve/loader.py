@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import msgspec
 import numpy as np
 
+from tokenmill.config.units import parse_count
 from tokenmill.errors import UsageError
 from tokenmill.serve import state
 from tokenmill.serve.layouts import Batch, View, as_tensors, import_torch, join
@@ -21,7 +22,6 @@ from tokenmill.serve.mix import Mix
 from tokenmill.serve.turns import NO_DATALOADER, InTurn, Turn, check_worker_rank
 from tokenmill.storage import is_url
 from tokenmill.storage.background import Background
-from tokenmill.units import parse_count
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from typing_extensions import Self
 
-from tokenmill.arrays import Array, salt
+from tokenmill.config.units import parse_count, plural
+from tokenmill.config.values import one_of, switch, text
+from tokenmill.core.arrays import Array, salt
 from tokenmill.dataset.agreement import common_tokenizer
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.serve.chats import Chats
@@ -25,8 +27,6 @@ from tokenmill.serve.source import Source, Sources, exact, listed
 from tokenmill.serve.windows import Windows
 from tokenmill.storage import PathLike, is_url
 from tokenmill.storage.blob import CheckedTogether
-from tokenmill.units import parse_count, plural
-from tokenmill.values import one_of, switch, text
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
 from tokenmill.serve.blend import Blend
 from tokenmill.serve.permute import permute, permute_blocks, subkey
 

@@ -9,7 +9,7 @@ from bisect import bisect_right
 
 import numpy as np
 
-from tokenmill.arrays import Array, offsets_of
+from tokenmill.core.arrays import Array, offsets_of
 
 _BLOCK = 1 << 18
 

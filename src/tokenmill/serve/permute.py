@@ -7,7 +7,7 @@ format, the same on any machine and any NumPy.
 
 import numpy as np
 
-from tokenmill.arrays import Array, scramble
+from tokenmill.core.arrays import Array, scramble
 
 _ROUNDS = 8
 _SMALLEST_SIDE = 4  # a smaller grid has too few states to mix well

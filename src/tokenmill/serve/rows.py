@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tokenmill.arrays import Array, counting
+from tokenmill.core.arrays import Array, counting
 from tokenmill.dataset.reading import Dataset
 from tokenmill.serve import buffers
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
+from tokenmill.config.values import dtype_name, text
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.errors import UsageError
 from tokenmill.storage import locate
-from tokenmill.values import dtype_name, text
 
 _LONGEST_NUMBER = 40  # characters
 _RATIO = re.compile(r"[0-9]+/[0-9]+")

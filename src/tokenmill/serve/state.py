@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.core.schema import Count, digest
 from tokenmill.errors import TokenmillError
-from tokenmill.schema import Count, digest
 from tokenmill.serve.mix import Mix
 from tokenmill.serve.order import VERSION
 

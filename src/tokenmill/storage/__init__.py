@@ -3,8 +3,8 @@
 import os
 import re
 
+from tokenmill.config.values import PathLike as PathLike
 from tokenmill.storage.folder import Folder, LocalFolder
-from tokenmill.values import PathLike as PathLike
 
 
 def is_url(path: str) -> bool:

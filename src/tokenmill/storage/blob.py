@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
 from tokenmill.errors import TokenmillError
 
 # Together well under the usual limit of 1,024 descriptors; a map holds one too.

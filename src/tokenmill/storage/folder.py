@@ -6,8 +6,10 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from typing import TypeVar
 
+from tokenmill.core.schema import File, load
 from tokenmill.storage.blob import Blob, LocalBlob
 
 T = TypeVar("T")
@@ -47,6 +49,21 @@ class Folder(ABC):
             return self.read(name)
         except (FileNotFoundError, NotADirectoryError):
             return None
+
+    def read_json(self, name: str, shape: type[T]) -> T | None:
+        """None if there is no such file."""
+        data = self.find(name)
+        return None if data is None else load(data, shape, self.path(name))
+
+    def intact(self, groups: Iterable[Iterable[File]]) -> list[bool]:
+        """For each group of files, whether all of them are there at their full size."""
+        listing = cache(self.sizes)
+
+        def present(file: File) -> bool:
+            directory, _, name = file.path.rpartition("/")
+            return listing(directory).get(name) == file.size
+
+        return [all(map(present, group)) for group in groups]
 
     def each(self, act: Callable[[T], object], items: Iterable[T]) -> None:
         """Do independent things to the folder, side by side where each one waits on a network."""

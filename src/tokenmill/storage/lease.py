@@ -15,8 +15,8 @@ from pathlib import Path
 import msgspec
 from typing_extensions import Self
 
+from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError
-from tokenmill.schema import dump
 from tokenmill.storage.folder import Folder, unique
 
 log = logging.getLogger(__name__)

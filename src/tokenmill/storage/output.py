@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenmill.arrays import Array
-from tokenmill.schema import File
+from tokenmill.core.arrays import Array
+from tokenmill.core.schema import File
 from tokenmill.storage.blob import LocalBlob
 from tokenmill.storage.folder import Folder
 
@@ -33,6 +33,11 @@ class Output:
     def write(self, data: Any) -> int:
         """Append an array, or anything else that has bytes."""
         return self.write_at(self.size, data)
+
+    def write_all(self, chunks: Iterable[Any]) -> File:
+        for chunk in chunks:
+            self.write(chunk)
+        return self.finish()
 
     def write_at(self, offset: int, data: Any) -> int:
         if isinstance(data, np.ndarray):

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple, cast
 
+from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError
-from tokenmill.schema import Input
 from tokenmill.storage import is_url, locate
 from tokenmill.storage.blob import local_version
 from tokenmill.storage.remote import transport

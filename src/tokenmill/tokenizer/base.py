@@ -145,6 +145,10 @@ class Tokenizer(ABC):
             msgspec.json.encode({text: number for number, text in sorted(self.vocabulary().items())})
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the saved form, since the libraries' own objects cannot all be pickled."""
+        return Tokenizer.load, (self.dump(), self.name)
+
     def dump(self) -> bytes:
         return msgspec.json.encode(_Saved(self.kind, self._settings, msgspec.Raw(self.model)))
 

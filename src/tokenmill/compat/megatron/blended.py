@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Array
 from tokenmill.compat.greedy import greedy
 from tokenmill.compat.megatron.cache import Cached
 from tokenmill.compat.megatron.config import Blend, GPTDatasetConfig, Split, normalize
+from tokenmill.core.arrays import Array
 from tokenmill.errors import TokenmillError, UsageError
 
 _MOST_DATASETS = 32766

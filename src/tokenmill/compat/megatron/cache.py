@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 import xxhash
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
 from tokenmill.storage import is_url
 from tokenmill.storage.folder import unique
 

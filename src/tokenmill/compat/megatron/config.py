@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.core.arrays import Array
 from tokenmill.errors import TokenmillError, UsageError
 
 Blend = tuple[list[str], list[float] | None]

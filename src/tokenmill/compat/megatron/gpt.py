@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Array, counting, offsets_of
 from tokenmill.compat.megatron.cache import Cached, content_hash
 from tokenmill.compat.megatron.config import GPTDatasetConfig, Split, pad_id
 from tokenmill.compat.megatron.indexed import IndexedDataset
 from tokenmill.compat.megatron.indices import build_indices
+from tokenmill.core.arrays import Array, counting, offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.layouts import import_torch
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Array, offsets_of
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.formats.base import Reader
 from tokenmill.formats.megatron import Index, write_index

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.arrays import Array, offsets_of
+from tokenmill.core.arrays import Array, offsets_of
 
 _CHUNK = 1 << 15  # documents whose running sums stay in the processor's cache
 

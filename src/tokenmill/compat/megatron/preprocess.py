@@ -4,11 +4,12 @@ import glob
 from argparse import Namespace
 from typing import Any
 
-from tokenmill.compat.pairs import write_pairs
-from tokenmill.compat.texts import Texts
+from tokenmill.compat.preprocess.handler import Conversion
+from tokenmill.compat.preprocess.pipeline import write_pairs
+from tokenmill.compat.preprocess.texts import Texts
+from tokenmill.config.options import Recipe, RunOptions, flag, parse
 from tokenmill.engines.loading import resolve_and_load
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.options import Recipe, Run, flag, parse
 from tokenmill.tokenizer import Tokenizer, resolve
 
 _WIDEST_IN_16_BITS = 65499
@@ -22,7 +23,7 @@ def _needed(args: Namespace, name: str) -> Any:
     return getattr(args, name)
 
 
-def _tokenizer(args: Namespace, run: Run) -> Tokenizer:
+def _tokenizer(args: Namespace, run: RunOptions) -> Tokenizer:
     if args.tokenizer_type not in TOKENIZER_TYPES:
         raise UsageError(
             f"--tokenizer-type {args.tokenizer_type} is not supported. Use {', '.join(TOKENIZER_TYPES)}."
@@ -46,9 +47,7 @@ def _tokenizer(args: Namespace, run: Run) -> Tokenizer:
     return tokenizer
 
 
-def preprocess(args: Namespace) -> dict[str, Any]:
-    run = parse(Run, vars(args) | {"update": True})
-    tokenizer = _tokenizer(args, run)
+def conversion(args: Namespace, tokenizer: Tokenizer) -> Conversion:
     size, eod, wraps = tokenizer.max_id + 1, tokenizer.eos_id, tokenizer.wraps
     if integers := args.tokenizer_type == "NullTokenizer":
         size = _needed(args, "vocab_size")
@@ -66,7 +65,12 @@ def preprocess(args: Namespace) -> dict[str, Any]:
     handler = Texts(
         args.json_keys, dtype, wraps, eod if args.append_eod else None, deal, size if integers else None
     )
+    recipe = Recipe(input_format="jsonl", special_text="plain" if tokenizer.kind == "pieces" else "token")
+    return Conversion(tokenizer, handler, recipe, repr(handler))
+
+
+def preprocess(args: Namespace) -> dict[str, Any]:
+    options = parse(RunOptions, vars(args) | {"update": True})
     # Sorted, where the original takes whatever order the file system gives.
     inputs = (sorted(glob.glob(args.input)) if args.partitions > 1 else None) or [args.input]
-    recipe = Recipe(input_format="jsonl", special_text="plain" if tokenizer.kind == "pieces" else "token")
-    return write_pairs(inputs, args.output_prefix, tokenizer, handler, recipe, run, repr(handler))
+    return write_pairs(inputs, vars(args) | {"project": "megatron"}, _tokenizer(args, options), options)

@@ -7,16 +7,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from tokenmill.arrays import Array, Documents, offsets_of
 from tokenmill.chat.messages import BadChat
 from tokenmill.compat.megatron.indexed import IndexedDatasetBuilder
 from tokenmill.compat.mindspeed.lengths import fit, fit_in_proportion, knapsacks
 from tokenmill.compat.mindspeed.records import Records
 from tokenmill.compat.mindspeed.templates import Renderer, Template
-from tokenmill.compat.pairs import Handler, as_sequences, encode_all, string_together
+from tokenmill.compat.preprocess.handler import Handler, as_sequences, encode_all, string_together
+from tokenmill.core.arrays import Array, Documents, offsets_of
 from tokenmill.dataset.shard import OwnShard
 from tokenmill.errors import UsageError
-from tokenmill.mill.batch import Batch
+from tokenmill.mill.encode.batch import RecordBatch
 from tokenmill.serve.rows import UNTRAINED
 
 _NO_LIMIT = 100_000
@@ -59,7 +59,7 @@ class Instructions(Handler):
         self.fields: tuple[str, ...] | None = None
         self.required = records.fields
 
-    def extract(self, batch: Batch) -> None:
+    def extract(self, batch: RecordBatch) -> None:
         verdicts = {}
         for number, row in enumerate(batch.rows):
             damage: Counter[str] = Counter()
@@ -79,7 +79,7 @@ class Instructions(Handler):
         starts = prompt, np.full(len(prompt), UNTRAINED)
         return [_joined([start, side[-1], end]) for side in (chosen, rejected) for start in starts]
 
-    def _instruction(self, messages: list[Array], batch: Batch) -> list[Array]:
+    def _instruction(self, messages: list[Array], batch: RecordBatch) -> list[Array]:
         settings, newer = self._settings, self._template.name in _NEWER_CUT
         limit = settings.seq_length or _NO_LIMIT
         budget, ids, labels = limit - newer, [], []  # type: ignore[var-annotated]
@@ -103,7 +103,7 @@ class Instructions(Handler):
         batch.repaired["truncated"] += cut and len(joined) < (settings.seq_length or len(joined) + 1)
         return [joined, np.ones(len(joined), np.int32), labelled]
 
-    def encode(self, batch: Batch) -> Documents:
+    def encode(self, batch: RecordBatch) -> Documents:
         # Most pieces are the template's own, so each distinct text is encoded once.
         texts = {
             p: n

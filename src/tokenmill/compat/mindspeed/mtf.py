@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Array
 from tokenmill.compat.megatron.indexed import IndexedDataset
 from tokenmill.compat.mindspeed.lengths import fit
+from tokenmill.core.arrays import Array
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.serve.layouts import import_torch
 from tokenmill.serve.rows import UNTRAINED

@@ -8,10 +8,11 @@ from collections import Counter
 from typing import Any
 
 from tokenmill.compat.megatron.indexed import IndexedDataset, IndexedDatasetBuilder
-from tokenmill.compat.pairs import write_pairs
-from tokenmill.compat.texts import Texts
+from tokenmill.compat.preprocess.handler import Conversion
+from tokenmill.compat.preprocess.pipeline import write_pairs
+from tokenmill.compat.preprocess.texts import Texts
+from tokenmill.config.options import Recipe, RunOptions, parse
 from tokenmill.errors import TokenmillError, UsageError, choices
-from tokenmill.options import Recipe, Run, parse
 from tokenmill.storage import is_url
 from tokenmill.tokenizer import Tokenizer, resolve
 from tokenmill.tokenizer.huggingface import HuggingFace
@@ -61,31 +62,23 @@ def _eos(tokenizer: Tokenizer) -> int:
     return tokenizer.eos_id
 
 
-def pretraining(
-    path: str,
-    prefix: str,
-    tokenizer: Tokenizer,
-    keys: list[str],
-    run: Run,
-    eod: bool = True,
-    longest: int | None = None,
-    pad_to: int = 1,
-) -> dict[str, Any]:
-    end = _eos(tokenizer) if eod else None
+def conversion(args: Namespace, tokenizer: Tokenizer) -> Conversion:
+    if args.handler_name != PRETRAINING:
+        return _instructions(args, tokenizer)
     handler = Texts(
-        keys,
+        args.json_keys,
         "int32",
         tokenizer.wraps,
-        end,
+        _eos(tokenizer) if args.append_eod else None,
         keep_empty=False,
-        longest=longest,
-        pad_to=pad_to,
+        longest=args.seq_length,
+        pad_to=args.pad_to_multiple_of,
         pad_id=tokenizer.max_id + 1,
     )
-    return write_pairs(raw_files(path), prefix, tokenizer, handler, _RECIPE, run, repr(handler))
+    return Conversion(tokenizer, handler, _RECIPE, repr(handler))
 
 
-def _instructions(args: Namespace, tokenizer: Tokenizer, run: Run) -> dict[str, Any]:
+def _instructions(args: Namespace, tokenizer: Tokenizer) -> Conversion:
     from tokenmill.compat.mindspeed.instructions import Instructions, Settings
     from tokenmill.compat.mindspeed.records import Records
     from tokenmill.compat.mindspeed.templates import Renderer, Slot, find_template
@@ -129,7 +122,7 @@ def _instructions(args: Namespace, tokenizer: Tokenizer, run: Run) -> dict[str, 
     )
     handler = Instructions(records, template, Renderer(template, thinking, token_id), settings)
     flags = [args.handler_name, args.map_keys, template, thinking, settings, tokenizer.bos_id]
-    return write_pairs(raw_files(args.input), args.output_prefix, tokenizer, handler, _RECIPE, run, flags)
+    return Conversion(tokenizer, handler, _RECIPE, flags)
 
 
 def _merge(folder: str, prefix: str, keys: list[str]) -> dict[str, Any]:
@@ -180,19 +173,6 @@ def preprocess(args: Namespace) -> dict[str, Any]:
         return _merge(args.input, args.output_prefix, args.merge_group_keys)
     args.handler_name = args.handler_name or PRETRAINING
     _check(args)
-    run, tokenizer = (
-        parse(Run, vars(args) | {"update": True}),
-        resolve(args.tokenizer_name_or_path).as_transformers_loads(),
-    )
-    if args.handler_name != PRETRAINING:
-        return _instructions(args, tokenizer, run)
-    return pretraining(
-        args.input,
-        args.output_prefix,
-        tokenizer,
-        args.json_keys,
-        run,
-        args.append_eod,
-        args.seq_length,
-        args.pad_to_multiple_of,
-    )
+    options = parse(RunOptions, vars(args) | {"update": True})
+    tokenizer = resolve(args.tokenizer_name_or_path).as_transformers_loads()
+    return write_pairs(raw_files(args.input), vars(args) | {"project": "mindspeed"}, tokenizer, options)

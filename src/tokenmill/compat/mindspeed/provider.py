@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.arrays import Array
 from tokenmill.compat.megatron.blended import BlendedMegatronDatasetBuilder
 from tokenmill.compat.megatron.config import GPTDatasetConfig, SpecialIds, normalize
 from tokenmill.compat.megatron.gpt import GPTDataset, MockGPTDataset
 from tokenmill.compat.megatron.indexed import IndexedDataset
-from tokenmill.compat.mindspeed.preprocess import pretraining
+from tokenmill.compat.mindspeed.preprocess import PRETRAINING, raw_files
+from tokenmill.compat.preprocess.pipeline import write_pairs
+from tokenmill.config.options import RunOptions, parse
+from tokenmill.core.arrays import Array
+from tokenmill.core.schema import digest
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.executors.fresh import call_in_fresh_process
-from tokenmill.options import Run, parse
-from tokenmill.schema import digest
+from tokenmill.executors import fresh
 from tokenmill.tokenizer import Tokenizer, resolve
 
 
@@ -84,13 +85,11 @@ def _converted(path: str, paths: Sequence[str], tokenizer: Tokenizer, data_args:
         if IndexedDataset.exists(prefix := f"{path}_{key}_document"):
             return prefix
         raise TokenmillError(f"{path} is neither a raw file or folder, nor the prefix of a .bin and .idx.")
-    run = parse(Run, {"workers": _setting("workers", None, data_args), "update": True})
     prefix = _output_prefix(path, paths, _setting("output_prefix", None, data_args) or None)
-    return call_in_fresh_process(_convert, path, prefix, tokenizer.dump(), tokenizer.name, key, run)
-
-
-def _convert(path: str, prefix: str, saved_tokenizer: bytes, name: str, key: str, run: Run) -> str:
-    return pretraining(path, prefix, Tokenizer.load(saved_tokenizer, name), [key], run)["prefixes"][0]
+    flags = {"handler_name": PRETRAINING, "append_eod": True, "seq_length": None, "pad_to_multiple_of": 1}
+    flags |= {"project": "mindspeed", "output_prefix": prefix, "json_keys": [key]}
+    options = parse(RunOptions, {"workers": _setting("workers", None, data_args), "update": True})
+    return fresh.call(write_pairs, raw_files(path), flags, tokenizer, options)["prefixes"][0]
 
 
 def _data_parallel_size(training_args: Any) -> int:

@@ -1,4 +1,4 @@
-"""Regrouping documents that are already tokenized. `convert` is this alone.
+"""Regrouping documents that are already tokenized.
 
     select ─► scatter (only to shuffle) ─► layout ─► write
 

@@ -15,10 +15,10 @@ from typing import Protocol
 import numpy as np
 from msgspec import Struct
 
-from tokenmill.arrays import ORIGIN, Array, Documents, offsets_of, salt, scramble
+from tokenmill.core.arrays import ORIGIN, Array, Documents, offsets_of, salt, scramble
+from tokenmill.core.schema import File
 from tokenmill.dataset.manifest import Contents
-from tokenmill.mill.arrange.fates import SPLITS, Source
-from tokenmill.schema import File
+from tokenmill.mill.arrange.fates import SPLITS, KeyedShard
 from tokenmill.storage.blob import Blob, CheckedTogether
 from tokenmill.storage.output import Output
 
@@ -59,7 +59,7 @@ class Selected(Struct, frozen=True):
     in_place: bool  # whether runs point into the sources instead of holding ids
 
 
-def can_read_in_place(sources: Sequence[Source], contents: Contents) -> bool:
+def can_read_in_place(sources: Sequence[KeyedShard], contents: Contents) -> bool:
     """One read for each document pays only if they are long and no read waits for a disk."""
     shards = [source.shard for source in sources]
     tokens, dtype = sum(shard.tokens for shard in shards), np.dtype(contents.dtype)
@@ -96,7 +96,7 @@ class Groups(Protocol):
 
 class Stretches:
     def __init__(
-        self, sources: Sequence[Source], selected: Selected, fates: Blob, contents: Contents
+        self, sources: Sequence[KeyedShard], selected: Selected, fates: Blob, contents: Contents
     ) -> None:
         self._sources, self._selected, self._fates, self._contents = sources, selected, fates, contents
 
@@ -157,7 +157,7 @@ class Stretches:
         return len(entries), int(entries["length"].sum())
 
 
-class Run(Struct, frozen=True):
+class Scattered(Struct, frozen=True):
     """The receipt of one stretch's scatter."""
 
     file: File
@@ -168,8 +168,8 @@ class Run(Struct, frozen=True):
 class Buckets:
     def __init__(
         self,
-        runs: Sequence[tuple[Run, Blob]],
-        sources: Sequence[Source],
+        runs: Sequence[tuple[Scattered, Blob]],
+        sources: Sequence[KeyedShard],
         selected: Selected,
         contents: Contents,
     ) -> None:

@@ -5,7 +5,7 @@ from itertools import islice, pairwise
 
 from msgspec import Struct
 
-from tokenmill.arrays import offsets_of
+from tokenmill.core.arrays import offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.mill.arrange.groups import Groups, Selected
 

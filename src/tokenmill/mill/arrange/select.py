@@ -1,27 +1,103 @@
 """The select stage: decide every document's fate, and measure the groups that the kept ones make."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.config.options import Arrangement
+from tokenmill.core.arrays import Array
+from tokenmill.core.schema import File
 from tokenmill.errors import TokenmillError
-from tokenmill.mill.arrange.fates import DUPLICATE, OVER_BUDGET, SPLITS, TRAIN, VAL, Fates, Source
+from tokenmill.executors.stage import Advance, Item
+from tokenmill.mill.arrange import budget
+from tokenmill.mill.arrange.fates import SPLITS, TRAIN, VAL, Fates, KeyedShard
 from tokenmill.mill.arrange.groups import (
     Selected,
     Stretch,
+    Stretches,
     bucket_of,
     can_read_in_place,
     cost,
     group_size,
     shuffle_keys,
 )
-from tokenmill.mill.plan import Plan
-from tokenmill.options import Arrangement
-from tokenmill.storage.output import Output
+from tokenmill.mill.arrange.reasons import REASONS, apply_reasons
+from tokenmill.mill.arrange.validation import hold_out, rank_that_holds
+from tokenmill.mill.plan.model import Plan
+from tokenmill.pipeline.stage import ListedStage
+from tokenmill.pipeline.workspace import Workspace
 
 
-def _stretches(sources: Sequence[Source], size: int) -> Iterator[Stretch]:
+class Tokenized(Protocol):
+    """The stage before this one."""
+
+    def sources(self) -> Sequence[KeyedShard]:
+        """The shards to arrange, once that stage is done."""
+
+
+class SelectStage(ListedStage[Selected]):
+    name, single, receipt_type = "select", True, Selected
+
+    def __init__(self, workspace: Workspace, plan: Plan, tokenized: Tokenized) -> None:
+        super().__init__(workspace)
+        self.plan, self._tokenized = plan, tokenized
+
+    @cached_property
+    def sources(self) -> Sequence[KeyedShard]:
+        return self._tokenized.sources()
+
+    @cached_property
+    def selected(self) -> Selected:
+        return self.results()[0]
+
+    @cached_property
+    def stretches(self) -> Stretches:
+        fates = self.workspace.folder.blob(self.selected.fates.path)
+        return Stretches(self.sources, self.selected, fates, self.plan.contents)
+
+    def files(self, receipt: Selected) -> list[File]:
+        return [receipt.fates]
+
+    def work(self, item: Item, advance: Advance) -> Selected:
+        arrangement = self.plan.arrangement
+        fates = apply_reasons(self.sources, arrangement, self.workspace.scratch)
+        if isinstance(arrangement.val, int):
+            hold_out(fates, arrangement.seed, rank_that_holds(fates, arrangement.seed, arrangement.val))
+        return self._measure(fates, self.sources if self.plan.converts else budget.sources_read(fates))
+
+    def _measure(self, fates: Fates, sources: Sequence[KeyedShard]) -> Selected:
+        arrangement, output = self.plan.arrangement, self.workspace.new_file()
+        total = sum(int(cost(shard.documents, shard.tokens)) for shard, _ in sources)
+        size = group_size(total)
+        buckets = total // size + 1 if arrangement.shuffle else 0
+        stretches, counts = [], np.zeros(len(SPLITS) + len(REASONS), np.int64)
+        by_bucket, by_stretch = np.zeros((len(SPLITS), buckets, 2), np.int64), []
+        for stretch in _stretches(sources, size):
+            fate = fates.array[stretch.number : stretch.number + stretch.last - stretch.first]
+            output.write(fate)
+            counts += np.bincount(fate, minlength=len(counts))
+            if not len(kept := np.flatnonzero(fate < len(SPLITS))):
+                continue
+            stretches.append(stretch)
+            lengths = np.diff(sources[stretch.source].shard.offsets(stretch.first, stretch.last))[kept]
+            if buckets:
+                bucket = bucket_of(shuffle_keys(kept + stretch.number, arrangement.seed), buckets)
+                np.add.at(by_bucket[..., 0], (fate[kept], bucket), 1)
+                np.add.at(by_bucket[..., 1], (fate[kept], bucket), lengths)
+            else:
+                own = [lengths[fate[kept] == split] for split in (TRAIN, VAL)]
+                by_stretch.append([(len(part), part.sum()) for part in own])
+        had_val = any(shard.split == "val" and shard.documents for shard, _ in sources)
+        _refuse_empty_splits(counts.tolist(), arrangement, had_val)
+        dropped = dict(zip(REASONS, counts[len(SPLITS) :].tolist()))
+        in_place = bool(buckets) and can_read_in_place(sources, self.plan.contents)
+        sizes: Array = by_bucket if buckets else np.array(by_stretch).swapaxes(0, 1)
+        return Selected(len(sources), output.finish(), dropped, stretches, buckets, sizes.tolist(), in_place)
+
+
+def _stretches(sources: Sequence[KeyedShard], size: int) -> Iterator[Stretch]:
     before = 0
     for number, (shard, _) in enumerate(sources):
         first = 0
@@ -34,45 +110,7 @@ def _stretches(sources: Sequence[Source], size: int) -> Iterator[Stretch]:
         before += shard.documents
 
 
-def select(sources: Sequence[Source], plan: Plan, scratch: str, output: Output) -> Selected:
-    arrangement = plan.arrangement
-    fates = Fates(sources, arrangement, scratch)
-    # How many sources past the budget a build happened to tokenize depends on timing, and the result must not.
-    if not plan.converts and fates.cut is not None:
-        ends = np.cumsum([source.shard.documents for source in sources])
-        sources = sources[: int(ends.searchsorted(fates.cut, "right")) + 1]
-    total = sum(int(cost(shard.documents, shard.tokens)) for shard, _ in sources)
-    size = group_size(total)
-    buckets = total // size + 1 if arrangement.shuffle else 0
-    stretches, counts = [], np.zeros(OVER_BUDGET + 1, np.int64)
-    sizes = np.zeros((len(SPLITS), buckets, 2), np.int64)
-    by_stretch = []
-    for stretch in _stretches(sources, size):
-        fate = fates.array[stretch.number : stretch.number + stretch.last - stretch.first]
-        output.write(fate)
-        counts += np.bincount(fate, minlength=len(counts))
-        if not len(kept := np.flatnonzero(fate < len(SPLITS))):
-            continue
-        stretches.append(stretch)
-        lengths = np.diff(sources[stretch.source].shard.offsets(stretch.first, stretch.last))[kept]
-        if buckets:
-            bucket = bucket_of(shuffle_keys(kept + stretch.number, arrangement.seed), buckets)
-            np.add.at(sizes[..., 0], (fate[kept], bucket), 1)
-            np.add.at(sizes[..., 1], (fate[kept], bucket), lengths)
-        else:
-            own = [lengths[fate[kept] == split] for split in (TRAIN, VAL)]
-            by_stretch.append([(len(part), part.sum()) for part in own])
-    had_val = any(shard.split == "val" and shard.documents for shard, _ in sources)
-    _check(counts.tolist(), arrangement, had_val)
-    dropped = {"duplicate": int(counts[DUPLICATE]), "max_tokens": int(counts[OVER_BUDGET])}
-    in_place = bool(buckets) and can_read_in_place(sources, plan.contents)
-    measured: Array = sizes if buckets else np.array(by_stretch).swapaxes(0, 1)
-    return Selected(len(sources), output.finish(), dropped, stretches, buckets, measured.tolist(), in_place)
-
-
-def _check(counts: list[int], arrangement: Arrangement, had_val: bool) -> None:
-    if not counts[TRAIN] and counts[OVER_BUDGET]:
-        raise TokenmillError("--max-tokens leaves no document for training. Raise it.")
+def _refuse_empty_splits(counts: list[int], arrangement: Arrangement, had_val: bool) -> None:
     if not counts[TRAIN]:
         advice = "--val holds out every document. Lower it." if counts[VAL] else "Check the inputs."
         raise TokenmillError(f"No document is left for training. {advice}")

@@ -14,13 +14,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from tokenmill.arrays import Array
+from tokenmill.config.units import parse_size
+from tokenmill.core.arrays import Array
+from tokenmill.core.schema import Input, digest
 from tokenmill.errors import explain_os_errors
-from tokenmill.schema import Input, digest
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.folder import cache_directory
 from tokenmill.storage.remote.filesystem import fetcher
-from tokenmill.units import parse_size
 
 BLOCK = 4 << 20
 _LOCKS = 64

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec import asyn
 
+from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError, install_advice
-from tokenmill.schema import Input
-from tokenmill.storage.remote.retry import Fetch, Transient, changed, persist
+from tokenmill.storage.remote.retry import Fetch, Transient, changed, with_retries
 from tokenmill.storage.secrets import reveal, scrub
 from tokenmill.storage.sources import Listing
 
@@ -101,7 +101,7 @@ def call(url: str, request: Callable[[], T]) -> T:
                 raise changed(url) from None
             raise TokenmillError(f"{url}: {cause}. Check the URL, and your credentials for it.") from None
 
-    return persist(url, attempt)
+    return with_retries(url, attempt)
 
 
 def version(info: dict[str, Any]) -> str:

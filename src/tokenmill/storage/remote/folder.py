@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from tokenmill.core.schema import Input, digest
 from tokenmill.errors import UsageError
-from tokenmill.schema import Input, digest
 from tokenmill.storage.folder import Folder, private_temporary
 from tokenmill.storage.remote.blob import RemoteBlob
 from tokenmill.storage.remote.filesystem import S3, answered, call, get_object, locate, version

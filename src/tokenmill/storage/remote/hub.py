@@ -15,8 +15,8 @@ import msgspec
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.schema import Input
 from tokenmill.storage.remote import card, web
 from tokenmill.storage.remote.retry import Fetch, Transient
 from tokenmill.storage.sources import Listing

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from tokenmill.config.units import show_time
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.secrets import scrub
-from tokenmill.units import show_time
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def _wait(attempt: int, asked: float | None) -> float:
     return backoff if asked is None else min(max(asked, FIRST_WAIT), _LONGEST_WAIT)
 
 
-def persist(what: str, call: Callable[[], T]) -> T:
+def with_retries(what: str, call: Callable[[], T]) -> T:
     for attempt in range(ATTEMPTS - 1):
         try:
             return call()

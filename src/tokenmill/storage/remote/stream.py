@@ -13,7 +13,7 @@ from functools import partial
 from itertools import cycle
 from typing import Any
 
-from tokenmill.schema import Input
+from tokenmill.core.schema import Input
 from tokenmill.storage.background import Background
 from tokenmill.storage.folder import private_temporary
 from tokenmill.storage.remote import transport

@@ -15,9 +15,9 @@ from typing import IO, TypeAlias, TypeVar
 import requests
 import urllib3
 
+from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.schema import Input
-from tokenmill.storage.remote.retry import Transient, changed, persist
+from tokenmill.storage.remote.retry import Transient, changed, with_retries
 from tokenmill.storage.secrets import reveal
 from tokenmill.storage.sources import Listing
 
@@ -121,7 +121,7 @@ def get(what: str, url: str, headers: Mapping[str, str], use: Callable[[Response
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             raise Transient(_cause(error)) from None
 
-    return persist(what, attempt)
+    return with_retries(what, attempt)
 
 
 def _version(response: Response) -> str:

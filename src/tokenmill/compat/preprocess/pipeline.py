@@ -1,0 +1,191 @@
+"""The preprocess pipeline: encode the pieces, export them as pairs, and publish those at the prefix.
+
+Its workspace is a hidden folder beside the prefix.
+"""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tokenmill import engines
+from tokenmill.compat.megatron.indexed import IndexedDatasetBuilder
+from tokenmill.compat.preprocess.handler import Conversion, Handler
+from tokenmill.config.options import Arrangement, RunOptions
+from tokenmill.core.paths import STAGED, WORK, WORK_TOKENIZER
+from tokenmill.core.schema import Accounts, File, digest, dump
+from tokenmill.dataset.manifest import Contents, TokenizerInfo
+from tokenmill.dataset.shard import OwnShard
+from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
+from tokenmill.executors.choice import executor_for
+from tokenmill.executors.stage import Advance, Item, Stage
+from tokenmill.inputs.discover import discover
+from tokenmill.mill.encode.parts import placed_shards, rejected_lines
+from tokenmill.mill.encode.stage import EncodeStage
+from tokenmill.mill.plan.model import Plan
+from tokenmill.mill.plan.pieces import with_piece_size, with_pieces
+from tokenmill.pipeline.base import Pipeline
+from tokenmill.pipeline.publishing import Publication, within
+from tokenmill.pipeline.run import run
+from tokenmill.pipeline.stage import ListedStage
+from tokenmill.pipeline.workspace import Workspace
+from tokenmill.storage import is_url, locate, open_folder
+from tokenmill.storage.folder import Folder, unique
+from tokenmill.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_DONE, _REJECTED, _FLAGS = "done.json", "rejected.jsonl", f"{WORK}/flags.json"
+_SUFFIXES = (".bin", ".idx")
+
+
+class Done(Struct):
+    plan: str
+    files: dict[str, tuple[int, int]]  # By path, the size and the time of modification.
+    records: Accounts
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
+class ExportStage(ListedStage[list[File]]):
+    """Its receipt lists every `.bin` file and then every `.idx` file."""
+
+    name, single, receipt_type = "export", True, list[File]
+
+    def __init__(self, workspace: Workspace, encode: EncodeStage, handler: Callable[[], Handler]) -> None:
+        super().__init__(workspace)
+        self._encode, self._handler = encode, handler
+
+    def files(self, receipt: list[File]) -> list[File]:
+        return receipt
+
+    def work(self, item: Item, advance: Advance) -> list[File]:
+        folder, handler, parts = self.workspace.folder, self._handler(), self._encode.parts()
+        self._encode.bad_records.check_all(parts)
+        accounts = self._encode.accounts(parts)
+        stems = [f"{STAGED}/{unique()}" for _ in handler.names]
+        builders = [
+            IndexedDatasetBuilder(folder.draft(f"{stem}.bin"), np.dtype(handler.dtype).type) for stem in stems
+        ]
+        handler.export(
+            [OwnShard(folder, shard, self._encode.plan.contents) for shard in placed_shards(parts)], builders
+        )
+        for builder, stem, name in zip(builders, stems, handler.names):
+            builder.finalize(folder.path(f"{stem}.idx"))
+            if not os.path.getsize(folder.path(f"{stem}.bin")):
+                why = ", ".join(
+                    f"{n:,} {reason}" for reason, n in (accounts.dropped | accounts.repaired).items()
+                )
+                raise TokenmillError(
+                    f"{name} would have no tokens ({why}). Check the input and --seq-length."
+                )
+        paths = [stem + suffix for suffix in _SUFFIXES for stem in stems]
+        return [File(path, os.path.getsize(folder.path(path)), "") for path in paths]
+
+
+class Preprocess(Pipeline[dict[str, Any]]):
+    name, plan_type = "preprocess", Plan
+
+    def __init__(self, folder: Folder, plan: Plan, options: RunOptions) -> None:
+        super().__init__(folder, plan, options)
+        directory, _, hidden = folder.url.rpartition("/")
+        self.output, self._prefix = open_folder(directory or "/"), hidden[1:].removesuffix(".tokenmill")
+        self._encode = EncodeStage(self.workspace, plan, options, lambda: self.handler)
+        self._export = ExportStage(self.workspace, self._encode, lambda: self.handler)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self._encode, self._export]
+
+    @cached_property
+    def request(self) -> tuple[dict[str, Any], Tokenizer]:
+        """The flags and the tokenizer. `write_pairs` sets this. A task reads what was handed over."""
+        folder = self.workspace.folder
+        tokenizer = Tokenizer.load(folder.read(WORK_TOKENIZER), self.plan.contents.tokenizer.name)
+        return folder.read_json(_FLAGS, dict[str, Any]) or {}, tokenizer
+
+    def hand_over(self) -> None:
+        flags, tokenizer = self.request
+        self.workspace.folder.write(_FLAGS, dump(flags))
+        self.workspace.folder.write(WORK_TOKENIZER, tokenizer.dump())
+
+    @cached_property
+    def handler(self) -> Handler:
+        tokenizer, handler, recipe, _ = _conversion(*self.request)
+        handler.encoder = cache(partial(engines.choose, tokenizer, recipe.special_text, self.options.engine))
+        return handler
+
+    def publication(self) -> Publication:
+        parts, inside = self._encode.parts(), partial(within, self.output, self.workspace)
+        names = [f"{self._prefix}_{name}{suffix}" for suffix in _SUFFIXES for name in self.handler.names]
+        moves = {
+            inside(file.path): replace(file, path=name)
+            for file, name in zip(self._export.results()[0], names)
+        }
+        stamps = {
+            self.output.path(file.path): _stamp(self.output.path(staged)) for staged, file in moves.items()
+        }
+        done = Done(self.plan.id, stamps, self._encode.accounts(parts))
+        rejected = self.workspace.new_file().write_all(rejected_lines(self.plan, parts))
+        moves[inside(rejected.path)] = replace(rejected, path=inside(_REJECTED))
+        # A pair cannot be opened without its index. That goes first and comes last, so old and new never mix.
+        return Publication(moves, reversed(names), markers={inside(_DONE): dump(done).decode()})
+
+    def result(self) -> dict[str, Any] | None:
+        with suppress(TokenmillError, OSError):
+            done = self.workspace.folder.read_json(_DONE, Done)
+            if (
+                done
+                and done.plan == self.plan.id
+                and done.files == {path: _stamp(path) for path in done.files}
+            ):
+                prefixes = [self.output.path(f"{self._prefix}_{name}") for name in self.handler.names]
+                return {
+                    "prefixes": prefixes,
+                    "records": done.records,
+                    "reused": self._encode.pieces_reused is None,
+                }
+        return None
+
+
+def _conversion(flags: dict[str, Any], tokenizer: Tokenizer) -> Conversion:
+    project = resolve_name(f"tokenmill.compat.{flags['project']}.preprocess")
+    return project.conversion(Namespace(**flags), tokenizer)
+
+
+def write_pairs(
+    inputs: Sequence[str], flags: dict[str, Any], tokenizer: Tokenizer, options: RunOptions
+) -> dict[str, Any]:
+    """Make the pairs unless they are up to date. `flags` are those of `flags["project"]`'s script."""
+    if is_url(prefix := locate(flags["output_prefix"])):
+        raise UsageError("--output-prefix must be a local path. `tokenmill build` writes to S3.")
+    directory, name = os.path.split(prefix)
+    folder, executor = open_folder(f"{directory}/.{name}.tokenmill"), executor_for(options)
+    final, handler, recipe, settings = _conversion(flags, tokenizer)
+    versions = {
+        "preprocess": digest([settings, handler.names, final.named_tokens, final.eos_id, final.wraps])
+    }
+    with explain_os_errors():
+        contents = Contents("nanogpt", handler.dtype, TokenizerInfo.of(final))  # type: ignore[arg-type]
+        files = discover(inputs, recipe, lambda url: False)
+        plan = Plan(with_piece_size(recipe, files), Arrangement(), contents, files, versions=versions)
+        pipeline = Preprocess(folder, with_pieces(plan, plan.piece_size), options)
+        pipeline.request = flags, tokenizer
+        result = run(pipeline, executor)
+    if accounts := result.get("records"):
+        for reason, count in (accounts.dropped | accounts.repaired).items():
+            what = handler.advice.get(reason, reason.replace("_", " ") + ".")
+            listed = f" They are listed in {folder.path(_REJECTED)}." if reason in accounts.dropped else ""
+            log.warning("%s of %s records: %s%s", f"{count:,}", f"{accounts.read:,}", what, listed)
+    return result

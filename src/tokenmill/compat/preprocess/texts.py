@@ -1,0 +1,135 @@
+"""Pretraining text as both projects' `preprocess_data.py` treat it: a pair for each key, a document for each record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tokenmill.compat.megatron.indexed import IndexedDatasetBuilder
+from tokenmill.compat.preprocess.handler import Handler, as_sequences, encode_all, string_together
+from tokenmill.core.arrays import Array, Documents, gather, offsets_of
+from tokenmill.core.dotted import MISSING
+from tokenmill.dataset.shard import OwnShard
+from tokenmill.mill.encode.batch import RecordBatch, RecordError
+from tokenmill.tokenizer.framing import frame
+
+
+@dataclass
+class Texts(Handler):
+    keys: Sequence[str]
+    dtype: str
+    wraps: tuple[Sequence[int], Sequence[int]]  # the ids that the tokenizer puts around each text
+    eod: int | None
+    partitions: int = 1  # Megatron's
+    integers_below: int | None = None  # Megatron's NullTokenizer: the text is ids already
+    keep_empty: bool = True  # whether an empty text leaves an empty document
+    longest: int | None = None  # MindSpeed-LLM drops a record of this many tokens or more
+    pad_to: int = 1
+    pad_id: int = 0
+
+    advice: ClassVar = {
+        "empty": "no text, so left out.",
+        "empty_document": "no text, so an empty document, as in the original.",
+        "overlong": "dropped, as in the original, for reaching --seq-length. Leave that out to keep them.",
+    }
+
+    def __post_init__(self) -> None:
+        self.names = [f"{key}_document" for key in self.keys]
+        self.required = tuple(self.keys)
+        self.fields: tuple[str, ...] | None = self.required
+
+    def extract(self, batch: RecordBatch) -> None:
+        verdicts = {}
+        for number, row in enumerate(batch.rows):
+            batch.rows[number] = values = [row.get(key, MISSING) for key in self.keys]
+            for at, (key, value) in enumerate(zip(self.keys, values)):
+                if type(value) is str:
+                    values[at] = [value]
+                elif value is MISSING:
+                    verdicts[number] = (
+                        "missing_field",
+                        f"It has no field {key!r}. Name the text's field with --json-keys.",
+                    )
+                elif value is None or value == []:
+                    values[at] = [None]
+                elif not isinstance(value, list) or not all(type(each) is str for each in value):
+                    verdicts[number] = (
+                        "not_text",
+                        f"Its {key!r} is neither text nor a list of texts. Check --json-keys.",
+                    )
+        batch.reject(verdicts)
+
+    def _integers(self, texts: list[str], rows: list[int]) -> tuple[Array, Array]:
+        assert self.integers_below
+        parsed = []
+        for text, row in zip(texts, rows):
+            try:
+                parsed.append(ids := np.array(text.split(), np.int64))
+                if ids.min(initial=0) < 0 or ids.max(initial=0) > self.integers_below:
+                    raise OverflowError
+            except (ValueError, OverflowError):
+                raise RecordError(
+                    row, "NullTokenizer needs ids from 0 to --vocab-size, with spaces between."
+                ) from None
+        return np.concatenate([np.empty(0, np.int64), *parsed]).astype(np.uint32), offsets_of(
+            [len(p) for p in parsed]
+        )
+
+    def encode(self, batch: RecordBatch) -> Documents:
+        width = len(self.keys)
+        given = [text for row in batch.rows for value in row for text in value]
+        cells = np.repeat(
+            np.arange(len(batch.rows) * width), [len(value) for row in batch.rows for value in row]
+        )
+        texts, rows = [text or "" for text in given], (cells // width).tolist()
+        ids, offsets = (
+            self._integers(texts, rows) if self.integers_below else encode_all(self.encoder(), texts, rows)
+        )
+        for before in reversed(self.wraps[0]):
+            ids, offsets = frame(ids, offsets, before, None)
+        for after in self.wraps[1]:
+            ids, offsets = frame(ids, offsets, None, after)
+        # Megatron gives an empty text its BOS. MindSpeed-LLM never tokenizes one.
+        tokenized = [text is not None if self.keep_empty else bool(text) for text in given]
+        lengths = np.diff(offsets) * np.array(tokenized, bool)
+        ids = gather(ids, offsets[:-1], offsets[:-1] + lengths)
+        # The end of a document goes on its last sequence that has any token.
+        present = np.flatnonzero(lengths)
+        last = present[np.diff(cells[present], append=-1) != 0]
+        if self.eod is not None and len(last) == len(lengths):  # the usual case, and much the quickest
+            ids, lengths = frame(ids, offsets_of(lengths), None, self.eod)[0], lengths + 1
+        elif self.eod is not None:
+            ids = np.insert(ids, lengths.cumsum()[last], self.eod)
+            lengths[last] += 1
+        if self.pad_to > 1:
+            # The text grows by at least one id, which may be the eod. The padding goes before that.
+            end = int(self.eod is not None)
+            extra = self.pad_to - (lengths[last] - end) % self.pad_to - end
+            ids = np.insert(ids, np.repeat(lengths.cumsum()[last] - end, extra), self.pad_id)
+            lengths[last] += extra
+        return self._kept(batch, ids, lengths, cells)
+
+    def _kept(self, batch: RecordBatch, ids: Array, lengths: Array, cells: Array) -> Documents:
+        rows, keys = np.divmod(cells, len(self.keys))
+        starts = offsets_of(lengths)[:-1]
+        totals = np.bincount(cells, lengths, len(batch.rows) * len(self.keys)).reshape(-1, len(self.keys))
+        empty = np.flatnonzero(
+            (totals == 0).any(axis=1) if self.keep_empty else (totals == 0).all(axis=1)
+        ).tolist()
+        if self.longest:
+            overlong = np.unique(rows[lengths >= self.longest])
+            batch.repaired["overlong"] += len(overlong)
+            lengths = np.where(np.isin(rows, overlong), 0, lengths)
+        batch.repaired["empty_document"] += len(empty) * self.keep_empty
+        # A key with no text has no document in MindSpeed-LLM, even if another key of the record has one.
+        listed = self.keep_empty | (totals.reshape(-1)[cells] > 0)
+        rows, keys, starts, lengths = rows[listed], keys[listed], starts[listed], lengths[listed]
+        documents = as_sequences(
+            batch, gather(ids, starts, starts + lengths), offsets_of(lengths), rows, keys
+        )
+        batch.reject({} if self.keep_empty else dict.fromkeys(empty, ("empty", "")))
+        return documents
+
+    def export(self, shards: Sequence[OwnShard], builders: Sequence[IndexedDatasetBuilder]) -> None:
+        string_together(shards, builders, self.partitions)

@@ -1,0 +1,1 @@
+"""What users type: each option, declared once, and the checks of its value."""

@@ -1,0 +1,73 @@
+"""The options as typed keywords, for editors and type checkers. A test holds them in step with `options`."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from tokenmill.config.values import PathLike
+
+Quantity = int | float | str | None  # A number, or its spelling with a unit, such as "10B", "64MiB" or "1%".
+Pairs = Mapping[str, Any] | Sequence[str] | str | None  # A mapping, or KEY=VALUE texts.
+
+
+class _SharedKeywords(TypedDict, total=False):
+    tokenizer: PathLike | None
+    input_format: str | None
+    format: str | None
+    name: str | None
+    dtype: str | type | None
+    shard_tokens: Quantity
+    dedup: bool
+    val: Quantity
+    max_tokens: Quantity
+    shuffle: bool
+    seed: int
+    workers: int | None
+    executor: str
+    jobs: int | None
+    max_running: int | None
+    slurm: Pairs
+    max_downloads: int
+    engine: Literal["auto", "fastokens", "gigatoken", "reference"]
+    max_bad: Quantity
+    update: bool
+    overwrite: bool
+    keep_pieces: bool
+    quiet: bool
+
+
+class ConvertKeywords(_SharedKeywords, total=False):
+    eos_id: int | None
+
+
+class BuildKeywords(_SharedKeywords, total=False):
+    subset: str | None
+    hub_split: str | None
+    text_key: str
+    text_unit: Literal["file", "line", "paragraph"]
+    encoding: str
+    bos: bool | None
+    eos: bool | None
+    bos_token: str | None
+    eos_token: str | None
+    special_text: Literal["plain", "token"]
+    kind: Literal["text", "chat", "preference"]
+    template: PathLike | None
+    template_arg: Pairs
+    map: Pairs
+    train_on: Literal["assistant", "last", "all"]
+    where: str | None
+    filter: str | None
+    sample: Quantity
+    piece_size: Quantity
+
+
+def show_keywords(function: Callable[..., Any], keywords: type) -> None:
+    """List the keywords in the function's signature, where `help` and a notebook look for them."""
+    signature = inspect.signature(function)
+    named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    for name, annotation in keywords.__annotations__.items():
+        named.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        )
+    function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]

@@ -1,0 +1,179 @@
+"""Every option, declared once. The command line, TOML and Python all come from these classes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, TypeVar
+
+from tokenmill.config.units import parse_count, parse_size
+from tokenmill.config.values import (
+    ValueParser,
+    count_or_all,
+    count_or_percent,
+    dtype_among,
+    encoding_name,
+    fraction,
+    lower_case,
+    name_pairs,
+    name_prefix,
+    one_of,
+    parse_task,
+    share_or_count,
+    sorted_pairs,
+    switch,
+    text,
+    text_pairs,
+)
+from tokenmill.errors import UsageError, choices
+
+T = TypeVar("T")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def option(default: T, metavar: str | None, parse: ValueParser, help: str) -> T:
+    """A field that is also an option. Without a metavar it is a switch."""
+    return field(default=default, metadata={"metavar": metavar, "parse": parse, "help": help})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How records become documents"""
+
+    tokenizer: str | None = option(
+        None,
+        "NAME",
+        text,
+        "a Hub name, a folder, a tokenizer.json, a SentencePiece .model, gpt2, tiktoken:NAME or bytes",
+    )
+    subset: str | None = option(None, "NAME", text, "a Hub dataset's configuration, such as sample-10BT")
+    hub_split: str | None = option(None, "NAME", text, "a Hub dataset's split (train)")
+    text_key: str = option("text", "FIELD", text, "the field that holds the text, dotted for a nested one")
+    text_unit: str = option(
+        "file", "UNIT", one_of("file", "line", "paragraph"), "a document in plain text: file, line, paragraph"
+    )
+    input_format: str | None = option(None, "NAME", text, "the files' format, where their names do not say")
+    encoding: str = option("utf-8", "NAME", encoding_name, "the files' encoding")
+    bos: bool | None = option(None, None, switch, "put BOS before each document (if the tokenizer does)")
+    eos: bool | None = option(None, None, switch, "put EOS after each document (yes)")
+    bos_token: str | None = option(None, "TOKEN", text, "the BOS, in place of the tokenizer's own")
+    eos_token: str | None = option(None, "TOKEN", text, "the EOS, in place of the tokenizer's own")
+    special_text: str = option(
+        "plain", "plain|token", one_of("plain", "token"), "what a marker such as <|endoftext|> in a text is"
+    )
+    kind: str = option(
+        "text", "KIND", one_of("text", "chat", "preference"), "a record is text, a chat or a preference"
+    )
+    template: str | None = option(None, "FILE", text, "a Jinja chat template, in place of the tokenizer's")
+    template_arg: tuple[tuple[str, Any], ...] = option(
+        (), "KEY=VALUE", sorted_pairs, "a variable of the template"
+    )
+    map: tuple[tuple[str, Any], ...] = option(
+        (), "OURS=THEIRS", name_pairs, "another name for a chat's field or role"
+    )
+    train_on: str = option("assistant", "TURNS", one_of("assistant", "last", "all"), "assistant, last or all")
+    where: str | None = option(None, "EXPR", text, "keep records for which this holds: 'score>=3'")
+    filter: str | None = option(None, "MODULE:FUNCTION", text, "keep records for which this returns true")
+    sample: float | None = option(None, "SHARE", fraction, "keep this share of documents, by their hash")
+    piece_size: int | None = option(
+        None, "SIZE", parse_size, "input bytes in one unit of work (32MiB to 2GiB, by the input's size)"
+    )
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How documents become shards"""
+
+    format: str | None = option(
+        None, "NAME", text, "megatron (default), npy, nanogpt, llmc, datatrove, olmo or parquet"
+    )
+    name: str | None = option(None, "PREFIX", name_prefix, "a prefix for the shards' names")
+    dtype: str | None = option(
+        None, "TYPE", dtype_among("uint16", "int32", "uint32"), "the type of an id (the narrowest that fits)"
+    )
+    shard_tokens: int | None = option(None, "N|all", count_or_all, "the most tokens in a shard")
+    dedup: bool = option(False, None, switch, "drop exact copies of an earlier document")
+    val: int | float | None = option(
+        None, "SHARE|N", share_or_count, "hold out a share of documents, or N tokens, for validation"
+    )
+    max_tokens: int | None = option(None, "N", parse_count, "stop before the training split passes N tokens")
+    shuffle: bool = option(False, None, switch, "shuffle all documents")
+    seed: int = option(0, "N", partial(parse_count, least=0), "for --sample, --val and --shuffle")
+
+    @property
+    def compares(self) -> bool:
+        """Whether documents are told apart by what they say."""
+        return bool(self.dedup or self.val)
+
+    @property
+    def regroups(self) -> bool:
+        return bool(self.compares or self.shard_tokens or self.max_tokens or self.shuffle)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """How the work is done; none of this changes a byte of the result"""
+
+    workers: int | None = option(None, "N", parse_count, "worker processes (one for each usable core)")
+    executor: str = option("local", "NAME", lower_case, "local, slurm or ray")
+    jobs: int | None = option(None, "N", parse_count, "tasks in a Slurm array (32)")
+    max_running: int | None = option(None, "N", parse_count, "tasks at once (16 that read the Hub; else all)")
+    slurm: tuple[tuple[str, str], ...] = option((), "KEY=VALUE", text_pairs, "any sbatch option; repeatable")
+    detach: bool = option(False, None, switch, "return once the Slurm jobs are submitted")
+    task: tuple[int, int] | None = option(
+        None, "I/N", parse_task, "do share I of N of the first stage, and stop"
+    )
+    max_downloads: int = option(4, "N", parse_count, "transfers at once on one machine")
+    engine: str = option(
+        "auto",
+        "NAME",
+        one_of("auto", "fastokens", "gigatoken", "reference"),
+        "the tokenizer engine: fastokens, gigatoken or reference",
+    )
+    max_bad: int | float = option(0, "N|N%", count_or_percent, "how many unreadable records may be skipped")
+    update: bool = option(False, None, switch, "follow changed inputs, redoing only what changed")
+    overwrite: bool = option(False, None, switch, "replace whatever dataset is there, and start afresh")
+    keep_pieces: bool = option(
+        False, None, switch, "keep the tokenized pieces of a regrouped dataset, for a later --update"
+    )
+    quiet: bool = option(False, None, switch, "show no progress")
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """What another tool's files do not record"""
+
+    dtype: str | None = option(
+        None,
+        "TYPE",
+        dtype_among("uint8", "uint16", "int32", "uint32", "int64", "uint64"),
+        "the type of an id, such as uint16",
+    )
+    tokenizer: str | None = option(None, "NAME", text, "the tokenizer that made them")
+    eos_id: int | None = option(
+        None, "ID", partial(parse_count, least=0), "the id between documents, where there is no index"
+    )
+    input_format: str | None = option(None, "NAME", text, "their format, in a folder that has several")
+
+
+# The options that say where work runs, which every pipeline's command takes.
+WHERE_TO_RUN = ("workers", "executor", "jobs", "max_running", "slurm", "detach", "task", "quiet")
+
+
+def check_names(given: Mapping[str, object], *groups: type[Any]) -> None:
+    known = {declared.name for group in groups for declared in fields(group)}
+    for name in given:
+        if name not in known:
+            raise UsageError(f"There is no option {name!r}. {choices(name, known)}")
+
+
+def parse(group: type[T], given: Mapping[str, object]) -> T:
+    """One group's options out of `given`, each checked. None stands for the default."""
+    values = {
+        declared.name: declared.metadata["parse"](given[declared.name], flag(declared.name))
+        for declared in fields(group)  # type: ignore[arg-type]
+        if given.get(declared.name) is not None
+    }
+    return group(**values)

@@ -1,0 +1,140 @@
+"""Checking an option's value, whether it was typed, read from TOML or passed in Python.
+
+Each function takes the value and the option's name, and returns the value in its one stored form.
+"""
+
+import codecs
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from tokenmill.config.units import parse_count, parse_share
+from tokenmill.errors import UsageError, choices
+
+ALL = 2**62
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+ValueParser = Callable[[Any, str], Any]
+
+
+def text(value: object, name: str) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise UsageError(f"{name} takes some text, not {value!r}.")
+    return value
+
+
+def lower_case(value: object, name: str) -> str:
+    return text(value, name).strip().lower()
+
+
+def switch(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} is either true or false, not {value!r}.")
+    return value
+
+
+def one_of(*known: str) -> ValueParser:
+    def parse(value: object, name: str) -> str:
+        if (chosen := str(value).strip().lower()) not in known:
+            raise UsageError(f"{name} cannot be {value!r}. {choices(chosen, known)}")
+        return chosen
+
+    return parse
+
+
+def dtype_name(value: object) -> str:
+    """Python callers may pass numpy.uint16 itself."""
+    return getattr(value, "__name__", str(value))
+
+
+def dtype_among(*known: str) -> ValueParser:
+    return lambda value, name: one_of(*known)(dtype_name(value), name)
+
+
+def encoding_name(value: object, name: str) -> str:
+    try:
+        "a".encode(text(value, name))  # unlike a lookup, this refuses codecs such as base64
+        return codecs.lookup(str(value)).name.removesuffix("-sig")
+    except (LookupError, UnicodeError):
+        raise UsageError(f"{name} {value!r} is unknown. Try utf-8, utf-16, cp1252 or gb18030.") from None
+
+
+def count_or_percent(value: object, name: str) -> int | float:
+    if str(value).endswith("%"):
+        return parse_share(value, name)
+    return parse_count(value, name, least=0)
+
+
+def fraction(value: object, name: str) -> float:
+    if not (share := parse_share(value, name)):
+        raise UsageError(f"{name} must be above 0.")
+    return share
+
+
+def share_or_count(value: object, name: str) -> int | float:
+    with suppress(UsageError):
+        if 0 < (share := parse_share(value, name)) < 1:
+            return share
+    with suppress(UsageError):
+        return parse_count(value, name, least=2)
+    raise UsageError(
+        f"{name} takes a share between 0 and 1, or a number of tokens such as 100M, not {value!r}."
+    )
+
+
+def count_or_all(value: object, name: str) -> int:
+    return ALL if str(value).lower() == "all" else parse_count(value, name)
+
+
+def pairs(value: object, name: str) -> tuple[tuple[str, Any], ...]:
+    """From a mapping, or from KEY=VALUE texts. A KEY alone has an empty value."""
+    if isinstance(value, Mapping):
+        return tuple((text(key, name), each) for key, each in value.items())
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(text(item, name).partition("=")[::2] for item in items)
+
+
+def sorted_pairs(value: object, name: str) -> tuple[tuple[str, Any], ...]:
+    if not isinstance(value, Mapping) and (
+        bare := [each for each, _ in pairs(value, name) if f"{each}=" not in str(value)]
+    ):
+        raise UsageError(f"{name} takes KEY=VALUE, not {bare[0]!r}.")
+    return tuple(sorted(dict(pairs(value, name)).items()))
+
+
+def name_pairs(value: object, name: str) -> tuple[tuple[str, str], ...]:
+    """Several may come in one text, with commas between."""
+    if not isinstance(value, Mapping):
+        value = [part.strip() for item in as_list(value, name) for part in item.split(",")]  # type: ignore[arg-type]
+    return tuple((ours.lower(), theirs and text(theirs, name)) for ours, theirs in sorted_pairs(value, name))
+
+
+def text_pairs(value: object, name: str) -> tuple[tuple[str, str], ...]:
+    given = [
+        (key, "" if each is True else str(each)) for key, each in pairs(value, name) if each is not False
+    ]
+    return tuple((key.removeprefix("--"), each and text(each, name)) for key, each in given)
+
+
+def parse_task(value: object, name: str) -> tuple[int, int]:
+    spelled = "/".join(map(str, value)) if isinstance(value, tuple | list) else str(value).strip()
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", spelled)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(f"{name} takes I/N with I from 0 to N - 1, such as 0/8, not {value!r}.")
+    return int(match[1]), int(match[2])
+
+
+def name_prefix(value: object, name: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", prefix := text(value, name)):
+        raise UsageError(f"{name} becomes part of a file's name: use letters, digits, '_', '-' and '.'.")
+    return prefix
+
+
+def as_list(sources: Paths, what: str) -> list[str]:
+    one = isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable)
+    if not (names := [text(source, what) for source in ([sources] if one else sources)]):  # type: ignore[union-attr]
+        raise UsageError(f"Give at least one {what}.")
+    return names

@@ -1,0 +1,1 @@
+"""The values that every part passes around: documents, stored records, paths and progress."""

@@ -1,0 +1,18 @@
+"""Where tokenmill keeps its own files, relative to an output folder."""
+
+MANIFEST = "tokenmill.json"
+# Everything else is in a hidden folder, out of reach of any trainer's glob.
+INPUTS = ".tokenmill/inputs.json"
+TOKENIZER = ".tokenmill/tokenizer"
+REJECTED = ".tokenmill/rejected.jsonl"
+DOCUMENTS = ".tokenmill/documents"
+BUILT = ".tokenmill/built.json"
+PUBLISHED = ".tokenmill/published"  # An empty file that marks a finished result which has no manifest.
+# Unfinished work. All of it is removed once the result is published.
+WORK = ".tokenmill/work"
+PENDING = f"{WORK}/plan.json"
+RUN_OPTIONS = f"{WORK}/run.json"
+STAGED = f"{WORK}/staged"
+RECEIPTS = f"{WORK}/receipts"
+JOURNAL = f"{WORK}/journal.json"
+WORK_TOKENIZER = f"{WORK}/tokenizer"

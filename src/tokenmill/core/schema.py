@@ -1,0 +1,152 @@
+"""The records that are stored as JSON: inputs, pieces, shards, accounts and receipts."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, TypeVar
+
+import msgspec
+import xxhash
+from msgspec import Meta, Struct
+
+from tokenmill.errors import TokenmillError
+
+T = TypeVar("T")
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+# Stored paths are moved and deleted, so none may lead out of the dataset's folder.
+Inside = Annotated[str, Meta(pattern=r"\A(?!/)(?!(.*/)?\.\.(/|\Z))[^\x00-\x1f]+\Z")]
+
+
+class Input(Struct, frozen=True, omit_defaults=True):
+    url: str
+    size: Count
+    version: str
+    commit: str = ""  # on the Hub: where this version is to be found
+    ranges: bool = True  # whether its server can send part of it
+
+    @property
+    def identity(self) -> "Input":
+        """A commit that leaves the file alone does not change it."""
+        return Input(self.url, self.size, self.version)
+
+
+class InputSpan(Struct, frozen=True, array_like=True):
+    """A range of the bytes of one input."""
+
+    input: Count
+    start: Count
+    end: Count
+
+
+class Piece(Struct, frozen=True):
+    """One unit of work: a range of one file, or some neighbouring files whole."""
+
+    key: str
+    spans: list[InputSpan]
+
+    @property
+    def size(self) -> int:
+        return sum(span.end - span.start for span in self.spans)
+
+
+class File(Struct, frozen=True):
+    path: Inside
+    size: Count
+    checksum: str
+
+
+class Shard(Struct, frozen=True):
+    split: str
+    documents: Count
+    tokens: Count
+    trained: Count
+    fingerprint: Digest
+    files: dict[str, File]  # by role: tokens, index, ends, origins...
+    # Origins are stored relative to their piece, so a shard that moves need not be rewritten.
+    first_input: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # it is added to 32-bit numbers
+    records_before: Count = 0
+
+
+def files_of(shards: Iterable[Shard]) -> list[File]:
+    return [file for shard in shards for file in shard.files.values()]
+
+
+class Accounts(Struct, frozen=True):
+    """read = written + dropped. A repaired record is also one of those."""
+
+    read: Count = 0
+    written: Count = 0
+    dropped: dict[str, Count] = {}
+    repaired: dict[str, Count] = {}
+
+    @staticmethod
+    def total(parts: Iterable["Accounts"]) -> "Accounts":
+        read = written = 0
+        dropped: Counter[str] = Counter()
+        repaired: Counter[str] = Counter()
+        for part in parts:
+            read, written = read + part.read, written + part.written
+            dropped.update(part.dropped)
+            repaired.update(part.repaired)
+        return Accounts(read, written, dict(sorted((+dropped).items())), dict(sorted((+repaired).items())))
+
+
+class Rejected(Struct, frozen=True, array_like=True):
+    """A record that could not become a document. `input` and `record` count from its piece's start."""
+
+    input: Count
+    record: Count
+    reason: str
+    problem: str = ""  # set when the record is at fault, which counts against --max-bad
+    raw: str = ""
+
+
+# Raise this when a reader's blocks come to end elsewhere, or a resumed piece would lose its place.
+CUTTING = 1
+
+
+class Cursor(Struct, frozen=True, array_like=True):
+    """A place in a piece: within which span, and after how many of its blocks and lines."""
+
+    span: Count = 0
+    blocks: Count = 0
+    records: Count = 0
+
+
+class Receipt(Struct, frozen=True):
+    """Proof that one part of a piece is done. Most pieces have one part; a long stream has many."""
+
+    key: str
+    part: Count
+    last: bool
+    end: Cursor
+    progress: Count  # bytes of input
+    accounts: Accounts
+    rejected: list[Rejected]
+    shards: list[Shard]
+    cutting: Count = 0  # the CUTTING by which `end` counts blocks
+
+    @property
+    def bad(self) -> int:
+        return sum(bool(record.problem) for record in self.rejected)
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+
+def dump(value: object) -> bytes:
+    return msgspec.json.encode(value)
+
+
+def load(data: bytes, shape: type[T], where: str) -> T:
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise TokenmillError(
+            f"{where} is damaged: {error}. Restore it from a copy, or build again with --overwrite."
+        ) from None
+
+
+def digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(dump(value))

@@ -1,0 +1,1 @@
+"""Cutting line-oriented files into shards of whole lines. Nothing is tokenized."""

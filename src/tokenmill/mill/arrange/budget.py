@@ -1,0 +1,100 @@
+"""The token budget, --max-tokens: how much input to read for it, and which documents lie past it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.config.options import Arrangement
+from tokenmill.core.arrays import Array
+from tokenmill.errors import TokenmillError
+from tokenmill.mill.arrange.fates import Fates, KeyedShard
+from tokenmill.mill.arrange.groups import Selected
+from tokenmill.mill.plan.model import Plan
+
+REASON = "max_tokens"
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int  # The most that the training split may have.
+    val: int | float  # What is held out on top of that: a number of tokens, or a share.
+
+    @staticmethod
+    def of(arrangement: Arrangement) -> "Budget | None":
+        return Budget(arrangement.max_tokens, arrangement.val or 0) if arrangement.max_tokens else None
+
+    @property
+    def room(self) -> int:
+        """Validation tokens are drawn after the cut, from what lies before it, so they need room too."""
+        return self.tokens + self.val if isinstance(self.val, int) else self.tokens
+
+    @property
+    def with_validation(self) -> float:
+        """About how many tokens both splits will have."""
+        return self.room if isinstance(self.val, int) else self.tokens / max(1 - self.val, 1e-9)
+
+    def shortfall(self, read: int, decide: Callable[[], Fates]) -> int:
+        """Roughly how many more tokens must be read after the first `read`. It is 0 exactly when none must."""
+        if read <= self.tokens:
+            return self.tokens - read + 1
+        if REASON in (fates := decide()).first_dropped:
+            return 0
+        missing = self.room + 1 - sum(int(part.lengths()[own].sum()) for part, own in fates.training())
+        # Where much is dropped, much more must be read for each token that is missing.
+        return missing * read // max(self.tokens - missing, read // 8, 1) + 1
+
+
+def part_size(plan: Plan) -> int:
+    """Work is saved, and can stop, after this many bytes of input. Under a small budget it should stop soon."""
+    if budget := Budget.of(plan.arrangement):
+        return min(plan.piece_size, 1 << max(budget.tokens >> 3, 1).bit_length())
+    return plan.piece_size
+
+
+def share_out(shortfall: int, sizes: Sequence[int], tokens_a_byte: float) -> Iterator[tuple[int, int]]:
+    """For just enough pieces of these sizes: the bytes that each should need, and the tokens to stop at."""
+    for size in sizes:
+        if shortfall <= 0:
+            return
+        needed = min(size, int(shortfall / tokens_a_byte) + 1)
+        yield needed, shortfall
+        shortfall = int(shortfall - needed * tokens_a_byte)
+
+
+def _first_past(fates: Fates, room: int) -> int | None:
+    left = room
+    for part, training in fates.training():
+        lengths = part.lengths()[training]
+        if (fit := int(lengths.cumsum().searchsorted(left, "right"))) < len(lengths):
+            if not fit and left == room:
+                raise TokenmillError("--max-tokens leaves no document for training. Raise it.")
+            return int(part.numbers[training][fit])
+        left -= int(lengths.sum())
+    return None
+
+
+def find_past_budget(fates: Fates, arrangement: Arrangement) -> Iterator[Array]:
+    """The reason to drop: the first document that does not fit, and all that follow it."""
+    budget = Budget.of(arrangement)
+    if budget is None or (cut := _first_past(fates, budget.room)) is None:
+        return
+    for part in fates.slices():
+        # Another dataset's validation split is kept whole. One that is drawn here ends where reading did.
+        if part.source.shard.split == "train":
+            yield part.numbers[part.numbers >= cut]
+
+
+def sources_read(fates: Fates) -> Sequence[KeyedShard]:
+    """A build's shards up to the one that meets the budget. How many more it tokenized depends on timing."""
+    if REASON not in fates.first_dropped:
+        return fates.sources
+    ends = np.cumsum([source.shard.documents for source in fates.sources])
+    return fates.sources[: int(ends.searchsorted(fates.first_dropped[REASON], "right")) + 1]
+
+
+def parts_read(shard_counts: Sequence[int], selected: Selected) -> int:
+    """How many of a build's parts count as read, given the number of shards that each has."""
+    if not selected.dropped[REASON]:
+        return len(shard_counts)
+    return int(np.cumsum(shard_counts).searchsorted(selected.sources)) + 1

@@ -1,0 +1,158 @@
+"""The build pipeline: encode the pieces, arrange them if an option asks for that, and publish."""
+
+import logging
+from functools import cache, cached_property, partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenmill import engines
+from tokenmill.config.options import RunOptions
+from tokenmill.core.paths import BUILT, INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK_TOKENIZER
+from tokenmill.core.schema import dump
+from tokenmill.dataset.reading import Dataset
+from tokenmill.errors import TokenmillError
+from tokenmill.executors.stage import Stage
+from tokenmill.mill.arrange import budget
+from tokenmill.mill.arrange.select import SelectStage
+from tokenmill.mill.arrange.stages import WriteStage
+from tokenmill.mill.build_plan import plan_build
+from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged, renamed
+from tokenmill.mill.encode.batch import RecordKind
+from tokenmill.mill.encode.estimates import announce, check_where, preview, sample
+from tokenmill.mill.encode.filters import filter_version
+from tokenmill.mill.encode.parts import Parts, placed_shards, rejected_lines
+from tokenmill.mill.encode.stage import EncodeStage
+from tokenmill.mill.encode.text import TextKind
+from tokenmill.mill.plan.differences import refusal
+from tokenmill.mill.plan.model import Built, Plan
+from tokenmill.mill.plan.request import Request
+from tokenmill.pipeline.base import Pipeline
+from tokenmill.pipeline.publishing import Publication
+from tokenmill.pipeline.states import Finding, State
+from tokenmill.storage import open_folder
+from tokenmill.storage.folder import Folder
+from tokenmill.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Build(DatasetPipeline):
+    name = "build"
+
+    def __init__(self, folder: Folder, plan: Plan, options: RunOptions) -> None:
+        super().__init__(folder, plan, options)
+        self.encode = EncodeStage(self.workspace, plan, options, self._record_kind)
+        self._write = WriteStage(SelectStage(self.workspace, plan, self.encode))
+
+    @classmethod
+    def requested(cls, request: Request, tokenizer: Tokenizer) -> "Build":
+        folder = open_folder(request.output)
+        pipeline = cls(folder, plan_build(request, tokenizer, folder), request.options)
+        pipeline.tokenizer = tokenizer
+        return pipeline
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.encode, *self._write.with_earlier] if self.plan.arrangement.regroups else [self.encode]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """`requested` sets this. A task reads the copy that was handed over."""
+        recipe, info = self.plan.recipe, self.plan.contents.tokenizer
+        if recipe.filter and filter_version(recipe.filter) != self.plan.versions["filter"]:
+            raise TokenmillError(f"--filter {recipe.filter} is not the code that the build began with.")
+        assert info
+        return Tokenizer.load(self.output.read(WORK_TOKENIZER), info.name)
+
+    def hand_over(self) -> None:
+        self.output.write(WORK_TOKENIZER, self.tokenizer.dump())
+
+    def _record_kind(self) -> RecordKind:
+        is_text = self.plan.contents.kind == "text"
+        # A template's markers are always tokens. Those in a message are dealt with before it is rendered.
+        special_text = self.plan.recipe.special_text if is_text else "token"
+        encoder = cache(partial(engines.choose, self.tokenizer, special_text, self.options.engine))
+        if is_text:
+            return TextKind(self.plan, encoder)
+        from tokenmill.mill.encode.chats import ChatKind
+
+        return ChatKind(self.plan, self.tokenizer, encoder)
+
+    def check(self) -> None:
+        self.encode.pieces.kind.check()
+        check_where(self.encode)
+        if self.plan.arrangement.regroups and not self.options.quiet:
+            announce(sample(self.encode, quick=True).sizes)
+
+    def preview(self) -> dict[str, Any]:
+        """What a dry run shows. Nothing is written."""
+        return preview(self.encode, self.tokenizer, self.output.url, self.options.workers)
+
+    def obstacle(self, unfinished: Pipeline[Any] | None) -> Finding | None:
+        if finding := super().obstacle(unfinished):
+            return finding
+        # Mending the line that stopped a build needs no --update, unless finished work would be lost.
+        if isinstance(unfinished, Build):
+            keys = {piece.key for piece in self.plan.pieces}
+            if any(receipts and key not in keys for key, receipts in unfinished.encode.receipts.items()):
+                what = f"The unfinished build in {self.output.url} began"
+                return Finding(State.OTHER_BEGUN, refusal(what, unfinished.plan, self.plan))
+        return None
+
+    def carry_over(self) -> None:
+        keys = {piece.key for piece in self.plan.pieces}
+        if self.output.find(MANIFEST) and (built := self.output.read_json(BUILT, Built)):
+            for receipt in built.receipts:
+                if receipt.key in keys:
+                    self.workspace.save_receipt(receipt.key, receipt.part, receipt)
+
+    def _parts_to_publish(self) -> Parts:
+        """The finished parts. With --max-tokens, those past the budget are left out."""
+        parts = self.encode.parts()
+        if self.plan.arrangement.regroups:
+            selected = self._write.select.selected
+            return parts[: budget.parts_read([len(receipt.shards) for _, receipt in parts], selected)]
+        return parts
+
+    def publication(self) -> Publication:
+        parts = self._parts_to_publish()
+        self.encode.bad_records.check_all(parts)
+        accounts, pieces = self.encode.accounts(parts), placed_shards(parts)
+        encoder = self.encode.pieces.kind.encoder()
+        versions = [engines.versions_used(self.tokenizer, encoder.engine, self.plan.contents.kind != "text")]
+        if self.plan.arrangement.regroups:
+            staged, accounts = arranged(self._write, accounts)
+            manifest = self.manifest(staged, accounts, versions)
+            kept_parts = parts if self.options.keep_pieces else []
+            kept = [renamed(shard, f"piece_{n}", {}) for n, shard in enumerate(placed_shards(kept_parts))]
+            moves = [*zip(staged, manifest.shards), *zip(pieces, kept)]
+        else:
+            manifest = self.manifest(pieces, accounts, versions)
+            kept_parts, kept, moves = parts, manifest.shards, list(zip(pieces, manifest.shards))
+        for reason, count in accounts.repaired.items():
+            if reason.endswith("_not_rendered"):
+                what = reason.removesuffix("_not_rendered").replace("_", " ")
+                log.warning(
+                    "The template leaves out the %s of %d chat(s). Another --template may not.", what, count
+                )
+        named = iter(kept)
+        receipts = [
+            replace(receipt, shards=[next(named) for _ in receipt.shards]) for _, receipt in kept_parts
+        ]
+        extras = {
+            INPUTS: [dump(self.plan.inputs)],
+            TOKENIZER: [self.tokenizer.dump()],
+            REJECTED: rejected_lines(self.plan, parts),
+            BUILT: [dump(Built(self.plan, receipts))],
+        }
+        return self.dataset_publication(manifest, moves, extras)
+
+    def result(self) -> Dataset | None:
+        if (dataset := super().result()) is not None:
+            total, reused = len(self.plan.pieces), self.encode.pieces_reused
+            dataset.report = {"pieces": {"total": total, "reused": total if reused is None else reused}}
+            if reused is not None:
+                encoder = self.encode.pieces.kind.encoder()
+                dataset.report |= {"engine": encoder.engine, "engine_note": encoder.note}
+        return dataset

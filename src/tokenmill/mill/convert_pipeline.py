@@ -1,0 +1,133 @@
+"""The convert pipeline: arrange the shards of datasets that exist, and publish. Nothing is tokenized."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenmill.config.options import Arrangement, Foreign, Recipe, RunOptions, parse
+from tokenmill.core.paths import BUILT, INPUTS, REJECTED, TOKENIZER
+from tokenmill.core.schema import Accounts, File, dump
+from tokenmill.dataset.reading import Dataset, open_dataset
+from tokenmill.dataset.shard import ShardReader
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.executors.stage import Advance, Item, Stage
+from tokenmill.mill.arrange.fates import KeyedShard
+from tokenmill.mill.arrange.select import SelectStage
+from tokenmill.mill.arrange.stages import WriteStage
+from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged
+from tokenmill.mill.encode.estimates import announce, disk_needed
+from tokenmill.mill.plan.merging import as_input, merged_contents, records_width
+from tokenmill.mill.plan.model import Built, Plan
+from tokenmill.pipeline.publishing import Publication
+from tokenmill.pipeline.stage import ListedStage
+from tokenmill.pipeline.workspace import Workspace
+from tokenmill.storage import open_folder
+from tokenmill.storage.folder import Folder
+
+_BYTES_FOR_A_TASK = 32 << 20
+
+
+class HashStage(ListedStage[File]):
+    """Hashes each document of the inputs, if an option compares documents."""
+
+    name, title, receipt_type = "hash", "Hashing", File
+
+    def __init__(self, workspace: Workspace, plan: Plan) -> None:
+        super().__init__(workspace)
+        self._plan = plan
+
+    @cached_property
+    def datasets(self) -> Sequence[Dataset]:
+        """`Convert.requested` sets this. A task opens them again."""
+        datasets = [open_dataset(each.url, **vars(self._plan.foreign)) for each in self._plan.inputs]
+        for dataset, planned in zip(datasets, self._plan.inputs):
+            if as_input(dataset) != planned:
+                raise TokenmillError(f"{dataset.path} changed during the conversion. Run the command again.")
+        return datasets
+
+    @cached_property
+    def shards(self) -> list[ShardReader]:
+        shards, inputs_before = [], 0
+        for dataset in self.datasets:
+            shards += [
+                shard.with_inputs_after(inputs_before) for shard in dataset.all_shards if shard.documents
+            ]
+            inputs_before += len(dataset.inputs)
+        return shards
+
+    def items(self) -> list[Item]:
+        if not self._plan.arrangement.compares:
+            return []
+        files = [shard.files["tokens"] for shard in self.shards]
+        return [Item(number, file.url, file.size) for number, file in enumerate(files)]
+
+    def files(self, receipt: File) -> list[File]:
+        return [receipt]
+
+    def work(self, item: Item, advance: Advance) -> File:
+        output = self.workspace.new_file()
+        for batch in self.shards[item.number].batches():
+            output.write(batch.hashes())
+            advance(batch.ids.nbytes, len(batch.ids))
+        return output.finish()
+
+    def sources(self) -> Sequence[KeyedShard]:
+        keys = [self.workspace.folder.blob(file.path) for file in self.results()]
+        return [KeyedShard(shard, keys[n] if keys else None) for n, shard in enumerate(self.shards)]
+
+
+class Convert(DatasetPipeline):
+    name = "convert"
+
+    def __init__(self, folder: Folder, plan: Plan, options: RunOptions) -> None:
+        super().__init__(folder, plan, options)
+        self.hash = HashStage(self.workspace, plan)
+        self._write = WriteStage(SelectStage(self.workspace, plan, self.hash))
+
+    @classmethod
+    def requested(cls, paths: Sequence[str], output: str, given: Mapping[str, Any]) -> "Convert":
+        folder, foreign = open_folder(output), parse(Foreign, given)
+        arrangement = parse(Arrangement, {**given, "dtype": None})
+        datasets = [open_dataset(path, **vars(foreign)) for path in paths]
+        if any(dataset.folder.url == folder.url for dataset in datasets):
+            raise UsageError(f"{folder.url} is an input, and nothing is rewritten in place. Give another -o.")
+        if all(map(records_width, datasets)):  # Then --dtype can only mean the output's.
+            arrangement = parse(Arrangement, given)
+        contents, inputs = merged_contents(datasets, arrangement), list(map(as_input, datasets))
+        plan = Plan(Recipe(), arrangement, contents, inputs, converts=True, foreign=foreign)
+        pipeline = cls(folder, plan, parse(RunOptions, given))
+        pipeline.hash.datasets = datasets
+        return pipeline
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.hash, *self._write.with_earlier]
+
+    @property
+    def width(self) -> int:
+        return max(sum(each.size for each in self.plan.inputs) // _BYTES_FOR_A_TASK, len(self.hash.shards))
+
+    def check(self) -> None:
+        if self.plan.arrangement.shuffle and not self.options.quiet:
+            shards = self.hash.shards
+            announce(disk_needed(self.plan, sum(s.documents for s in shards), sum(s.tokens for s in shards)))
+
+    def _rejected(self) -> Iterator[bytes]:
+        for dataset in self.hash.datasets:
+            if dataset.manifest:
+                yield from map(bytes, dataset.folder.blob(REJECTED).chunks())
+
+    def publication(self) -> Publication:
+        datasets = self.hash.datasets
+        staged, accounts = arranged(self._write, Accounts.total(dataset.records for dataset in datasets))
+        extras: dict[str, Iterable[bytes]] = {
+            INPUTS: [dump([file for dataset in datasets for file in dataset.inputs])],
+            REJECTED: self._rejected(),
+            BUILT: [dump(Built(self.plan, []))],
+            TOKENIZER: [],
+        }
+        if (info := self.plan.contents.tokenizer) and info.hash:
+            extras[TOKENIZER] = [next(d for d in datasets if d.contents.tokenizer).tokenizer.dump()]
+        # The ids are the inputs', so the versions that made them are listed too.
+        manifest = self.manifest(staged, accounts, [d.manifest.versions for d in datasets if d.manifest])
+        return self.dataset_publication(manifest, zip(staged, manifest.shards), extras)

@@ -1,0 +1,1 @@
+"""The encode stage: records are read, filtered and tokenized into staged shards."""

@@ -1,0 +1,117 @@
+"""A batch of records on its way to becoming documents. Whatever leaves it is counted."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from typing import Any, Protocol
+
+import numpy as np
+
+from tokenmill.core.arrays import ORIGIN, Array, Documents
+from tokenmill.core.schema import Accounts, Rejected
+from tokenmill.engines import Encoder
+from tokenmill.inputs import Block, Reading
+
+_RAW_KEPT = 2000  # characters
+_LOOKS = {"preference": {"chosen"}, "chat": {"messages", "conversations", "instruction", "completion"}}
+_DESCRIBED = 20  # records in a batch; describing one may mean reading its block again
+
+
+class RecordBatch:
+    """Origins count inputs from the piece's first, and records from where this batch begins in each."""
+
+    def __init__(self, blocks: Sequence[tuple[int, Block]], reading: Reading) -> None:
+        self.rows: list[Any] = []
+        self.rejected: list[Rejected] = []
+        self.dropped: Counter[str] = Counter()
+        self.repaired: Counter[str] = Counter()
+        self.consumed: Counter[int] = Counter()  # lines or rows, by input
+        self._blocks: list[tuple[int, int, Block]] = []
+        self._described = 0
+        self.keys: Array | None = None
+        numbers: list[int] = []
+        counts = []
+        for span, block in blocks:
+            records, before = block.decode(reading), self.consumed[span]
+            self._blocks.append((span, before, block))
+            self.consumed[span] += records.count
+            self.rows += records.rows
+            numbers += records.numbers
+            counts.append(len(records.rows))
+            if records.repaired:
+                self.repaired.update(records.repaired)
+            for reject in records.rejects:
+                self._note(span, before + reject.number + 1, reject.reason, reject.detail)
+        self.read = len(self.rows) + len(self.rejected)
+        self.origins = np.zeros(len(self.rows), ORIGIN)
+        self.origins["input"] = np.repeat([span for span, _, _ in self._blocks], counts)
+        self.origins["record"] = np.repeat([before + 1 for _, before, _ in self._blocks], counts) + numbers
+
+    def _note(self, span: int, record: int, reason: str, problem: str) -> None:
+        raw = ""
+        if problem and self._described < _DESCRIBED:
+            self._described += 1
+            before, block = next((b, block) for s, b, block in self._blocks[::-1] if s == span and b < record)
+            fields, raw = block.describe(record - before - 1)
+            if reason == "missing_field":
+                problem += f" Its fields are: {', '.join(fields[:50]) or 'none'}."
+                if "--text-key" in problem and (
+                    hint := next((k for k, f in _LOOKS.items() if f & {*fields}), None)
+                ):
+                    problem += f" For records like this one, give --kind {hint}."
+        self.dropped[reason] += 1
+        self.rejected.append(Rejected(span, record, reason, problem[:_RAW_KEPT], raw[:_RAW_KEPT]))
+
+    def from_tables(self) -> list[bool]:
+        """For each row, whether it comes from a format that fills in absent keys with nulls."""
+        spans = [span for span, _, block in self._blocks if block.fills_nulls]
+        return np.isin(self.origins["input"], spans).tolist()
+
+    def reject(self, verdicts: Mapping[int, tuple[str, str]]) -> Array:
+        """Drop rows, each with a reason and, if it is at fault, its problem. Returns which were kept."""
+        keep = np.ones(len(self.rows), bool)
+        for row, (reason, problem) in verdicts.items():
+            keep[row] = False
+            self._note(int(self.origins["input"][row]), int(self.origins["record"][row]), reason, problem)
+        self._keep(keep)
+        return keep
+
+    def select(self, keep: Array, reason: str) -> None:
+        """Drop the rows that the user does not want. They are counted, but not listed."""
+        self.dropped[reason] += len(keep) - int(np.count_nonzero(keep))
+        self._keep(keep)
+
+    def _keep(self, keep: Array) -> None:
+        if not keep.all():
+            self.keys = None if self.keys is None else self.keys[keep]
+            self.rows, self.origins = list(compress(self.rows, keep.tolist())), self.origins[keep]
+
+    def accounts(self) -> Accounts:
+        return Accounts(self.read, len(self.rows), dict(self.dropped), dict(self.repaired))
+
+
+class RecordError(Exception):
+    """Stops the build because of one row of a batch. The stage adds the row's file and line."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(problem)
+        self.row = row
+
+
+class RecordKind(Protocol):
+    """What a record is, and how it becomes a document."""
+
+    fields: tuple[str, ...] | None  # those to read; None for all
+    required: tuple[str, ...]  # a table's header has one of these
+    encoder: Callable[[], Encoder]  # It loads the engine at the first call.
+
+    def check(self) -> None:
+        """Warn, before any work, of what would spoil every record."""
+
+    def extract(self, batch: RecordBatch) -> None:
+        """Replace each row with what is to be encoded, rejecting the rows that have nothing."""
+
+    def content(self, row: Any) -> bytes:
+        """What an extracted row says. Two rows are copies if this is equal."""
+
+    def encode(self, batch: RecordBatch) -> Documents: ...

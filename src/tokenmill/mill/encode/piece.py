@@ -1,0 +1,134 @@
+"""One piece of the input, read and tokenized a chunk at a time.
+
+Reading a piece is sequential and cheap. Decoding and encoding its chunks is neither, so that step stands
+apart, and an executor may spread it over many processes.
+"""
+
+import dataclasses
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import BinaryIO, NamedTuple
+
+from msgspec.structs import replace
+
+from tokenmill.core.arrays import Documents
+from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected
+from tokenmill.errors import TokenmillError
+from tokenmill.executors.stage import Spread
+from tokenmill.inputs import Block, Reading, positions_before, ranges_needed, read_blocks, unit_name
+from tokenmill.inputs.discover import kind_of
+from tokenmill.mill.arrange.budget import part_size
+from tokenmill.mill.encode.batch import RecordBatch, RecordError, RecordKind
+from tokenmill.mill.encode.filters import Filters
+from tokenmill.mill.plan.model import Plan
+from tokenmill.storage.sources import open_input, open_inputs
+
+_BLOCK = 1 << 20
+_FILES_IN_A_CHUNK = 1024
+_DOWNLOAD_AHEAD = 12 << 20
+# Parquet is several times its stored size once decoded, and an ordinary range of it should be one shard.
+_PARQUET_EXPANSION = 8
+
+
+class Chunk(NamedTuple):
+    blocks: list[tuple[int, Block]]  # Each has the number of its file range within the piece.
+    blocks_read: int  # Of the last range, this chunk's included.
+    ends_part: bool
+
+
+class EncodedChunk(NamedTuple):
+    documents: Documents | None  # None if the last of `rejected` stops the build.
+    accounts: Accounts
+    rejected: list[Rejected]
+    end: Cursor  # Its records count from the chunk's start.
+    progress: int
+    ends_part: bool
+
+
+def place_of(plan: Plan, piece: Piece, record: Rejected) -> str:
+    """A record's file and its line or row there, for a message."""
+    span = piece.spans[record.input]
+    file, number = plan.inputs[span.input], record.record
+    kind = kind_of(file.url, plan.recipe.input_format)
+    if span.start:
+        with open_input(file) as stream:
+            number += positions_before(stream, kind, span.start)
+    return f"{file.url}, {unit_name(kind)} {number}"
+
+
+class PieceEncoder:
+    def __init__(self, plan: Plan, kind: RecordKind, max_downloads: int) -> None:
+        self._plan, self.kind, self._downloads = plan, kind, max_downloads
+        self._part_size = part_size(plan)
+        self.filters = Filters(plan)
+        self.reading = Reading(
+            fields=self.filters.fields_with(kind.fields),
+            required=kind.required,
+            encoding=plan.recipe.encoding,
+            text_unit=plan.recipe.text_unit,  # type: ignore[arg-type]
+            block_size=min(_BLOCK, plan.piece_size, max(self._part_size, _BLOCK >> 4)),
+        )
+
+    def chunks(self, piece: Piece, start: Cursor) -> Generator[Chunk, None, None]:
+        blocks: list[tuple[int, Block]] = []
+        held = in_part = 0
+        spans = piece.spans[start.span :]
+        files = [self._plan.inputs[span.input] for span in spans]
+        kinds = [kind_of(file.url, self._plan.recipe.input_format) for file in files]
+
+        def wanted(at: int, stream: BinaryIO) -> list[tuple[int, int]]:
+            return ranges_needed(stream, kinds[at], spans[at].start, spans[at].end, self.reading)
+
+        ahead = min(max(self._part_size, self.reading.block_size), _DOWNLOAD_AHEAD)
+        streams = open_inputs(files, wanted, self._downloads, ahead)
+        for number, (span, file, kind, opened) in enumerate(zip(spans, files, kinds, streams), start.span):
+            with opened as stream:
+                found = read_blocks(stream, file.url, file.size, kind, span.start, span.end, self.reading)
+                for count, block in enumerate(found, 1):
+                    if number == start.span and count <= start.blocks:
+                        continue
+                    blocks.append((number, block))
+                    held, blocks_read = held + block.size, count
+                    in_part += block.size // (_PARQUET_EXPANSION if kind.format == "parquet" else 1)
+                    if 2 * held >= self.reading.block_size or len(blocks) == _FILES_IN_A_CHUNK:
+                        # The margin keeps a range's last few lines from becoming a shard of their own.
+                        ends_part = in_part >= self._part_size + self.reading.block_size
+                        yield Chunk(blocks, blocks_read, ends_part)
+                        blocks, held, in_part = [], 0, 0 if ends_part else in_part
+        if blocks:
+            yield Chunk(blocks, blocks_read, False)
+
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        batch = RecordBatch(chunk.blocks, self.reading)
+        try:
+            self.filters.by_record(batch)
+            self.kind.extract(batch)
+            self.filters.by_content(batch, self.kind.content)
+            documents = dataclasses.replace(self.kind.encode(batch), keys=batch.keys)
+        except RecordError as error:
+            documents = None
+            batch.reject({error.row: ("fatal", str(error))})
+        span, progress = chunk.blocks[-1][0], sum(block.progress for _, block in chunk.blocks)
+        end = Cursor(span, chunk.blocks_read, batch.consumed[span])
+        return EncodedChunk(documents, batch.accounts(), batch.rejected, end, progress, chunk.ends_part)
+
+    def encode(
+        self, piece: Piece, cursor: Cursor, spread: Spread | None = None
+    ) -> Iterator[tuple[Documents, EncodedChunk]]:
+        """The piece from `cursor` on, with every origin counted from the piece's start."""
+        with closing(self.chunks(piece, cursor)) as chunks:
+            encoded = spread(chunks) if spread else map(self.encode_chunk, chunks)
+            for chunk in encoded:
+                rejected = [
+                    replace(r, record=r.record + cursor.records) if r.input == cursor.span else r
+                    for r in chunk.rejected
+                ]
+                if (documents := chunk.documents) is None:
+                    raise TokenmillError(
+                        f"{place_of(self._plan, piece, rejected[-1])}: {rejected[-1].problem}"
+                    )
+                documents.origins["record"][documents.origins["input"] == cursor.span] += cursor.records
+                before = cursor.records if chunk.end.span == cursor.span else 0
+                cursor = replace(chunk.end, records=before + chunk.end.records)
+                rejected.sort(key=lambda record: (record.input, record.record))
+                yield documents, chunk._replace(rejected=rejected, end=cursor)

@@ -1,0 +1,171 @@
+"""The encode stage: each piece of the input becomes staged shards, with a receipt for each of its parts."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from tokenmill.config.options import RunOptions
+from tokenmill.core.schema import CUTTING, Accounts, Cursor, Receipt, Rejected
+from tokenmill.dataset.shard import OwnShard
+from tokenmill.errors import TokenmillError
+from tokenmill.executors.stage import Advance, Item, Spread, Stage, Tally
+from tokenmill.inputs import reader_of
+from tokenmill.inputs.discover import kind_of
+from tokenmill.mill.arrange.budget import Budget, share_out
+from tokenmill.mill.arrange.fates import KeyedShard
+from tokenmill.mill.arrange.reasons import apply_reasons
+from tokenmill.mill.encode.bad_records import BadRecordLimit
+from tokenmill.mill.encode.batch import RecordKind
+from tokenmill.mill.encode.parts import Parts, is_finished, load_receipts, placed_shards
+from tokenmill.mill.encode.piece import Chunk, EncodedChunk, PieceEncoder, place_of
+from tokenmill.mill.plan.model import Plan
+from tokenmill.mill.shard_writer import ShardWriter
+from tokenmill.pipeline.workspace import Workspace
+
+_RUNNING_AGAINST_THE_HUB = 16
+_ADVICE = {"nothing_to_learn": " A chat needs a turn of the assistant: see --map, or give --train-on all."}
+
+
+class EncodeStage(Stage):
+    name, title = "encode", "Tokenizing"
+
+    def __init__(
+        self, workspace: Workspace, plan: Plan, options: RunOptions, make_kind: Callable[[], RecordKind]
+    ) -> None:
+        self._workspace, self.plan, self._options, self._make_kind = workspace, plan, options, make_kind
+        self._budget = Budget.of(plan.arrangement)
+        self.open_ended = self._budget is not None
+        if any(file.url.startswith("hf://") for file in plan.inputs):
+            self.most_running = _RUNNING_AGAINST_THE_HUB
+        self.bad_records = BadRecordLimit(plan, options.max_bad)
+        self.pieces_reused: int | None = None  # Those that were finished when this process began to work.
+        self._bad = 0
+
+    @cached_property
+    def pieces(self) -> PieceEncoder:
+        return PieceEncoder(self.plan, self._make_kind(), self._options.max_downloads)
+
+    @cached_property
+    def receipts(self) -> dict[str, list[Receipt]]:
+        """By the key of each piece."""
+        receipts = load_receipts(self._workspace, self.plan)
+        self._bad = sum(receipt.bad for own in receipts.values() for receipt in own)
+        return receipts
+
+    def refresh(self) -> None:
+        vars(self).pop("receipts", None)
+
+    def load_engine(self) -> None:
+        reader_of(kind_of(self.plan.inputs[0].url, self.plan.recipe.input_format))
+        self.pieces.kind.encoder()
+
+    def prepare(self) -> None:
+        self.load_engine()
+        if self.pieces_reused is None:
+            self.pieces_reused = self.tally().items_done
+
+    def parts(self) -> Parts:
+        """The finished parts up to the first gap."""
+        parts = []
+        for piece in self.plan.pieces:
+            parts += [(piece, receipt) for receipt in self.receipts[piece.key]]
+            if not is_finished(self.receipts[piece.key]):
+                break
+        return parts
+
+    def tally(self) -> Tally:
+        receipts = [receipt for own in self.receipts.values() for receipt in own]
+        return Tally(
+            items=len(self.plan.pieces),
+            items_done=sum(map(is_finished, self.receipts.values())),
+            size=sum(piece.size for piece in self.plan.pieces),
+            size_done=sum(receipt.progress for receipt in receipts),
+            tokens=sum(receipt.tokens for receipt in receipts),
+        )
+
+    def pending(self) -> list[Item]:
+        """The unfinished pieces. An item's detail is the piece's receipts, and any count of tokens to stop at."""
+        items = []
+        for number, piece in enumerate(self.plan.pieces):
+            if not is_finished(receipts := self.receipts[piece.key]):
+                size = max(piece.size - sum(receipt.progress for receipt in receipts), 1)
+                items.append(Item(number, self.plan.label(piece), size, (receipts, None), divisible=True))
+        return self._enough_of(items, self._budget) if self._budget and items else items
+
+    def _enough_of(self, items: list[Item], budget: Budget) -> list[Item]:
+        parts, done = self.parts(), self.tally()
+        shortfall = budget.shortfall(
+            sum(receipt.tokens for _, receipt in parts),
+            lambda: apply_reasons(self._keyed(parts), self.plan.arrangement, self._workspace.scratch),
+        )
+        shares = share_out(shortfall, [item.size for item in items], (done.tokens + 1) / (done.size_done + 2))
+        return [
+            item._replace(size=size, detail=(item.detail[0], tokens))
+            for item, (size, tokens) in zip(items, shares)
+        ]
+
+    def run(self, item: Item, advance: Advance, spread: Spread | None = None) -> list[Receipt]:
+        piece, (earlier, enough) = self.plan.pieces[item.number], item.detail
+        receipts: list[Receipt] = list(earlier)
+        cursor, bad = receipts[-1].end if receipts else Cursor(), sum(receipt.bad for receipt in receipts)
+        stream, last = self.pieces.encode(piece, cursor, spread), False
+        while not last and (enough is None or sum(r.tokens for r in receipts[len(earlier) :]) < enough):
+            writer = ShardWriter(self._workspace.folder, self.plan.staged_contents)
+            accounts, progress, last = [], 0, True
+            rejected: list[Rejected] = []
+            for documents, chunk in stream:
+                if at_fault := [record for record in chunk.rejected if record.problem]:
+                    self.bad_records.check_piece(piece, at_fault, bad)
+                    bad += len(at_fault)
+                writer.write(documents)
+                accounts.append(chunk.accounts)
+                rejected += chunk.rejected
+                cursor, progress = chunk.end, progress + chunk.progress
+                advance(chunk.progress, len(documents.ids))
+                if chunk.ends_part:
+                    last = False
+                    break
+            part, total = len(receipts), Accounts.total(accounts)
+            receipts.append(
+                Receipt(piece.key, part, last, cursor, progress, total, rejected, writer.finish(), CUTTING)
+            )
+            self._workspace.save_receipt(piece.key, part, receipts[-1])
+        return receipts
+
+    def run_chunk(self, chunk: Chunk) -> EncodedChunk:
+        return self.pieces.encode_chunk(chunk)
+
+    def accept(self, result: list[Receipt]) -> None:
+        key = result[0].key
+        earlier = self.receipts[key]
+        self._bad += sum(receipt.bad for receipt in result[len(earlier) :])
+        self.receipts[key] = result
+        if isinstance(self._options.max_bad, int) and self._bad > self._options.max_bad:
+            self.bad_records.check_all([(p, r) for p in self.plan.pieces for r in self.receipts[p.key]])
+
+    def accounts(self, parts: Parts) -> Accounts:
+        """The total of some parts. It is an error if they hold no document."""
+        accounts = Accounts.total(receipt.accounts for _, receipt in parts)
+        if not accounts.written:
+            self.bad_records.check_all(parts)
+            why = ", ".join(f"{count:,} {reason}" for reason, count in accounts.dropped.items())
+            found = f"Every record was dropped ({why})" if why else "There is no record in the input"
+            rejected = (place_of(self.plan, piece, record) for piece, r in parts for record in r.rejected)
+            advice = _ADVICE.get(max(accounts.dropped, key=accounts.dropped.__getitem__, default=""), "")
+            raise TokenmillError(
+                f"{found}, so there is no document. "
+                f"Check {next(rejected, self.plan.inputs[0].url)} and the options.{advice}"
+            )
+        return accounts
+
+    def _keyed(self, parts: Parts) -> list[KeyedShard]:
+        folder, contents = self._workspace.folder, self.plan.staged_contents
+        shards = [OwnShard(folder, shard, contents) for shard in placed_shards(parts)]
+        return [KeyedShard(shard, shard.files.get("keys")) for shard in shards]
+
+    def sources(self) -> Sequence[KeyedShard]:
+        """The staged shards, for a later stage. What would stop the build at its end stops it now."""
+        parts = self.parts()
+        if not self.open_ended:  # Otherwise it is not yet known which parts count as read.
+            self.bad_records.check_all(parts)
+        self.accounts(parts)
+        return self._keyed(parts)

@@ -1,0 +1,58 @@
+"""Records that are plain documents: one text each, framed by BOS and EOS."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tokenmill.core.arrays import Documents
+from tokenmill.core.dotted import MISSING, column
+from tokenmill.engines import Encoder, EngineMismatch
+from tokenmill.mill.encode.batch import RecordBatch, RecordError
+from tokenmill.mill.plan.model import Plan
+from tokenmill.tokenizer.framing import frame
+
+_EMPTY = ("empty", "")
+_TYPES = {dict: "an object", list: "a list", bool: "true or false", int: "a number", float: "a number"}
+
+
+class TextKind:
+    def __init__(self, plan: Plan, encoder: Callable[[], Encoder]) -> None:
+        self._key, self._contents, self.encoder = plan.recipe.text_key, plan.contents, encoder
+        self.required: tuple[str, ...] = (self._key,)
+        self.fields: tuple[str, ...] | None = self.required
+
+    def check(self) -> None:
+        pass
+
+    def _verdict(self, value: object) -> tuple[str, str]:
+        if value is MISSING:
+            return "missing_field", f"It has no field {self._key!r}. Name the text's field with --text-key."
+        if value is None or value == "":
+            return _EMPTY
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return (
+                "not_text",
+                f"Its {self._key!r} is a list of objects. For chats, give --kind chat and --map.",
+            )
+        found = _TYPES.get(type(value), type(value).__name__)
+        return "not_text", f"Its {self._key!r} is {found}, not text. Name the text's field with --text-key."
+
+    def extract(self, batch: RecordBatch) -> None:
+        batch.rows = texts = column(batch.rows, self._key)
+        batch.reject({i: self._verdict(t) for i, t in enumerate(texts) if type(t) is not str or not t})
+
+    def content(self, row: str) -> bytes:
+        return row.encode()
+
+    def encode(self, batch: RecordBatch) -> Documents:
+        try:
+            ids, offsets, failed = self.encoder().encode(batch.rows)
+        except EngineMismatch as error:
+            raise RecordError(error.index, str(error)) from None
+        # Some tokenizers make nothing of a text that is all white space.
+        verdicts = dict.fromkeys(np.flatnonzero(offsets[1:] == offsets[:-1]).tolist(), _EMPTY)
+        verdicts |= {
+            row: ("untokenizable", f"The tokenizer fails on it: {why}") for row, why in failed.items()
+        }
+        offsets = offsets[np.r_[True, batch.reject(verdicts)]]
+        return Documents(*frame(ids, offsets, self._contents.bos, self._contents.eos), batch.origins)

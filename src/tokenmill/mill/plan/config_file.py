@@ -1,0 +1,56 @@
+"""Build options from TOML: shared ones at the top, and a `[[dataset]]` table for each dataset."""
+
+import glob
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from tokenmill.config.options import Arrangement, Recipe, RunOptions, parse
+from tokenmill.config.values import text
+from tokenmill.errors import UsageError
+from tokenmill.storage import PathLike, is_url, locate
+from tokenmill.storage.toml import read_toml, table_of
+
+_SYNONYMS = {"input": "inputs", "out": "output", "datasets": "dataset"}
+_KEYS = [
+    "inputs",
+    "output",
+    *(field.name for group in (Recipe, Arrangement, RunOptions) for field in fields(group)),
+]
+_PATHS = ("inputs", "output", "tokenizer", "template")
+
+
+def _anchor(key: str, value: Any, directory: str) -> Any:
+    """Relative paths start at the file's folder, so the file means the same from anywhere."""
+    if key == "inputs" and isinstance(value, list):
+        return [_anchor(key, item, directory) for item in value]
+    if key not in _PATHS or is_url(text(value, key)):
+        return value
+    path = os.path.join(directory, os.path.expanduser(value))
+    if key == "inputs" and glob.has_magic(value) and not os.path.exists(path):
+        return os.path.join(glob.escape(directory), os.path.expanduser(value))
+    return path if key != "tokenizer" or os.path.exists(path) else value
+
+
+def read_config(path: PathLike, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The arguments of each build. Every one is checked before the first can start."""
+    document, directory = read_toml(path), os.path.dirname(locate(path))
+    given = {key: value for key, value in overrides.items() if value is not None}
+    requests: list[dict[str, Any]] = []
+    try:
+        shared = table_of(document, "the top level", [*_KEYS, "dataset"], _SYNONYMS)
+        tables = shared.pop("dataset", None) or [{}]
+        for table in tables if isinstance(tables, list) else [tables]:
+            keys = shared | table_of(table, "[[dataset]]", _KEYS, _SYNONYMS)
+            own = {key: _anchor(key, value, directory) for key, value in keys.items()}
+            for group in (Recipe, Arrangement, RunOptions):
+                parse(group, own)
+            if absent := {"inputs", "output", "tokenizer"} - {k for k, v in (own | given).items() if v}:
+                raise UsageError(f"Dataset {len(requests) + 1} has no `{min(absent)}`.")
+            requests.append(own | given)
+        if len({locate(request["output"]) for request in requests}) < len(requests):
+            raise UsageError("Two datasets have the same `output`. Give each its own.")
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return requests

@@ -1,0 +1,33 @@
+"""How one plan differs from another, in words for the user."""
+
+from tokenmill.config.options import flag
+from tokenmill.mill.plan.model import Plan
+
+_NAMES_SHOWN = 3
+
+
+def differences(old: Plan, new: Plan) -> list[str]:
+    def shown(plan: Plan, name: str) -> object:
+        value = plan.contents.tokenizer if name == "tokenizer" else plan.settings.get(name, "not given")
+        return "none" if value is None else value
+
+    lines = [
+        f"{flag(name)} was {shown(old, name)} and is now {shown(new, name)}"
+        for name in sorted(old.settings.keys() | new.settings.keys())
+        if old.settings.get(name) != new.settings.get(name)
+    ]
+    before, after = ({file.url: file.identity for file in plan.inputs} for plan in (old, new))
+    changes = {
+        "added": [url for url in after if url not in before],
+        "removed": [url for url in before if url not in after],
+        "changed": [url for url in after if before.get(url, after[url]) != after[url]],
+    }
+    for verb, urls in changes.items():
+        more = f" and {len(urls) - _NAMES_SHOWN:,} more" if len(urls) > _NAMES_SHOWN else ""
+        lines += [f"{verb}: {', '.join(urls[:_NAMES_SHOWN])}{more}"] if urls else []
+    return lines or ["the inputs are in another order"]
+
+
+def refusal(what: str, old: Plan, new: Plan) -> str:
+    lines = "\n  ".join([f"{what} from other inputs or settings:", *differences(old, new)])
+    return f"{lines}\nGive --update to redo only what changed, --overwrite to start afresh, or another -o."

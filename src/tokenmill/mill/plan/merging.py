@@ -1,0 +1,61 @@
+"""The plan of a conversion: what several datasets have in common, and the version of each."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace as amend
+
+from tokenmill.config.options import Arrangement
+from tokenmill.core.schema import Input, digest
+from tokenmill.dataset.agreement import common_tokenizer
+from tokenmill.dataset.manifest import Contents
+from tokenmill.dataset.reading import Dataset
+from tokenmill.errors import TokenmillError
+from tokenmill.formats import find_format
+
+log = logging.getLogger(__name__)
+
+
+def merged_contents(datasets: Sequence[Dataset], arrangement: Arrangement) -> Contents:
+    tokenizer, first = common_tokenizer(datasets), datasets[0]
+    for dataset in datasets:
+        if dataset.contents.kind != first.contents.kind:
+            raise TokenmillError(
+                f"{first.path} is a {first.contents.kind} dataset and {dataset.path} a {dataset.contents.kind} "
+                "one. Keep them apart, and blend them with a Mix."
+            )
+        if not dataset.knows_documents:
+            log.warning(
+                "%s has no index, so each file is one document. --eos-id finds the real ones.", dataset.path
+            )
+    format = find_format(arrangement.format or first.contents.format)
+    format.check_tokenizer_name(tokenizer.name if tokenizer else "")
+    # With no vocabulary, keep the stored width if the output allows it. Each id is checked as it is written.
+    stored = max(np.iinfo(dataset.contents.dtype).max for dataset in datasets)
+    widest = 0 if arrangement.dtype else min(stored, np.iinfo(format.dtypes[-1]).max)
+    dtype = format.dtype_for(
+        tokenizer.max_id if tokenizer and tokenizer.max_id else widest, arrangement.dtype
+    )
+    framings = {(d.contents.bos, d.contents.eos) for d in datasets}
+    if len(framings - {(None, None)}) > 1:
+        log.warning(
+            "These datasets put different BOS and EOS ids around their documents. Each keeps its own."
+        )
+    bos, eos = framings.pop() if len(framings) == 1 else (None, None)
+    masked = any(dataset.contents.masked for dataset in datasets)
+    return amend(
+        first.contents, format=format.name, dtype=dtype, tokenizer=tokenizer, bos=bos, eos=eos, masked=masked
+    )
+
+
+def records_width(dataset: Dataset) -> bool:
+    format = find_format(dataset.contents.format)
+    return bool(dataset.manifest) or all(format.records_width(shard.files) for shard in dataset.all_shards)
+
+
+def as_input(dataset: Dataset) -> Input:
+    files = [file for shard in dataset.all_shards for file in shard.files.values()]
+    manifest = dataset.manifest and amend(dataset.manifest, versions={})
+    version = manifest or [dataset.contents, [(file.url, file.version) for file in files]]
+    return Input(dataset.path, sum(file.size for file in files), digest(version))

@@ -1,0 +1,77 @@
+"""The plan: the inputs with their versions, the resolved settings, and the cut into pieces."""
+
+from dataclasses import fields
+from functools import cached_property
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace as amend
+
+from tokenmill.config.options import Arrangement, Foreign, Recipe
+from tokenmill.config.units import plural
+from tokenmill.core.schema import Input, Piece, Receipt, digest
+from tokenmill.dataset.manifest import Contents
+
+SMALLEST_PIECE = 32 << 20
+
+
+class Plan(Struct, frozen=True, dict=True):
+    recipe: Recipe
+    arrangement: Arrangement
+    contents: Contents
+    inputs: list[Input]
+    pieces: list[Piece] = []
+    versions: dict[str, str] = {}  # by option: a hash of the code or file that it names
+    templates: dict[str, str] = {}  # for chats: the source of each, by name
+    request: str = ""  # a hash of the inputs as they were named
+    converts: bool = False  # the inputs are datasets, and there are no pieces
+    foreign: Foreign = Foreign()  # how those datasets were opened
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Everything that decides the bytes, by content rather than spelling.
+
+        Defaults are left out, so that an option added later does not make old datasets look different.
+        """
+        given = {
+            declared.name: getattr(group, declared.name)
+            for group in (self.recipe, self.arrangement)
+            for declared in fields(group)
+            if getattr(group, declared.name) != declared.default
+        }
+        for spelling in ("bos_token", "eos_token", "subset", "hub_split", "template"):
+            given.pop(spelling, None)
+        given |= {
+            name: f"{given.get(name, '')} ({version})".strip() for name, version in self.versions.items()
+        }
+        contents = self.contents
+        tokenizer = contents.tokenizer and contents.tokenizer.hash
+        resolved = {"tokenizer": tokenizer, "bos": contents.bos, "eos": contents.eos}
+        return dict(sorted((given | resolved | {"format": contents.format, "dtype": contents.dtype}).items()))
+
+    @property
+    def staged_contents(self) -> Contents:
+        """Pieces that are still to be regrouped are kept as bare ids."""
+        return amend(self.contents, format="nanogpt") if self.arrangement.regroups else self.contents
+
+    @cached_property
+    def id(self) -> str:
+        return digest([self.settings, [file.identity for file in self.inputs]])
+
+    @property
+    def piece_size(self) -> int:
+        return self.recipe.piece_size or SMALLEST_PIECE
+
+    def label(self, piece: Piece) -> str:
+        first = piece.spans[0]
+        file = self.inputs[first.input]
+        if len(piece.spans) > 1:
+            return f"{file.url} and the next {plural(len(piece.spans) - 1, 'file')}"
+        return file.url if piece.size == file.size else f"{file.url} (bytes {first.start:,} to {first.end:,})"
+
+
+class Built(Struct):
+    """How the published dataset was made, which lets --update keep the pieces that did not change."""
+
+    plan: Plan
+    receipts: list[Receipt]

@@ -1,0 +1,65 @@
+"""A request for one build: its inputs, its output and its options, each checked. Nothing has been read yet."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tokenmill.config.options import Arrangement, Recipe, RunOptions, check_names, parse
+from tokenmill.config.values import PathLike, Paths, as_list, text
+from tokenmill.core.paths import MANIFEST
+from tokenmill.errors import UsageError
+
+if TYPE_CHECKING:
+    from tokenmill.tokenizer import Tokenizer
+
+
+class Request(NamedTuple):
+    inputs: list[str]
+    output: str
+    recipe: Recipe
+    arrangement: Arrangement
+    options: RunOptions
+
+    def resolve_tokenizer(self) -> "Tokenizer":
+        """The engine begins to load as well, unless the dataset is probably built already."""
+        from tokenmill.engines.loading import resolve_and_load
+
+        recipe, options = self.recipe, self.options
+        built = os.path.exists(os.path.join(self.output, MANIFEST)) and not (
+            options.overwrite or options.update
+        )
+        return resolve_and_load(
+            str(recipe.tokenizer),
+            None if built else options.engine,
+            plain=recipe.kind == "text" and recipe.special_text == "plain",
+            as_transformers=recipe.kind
+            != "text",  # A model should be tuned on the ids that it gets at inference.
+        )
+
+
+def _checked(inputs: Paths, output: PathLike, **given: Any) -> Request:
+    check_names(given, Recipe, Arrangement, RunOptions)
+    recipe, options = parse(Recipe, given), parse(RunOptions, given)
+    if recipe.tokenizer is None:
+        raise UsageError("Say which tokenizer to use, such as --tokenizer gpt2.")
+    for_chats = recipe.template or recipe.template_arg or recipe.map or recipe.train_on != Recipe.train_on
+    if recipe.kind == "text" and for_chats:
+        raise UsageError("--template, --template-arg, --map and --train-on are for chats. Give --kind chat.")
+    if options.update and options.overwrite:
+        raise UsageError("--update keeps what it can and --overwrite keeps nothing. Give one of them.")
+    return Request(as_list(inputs, "input"), text(output, "-o"), recipe, parse(Arrangement, given), options)
+
+
+def make_requests(
+    inputs: Paths | None, output: PathLike | None, config: PathLike | None, given: Mapping[str, Any]
+) -> list[Request]:
+    """One request, or one for each dataset in a configuration file."""
+    if config:
+        from tokenmill.mill.plan.config_file import read_config
+
+        return [
+            _checked(**each) for each in read_config(config, {"inputs": inputs, "output": output, **given})
+        ]
+    if inputs is None or output is None:
+        raise UsageError("Give the inputs and an output folder: tokenmill build corpus/ -o data/corpus.")
+    return [_checked(inputs, output, **given)]

@@ -1,0 +1,78 @@
+"""Writing shards under names that no trainer looks for, and that no other attempt uses."""
+
+import numpy as np
+
+from tokenmill.core.arrays import Documents, Fingerprint
+from tokenmill.core.paths import STAGED
+from tokenmill.core.schema import Shard
+from tokenmill.dataset.manifest import Contents
+from tokenmill.errors import TokenmillError
+from tokenmill.formats import find_format
+from tokenmill.formats.base import Target
+from tokenmill.storage.folder import Folder, unique
+from tokenmill.storage.output import Output
+
+
+class _Draft:
+    def __init__(self, folder: Folder, contents: Contents) -> None:
+        self._folder, self._stem = folder, f"{STAGED}/{unique()}"
+        self._outputs: dict[str, Output] = {}
+        name = contents.tokenizer.name if contents.tokenizer else ""
+        self._writer = find_format(contents.format).writer(Target(self._open, np.dtype(contents.dtype), name))
+        self._fingerprint = Fingerprint()
+        self.tokens = self._trained = 0
+
+    def _open(self, role: str) -> Output:
+        if role not in self._outputs:
+            self._outputs[role] = Output(self._folder, f"{self._stem}-{role}")
+        return self._outputs[role]
+
+    def write(self, documents: Documents) -> None:
+        self._writer.write(documents)
+        self._open("ends").write(documents.offsets[1:] + self.tokens)
+        self._open("origins").write(documents.origins)
+        if documents.mask is not None:
+            self._open("mask").write(documents.mask)
+        if documents.keys is not None:
+            self._open("keys").write(documents.keys)
+        self._fingerprint += Fingerprint.of(documents)
+        self.tokens += len(documents.ids)
+        self._trained += (
+            len(documents.ids) if documents.mask is None else int(np.count_nonzero(documents.mask))
+        )
+
+    def finish(self, split: str) -> Shard:
+        self._writer.finish(self._outputs["ends"].written(), self.tokens)
+        files = {role: output.finish() for role, output in sorted(self._outputs.items())}
+        total = self._fingerprint
+        return Shard(split, total.documents, self.tokens, self._trained, str(total), files)
+
+
+class ShardWriter:
+    """Makes no shard of no documents, and more than one only where the format's size limit calls for it."""
+
+    def __init__(self, folder: Folder, contents: Contents, split: str = "train") -> None:
+        self._folder, self._contents, self._split = folder, contents, split
+        self._limit = find_format(contents.format).shard_limit(contents.dtype)
+        self._draft: _Draft | None = None
+        self._shards: list[Shard] = []
+
+    def write(self, documents: Documents) -> None:
+        while len(documents):
+            self._draft = self._draft or _Draft(self._folder, self._contents)
+            room = self._limit - self._draft.tokens
+            if len(documents.ids) <= room:
+                return self._draft.write(documents)
+            fit = int(documents.offsets.searchsorted(room, "right")) - 1
+            if fit:
+                self._draft.write(documents[:fit])
+            elif not self._draft.tokens:
+                raise TokenmillError(f"A document is too long for {self._contents.format}. Change --format.")
+            self.finish()
+            documents = documents[fit:]
+
+    def finish(self) -> list[Shard]:
+        if self._draft:
+            self._shards.append(self._draft.finish(self._split))
+        self._draft = None
+        return self._shards

@@ -1,0 +1,75 @@
+"""A pipeline: a plan, its stages in order, and how to publish. It does not know where it will run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Generic, TypeVar
+
+from tokenmill.config.options import RunOptions
+from tokenmill.core.schema import load
+from tokenmill.errors import TokenmillError
+from tokenmill.executors.stage import Stage
+from tokenmill.pipeline.publishing import Publication
+from tokenmill.pipeline.states import Finding
+from tokenmill.pipeline.workspace import Pending, Workspace
+from tokenmill.storage.folder import Folder
+
+Result = TypeVar("Result")
+
+# A task or `status` has only a folder, and finds the pipeline by the name that is stored there.
+PIPELINES = {
+    "build": "tokenmill.mill.build_pipeline:Build",
+    "convert": "tokenmill.mill.convert_pipeline:Convert",
+    "preprocess": "tokenmill.compat.preprocess.pipeline:Preprocess",
+    "split-lines": "tokenmill.lines.pipeline:SplitLines",
+}
+
+
+class Pipeline(ABC, Generic[Result]):
+    """Making one, and listing its stages, must be cheap: `status` does both, and loads nothing else."""
+
+    name: ClassVar[str]  # Its key in PIPELINES.
+    plan_type: ClassVar[Any]  # A msgspec Struct, whose `id` covers everything that decides the result.
+
+    def __init__(self, folder: Folder, plan: Any, options: RunOptions) -> None:
+        self.workspace, self.plan, self.options = Workspace(folder, plan.id), plan, options
+        self.output = folder  # Where the result goes. It may also be a folder above the workspace.
+
+    @property
+    @abstractmethod
+    def stages(self) -> Sequence[Stage]:
+        """The same objects at every call."""
+
+    @property
+    def width(self) -> int:
+        """The most tasks that are worth starting for one stage."""
+        return self.stages[0].tally().items
+
+    @abstractmethod
+    def publication(self) -> Publication:
+        """What to put where, once every stage is done."""
+
+    @abstractmethod
+    def result(self) -> Result | None:
+        """What the caller gets, if the output holds exactly what the plan would make."""
+
+    def check(self) -> None:
+        """Refuse what can be refused before any work, and say what the work will need."""
+
+    def obstacle(self, unfinished: "Pipeline[Any] | None") -> Finding | None:
+        """What going ahead would destroy, given the other plan that was begun in the folder, if any."""
+        return None
+
+    def carry_over(self) -> None:
+        """Leave receipts for whatever the published result has that this plan can use again."""
+
+    def hand_over(self) -> None:
+        """Store in the workspace whatever a task on another machine needs besides the plan."""
+
+
+def restore(folder: Folder, pending: Pending, options: RunOptions) -> Pipeline[Any]:
+    """The pipeline that was begun in a folder."""
+    if pending.pipeline not in PIPELINES:
+        raise TokenmillError(f"{folder.url} holds unfinished {pending.pipeline!r} work. Upgrade tokenmill.")
+    kind = resolve_name(PIPELINES[pending.pipeline])
+    return kind(folder, load(bytes(pending.plan), kind.plan_type, f"The plan in {folder.url}"), options)

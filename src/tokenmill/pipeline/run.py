@@ -1,0 +1,87 @@
+"""The one runner: it joins a pipeline to an executor, and resumes whatever was begun before."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from tokenmill.core.paths import RUN_OPTIONS, WORK
+from tokenmill.core.schema import dump
+from tokenmill.errors import TokenmillError
+from tokenmill.executors.base import Executor, Job
+from tokenmill.pipeline.base import Pipeline, Result
+from tokenmill.pipeline.beginning import begin, find_unfinished
+from tokenmill.pipeline.publishing import publish
+from tokenmill.pipeline.remote import run_item
+from tokenmill.pipeline.status import Status, status
+from tokenmill.storage.folder import unique
+from tokenmill.storage.lease import Lease
+
+
+class _Started(NamedTuple):
+    """One of the two is set: the finished result, or the job that the executor has yet to finish."""
+
+    result: Any = None
+    job: Job | None = None
+
+
+def job_of(pipeline: Pipeline[Any]) -> Job:
+    folder, plan_id = pipeline.workspace.folder, pipeline.plan.id
+    command = [sys.executable, "-m", "tokenmill", "task", folder.url, plan_id]
+    return Job(
+        pipeline.stages, pipeline.width, folder, command, partial(run_item, folder.url, plan_id, unique())
+    )
+
+
+def _start(pipeline: Pipeline[Any], executor: Executor) -> _Started:
+    folder = pipeline.workspace.folder
+    # A finished result needs no lease, so a read-only folder serves too.
+    if (
+        not pipeline.options.overwrite
+        and not folder.sizes(WORK)
+        and (result := pipeline.result()) is not None
+    ):
+        return _Started(result)
+    unfinished = None
+    with suppress(TokenmillError):  # `begin` deals with a damaged plan.
+        unfinished, _ = find_unfinished(pipeline)
+    if not unfinished or unfinished.plan.id != pipeline.plan.id:
+        pipeline.check()
+    with Lease(folder) as lease:
+        if begin(pipeline, just_published=lease.waited):
+            if executor.remote:
+                folder.write(RUN_OPTIONS, dump(pipeline.options))
+                pipeline.hand_over()
+            job = job_of(pipeline)
+            if not executor.start(job):
+                return _Started(job=job)
+            publication = pipeline.publication()
+            lease.check()
+            publish(pipeline.workspace, pipeline.output, publication)
+        return _Started(pipeline.result())
+
+
+def _finish(pipeline: Pipeline[Result], executor: Executor, started: _Started) -> Result | Status:
+    folder, options = pipeline.workspace.folder, pipeline.options
+    if started.job:
+        executor.finish(started.job)
+    if options.task or (options.detach and started.job):
+        return status(folder.url)
+    result = pipeline.result() if started.job else started.result
+    if result is None:
+        raise TokenmillError(
+            f"What is in {folder.url} changed before this work ended. Run the command again."
+        )
+    return result
+
+
+def run(pipeline: Pipeline[Result], executor: Executor) -> Result | Status:
+    """Do whatever is left to do, and return the result. With --task or --detach, return the status."""
+    return _finish(pipeline, executor, _start(pipeline, executor))
+
+
+def run_all(work: Iterable[tuple[Pipeline[Result], Executor]]) -> list[Result | Status]:
+    """As `run`, but a cluster gets every pipeline before any is waited for."""
+    started = [(pipeline, executor, _start(pipeline, executor)) for pipeline, executor in work]
+    return [_finish(*each) for each in started]

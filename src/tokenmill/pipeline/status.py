@@ -1,0 +1,82 @@
+"""How far any pipeline has come, from what it has left in its folder."""
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from tokenmill.config.options import RunOptions
+from tokenmill.core.paths import BUILT, PENDING, PUBLISHED
+from tokenmill.dataset.manifest import read_manifest
+from tokenmill.errors import TokenmillError, explain_os_errors
+from tokenmill.executors.slurm import queue
+from tokenmill.executors.stage import Tally
+from tokenmill.pipeline.base import restore
+from tokenmill.pipeline.workspace import Pending
+from tokenmill.storage import PathLike, open_folder
+from tokenmill.storage.folder import Folder
+from tokenmill.storage.lease import current_holder
+
+Status = dict[str, Any]
+
+
+class _PlanOutline(Struct):
+    pieces: list[Raw] = []
+
+
+class _BuiltOutline(Struct):
+    """The one part of a dataset's record of its making that `status` shows."""
+
+    plan: _PlanOutline
+
+
+def _tallies(folder: Folder, pending: Pending) -> dict[str, Tally]:
+    """By name, the stages whose items are known so far."""
+    tallies = {}
+    stages = restore(folder, pending, RunOptions()).stages
+    with suppress(TokenmillError):  # A stage cannot list its items before the ones that it needs are done.
+        for stage in stages:
+            tallies[stage.name] = stage.tally()
+    return tallies
+
+
+def status(output: PathLike) -> Status:
+    """`state` is "done", "running", "failed" (with its `cause`) or "stopped".
+
+    `pieces`, `bytes` and `tokens` describe the first stage, and `stages` counts the items of each.
+    """
+    with explain_os_errors():
+        folder = open_folder(output)
+        pending, manifest = folder.read_json(PENDING, Pending), read_manifest(folder)
+        if not pending and (manifest or folder.find(PUBLISHED) is not None):
+            built = folder.read_json(BUILT, _BuiltOutline)
+            pieces = len(built.plan.pieces) if built else 0
+            return {
+                "path": folder.url,
+                "state": "done",
+                "pieces": {"total": pieces, "done": pieces},
+                "tokens": sum(shard.tokens for shard in manifest.shards) if manifest else 0,
+            }
+        holder = current_holder(folder)
+        if not pending and not holder:
+            raise TokenmillError(f"No build has begun in {folder.url}. Give the folder that followed -o.")
+        tallies = _tallies(folder, pending) if pending else {}
+        first = next(iter(tallies.values()), Tally(0, 0, 0, 0))
+        tasks = queue.tasks(folder, queue.submitted(folder))
+        running = holder is not None and holder.alive() is not False
+        causes = [holder.failure if holder else None, *(task.cause for task in tasks)]
+        cause = next(filter(None, causes), None)
+        idle_state = "failed" if cause else "stopped"
+        return {
+            "path": folder.url,
+            "state": "running" if running or any(task.live for task in tasks) else idle_state,
+            "builder": str(holder) if running else None,
+            "cause": cause,
+            "tasks": [task._asdict() for task in tasks],
+            "stages": {
+                name: {"total": each.items, "done": each.items_done} for name, each in tallies.items()
+            },
+            "pieces": {"total": first.items, "done": first.items_done},
+            "bytes": {"total": first.size, "done": first.size_done},
+            "tokens": first.tokens,
+        }

@@ -1,0 +1,141 @@
+"""--where, evaluated a column at a time.
+
+As in SQL, a comparison with a null or absent value is unknown, and so is its negation. A record is kept
+only where the whole expression is true.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from tokenmill.core.arrays import Array
+from tokenmill.core.dates import parse_moment
+from tokenmill.core.dotted import MISSING, column
+from tokenmill.query.syntax import ExpressionParser, Field, Literal, Node
+
+Truth = tuple[Array, Array]  # where it is true, and where it is false
+
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_FAMILIES = ({int, float, bool}, {str})
+_NOT_A_VALUE = {"", "na", "n/a", "nan", "null", "none"}
+
+
+def _like(value: Any, model: Any) -> Any:
+    """A text read as the kind of value that it is compared with: every cell of a CSV is text."""
+    if isinstance(value, Decimal):
+        return float(value)
+    if not isinstance(value, str) or isinstance(model, str):
+        return value
+    text = value.strip().lower()
+    if text in _NOT_A_VALUE:
+        return None
+    if isinstance(model, date):
+        moment = parse_moment(value)
+        return (
+            moment.replace(tzinfo=moment.tzinfo or model.tzinfo)
+            if isinstance(model, datetime)
+            else moment.date()
+        )
+    if text in ("true", "false"):
+        return text == "true"
+    with suppress(ValueError):
+        return int(text)
+    return float(text)
+
+
+def _compare_pair(name: str, left: Any, right: Any) -> bool | None:
+    if name == "in" and not isinstance(right, list):
+        return left in right
+    if name == "in":
+        unknown = False  # an empty cell is unknown here too, or `not in` would keep it
+        for item in right:
+            if item is not None:
+                if equal := _compare_pair("==", left, item):
+                    return True
+                unknown |= equal is None
+        return None if unknown else False
+    left, right = _like(left, right), _like(right, left)
+    if left is None or right is None:
+        return None
+    if isinstance(left, list | dict | bytes) != isinstance(right, list | dict | bytes):
+        raise TypeError
+    return bool(_COMPARISONS[name](left, right))
+
+
+class _Evaluation:
+    def __init__(self, rows: Sequence[dict[str, Any]], fields: Sequence[str]) -> None:
+        self._count = len(rows)
+        self._columns = {name: np.fromiter(column(rows, name), object, len(rows)) for name in fields}
+        self.problems: dict[int, str] = {}
+
+    def _values(self, operand: Field | Literal) -> tuple[Array, Array]:
+        """The values, and which of them are neither absent, null nor NaN."""
+        if isinstance(operand, Field):
+            values = self._columns[operand.name]
+            return values, (values != MISSING) & (values != None) & (values == values)  # noqa: E711
+        values = np.empty(self._count, object)
+        values.fill(operand.value)
+        return values, np.full(self._count, operand.value is not None)
+
+    def truth(self, node: Node, matters: Array) -> Truth:
+        """Only the rows in `matters` are looked at, so `kind == 'a' and size > 3` can guard a field."""
+        if node.operator == "not":
+            return self.truth(node.operands[0], matters)[::-1]
+        if node.operator not in ("and", "or"):
+            return self._compare(node.operator, node.operands[0], node.operands[1], matters)
+        settled, unanimous = np.zeros(self._count, bool), np.ones(self._count, bool)
+        step = 1 if node.operator == "or" else -1
+        for operand in node.operands:
+            settles, agrees = self.truth(operand, matters & ~settled)[::step]
+            settled, unanimous = settled | settles, unanimous & agrees
+        return (settled, unanimous)[::step]  # type: ignore[return-value]
+
+    def _compare(self, name: str, left: Field | Literal, right: Field | Literal, matters: Array) -> Truth:
+        (lefts, left_known), (rights, right_known) = self._values(left), self._values(right)
+        if Literal(None) in (left, right):
+            true = (left_known | right_known) == (name == "!=")
+            return true & matters, ~true & matters
+        known, true = left_known & right_known & matters, np.zeros(self._count, bool)
+        listed = right.value if isinstance(right, Literal) and isinstance(right.value, list) else None
+        types = {*map(type, lefts[known]), *map(type, rights[known] if listed is None else listed)}
+        alike = any(types <= family for family in _FAMILIES)
+        if alike and name == "in" and listed is not None:
+            true[known] = list(map(set(listed).__contains__, lefts[known]))
+        elif alike and name != "in" and listed is None:
+            true[known] = _COMPARISONS[name](lefts[known], rights[known])
+        else:
+            for row in np.flatnonzero(known).tolist():
+                try:
+                    outcome = _compare_pair(name, lefts[row], rights[row])
+                except (TypeError, ValueError, OverflowError):
+                    outcome = None
+                    self.problems[row] = (
+                        f"--where cannot tell whether {lefts[row]!r:.80} {name} {rights[row]!r:.80}, in the test "
+                        f"of {' and '.join(o.name for o in (left, right) if isinstance(o, Field))}. "
+                        "Compare numbers with numbers, and text with quoted text."
+                    )
+                known[row], true[row] = outcome is not None, bool(outcome)
+        return true, known & ~true
+
+
+class Where:
+    def __init__(self, source: str) -> None:
+        parser = ExpressionParser(source)
+        self._tree, self.fields = parser.tree, tuple(parser.fields)
+
+    def evaluate(self, rows: Sequence[dict[str, Any]]) -> tuple[Array, dict[int, str]]:
+        """Which rows to keep, and the problem of each row whose values cannot be compared."""
+        evaluation = _Evaluation(rows, self.fields)
+        return evaluation.truth(self._tree, np.ones(len(rows), bool))[0], evaluation.problems
