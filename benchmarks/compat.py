@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import TOKENMILL, Bench, table
-from tests.support import megatron
+from tests.megatron_core import megatron
 from tokenmill.compat import megatron as ours
 from tokenmill.compat.greedy import greedy
 from tokenmill.compat.mindspeed import BlendedMTFDataset

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import tokenmill as tm
 from benchmarks.chats import SMOLLM2
 from benchmarks.harness import Bench, table
-from tests.trained import train
+from tests.tiny_tokenizers import train
 from tokenmill import engines
 from tokenmill.engines import fast, versions
 from tokenmill.tokenizer import resolve

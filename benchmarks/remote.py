@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.harness import Bench, Command, table
-from tests.hub import Hub
+from tests.stand_in_hub import Hub
 
 _FILES = 4
 _DOWNLOAD = """

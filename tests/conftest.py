@@ -5,7 +5,7 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("fault_injection")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,9 +3,11 @@
 import json
 
 import pytest
-import trained
-from faults import FAULTS, every_fault
-from support import documents, published, run, texts, write_jsonl
+import tiny_tokenizers
+from fault_injection import FAULTS, every_fault
+from read_back import documents, published
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.formats import FORMATS
@@ -48,14 +50,14 @@ def test_origins_survive_one_conversion_after_another(tmp_path, sources):
 
 
 def test_different_tokenizers_are_refused_naming_both(tmp_path, sources):
-    tm.build(sources[0], tmp_path / "c", tokenizer=trained.train("qwen", tmp_path / "qwen"))
+    tm.build(sources[0], tmp_path / "c", tokenizer=tiny_tokenizers.train("qwen", tmp_path / "qwen"))
     result = run("convert", tmp_path / "a", tmp_path / "c", "-o", tmp_path / "out")
     assert result.returncode == 1 and "bytes" in result.stderr and "qwen" in result.stderr
     assert not (tmp_path / "out").exists()
 
 
 def test_two_versions_of_one_vocabulary_keep_the_first(tmp_path, sources):
-    folder = trained.train("qwen", tmp_path / "qwen")
+    folder = tiny_tokenizers.train("qwen", tmp_path / "qwen")
     first = tm.build(sources[0], tmp_path / "c", tokenizer=folder)
     changed = json.loads((folder / "tokenizer.json").read_text()) | {"normalizer": None}
     (folder / "tokenizer.json").write_text(json.dumps(changed))

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 import chatting
 import pytest
 import tomli_w
-from support import run, texts, write_jsonl
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.config import units

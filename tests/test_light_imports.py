@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from support import texts, write_jsonl
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

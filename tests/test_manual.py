@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import run, texts, write_jsonl
+from run_command import run
+from sample_data import texts, write_jsonl
 
 from tokenmill import cli
 

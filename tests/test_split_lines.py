@@ -6,8 +6,8 @@ import resource
 import subprocess
 
 import pytest
-from faults import FAULTS, every_fault
-from support import COMMAND, run
+from fault_injection import FAULTS, every_fault
+from run_command import COMMAND, run
 
 import tokenmill as tm
 from tokenmill.lines import cuts

@@ -23,7 +23,7 @@ def ours(boundaries: bool) -> Iterator[object]:
 
 
 def megatron(boundaries: bool) -> Iterator[object]:
-    from tests.support import megatron as module
+    from tests.megatron_core import megatron as module
 
     gpt, builder = module("gpt_dataset"), module("blended_megatron_dataset_builder")
     config = gpt.GPTDatasetConfig(

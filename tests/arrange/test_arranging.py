@@ -6,8 +6,10 @@ import random
 import numpy as np
 import pytest
 import xxhash
-from faults import FAULTS, command, every_fault
-from support import documents, published, run, texts, write_jsonl
+from fault_injection import FAULTS, command, every_fault
+from read_back import documents, published
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.mill.arrange import duplicates, fates, groups

@@ -1,5 +1,6 @@
 import pytest
-from support import published, texts, write_jsonl
+from read_back import published
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.mill.arrange import groups, select

@@ -9,8 +9,10 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from faults import command
-from support import documents, run, texts, write_jsonl
+from fault_injection import command
+from read_back import documents
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.errors import UsageError

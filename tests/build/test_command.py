@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import COMMAND, EOS, run, write_jsonl
+from run_command import COMMAND, run
+from sample_data import EOS, write_jsonl
 
 from tokenmill.core import progress
 

@@ -3,7 +3,9 @@
 import json
 
 import pytest
-from support import documents, run, write_jsonl
+from read_back import documents
+from run_command import run
+from sample_data import write_jsonl
 
 import tokenmill as tm
 

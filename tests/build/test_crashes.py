@@ -5,8 +5,10 @@ import os
 import signal
 
 import pytest
-from faults import FAULTS, Child, Gate, command, every_fault
-from support import published, run, texts, write_jsonl
+from fault_injection import FAULTS, Child, Gate, command, every_fault
+from read_back import published
+from run_command import run
+from sample_data import texts, write_jsonl
 
 
 def dataset(folder):

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 import tokenizers
-from support import write_jsonl
+from sample_data import write_jsonl
 
 from tokenmill.tokenizer import resolve
 

@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support import documents, published, run, texts, write_jsonl
+from read_back import documents, published
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

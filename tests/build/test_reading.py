@@ -14,7 +14,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import COMMAND, documents, run, texts, write_jsonl
+from read_back import documents
+from run_command import COMMAND, run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

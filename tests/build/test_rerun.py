@@ -3,8 +3,10 @@
 import json
 
 import pytest
-from faults import Child, Gate, command
-from support import published, run, texts, write_jsonl
+from fault_injection import Child, Gate, command
+from read_back import published
+from run_command import run
+from sample_data import texts, write_jsonl
 
 
 @pytest.fixture

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import sentencepiece
 from huggingface_hub import hf_hub_download
-from support import megatron, texts, write_jsonl
+from megatron_core import megatron
+from sample_data import texts, write_jsonl
+from tiny_tokenizers import BOS, EOS, FAMILIES, train
 from tokenizers import Tokenizer
-from trained import BOS, EOS, FAMILIES, train
 
 import tokenmill as tm
 from tokenmill.engines import ENGINES

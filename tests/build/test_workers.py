@@ -6,8 +6,10 @@ import os
 import signal
 
 import pytest
-from faults import Child, Gate, command
-from support import documents, published, run, texts, write_jsonl
+from fault_injection import Child, Gate, command
+from read_back import documents, published
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.executors import local

@@ -5,7 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import EOS, documents, megatron, run, texts, write_jsonl
+from megatron_core import megatron
+from read_back import documents
+from run_command import run
+from sample_data import EOS, texts, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tokenmill as tm

@@ -2,9 +2,9 @@ import json
 from itertools import groupby
 
 import pytest
-from manners import TEMPLATES, attempt, build, chat, untagged
+from model_templates import TEMPLATES, attempt, build, chat, untagged
+from tiny_tokenizers import BOS, EOS
 from tokenizers import Tokenizer
-from trained import BOS, EOS
 
 both = pytest.mark.parametrize("form", [str, untagged], ids=["tags", "bare"])
 EMPTY_THOUGHT = "<think>\n\n</think>\n\n"

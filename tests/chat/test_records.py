@@ -8,9 +8,10 @@ from contextlib import suppress
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from chatting import TEMPLATE, build, chats, shown, template, turns
+from byte_chats import TEMPLATE, build, chats, shown, template, turns
 from pyarrow.json import read_json
-from support import COMMAND, run, write_jsonl
+from run_command import COMMAND, run
+from sample_data import write_jsonl
 
 import tokenmill as tm
 

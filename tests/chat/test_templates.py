@@ -1,8 +1,9 @@
 import random
 
 import pytest
-from manners import TEMPLATES, attempt, build, chat, make_tokenizer, untagged
-from support import run, write_jsonl
+from model_templates import TEMPLATES, attempt, build, chat, make_tokenizer, untagged
+from run_command import run
+from sample_data import write_jsonl
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import tokenmill as tm

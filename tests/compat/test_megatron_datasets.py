@@ -4,7 +4,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import megatron, run, texts, write_jsonl
+from megatron_core import megatron
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.compat import megatron as ours

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import megatron
+from megatron_core import megatron
 
 from tokenmill.compat import megatron as ours
 from tokenmill.errors import TokenmillError, UsageError

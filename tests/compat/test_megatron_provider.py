@@ -5,7 +5,8 @@ import sys
 from types import SimpleNamespace as Args
 
 import pytest
-from support import megatron, texts, write_jsonl
+from megatron_core import megatron
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.compat.megatron import Split, mix_provider

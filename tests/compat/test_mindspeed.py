@@ -11,8 +11,9 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 import tokenizers
-from support import run, texts, write_jsonl
-from trained import BOS, EOS, train
+from run_command import run
+from sample_data import texts, write_jsonl
+from tiny_tokenizers import BOS, EOS, train
 
 from tokenmill.compat.megatron import IndexedDataset
 from tokenmill.compat.mindspeed import (

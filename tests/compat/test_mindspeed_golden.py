@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import run
+from run_command import run
 
 from tokenmill.compat.mindspeed import build_blended_mtf_dataset
 

@@ -7,9 +7,11 @@ from importlib import import_module
 
 import pytest
 import tokenizers
-from faults import Child, Gate, every_fault
-from support import megatron, run, texts, write_jsonl
-from trained import EOS, train
+from fault_injection import Child, Gate, every_fault
+from megatron_core import megatron
+from run_command import run
+from sample_data import texts, write_jsonl
+from tiny_tokenizers import EOS, train
 
 NULL = "--tokenizer-type", "NullTokenizer", "--vocab-size", 100
 ODD = ["", " ", "two  spaces ", f"a{EOS}b", "naïve 你好\n", [], [""], ["one", "", "two", ""], ["", "x"]]

@@ -19,7 +19,7 @@ import tokenizers
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from trained import SPLITS
+from tiny_tokenizers import SPLITS
 
 from tokenmill.engines.characters import differing, in_contexts, witness
 from tokenmill.engines.fast import Fastokens

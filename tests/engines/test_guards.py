@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from trained import train
+from tiny_tokenizers import train
 
 from tokenmill.engines import ENGINES, EngineMismatch, choose, giga
 from tokenmill.engines.fast import Fastokens

@@ -4,7 +4,7 @@ import json
 
 import fastokens
 import pytest
-from trained import EOS, train
+from tiny_tokenizers import EOS, train
 
 from tokenmill.engines import choose, loading
 from tokenmill.engines.loading import resolve_and_load

@@ -12,7 +12,7 @@ import pytest
 import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
-from trained import BOS, EOS, train
+from tiny_tokenizers import BOS, EOS, train
 
 from tokenmill.engines import choose
 from tokenmill.tokenizer import resolve

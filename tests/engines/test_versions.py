@@ -10,8 +10,8 @@ from importlib.metadata import version
 
 import pytest
 import tokenizers
-from support import write_jsonl
-from trained import train
+from sample_data import write_jsonl
+from tiny_tokenizers import train
 
 import tokenmill as tm
 from tokenmill.dataset.manifest import merge_versions

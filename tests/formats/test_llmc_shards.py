@@ -3,7 +3,9 @@
 import random
 
 import pytest
-from support import documents, run, texts, write_jsonl
+from read_back import documents
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.formats import FORMATS, llmc

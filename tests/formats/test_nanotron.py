@@ -4,7 +4,9 @@ import os
 import shutil
 
 import pytest
-from support import documents, run, texts, write_jsonl
+from read_back import documents
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.formats.datatrove import Datatrove

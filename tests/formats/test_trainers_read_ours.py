@@ -5,7 +5,9 @@ import gzip
 
 import numpy as np
 import pytest
-from support import megatron, run, texts, write_jsonl
+from megatron_core import megatron
+from run_command import run
+from sample_data import texts, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tokenmill as tm

@@ -5,8 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-import trained
-from support import megatron, run, texts, write_jsonl
+import tiny_tokenizers
+from megatron_core import megatron
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.formats import FORMATS
@@ -49,12 +51,12 @@ def test_datatrove_with_an_empty_task_and_its_merger(tmp_path):
     from datatrove.data import Document
     from datatrove.pipeline.tokens import DocumentTokenizer, DocumentTokenizerMerger
 
-    tokenizer, words = trained.train("qwen", tmp_path / "tokenizer"), texts(20)
+    tokenizer, words = tiny_tokenizers.train("qwen", tmp_path / "tokenizer"), texts(20)
     for rank, part in enumerate([words[:12], [], words[12:]]):
         step = DocumentTokenizer(
             str(tmp_path / "ds"),
             str(tokenizer / "tokenizer.json"),
-            eos_token=trained.EOS,
+            eos_token=tiny_tokenizers.EOS,
             shuffle_documents=False,
         )
         step.run((Document(text, "id") for text in part), rank, 3)

@@ -6,7 +6,7 @@ import io
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import documents
+from read_back import documents
 
 import tokenmill as tm
 from tokenmill.inputs import Kind, Reading, read_blocks

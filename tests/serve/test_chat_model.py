@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from chatting import turns
-from support import write_jsonl
+from byte_chats import turns
+from sample_data import write_jsonl
 from transformers import AutoModelForCausalLM
 
 import tokenmill as tm

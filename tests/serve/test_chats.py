@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from chatting import build, shown, turns
-from support import EOS, texts, write_jsonl
+from byte_chats import build, shown, turns
+from sample_data import EOS, texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.errors import TokenmillError

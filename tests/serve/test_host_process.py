@@ -8,7 +8,7 @@ import sys
 
 import chatting
 import pytest
-from support import texts, write_jsonl
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

@@ -5,7 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from support import EOS, megatron, texts, write_jsonl
+from megatron_core import megatron
+from sample_data import EOS, texts, write_jsonl
 
 import tokenmill as tm
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import texts, write_jsonl
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

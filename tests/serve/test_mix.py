@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import EOS, texts, write_jsonl
+from sample_data import EOS, texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.formats import FORMATS

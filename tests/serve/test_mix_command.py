@@ -2,7 +2,9 @@ import json
 import shlex
 
 import pytest
-from support import megatron, run, texts, write_jsonl
+from megatron_core import megatron
+from run_command import run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

@@ -2,7 +2,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from support import texts, write_jsonl
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

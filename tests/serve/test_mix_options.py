@@ -1,8 +1,8 @@
 """Options that apply to chats alone, and validation from a training run's file."""
 
 import pytest
-from chatting import build, turns
-from support import texts, write_jsonl
+from byte_chats import build, turns
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

@@ -7,7 +7,7 @@ from itertools import islice
 import chatting
 import numpy as np
 import pytest
-from support import write_jsonl
+from sample_data import write_jsonl
 
 import tokenmill as tm
 from tokenmill.dataset.ends import Ends

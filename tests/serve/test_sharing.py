@@ -10,9 +10,9 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from support import texts, write_jsonl
+from loader_as_dataset import Wrapper
+from sample_data import texts, write_jsonl
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from wrapping import Wrapper
 
 import tokenmill as tm
 from tokenmill.serve import buffers

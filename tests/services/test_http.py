@@ -6,8 +6,10 @@ import json
 
 import pytest
 import requests
-from hub import Hub
-from support import documents, run, texts
+from read_back import documents
+from run_command import run
+from sample_data import texts
+from stand_in_hub import Hub
 
 import tokenmill as tm
 from tokenmill.storage import secrets

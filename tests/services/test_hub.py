@@ -12,9 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hub import SIGNATURE, Hub
 from huggingface_hub import HfApi, HfFileSystem, constants, hf_hub_download
-from support import COMMAND, documents, run, texts
+from read_back import documents
+from run_command import COMMAND, run
+from sample_data import texts
+from stand_in_hub import SIGNATURE, Hub
 
 import tokenmill as tm
 from tokenmill.storage.remote import retry

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support import texts, write_jsonl
-from trained import train
+from sample_data import texts, write_jsonl
+from tiny_tokenizers import train
 
 RANK = """
 import json

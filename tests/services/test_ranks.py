@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import documents, texts, write_jsonl
+from read_back import documents
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

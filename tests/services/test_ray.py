@@ -9,9 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from faults import command
-from scheduled import ARRANGEMENTS, FILTER, corpus, local
-from support import published, run
+from cluster_corpus import ARRANGEMENTS, FILTER, corpus, local
+from fault_injection import command
+from read_back import published
+from run_command import run
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
 

@@ -12,8 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import numpy as np
 import pytest
-from faults import command
-from support import COMMAND, documents, published, run, texts, write_jsonl
+from fault_injection import command
+from read_back import documents, published
+from run_command import COMMAND, run
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.core.paths import MANIFEST

@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import texts, write_jsonl
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

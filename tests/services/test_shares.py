@@ -4,9 +4,10 @@ import json
 import subprocess
 
 import pytest
-from faults import command, inject
-from scheduled import ARRANGEMENTS, corpus, local
-from support import COMMAND, published, run
+from cluster_corpus import ARRANGEMENTS, corpus, local
+from fault_injection import command, inject
+from read_back import published
+from run_command import COMMAND, run
 
 
 @pytest.mark.parametrize("options", [(), *ARRANGEMENTS], ids=str)

@@ -14,11 +14,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from faults import command
-from hub import Hub
-from scheduled import ARRANGEMENTS, FILTER, corpus, local, until
-from support import COMMAND, documents, published, run, texts
-from trained import train
+from cluster_corpus import ARRANGEMENTS, FILTER, corpus, local, until
+from fault_injection import command
+from read_back import documents, published
+from run_command import COMMAND, run
+from sample_data import texts
+from stand_in_hub import Hub
+from tiny_tokenizers import train
 
 import tokenmill as tm
 

@@ -8,8 +8,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-import support
-from support import texts, write_jsonl
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 
@@ -22,7 +21,7 @@ from types import SimpleNamespace as Args
 
 import torch
 import torch.distributed as dist
-from support import megatron
+from megatron_core import megatron
 
 import tokenmill as tm
 from tokenmill.compat.megatron import mix_provider

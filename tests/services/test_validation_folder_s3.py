@@ -1,6 +1,7 @@
 """datatrove's validation shards have a folder of their own in a bucket too."""
 
-from support import documents, texts, write_jsonl
+from read_back import documents
+from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 

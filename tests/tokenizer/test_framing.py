@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from trained import BOS, EOS, train
+from tiny_tokenizers import BOS, EOS, train
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer import resolve

@@ -8,7 +8,7 @@ import pytest
 import tiktoken
 import tokenizers
 from huggingface_hub import errors
-from trained import BOS, EOS, FAMILIES, train
+from tiny_tokenizers import BOS, EOS, FAMILIES, train
 
 from tokenmill.engines import choose
 from tokenmill.errors import TokenmillError

@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from support import write_jsonl
-from trained import EOS, train
+from sample_data import write_jsonl
+from tiny_tokenizers import EOS, train
 from transformers import AutoTokenizer
 
 import tokenmill as tm

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from chatting import build, chats, shown, turns
-from support import texts, write_jsonl
+from byte_chats import build, chats, shown, turns
+from sample_data import texts, write_jsonl
 from torch.utils.data import DataLoader, DistributedSampler
 
 import tokenmill as tm

@@ -4,8 +4,8 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
-from chatting import build, chats, shown, turns
-from support import texts, write_jsonl
+from byte_chats import build, chats, shown, turns
+from sample_data import texts, write_jsonl
 from torch.utils.data import DataLoader
 
 import tokenmill as tm

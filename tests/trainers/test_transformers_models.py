@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 import torch
 import transformers
-from chatting import build, turns
-from support import texts
+from byte_chats import build, turns
+from sample_data import texts
 
 import tokenmill as tm
 

@@ -7,8 +7,8 @@ import datasets
 import pytest
 import torch
 import trl
-from chatting import turns
-from support import texts, write_jsonl
+from byte_chats import turns
+from sample_data import texts, write_jsonl
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import tokenmill as tm

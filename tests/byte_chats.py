@@ -1,6 +1,6 @@
 """Chats for the `bytes` tokenizer, under a template whose lengths are easy to count."""
 
-from support import write_jsonl
+from sample_data import write_jsonl
 
 import tokenmill as tm
 

@@ -3,8 +3,9 @@
 import json
 import re
 
-import trained
-from support import run, write_jsonl
+import tiny_tokenizers
+from run_command import run
+from sample_data import write_jsonl
 from tokenizers import Tokenizer
 
 import tokenmill as tm
@@ -72,11 +73,15 @@ def chat(*contents, system=None):
 
 
 def make_tokenizer(folder, family="qwen"):
-    path = str(trained.train(family, folder / "tokenizer") / "tokenizer.json")
+    path = str(tiny_tokenizers.train(family, folder / "tokenizer") / "tokenizer.json")
     tokenizer = Tokenizer.from_file(path)
     tokenizer.add_special_tokens(["<|head|>", "<|body|>", "<|eot|>", "[INST]", "[/INST]", "[CALLS]"])
     tokenizer.save(path)
-    names = {"bos_token": trained.BOS, "eos_token": trained.EOS, "pad_token": trained.EOS}
+    names = {
+        "bos_token": tiny_tokenizers.BOS,
+        "eos_token": tiny_tokenizers.EOS,
+        "pad_token": tiny_tokenizers.EOS,
+    }
     (folder / "tokenizer/tokenizer_config.json").write_text(json.dumps(names))
     return folder / "tokenizer"
 

@@ -2,8 +2,10 @@
 
 import time
 
-from faults import command
-from support import published, run, texts, write_jsonl
+from fault_injection import command
+from read_back import published
+from run_command import run
+from sample_data import texts, write_jsonl
 
 ARRANGEMENTS = [("--shuffle", "--dedup", "--val", "5%"), ("--max-tokens", "9000")]
 FILTER = ("--filter", "trap:keep")
