@@ -1,7 +1,7 @@
 """The options as typed keywords, for editors and type checkers. A test holds them in step with `options`."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter, signature
 from typing import Any, Literal, TypedDict
 
 from tokenmill.config.values import PathLike
@@ -64,10 +64,8 @@ class BuildKeywords(_SharedKeywords, total=False):
 
 def show_keywords(function: Callable[..., Any], keywords: type) -> None:
     """List the keywords in the function's signature, where `help` and a notebook look for them."""
-    signature = inspect.signature(function)
-    named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    declared = signature(function)
+    named = [each for each in declared.parameters.values() if each.kind is not each.VAR_KEYWORD]
     for name, annotation in keywords.__annotations__.items():
-        named.append(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        )
-    function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+        named.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+    function.__signature__ = declared.replace(parameters=named)  # type: ignore[attr-defined]

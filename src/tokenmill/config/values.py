@@ -56,7 +56,7 @@ def dtype_among(*known: str) -> ValueParser:
 
 def encoding_name(value: object, name: str) -> str:
     try:
-        "a".encode(text(value, name))  # unlike a lookup, this refuses codecs such as base64
+        "a".encode(text(value, name))  # Unlike a lookup, this refuses codecs such as base64.
         return codecs.lookup(str(value)).name.removesuffix("-sig")
     except (LookupError, UnicodeError):
         raise UsageError(f"{name} {value!r} is unknown. Try utf-8, utf-16, cp1252 or gb18030.") from None
@@ -98,9 +98,8 @@ def pairs(value: object, name: str) -> tuple[tuple[str, Any], ...]:
 
 
 def sorted_pairs(value: object, name: str) -> tuple[tuple[str, Any], ...]:
-    if not isinstance(value, Mapping) and (
-        bare := [each for each, _ in pairs(value, name) if f"{each}=" not in str(value)]
-    ):
+    bare = [key for key, _ in pairs(value, name) if f"{key}=" not in str(value)]
+    if bare and not isinstance(value, Mapping):
         raise UsageError(f"{name} takes KEY=VALUE, not {bare[0]!r}.")
     return tuple(sorted(dict(pairs(value, name)).items()))
 
@@ -135,6 +134,8 @@ def name_prefix(value: object, name: str) -> str:
 
 def as_list(sources: Paths, what: str) -> list[str]:
     one = isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable)
-    if not (names := [text(source, what) for source in ([sources] if one else sources)]):  # type: ignore[union-attr]
+    listed = [sources] if one else sources
+    names = [text(source, what) for source in listed]  # type: ignore[union-attr]
+    if not names:
         raise UsageError(f"Give at least one {what}.")
     return names

@@ -11,7 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-_SHORT = 64  # below this mean length, an index for each element is quicker than a copy for each range
+_SHORT = 64  # Below this mean length, an index for each element is quicker than a copy for each range.
 
 # `input` numbers the dataset's input files; `record` is the line or row there, from 1.
 # `pivot` is where the rejected half of a preference pair begins, and 0 in any other document.
@@ -41,7 +41,8 @@ def gather(values: Array, starts: Array, stops: Array) -> Array:
     starts, stops = starts[np.r_[True, breaks]], stops[np.r_[breaks, True]]
     if len(starts) == 1:
         return values[starts[0] : stops[0]]
-    if (ends := (stops - starts).cumsum())[-1] < _SHORT * len(starts):
+    ends = (stops - starts).cumsum()
+    if ends[-1] < _SHORT * len(starts):
         return values.take(np.repeat(stops - ends, stops - starts) + np.arange(ends[-1]))
     return np.concatenate([values[a:b] for a, b in zip(starts.tolist(), stops.tolist())])
 
@@ -60,11 +61,11 @@ def salt(*parts: object) -> np.uint64:
 
 @dataclass(frozen=True)
 class Documents:
-    ids: Array  # of every document, end to end
-    offsets: Array  # document i is ids[offsets[i]:offsets[i + 1]]
+    ids: Array  # Every document's ids, end to end.
+    offsets: Array  # Document i is ids[offsets[i]:offsets[i + 1]].
     origins: Array
-    mask: Array | None = None  # True where a token is trained on; None where all are
-    keys: Array | None = None  # two uint64 a document: a hash of what it says
+    mask: Array | None = None  # True where a token is trained on. None means that all are.
+    keys: Array | None = None  # For each document, a hash of what it says, as two uint64.
 
     def __len__(self) -> int:
         return len(self.origins)

@@ -21,7 +21,6 @@ def parse_moment(text: str) -> datetime:
     else:
         day = date(int(part["year"]), int(part["month"]), int(part["day"]))
     clock = f"{part['hour']}:{part['minute']}:{part['second']}.{part['fraction']:0<6.6}"
-    zone = (
-        f"{match['zone_hour'] or '+00'}:{part['zone_minute']}" if match["utc"] or match["zone_hour"] else ""
-    )
+    zone_hour = "+00" if match["utc"] else match["zone_hour"]
+    zone = f"{zone_hour}:{part['zone_minute']}" if zone_hour else ""
     return datetime.fromisoformat(f"{day}T{clock}{zone}")

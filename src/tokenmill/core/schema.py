@@ -21,8 +21,8 @@ class Input(Struct, frozen=True, omit_defaults=True):
     url: str
     size: Count
     version: str
-    commit: str = ""  # on the Hub: where this version is to be found
-    ranges: bool = True  # whether its server can send part of it
+    commit: str = ""  # For a file on the Hub, the commit that has this version.
+    ranges: bool = True  # Whether its server can send a range of it.
 
     @property
     def identity(self) -> "Input":
@@ -61,9 +61,9 @@ class Shard(Struct, frozen=True):
     tokens: Count
     trained: Count
     fingerprint: Digest
-    files: dict[str, File]  # by role: tokens, index, ends, origins...
+    files: dict[str, File]  # By role, such as tokens, index, ends or origins.
     # Origins are stored relative to their piece, so a shard that moves need not be rewritten.
-    first_input: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # it is added to 32-bit numbers
+    first_input: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # It is added to 32-bit numbers.
     records_before: Count = 0
 
 
@@ -72,7 +72,7 @@ def files_of(shards: Iterable[Shard]) -> list[File]:
 
 
 class Accounts(Struct, frozen=True):
-    """read = written + dropped. A repaired record is also one of those."""
+    """Every record that was read was either written or dropped. Repairs are counted on top of that."""
 
     read: Count = 0
     written: Count = 0
@@ -97,7 +97,7 @@ class Rejected(Struct, frozen=True, array_like=True):
     input: Count
     record: Count
     reason: str
-    problem: str = ""  # set when the record is at fault, which counts against --max-bad
+    problem: str = ""  # This is set if the record is at fault, which counts against --max-bad.
     raw: str = ""
 
 
@@ -120,11 +120,11 @@ class Receipt(Struct, frozen=True):
     part: Count
     last: bool
     end: Cursor
-    progress: Count  # bytes of input
+    progress: Count  # The bytes of input that the part covers.
     accounts: Accounts
     rejected: list[Rejected]
     shards: list[Shard]
-    cutting: Count = 0  # the CUTTING by which `end` counts blocks
+    cutting: Count = 0  # The value of CUTTING when `end` was counted.
 
     @property
     def bad(self) -> int:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.executors.pipe import Pipe
 
-Tell = Callable[..., None]  # passes progress on to the parent
+Tell = Callable[..., None]  # Passes progress on to the parent.
 
 
 class ChildDied(Exception):

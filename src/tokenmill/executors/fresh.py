@@ -69,6 +69,11 @@ def in_ray_session(options: RunOptions) -> bool:
     return options.executor == "ray" and "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
+def call_for(options: RunOptions, function: Callable[..., T], *arguments: Any) -> T:
+    """As `call`, but work for the caller's own Ray session stays in this process."""
+    return function(*arguments) if in_ray_session(options) else call(function, *arguments)
+
+
 def call(function: Callable[..., T], *arguments: Any) -> T:
     """Return `function(*arguments)`. Its log records and its errors reach the caller as they would here."""
     # A program can point fsspec at its own S3 endpoint, and that setting lives only in its memory.

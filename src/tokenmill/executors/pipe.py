@@ -10,9 +10,9 @@ from typing_extensions import Self
 
 class Pipe:
     def __init__(self, end: socket.socket) -> None:
-        with end:  # it stays open for as long as its file does
-            end.setblocking(True)  # whatever default timeout the program has set
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)  # fewer wake-ups for each chunk
+        with end:  # The socket stays open for as long as its file does.
+            end.setblocking(True)  # The program may have set a default timeout.
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)  # A chunk needs fewer wake-ups.
             self._file = end.makefile("rwb")
 
     @classmethod
@@ -30,10 +30,10 @@ class Pipe:
     def receive(self) -> Any:
         try:
             rest, arrays = pickle.load(self._file)
-        except pickle.UnpicklingError:  # the sender died in mid-message
+        except pickle.UnpicklingError:  # The sender died in mid-message.
             raise EOFError from None
         return pickle.loads(rest, buffers=arrays)
 
     def close(self) -> None:
-        with suppress(OSError):  # it would flush the rest of a message to a dead process
+        with suppress(OSError):  # Closing may flush the rest of a message to a dead process.
             self._file.close()

@@ -1,7 +1,7 @@
 """Worker processes on this machine.
 
 They are forked, so they start with the engine already loaded and the caller needs no `__main__` guard.
-Each has a pipe of its own, minded by one thread here: a worker that dies holds no shared lock, and its
+Each has a pipe of its own, which one thread here reads. So a worker that dies holds no shared lock, and its
 death is seen at once, together with what it was doing.
 """
 
@@ -26,7 +26,10 @@ from tokenmill.executors.pipe import Pipe
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:  # a container's quota
+    with (
+        suppress(OSError, ValueError),
+        open("/sys/fs/cgroup/cpu.max") as limit,
+    ):  # A container may have a quota.
         quota, period = map(int, limit.read().split())
         cores = min(cores, -(-quota // period))
     return cores
@@ -60,14 +63,14 @@ class Pool:
             for _ in range(self.size):
                 ours, theirs = Pipe.pair()
                 with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", DeprecationWarning)  # the child uses no inherited lock
+                    warnings.simplefilter("ignore", DeprecationWarning)  # The child uses no inherited lock.
                     pid = os.fork()
                 if pid == 0:
                     _become_worker(theirs, parent, self._work)
                 theirs.close()
                 self._pipes[pid] = ours
                 self._idle.put(pid)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # one held back is raised here
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # A Ctrl-C that was held back is raised here.
         except BaseException:
             self.__exit__()
             raise

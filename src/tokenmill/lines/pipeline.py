@@ -5,6 +5,7 @@ import json
 import os
 import posixpath
 import re
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
@@ -42,9 +43,16 @@ class CutFile(Struct):
 
     def shards(self) -> dict[str, tuple[int, int]]:
         """By path, each shard's range of the input."""
-        return {
-            f"{self.stem}.shard_{suffix(n)}": pair for n, pair in enumerate(zip([0, *self.ends], self.ends))
-        }
+        ranges = pairwise([0, *self.ends])
+        return {f"{self.stem}.shard_{suffix(number)}": each for number, each in enumerate(ranges)}
+
+    def sizes(self) -> dict[str, int]:
+        """By path, the size that each shard should have."""
+        return {path: end - start for path, (start, end) in self.shards().items()}
+
+    def overlong(self) -> list[str]:
+        """The paths of the shards whose one line is longer than the size."""
+        return [path for path, size in self.sizes().items() if size > self.size]
 
     def markers(self) -> dict[str, str]:
         """The record of what the shards were made from, and the file that the trainer waits for."""
@@ -57,17 +65,12 @@ class CutFile(Struct):
         """By path, the sizes of the files that are there under its shards' names."""
         directory, name = posixpath.split(self.stem)
         own = re.compile(re.escape(name) + r"\.shard_\d+").fullmatch
-        return {
-            posixpath.join(directory, each): size
-            for each, size in output.sizes(directory).items()
-            if own(each)
-        }
+        there = output.sizes(directory)
+        return {posixpath.join(directory, each): size for each, size in there.items() if own(each)}
 
     def is_done(self, output: Folder) -> bool:
         marked = all(output.find(path) == content.encode() for path, content in self.markers().items())
-        return marked and self.shards_in(output) == {
-            path: end - start for path, (start, end) in self.shards().items()
-        }
+        return marked and self.shards_in(output) == self.sizes()
 
 
 class SplitPlan(Struct):
@@ -88,10 +91,8 @@ def copy_range(source: int, start: int, end: int, target: str) -> None:
             count = min(end - start, _COPY)
             try:
                 copied = os.copy_file_range(source, file.fileno(), count, start)
-            except (
-                AttributeError,
-                OSError,
-            ):  # This is not Linux, or not one file system. A real fault recurs.
+            except (AttributeError, OSError):
+                # This is not Linux, or not one file system. A real fault fails this way too.
                 copied = file.write(os.pread(source, min(count, 1 << 20), start))
             start = start + copied if copied else end  # The file shrank, which the caller finds out.
 
@@ -159,7 +160,7 @@ class SplitLines(Pipeline[dict[str, Any]]):
             {
                 "input": file.path,
                 "shards": list(map(self.output.path, file.shards())),
-                "overlong": sum(end - start > file.size for start, end in file.shards().values()),
+                "overlong": len(file.overlong()),
                 "skipped": file.skipped,
             }
             for file in self.plan.files

@@ -1,6 +1,5 @@
 """`tokenmill.split_lines`: which files are meant, and the plan for cutting them."""
 
-import fnmatch
 import glob
 import io
 import logging
@@ -39,16 +38,13 @@ def _find_files(source: str, output: Path) -> list[tuple[Path, Path]]:
         if matches := sorted(set(glob.glob(source)) - {source}):
             return [each for match in matches for each in _find_files(match, output)]
         raise TokenmillError(f"{source} does not exist here. Give a local file, or a folder of {_CHUNKS}.")
-    for folders in ([path], sorted(filter(Path.is_dir, path.iterdir()))):  # one dataset, or a folder of them
-        names = (
-            (folder, name) for folder in folders for name in sorted(os.listdir(folder)) if name[0] != "."
-        )
-        if found := [
-            (folder / name, output / folder.name) for folder, name in names if fnmatch.fnmatch(name, _CHUNKS)
-        ]:
-            if bare := sorted({*folders} - {file.parent for file, _ in found} - {output}):
+    for folders in ([path], sorted(filter(Path.is_dir, path.iterdir()))):  # One dataset, or a folder of them.
+        files = [file for folder in folders for file in sorted(folder.iterdir())]
+        found = [file for file in files if file.match(_CHUNKS) and not file.name.startswith(".")]
+        if found:
+            if bare := sorted({*folders} - {file.parent for file in found} - {output}):
                 log.warning("%d folder(s) have no %s, such as %s.", len(bare), _CHUNKS, bare[0])
-            return found
+            return [(file, output / file.parent.name) for file in found]
     raise TokenmillError(f"{source} has no {_CHUNKS} files. Check the folder, or name the files themselves.")
 
 
@@ -79,10 +75,12 @@ def split_here(inputs: list[str], output: str, size: int | str, given: dict[str,
         for file in files:
             file.skipped = not options.overwrite and file.is_done(folder)
         result = run(SplitLines(folder, SplitPlan(files), options), executor)
-    for each in result.get("files", []):
-        if each["overlong"] and not each["skipped"]:
-            message = "%s has %d line(s) longer than --size. Each is whole, in a shard of its own."
-            log.warning(message, each["input"], each["overlong"])
+    for file in files:
+        if not file.skipped and (overlong := file.overlong()):
+            message = (
+                "%s has %d line(s) longer than --size. Each is whole, in a shard of its own, such as %s."
+            )
+            log.warning(message, file.path, len(overlong), os.path.basename(overlong[0]))
     return result
 
 
@@ -102,4 +100,5 @@ def split_lines(
     if unknown := options.keys() - WHERE_TO_RUN:
         raise UsageError(f"There is no option {min(unknown)!r}. {choices(min(unknown), WHERE_TO_RUN)}")
     given = options | {"workers": workers, "overwrite": overwrite}
-    return fresh.call(split_here, as_list(inputs, "input"), text(output, "-o"), size, given)
+    arguments = as_list(inputs, "input"), text(output, "-o"), size, given
+    return fresh.call_for(parse(RunOptions, given), split_here, *arguments)

@@ -133,9 +133,8 @@ class Build(DatasetPipeline):
         for reason, count in accounts.repaired.items():
             if reason.endswith("_not_rendered"):
                 what = reason.removesuffix("_not_rendered").replace("_", " ")
-                log.warning(
-                    "The template leaves out the %s of %d chat(s). Another --template may not.", what, count
-                )
+                message = "The template leaves out the %s of %d chat(s). Another --template may not."
+                log.warning(message, what, count)
         named = iter(kept)
         receipts = [
             replace(receipt, shards=[next(named) for _ in receipt.shards]) for _, receipt in kept_parts

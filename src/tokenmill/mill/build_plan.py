@@ -46,7 +46,6 @@ def plan_build(request: Request, tokenizer: Tokenizer, folder: Folder) -> Plan:
 
         templates = find_templates(recipe, tokenizer)
         versions["template"] = digest([templates, tokenizer.named_tokens, recipe.bos_token, recipe.eos_token])
-    plan = Plan(
-        with_piece_size(recipe, files), request.arrangement, contents, files, [], versions, templates, named
-    )
+    recipe = with_piece_size(recipe, files)
+    plan = Plan(recipe, request.arrangement, contents, files, [], versions, templates, named)
     return with_pieces(plan, part_size(plan))

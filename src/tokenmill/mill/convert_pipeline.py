@@ -49,9 +49,8 @@ class HashStage(ListedStage[File]):
     def shards(self) -> list[ShardReader]:
         shards, inputs_before = [], 0
         for dataset in self.datasets:
-            shards += [
-                shard.with_inputs_after(inputs_before) for shard in dataset.all_shards if shard.documents
-            ]
+            filled = [shard for shard in dataset.all_shards if shard.documents]
+            shards += [shard.with_inputs_after(inputs_before) for shard in filled]
             inputs_before += len(dataset.inputs)
         return shards
 

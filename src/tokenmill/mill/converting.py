@@ -43,9 +43,7 @@ def convert(
     given = {**options, "detach": detach, "task": task}
     check_names(given, Arrangement, Foreign, RunOptions)
     arguments = as_list(datasets, "dataset"), text(output, "-o"), given
-    if fresh.in_ray_session(parse(RunOptions, given)):
-        return convert_here(*arguments)
-    return fresh.call(convert_here, *arguments)
+    return fresh.call_for(parse(RunOptions, given), convert_here, *arguments)
 
 
 show_keywords(convert, ConvertKeywords)

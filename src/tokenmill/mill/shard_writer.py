@@ -14,6 +14,8 @@ from tokenmill.storage.output import Output
 
 
 class _Draft:
+    """One shard that is being written, with the hidden files that describe its documents."""
+
     def __init__(self, folder: Folder, contents: Contents) -> None:
         self._folder, self._stem = folder, f"{STAGED}/{unique()}"
         self._outputs: dict[str, Output] = {}
@@ -33,13 +35,12 @@ class _Draft:
         self._open("origins").write(documents.origins)
         if documents.mask is not None:
             self._open("mask").write(documents.mask)
+            self._trained -= len(documents.mask) - int(np.count_nonzero(documents.mask))
         if documents.keys is not None:
             self._open("keys").write(documents.keys)
         self._fingerprint += Fingerprint.of(documents)
         self.tokens += len(documents.ids)
-        self._trained += (
-            len(documents.ids) if documents.mask is None else int(np.count_nonzero(documents.mask))
-        )
+        self._trained += len(documents.ids)
 
     def finish(self, split: str) -> Shard:
         self._writer.finish(self._outputs["ends"].written(), self.tokens)

@@ -60,7 +60,9 @@ def begin(pipeline: Pipeline[Any], just_published: bool) -> bool:
     if action is Action.RESUME:
         return True
     if action is Action.KEEP:
-        if not queue.is_busy(folder):  # Slurm may be at work on the result's replacement.
+        unfinished, _ = find_unfinished(pipeline)
+        # Another plan's work is the result's replacement, which merely asking for the result must not destroy.
+        if not unfinished or unfinished.plan.id == pipeline.plan.id:
             folder.remove(WORK)
         return False
     queue.abandon(folder)

@@ -29,19 +29,15 @@ class _Started(NamedTuple):
 def job_of(pipeline: Pipeline[Any]) -> Job:
     folder, plan_id = pipeline.workspace.folder, pipeline.plan.id
     command = [sys.executable, "-m", "tokenmill", "task", folder.url, plan_id]
-    return Job(
-        pipeline.stages, pipeline.width, folder, command, partial(run_item, folder.url, plan_id, unique())
-    )
+    run_remotely = partial(run_item, folder.url, plan_id, unique())
+    return Job(pipeline.stages, pipeline.width, folder, command, run_remotely)
 
 
 def _start(pipeline: Pipeline[Any], executor: Executor) -> _Started:
     folder = pipeline.workspace.folder
     # A finished result needs no lease, so a read-only folder serves too.
-    if (
-        not pipeline.options.overwrite
-        and not folder.sizes(WORK)
-        and (result := pipeline.result()) is not None
-    ):
+    may_be_finished = not pipeline.options.overwrite and not folder.sizes(WORK)
+    if may_be_finished and (result := pipeline.result()) is not None:
         return _Started(result)
     unfinished = None
     with suppress(TokenmillError):  # `begin` deals with a damaged plan.

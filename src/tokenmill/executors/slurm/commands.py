@@ -20,7 +20,7 @@ _DEFAULT_LARGEST_ARRAY = 1000
 ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
     *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
-    "COMPLETING",  # it does no more work, though a node can take minutes to clear up after it
+    "COMPLETING",  # It does no more work, though a node can take minutes to clear up after it.
 }
 
 
@@ -28,9 +28,9 @@ class Submission(Struct):
     stage: str
     job: str
     cluster: str
-    shares: list[int]  # those of `of` that this array has
+    shares: list[int]  # The shares that this array does, out of `of` in all.
     of: int
-    log: str  # with Slurm's %A and %a
+    log: str  # A path with Slurm's placeholders, %A and %a.
 
     def log_of(self, share: int) -> str:
         values = {"%A": self.job, "%a": str(share), "%%": "%"}
@@ -122,22 +122,18 @@ def states(submissions: Sequence[Submission]) -> dict[tuple[str, int], str]:
     if not submissions:
         return {}
     jobs = ",".join(submission.job for submission in submissions)
+    command = ["squeue", "-h", "-r", "-t", "all", "-o", "%F %K %T", "-j", jobs, *_on_cluster(submissions)]
     try:
-        lines = _call(
-            ["squeue", "-h", "-r", "-t", "all", "-o", "%F %K %T", "-j", jobs, *_on_cluster(submissions)]
-        )
+        lines = _call(command)
     except TokenmillError as error:
         if "Invalid job id" in str(error):
             return {}
         raise
-    return {
-        (job, int(share)): state
-        for job, share, state in re.findall(r"^(\d+) (\d+) (\w+)$", lines, re.MULTILINE)
-    }
+    rows = re.findall(r"^(\d+) (\d+) (\w+)$", lines, re.MULTILINE)
+    return {(job, int(share)): state for job, share, state in rows}
 
 
 def cancel(submissions: Sequence[Submission]) -> None:
     if submissions:
-        _call(
-            ["scancel", "--quiet", *_on_cluster(submissions), *(submission.job for submission in submissions)]
-        )
+        jobs = [submission.job for submission in submissions]
+        _call(["scancel", "--quiet", *_on_cluster(submissions), *jobs])

@@ -23,9 +23,8 @@ _MOST_UNANSWERED = 5  # A busy controller times out now and then.
 
 def _log_directory(job: Job) -> str:
     directory = job.folder.path(".tokenmill/logs")
-    if (
-        is_url(directory) or "\\" in directory
-    ):  # Slurm drops a backslash from a log's path, and fails the job.
+    # Slurm drops a backslash from a log's path, and fails the job.
+    if is_url(directory) or "\\" in directory:
         directory = os.path.abspath("tokenmill-logs")
     os.makedirs(directory, exist_ok=True)
     return directory

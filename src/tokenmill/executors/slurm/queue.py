@@ -18,7 +18,7 @@ class Task(NamedTuple):
     stage: str
     share: int
     job: str
-    state: str  # queued, running, done, failed, or blocked by a failure before it
+    state: str  # It is queued, running, done, failed, or blocked by a failure before it.
     cause: str | None
     log: str
 
@@ -36,7 +36,7 @@ def remember(folder: Folder, submissions: list[Submission]) -> None:
 
 
 def record_outcome(folder: Folder, job: str, share: int, failure: str) -> None:
-    """Without accounting Slurm soon forgets a task, so each leaves its own word. An empty one is success."""
+    """Without accounting Slurm soon forgets a task, so each records how it ended. No text means success."""
     folder.write(f"{_OUTCOMES}/{job}_{share}", failure.encode(errors="replace"))
 
 
@@ -66,14 +66,6 @@ def tasks(folder: Folder, submissions: list[Submission]) -> list[Task]:
                 submission.stage, share, name, state, cause, submission.log_of(share)
             )
     return list(latest.values())
-
-
-def is_busy(folder: Folder) -> bool:
-    """A machine that cannot ask Slurm must assume that it is."""
-    try:
-        return any(task.live for task in tasks(folder, submitted(folder)))
-    except TokenmillError:
-        return True
 
 
 def abandon(folder: Folder) -> None:

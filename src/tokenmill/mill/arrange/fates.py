@@ -42,9 +42,8 @@ class Fates:
 
     def __init__(self, sources: Sequence[KeyedShard], scratch: str) -> None:
         self.sources, self.scratch = sources, scratch
-        self.first_dropped: dict[
-            str, int
-        ] = {}  # By reason, the number of the first document that it dropped.
+        # By reason, the number of the first document that it dropped.
+        self.first_dropped: dict[str, int] = {}
         count = sum(source.shard.documents for source in sources)
         with tempfile.TemporaryFile(dir=scratch) as file:
             # The file is written out in full, so that a full disk is an error and not a signal.

@@ -23,9 +23,9 @@ from tokenmill.storage.blob import Blob, CheckedTogether
 from tokenmill.storage.output import Output
 
 ENTRY = np.dtype([("key", "<u8"), ("start", "<i8"), ("length", "<i8"), ("origin", ORIGIN)])
-_DOCUMENT_COST = 32  # in tokens: the memory that a document's bookkeeping takes
+_DOCUMENT_COST = 32  # The memory that a document's bookkeeping takes, counted in tokens.
 _SMALLEST_GROUP, _LARGEST_GROUP = 1 << 23, 1 << 28
-_SLICE = 1 << 15  # tokens that a group should find in each run, so that reads are not tiny
+_SLICE = 1 << 15  # A group should find this many tokens in each run, so that reads are not tiny.
 _BATCH_TOKENS = 1 << 19
 _LONG_DOCUMENT, _MOST_BYTES_IN_PLACE, _MOST_SHARDS_IN_PLACE = 256, 2 << 30, 256
 
@@ -40,23 +40,25 @@ def group_size(total: int) -> int:
 
 
 class Stretch(Struct, frozen=True, array_like=True):
+    """Neighbouring documents of one shard, few enough to fit in memory."""
+
     source: int
     first: int
     last: int
-    number: int  # of its first document, among those of all sources
+    number: int  # Its first document's number among those of all sources.
     tokens: int
 
 
 class Selected(Struct, frozen=True):
     """The receipt of the select stage."""
 
-    sources: int  # how many of them are needed; fewer than all under a budget
+    sources: int  # How many sources are needed. Under a budget that can be fewer than all.
     fates: File
     dropped: dict[str, int]
     stretches: list[Stretch]
-    buckets: int  # ranges of keys in each split; 0 without a shuffle
-    sizes: list[list[tuple[int, int]]]  # by split and group: documents and tokens
-    in_place: bool  # whether runs point into the sources instead of holding ids
+    buckets: int  # The ranges of keys in each split. There are none without a shuffle.
+    sizes: list[list[tuple[int, int]]]  # By split and group, the counts of documents and tokens.
+    in_place: bool  # Whether runs point into the sources instead of holding ids.
 
 
 def can_read_in_place(sources: Sequence[KeyedShard], contents: Contents) -> bool:
@@ -95,6 +97,8 @@ class Groups(Protocol):
 
 
 class Stretches:
+    """The groups of an unshuffled dataset: each is one stretch, read from its source."""
+
     def __init__(
         self, sources: Sequence[KeyedShard], selected: Selected, fates: Blob, contents: Contents
     ) -> None:
@@ -127,11 +131,8 @@ class Stretches:
 
         Returns its numbers of documents and tokens.
         """
-        shard, fates, buckets = (
-            self._sources[stretch.source].shard,
-            self.fates(stretch),
-            self._selected.buckets,
-        )
+        shard = self._sources[stretch.source].shard
+        fates, buckets = self.fates(stretch), self._selected.buckets
         offsets = shard.offsets(stretch.first, stretch.last)
         kept = np.flatnonzero(fates < len(SPLITS))
         keys = shuffle_keys(kept + stretch.number, seed)
@@ -140,20 +141,17 @@ class Stretches:
         order = kept[by_bucket]
         entries = np.empty(len(order), ENTRY)
         entries["key"], entries["length"] = keys[by_bucket], np.diff(offsets)[order]
-        entries["start"], entries["origin"] = (
-            offsets[order],
-            shard.origins(stretch.first, stretch.last)[order],
-        )
+        entries["start"] = offsets[order]
+        entries["origin"] = shard.origins(stretch.first, stretch.last)[order]
         firsts = offsets_of(np.bincount(bucket, minlength=len(SPLITS) * buckets))
         output.write(np.column_stack([firsts, offsets_of(entries["length"])[firsts]]))
         output.write(entries)
         if not self._selected.in_place:
             documents = self.read(stretch)
             for values in (documents.ids, documents.mask):
-                for batch in (
-                    () if values is None else in_batches(replace(documents, ids=values, mask=None), order)
-                ):
-                    output.write(batch.ids)
+                if values is not None:
+                    for batch in in_batches(replace(documents, ids=values, mask=None), order):
+                        output.write(batch.ids)
         return len(entries), int(entries["length"].sum())
 
 
@@ -166,6 +164,8 @@ class Scattered(Struct, frozen=True):
 
 
 class Buckets:
+    """The groups of a shuffled dataset: each is one range of keys, gathered from every run."""
+
     def __init__(
         self,
         runs: Sequence[tuple[Scattered, Blob]],
@@ -211,10 +211,8 @@ class Buckets:
 
     def _from_sources(self, entries: Array, sources: Array) -> Documents:
         offsets = offsets_of(entries["length"])
-        ids, reads = (
-            np.empty(offsets[-1], self._contents.dtype),
-            [s.shard.reader.read_into for s in self._sources],
-        )
+        ids = np.empty(offsets[-1], self._contents.dtype)
+        reads = [source.shard.reader.read_into for source in self._sources]
         places = zip(sources.tolist(), entries["start"].tolist(), pairwise(offsets.tolist()))
         with CheckedTogether():
             for source, start, (begin, end) in places:

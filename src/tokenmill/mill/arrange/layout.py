@@ -13,19 +13,19 @@ _MOST_SHARDS = 1_000_000
 
 
 class Cut(Struct, array_like=True):
-    """One task of the write stage: consecutive shards, from a document of a group on."""
+    """One item of the write stage: consecutive shards, from a document of a group on."""
 
     split: int
     group: int
     skip: int
-    documents: list[int]  # in each shard
+    documents: list[int]  # The count in each shard.
     tokens: int
 
 
 def _shards(groups: Groups, split: int, sizes: list[tuple[int, int]], limit: int) -> Iterator[Cut]:
     shard = None
     for group, (documents, tokens) in enumerate(sizes):
-        if shard and shard.tokens + tokens <= limit:  # most groups need no looking into
+        if shard and shard.tokens + tokens <= limit:  # The whole group fits, so its lengths are not read.
             shard.documents[0] += documents
             shard.tokens += tokens
             continue
@@ -34,12 +34,12 @@ def _shards(groups: Groups, split: int, sizes: list[tuple[int, int]], limit: int
             shard = shard or Cut(split, group, at, [0], 0)
             fit = int(offsets.searchsorted(offsets[at] + limit - shard.tokens, "right")) - 1
             # An oversized document gets a shard of its own, or shares one with empty documents.
-            stop = max(
-                fit, at + 1 if not shard.tokens else int(offsets.searchsorted(offsets[at], "right")) - 1
-            )
+            least = int(offsets.searchsorted(offsets[at], "right")) - 1 if shard.tokens else at + 1
+            stop = max(fit, least)
             shard.documents[0] += stop - at
             shard.tokens += int(offsets[stop] - offsets[at])
-            if (at := stop) < documents and shard.tokens:
+            at = stop
+            if at < documents and shard.tokens:
                 yield shard
                 shard = None
     if shard:
@@ -70,13 +70,14 @@ def _lengthen(
 def lay_out(groups: Groups, selected: Selected, limit: int, least: int = 0) -> list[Cut]:
     """A shard has at most `limit` tokens, and at least `least` where whole documents allow that.
 
-    Shards that start in the same group are one task, so that no group is loaded many times.
+    Shards that start in the same group are one item, so that no group is loaded many times.
     """
     cuts: list[Cut] = []
     count = 0
     for split, sizes in enumerate(selected.sizes):
         shards = list(islice(_shards(groups, split, sizes, limit), _MOST_SHARDS + 1))
-        if (count := count + len(shards)) > _MOST_SHARDS:
+        count += len(shards)
+        if count > _MOST_SHARDS:
             raise TokenmillError(f"That would make over {_MOST_SHARDS:,} shards. Raise --shard-tokens.")
         # From the last to the first, since a shard that gives documents may then be short itself.
         for shard, before in pairwise(reversed(shards)):

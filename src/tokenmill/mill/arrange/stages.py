@@ -67,13 +67,10 @@ class LayoutStage(_AfterSelect[list[Cut]]):
     def work(self, item: Item, advance: Advance) -> list[Cut]:
         selected, format = self.select.selected, find_format(self.plan.contents.format)
         total = sum(tokens for sizes in selected.sizes for _, tokens in sizes)
-        wanted = self.plan.arrangement.shard_tokens or power_of_two_for(
-            total, _SMALLEST_SHARD, _LARGEST_SHARD
-        )
-        limit = min(wanted, format.shard_limit(self.plan.contents.dtype))
-        return lay_out(
-            self.groups, selected, limit, math.ceil(limit / 4) if format.avoids_short_shards else 0
-        )
+        usual = power_of_two_for(total, _SMALLEST_SHARD, _LARGEST_SHARD)
+        limit = min(self.plan.arrangement.shard_tokens or usual, format.shard_limit(self.plan.contents.dtype))
+        least = math.ceil(limit / 4) if format.avoids_short_shards else 0
+        return lay_out(self.groups, selected, limit, least)
 
 
 class WriteStage(_AfterSelect[list[Shard]]):
@@ -90,7 +87,7 @@ class WriteStage(_AfterSelect[list[Shard]]):
 
     def items(self) -> list[Item]:
         return [
-            Item(number, f"{SPLITS[cut.split]} shards, task {number}", cut.tokens * self.id_bytes, cut)
+            Item(number, f"{SPLITS[cut.split]} shards, item {number}", cut.tokens * self.id_bytes, cut)
             for number, cut in enumerate(self._layout.results()[0])
         ]
 

@@ -13,8 +13,11 @@ from tokenmill.engines import Encoder
 from tokenmill.inputs import Block, Reading
 
 _RAW_KEPT = 2000  # characters
-_LOOKS = {"preference": {"chosen"}, "chat": {"messages", "conversations", "instruction", "completion"}}
-_DESCRIBED = 20  # records in a batch; describing one may mean reading its block again
+_TELLING_FIELDS = {
+    "preference": {"chosen"},
+    "chat": {"messages", "conversations", "instruction", "completion"},
+}
+_DESCRIBED = 20  # Only so many records of a batch are described, since each may mean reading its block again.
 
 
 class RecordBatch:
@@ -25,7 +28,7 @@ class RecordBatch:
         self.rejected: list[Rejected] = []
         self.dropped: Counter[str] = Counter()
         self.repaired: Counter[str] = Counter()
-        self.consumed: Counter[int] = Counter()  # lines or rows, by input
+        self.consumed: Counter[int] = Counter()  # By input, the count of lines or rows.
         self._blocks: list[tuple[int, int, Block]] = []
         self._described = 0
         self.keys: Array | None = None
@@ -55,10 +58,9 @@ class RecordBatch:
             fields, raw = block.describe(record - before - 1)
             if reason == "missing_field":
                 problem += f" Its fields are: {', '.join(fields[:50]) or 'none'}."
-                if "--text-key" in problem and (
-                    hint := next((k for k, f in _LOOKS.items() if f & {*fields}), None)
-                ):
-                    problem += f" For records like this one, give --kind {hint}."
+                kinds = [kind for kind, telling in _TELLING_FIELDS.items() if telling & {*fields}]
+                if kinds and "--text-key" in problem:
+                    problem += f" For records like this one, give --kind {kinds[0]}."
         self.dropped[reason] += 1
         self.rejected.append(Rejected(span, record, reason, problem[:_RAW_KEPT], raw[:_RAW_KEPT]))
 
@@ -101,8 +103,8 @@ class RecordError(Exception):
 class RecordKind(Protocol):
     """What a record is, and how it becomes a document."""
 
-    fields: tuple[str, ...] | None  # those to read; None for all
-    required: tuple[str, ...]  # a table's header has one of these
+    fields: tuple[str, ...] | None  # The fields to read. None stands for all.
+    required: tuple[str, ...]  # A table's header must have one of these.
     encoder: Callable[[], Encoder]  # It loads the engine at the first call.
 
     def check(self) -> None:

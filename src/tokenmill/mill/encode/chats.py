@@ -11,7 +11,7 @@ import numpy as np
 from tokenmill.chat.markers import ESCAPE, Markers, refuse_private_marks
 from tokenmill.chat.masks import encode_escaped, mask_batch
 from tokenmill.chat.messages import BadChat, Chat, any_case, without_nulls
-from tokenmill.chat.records import Reader
+from tokenmill.chat.records import ChatReader
 from tokenmill.chat.template import Template
 from tokenmill.chat.turns import Span, Turns
 from tokenmill.config.options import Recipe
@@ -60,12 +60,12 @@ class Rendered(NamedTuple):
 
 
 class ChatKind:
-    fields: tuple[str, ...] | None = None  # records are recognised by whichever fields they have
+    fields: tuple[str, ...] | None = None  # Records are recognised by whichever fields they have.
 
     def __init__(self, plan: Plan, tokenizer: Tokenizer, encoder: Callable[[], Encoder]) -> None:
         self._recipe = recipe = plan.recipe
         self._tokenizer, self.encoder = tokenizer, encoder
-        self._reader, self._markers = Reader(dict(recipe.map)), Markers(tokenizer.special_tokens)
+        self._reader, self._markers = ChatReader(dict(recipe.map)), Markers(tokenizer.special_tokens)
         self.required = self._reader.fields
         self._sides = 2 if recipe.kind == "preference" else 1
         tokens = {"bos_token": recipe.bos_token, "eos_token": recipe.eos_token}
@@ -77,7 +77,7 @@ class ChatKind:
         }
 
     def check(self) -> None:
-        with suppress(BadChat):  # each record will say what is wrong
+        with suppress(BadChat):  # Each record's own error will say what is wrong.
             if self._recipe.train_on != "all" and not self._turns["default"].stops_at_a_marker():
                 log.warning("The template does not end the assistant's turn with a special token to stop at.")
 
@@ -140,23 +140,18 @@ class ChatKind:
             lengths = np.diff(offsets)
             lengths[escaped] = [len(each) for each in own]
             places = np.repeat(offsets[escaped], lengths[escaped])
-            ids, mask = (
-                np.insert(ids, places, np.concatenate(own)),
-                np.insert(mask, places, np.concatenate(masks)),
-            )
+            ids = np.insert(ids, places, np.concatenate(own))
+            mask = np.insert(mask, places, np.concatenate(masks))
             offsets = offsets_of(lengths)
         return ids, offsets, mask, failed
 
     def encode(self, batch: RecordBatch) -> Documents:
         ids, offsets, mask, failed = self._encode([side for row in batch.rows for side in row])
         trained = np.flatnonzero(mask).searchsorted(offsets)
-        verdicts = dict.fromkeys(
-            (np.flatnonzero(np.diff(trained) == 0) // self._sides).tolist(), ("nothing_to_learn", "")
-        )
-        verdicts |= {
-            n // self._sides: ("untokenizable", f"The tokenizer fails on it: {why}")
-            for n, why in failed.items()
-        }
+        untrained = np.flatnonzero(np.diff(trained) == 0) // self._sides
+        verdicts = dict.fromkeys(untrained.tolist(), ("nothing_to_learn", ""))
+        for side, why in failed.items():
+            verdicts[side // self._sides] = "untokenizable", f"The tokenizer fails on it: {why}"
         if self._sides == 2:
             batch.origins["pivot"] = np.diff(offsets)[::2]
         keep, bounds = batch.reject(verdicts), offsets[:: self._sides]

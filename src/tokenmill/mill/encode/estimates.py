@@ -27,18 +27,18 @@ log = logging.getLogger(__name__)
 
 _PIECES_SAMPLED = 4
 _BYTES_FROM_EACH = 3 << 20
-_REMOTE_FILES_FROM_EACH = 64  # each costs a request, however small it is
-_BYTES_SEARCHED = 64 << 20  # for a first document, or for a field
-_INDEX_BYTES = 44  # for each document: its boundary, its origin and the format's own index
+_REMOTE_FILES_FROM_EACH = 64  # Each file costs a request, however small it is.
+_BYTES_SEARCHED = 64 << 20  # The search for a first document, or for a field, ends here.
+_INDEX_BYTES = 44  # Each document has a boundary, an origin and an entry in the format's own index.
 
 
 class Estimate(NamedTuple):
     sampled: int  # bytes
     records: Accounts
     sizes: dict[str, int]
-    seconds: float  # on one core
+    seconds: float  # For the whole build, on one core.
     first: tuple[str, Documents] | None
-    problem: str | None  # of the first bad record
+    problem: str | None  # What is wrong with the first bad record.
 
 
 def disk_needed(plan: Plan, documents: float, tokens: float) -> dict[str, int]:
@@ -81,10 +81,8 @@ def _estimate(plan: Plan, stage: EncodeStage, quick: bool) -> Estimate:
                 problem = problem or f"{place_of(plan, piece, at_fault[0])}: {at_fault[0].problem}"
             if not first and not quick and len(documents):
                 origin = documents.origins[0]
-                first = (
-                    place_of(plan, piece, Rejected(int(origin["input"]), int(origin["record"]), "")),
-                    documents[:1],
-                )
+                place = place_of(plan, piece, Rejected(int(origin["input"]), int(origin["record"]), ""))
+                first = place, documents[:1]
             accounts.append(chunk.accounts)
             read, tokens = read + chunk.progress, tokens + len(documents.ids)
             if read >= (1 if quick else _BYTES_FROM_EACH if first else _BYTES_SEARCHED):
@@ -95,9 +93,8 @@ def _estimate(plan: Plan, stage: EncodeStage, quick: bool) -> Estimate:
     seconds, records = time.perf_counter() - started, Accounts.total(accounts)
     scale = sum(file.size for file in plan.inputs) / max(sampled, 1)
     sizes = disk_needed(plan, records.written * scale, tokens * scale)
-    return Estimate(
-        sampled, records, sizes, seconds * (sizes["tokens"] / tokens if tokens else scale), first, problem
-    )
+    seconds *= sizes["tokens"] / tokens if tokens else scale
+    return Estimate(sampled, records, sizes, seconds, first, problem)
 
 
 def preview(stage: EncodeStage, tokenizer: Tokenizer, path: str, workers: int | None) -> dict[str, Any]:

@@ -24,7 +24,8 @@ def load_filter(name: str) -> Filter:
     module, _, function = name.rpartition(":")
     if not module or not function:
         raise UsageError(f"--filter takes module:function, such as filters:is_english, not {name!r}.")
-    sys.path.append(here := os.getcwd())
+    here = os.getcwd()
+    sys.path.append(here)
     try:
         found: Any = reduce(getattr, function.split("."), import_module(module.removesuffix(".py")))
         if not callable(found):
@@ -39,7 +40,10 @@ def load_filter(name: str) -> Filter:
 def filter_version(name: str) -> str:
     """A hash of the source file of the filter, so that an edit does not reuse what the old one chose."""
     function = load_filter(name)
-    for source in (inspect.getmodule(function), function):  # a notebook has no file, but has cells
+    for source in (
+        inspect.getmodule(function),
+        function,
+    ):  # A notebook has no file, but its cells have source.
         try:
             return xxhash.xxh3_64_hexdigest(inspect.getsource(source).encode())  # type: ignore[arg-type]
         except (OSError, TypeError):
@@ -86,6 +90,5 @@ class Filters:
         keys = np.frombuffer(digests, "<u8").reshape(-1, 2)
         batch.keys = keys if self._arrangement.compares else None
         if self._recipe.sample:
-            batch.select(
-                ranks(keys, self._arrangement.seed, "sample") <= threshold(self._recipe.sample), "sample"
-            )
+            keep = ranks(keys, self._arrangement.seed, "sample") <= threshold(self._recipe.sample)
+            batch.select(keep, "sample")

@@ -15,7 +15,7 @@ from tokenmill.core.arrays import Documents
 from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Spread
-from tokenmill.inputs import Block, Reading, positions_before, ranges_needed, read_blocks, unit_name
+from tokenmill.inputs import FORMATS, Block, Reading, positions_before, ranges_needed, read_blocks, unit_name
 from tokenmill.inputs.discover import kind_of
 from tokenmill.mill.arrange.budget import part_size
 from tokenmill.mill.encode.batch import RecordBatch, RecordError, RecordKind
@@ -26,8 +26,6 @@ from tokenmill.storage.sources import open_input, open_inputs
 _BLOCK = 1 << 20
 _FILES_IN_A_CHUNK = 1024
 _DOWNLOAD_AHEAD = 12 << 20
-# Parquet is several times its stored size once decoded, and an ordinary range of it should be one shard.
-_PARQUET_EXPANSION = 8
 
 
 class Chunk(NamedTuple):
@@ -89,7 +87,7 @@ class PieceEncoder:
                         continue
                     blocks.append((number, block))
                     held, blocks_read = held + block.size, count
-                    in_part += block.size // (_PARQUET_EXPANSION if kind.format == "parquet" else 1)
+                    in_part += block.size // FORMATS[kind.format].expansion
                     if 2 * held >= self.reading.block_size or len(blocks) == _FILES_IN_A_CHUNK:
                         # The margin keeps a range's last few lines from becoming a shard of their own.
                         ends_part = in_part >= self._part_size + self.reading.block_size
@@ -123,10 +121,10 @@ class PieceEncoder:
                     replace(r, record=r.record + cursor.records) if r.input == cursor.span else r
                     for r in chunk.rejected
                 ]
-                if (documents := chunk.documents) is None:
-                    raise TokenmillError(
-                        f"{place_of(self._plan, piece, rejected[-1])}: {rejected[-1].problem}"
-                    )
+                documents = chunk.documents
+                if documents is None:
+                    fatal = rejected[-1]
+                    raise TokenmillError(f"{place_of(self._plan, piece, fatal)}: {fatal.problem}")
                 documents.origins["record"][documents.origins["input"] == cursor.span] += cursor.records
                 before = cursor.records if chunk.end.span == cursor.span else 0
                 cursor = replace(chunk.end, records=before + chunk.end.records)

@@ -22,7 +22,7 @@ class TextKind:
         self.fields: tuple[str, ...] | None = self.required
 
     def check(self) -> None:
-        pass
+        """No setting can spoil every text, so there is nothing to warn of."""
 
     def _verdict(self, value: object) -> tuple[str, str]:
         if value is MISSING:
@@ -30,10 +30,8 @@ class TextKind:
         if value is None or value == "":
             return _EMPTY
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            return (
-                "not_text",
-                f"Its {self._key!r} is a list of objects. For chats, give --kind chat and --map.",
-            )
+            problem = f"Its {self._key!r} is a list of objects. For chats, give --kind chat and --map."
+            return "not_text", problem
         found = _TYPES.get(type(value), type(value).__name__)
         return "not_text", f"Its {self._key!r} is {found}, not text. Name the text's field with --text-key."
 
@@ -51,8 +49,7 @@ class TextKind:
             raise RecordError(error.index, str(error)) from None
         # Some tokenizers make nothing of a text that is all white space.
         verdicts = dict.fromkeys(np.flatnonzero(offsets[1:] == offsets[:-1]).tolist(), _EMPTY)
-        verdicts |= {
-            row: ("untokenizable", f"The tokenizer fails on it: {why}") for row, why in failed.items()
-        }
+        for row, why in failed.items():
+            verdicts[row] = "untokenizable", f"The tokenizer fails on it: {why}"
         offsets = offsets[np.r_[True, batch.reject(verdicts)]]
         return Documents(*frame(ids, offsets, self._contents.bos, self._contents.eos), batch.origins)

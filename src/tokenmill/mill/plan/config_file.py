@@ -13,11 +13,8 @@ from tokenmill.storage import PathLike, is_url, locate
 from tokenmill.storage.toml import read_toml, table_of
 
 _SYNONYMS = {"input": "inputs", "out": "output", "datasets": "dataset"}
-_KEYS = [
-    "inputs",
-    "output",
-    *(field.name for group in (Recipe, Arrangement, RunOptions) for field in fields(group)),
-]
+_GROUPS = (Recipe, Arrangement, RunOptions)
+_KEYS = ["inputs", "output", *(field.name for group in _GROUPS for field in fields(group))]
 _PATHS = ("inputs", "output", "tokenizer", "template")
 
 
@@ -41,10 +38,12 @@ def read_config(path: PathLike, overrides: Mapping[str, Any]) -> list[dict[str, 
     try:
         shared = table_of(document, "the top level", [*_KEYS, "dataset"], _SYNONYMS)
         tables = shared.pop("dataset", None) or [{}]
-        for table in tables if isinstance(tables, list) else [tables]:
+        if not isinstance(tables, list):
+            tables = [tables]
+        for table in tables:
             keys = shared | table_of(table, "[[dataset]]", _KEYS, _SYNONYMS)
             own = {key: _anchor(key, value, directory) for key, value in keys.items()}
-            for group in (Recipe, Arrangement, RunOptions):
+            for group in _GROUPS:
                 parse(group, own)
             if absent := {"inputs", "output", "tokenizer"} - {k for k, v in (own | given).items() if v}:
                 raise UsageError(f"Dataset {len(requests) + 1} has no `{min(absent)}`.")

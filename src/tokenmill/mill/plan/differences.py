@@ -24,7 +24,8 @@ def differences(old: Plan, new: Plan) -> list[str]:
     }
     for verb, urls in changes.items():
         more = f" and {len(urls) - _NAMES_SHOWN:,} more" if len(urls) > _NAMES_SHOWN else ""
-        lines += [f"{verb}: {', '.join(urls[:_NAMES_SHOWN])}{more}"] if urls else []
+        if urls:
+            lines.append(f"{verb}: {', '.join(urls[:_NAMES_SHOWN])}{more}")
     return lines or ["the inputs are in another order"]
 
 

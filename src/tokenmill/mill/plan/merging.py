@@ -34,9 +34,8 @@ def merged_contents(datasets: Sequence[Dataset], arrangement: Arrangement) -> Co
     # With no vocabulary, keep the stored width if the output allows it. Each id is checked as it is written.
     stored = max(np.iinfo(dataset.contents.dtype).max for dataset in datasets)
     widest = 0 if arrangement.dtype else min(stored, np.iinfo(format.dtypes[-1]).max)
-    dtype = format.dtype_for(
-        tokenizer.max_id if tokenizer and tokenizer.max_id else widest, arrangement.dtype
-    )
+    max_id = tokenizer.max_id if tokenizer and tokenizer.max_id else widest
+    dtype = format.dtype_for(max_id, arrangement.dtype)
     framings = {(d.contents.bos, d.contents.eos) for d in datasets}
     if len(framings - {(None, None)}) > 1:
         log.warning(

@@ -21,11 +21,11 @@ class Plan(Struct, frozen=True, dict=True):
     contents: Contents
     inputs: list[Input]
     pieces: list[Piece] = []
-    versions: dict[str, str] = {}  # by option: a hash of the code or file that it names
-    templates: dict[str, str] = {}  # for chats: the source of each, by name
-    request: str = ""  # a hash of the inputs as they were named
-    converts: bool = False  # the inputs are datasets, and there are no pieces
-    foreign: Foreign = Foreign()  # how those datasets were opened
+    versions: dict[str, str] = {}  # By option, a hash of the code or file that it names.
+    templates: dict[str, str] = {}  # By name, the source of each chat template.
+    request: str = ""  # A hash of the inputs as they were named.
+    converts: bool = False  # Whether the inputs are datasets. Then there are no pieces.
+    foreign: Foreign = Foreign()  # How those datasets were opened.
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -41,9 +41,8 @@ class Plan(Struct, frozen=True, dict=True):
         }
         for spelling in ("bos_token", "eos_token", "subset", "hub_split", "template"):
             given.pop(spelling, None)
-        given |= {
-            name: f"{given.get(name, '')} ({version})".strip() for name, version in self.versions.items()
-        }
+        for name, version in self.versions.items():
+            given[name] = f"{given.get(name, '')} ({version})".strip()
         contents = self.contents
         tokenizer = contents.tokenizer and contents.tokenizer.hash
         resolved = {"tokenizer": tokenizer, "bos": contents.bos, "eos": contents.eos}

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
+from itertools import pairwise
 
 import xxhash
 from msgspec.structs import replace as amend
@@ -10,7 +11,7 @@ from msgspec.structs import replace as amend
 from tokenmill.config.options import Arrangement, Recipe
 from tokenmill.core.schema import Input, InputSpan, Piece, digest
 from tokenmill.errors import UsageError
-from tokenmill.inputs import Reading, splittable
+from tokenmill.inputs import Reading, reader_of, splittable
 from tokenmill.inputs.discover import kind_of
 from tokenmill.mill.plan.model import SMALLEST_PIECE, Plan
 from tokenmill.storage import is_url
@@ -34,12 +35,11 @@ def _starts(file: Input, plan: Plan) -> Sequence[int]:
     starts = range(0, file.size, plan.piece_size)
     if len(starts) > _MOST_PIECES:
         raise UsageError(f"{file.url} alone would make over {_MOST_PIECES:,} pieces. Raise --piece-size.")
-    if kind.format != "parquet" or is_url(file.url):
+    row_group_starts = getattr(reader_of(kind), "row_group_starts", None)
+    if row_group_starts is None or is_url(file.url):
         return starts
     # A range with no row group would be an empty piece. That is harmless, but it misleads the
     # scheduler, and a local footer is cheap to read.
-    from tokenmill.inputs.parquet import row_group_starts
-
     with open_input(file) as stream:
         return sorted({0, *(start - start % plan.piece_size for start in row_group_starts(stream))})
 
@@ -53,9 +53,8 @@ def _cut(plan: Plan) -> Iterator[list[InputSpan]]:
             yield group
             group, held = [], 0
         if len(starts) > 1:
-            yield from (
-                [InputSpan(number, start, end)] for start, end in zip(starts, [*starts[1:], file.size])
-            )
+            for start, end in pairwise([*starts, file.size]):
+                yield [InputSpan(number, start, end)]
             continue
         group.append(InputSpan(number, 0, file.size))
         held += cost

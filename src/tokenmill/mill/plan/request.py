@@ -25,15 +25,14 @@ class Request(NamedTuple):
         from tokenmill.engines.loading import resolve_and_load
 
         recipe, options = self.recipe, self.options
-        built = os.path.exists(os.path.join(self.output, MANIFEST)) and not (
-            options.overwrite or options.update
-        )
+        rebuilding = options.overwrite or options.update
+        built = not rebuilding and os.path.exists(os.path.join(self.output, MANIFEST))
         return resolve_and_load(
             str(recipe.tokenizer),
             None if built else options.engine,
             plain=recipe.kind == "text" and recipe.special_text == "plain",
-            as_transformers=recipe.kind
-            != "text",  # A model should be tuned on the ids that it gets at inference.
+            # A model should be tuned on the ids that it gets at inference.
+            as_transformers=recipe.kind != "text",
         )
 
 
@@ -57,9 +56,8 @@ def make_requests(
     if config:
         from tokenmill.mill.plan.config_file import read_config
 
-        return [
-            _checked(**each) for each in read_config(config, {"inputs": inputs, "output": output, **given})
-        ]
+        overrides = {"inputs": inputs, "output": output, **given}
+        return [_checked(**each) for each in read_config(config, overrides)]
     if inputs is None or output is None:
         raise UsageError("Give the inputs and an output folder: tokenmill build corpus/ -o data/corpus.")
     return [_checked(inputs, output, **given)]

@@ -1,0 +1,16 @@
+"""A dataset stays usable while its replacement is being built."""
+
+from sample_data import texts, write_jsonl
+
+import tokenmill as tm
+
+
+def test_asking_for_the_dataset_keeps_an_unfinished_update(tmp_path):
+    old, new, out = tmp_path / "old.jsonl", tmp_path / "new.jsonl", tmp_path / "out"
+    write_jsonl(old, [{"text": text} for text in texts(5)])
+    write_jsonl(new, [{"text": text} for text in texts(7, seed=1)])
+    tm.build(old, out, tokenizer="bytes")
+    tm.build(new, out, tokenizer="bytes", update=True, task="0/1")
+    assert len(tm.build(old, out, tokenizer="bytes")) == 5
+    assert tm.build(new, out, tokenizer="bytes", update=True).report["pieces"] == {"total": 1, "reused": 1}
+    assert len(tm.open(out)) == 7
