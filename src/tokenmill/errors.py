@@ -17,7 +17,7 @@ class UsageError(TokenmillError):
 
 
 def choices(given: str, known: Iterable[str]) -> str:
-    """The second half of a message about an unknown name: the nearest one, or all of them."""
+    """The advice for an unknown name. It suggests the nearest known name, or else lists them all."""
     import difflib
 
     names = sorted(known)
@@ -26,9 +26,9 @@ def choices(given: str, known: Iterable[str]) -> str:
 
 
 def is_library_failure(error: BaseException) -> bool:
-    """A Rust panic counts: it is no Exception, and cannot be imported.
+    """Whether a library failed on its input. A Rust panic counts, although it is not an Exception.
 
-    Lack of memory does not: blaming the input would make the result depend on the machine.
+    Lack of memory does not count, because blaming the input would make results depend on the machine.
     """
     known = isinstance(error, Exception) or type(error).__name__ == "PanicException"
     return known and not isinstance(error, MemoryError)
@@ -40,7 +40,7 @@ def install_advice(extra: str) -> str:
 
 @contextmanager
 def explain_os_errors() -> Iterator[None]:
-    """Turn a full disk, a read-only folder and their kin into a TokenmillError."""
+    """Turn a full disk, a read-only folder and similar failures into a TokenmillError."""
     try:
         yield
     except BrokenPipeError:

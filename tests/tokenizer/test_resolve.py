@@ -34,7 +34,7 @@ def test_real_tokenizers(name, facts):
 def test_a_cached_gpt2_needs_no_hub_client():
     expected = resolve("openai-community/gpt2").hash
     code = "import sys, tokenmill.tokenizer as t\n"
-    code += "print(t.resolve('gpt2').hash, 'huggingface_hub' in sys.modules)"
+    code += "print(t.resolve('gpt2').hash, 'huggingface_hub.file_download' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [expected, "False"]
 
 

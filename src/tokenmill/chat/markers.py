@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from tokenmill.chat.messages import BadChat, Chat
+from tokenmill.tokenizer.base import any_of
 
 ESCAPE = "\ufdd0\ufdd5\ufdd0"
 # The assistant does write these, and templates look for them.
@@ -25,8 +26,8 @@ def refuse_private_marks(chat: Chat) -> None:
 
 class Markers:
     def __init__(self, markers: Collection[str]) -> None:
-        words = sorted((marker for marker in markers if len(marker) > 1), key=len, reverse=True)
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, words)) or '(?!)'})")
+        words = [marker for marker in markers if len(marker) > 1]
+        self._pattern = re.compile(any_of(words))
         self._first_characters = {word[0] for word in words}
 
     def _occur_in(self, text: str) -> bool:
@@ -45,7 +46,7 @@ class Markers:
         return [self._escaped(each, allowed) for each in value] if isinstance(value, list) else value
 
     def escape(self, chat: Chat) -> Chat:
-        """The same chat, unless something in it spells a marker."""
+        """The chat with each spelled-out marker escaped. A chat that has none is returned as it is."""
         texts = [message["content"] if len(message) == 2 else repr(message) for message in chat.messages]
         if not self._occur_in("\n".join([*texts, repr(chat.tools)] if chat.tools else texts)):
             return chat
@@ -53,9 +54,7 @@ class Markers:
         return Chat(messages, chat.learn, self._escaped(chat.tools, ()))
 
     def split(self, text: str) -> Iterator[tuple[str, bool]]:
-        """The text without its escapes, in parts, each with whether it is a real marker."""
-        return (
-            (part.replace(ESCAPE, ""), odd % 2 == 1)
-            for odd, part in enumerate(self._pattern.split(text))
-            if part
-        )
+        """The text without its escapes, in segments. Each says whether it is a real marker."""
+        for number, segment in enumerate(self._pattern.split(text)):
+            if segment:
+                yield segment.replace(ESCAPE, ""), number % 2 == 1

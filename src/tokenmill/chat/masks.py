@@ -49,10 +49,13 @@ def mask_batch(
         mask = _covered(bounds[:-1], bounds[1:], _as_array([*chain.from_iterable(sure)]) + before[:, None])
     for number in np.flatnonzero(doubtful & (np.diff(offsets) > 0)).tolist():
         _, places = tokenizer.with_offsets(texts[number], plain=False)
-        mask[offsets[number] : offsets[number + 1]] = _covered(
-            places[:, 0], places[:, 1], _as_array(spans[number])
-        )
+        start, stop = offsets[number : number + 2]
+        mask[start:stop] = _covered(places[:, 0], places[:, 1], _as_array(spans[number]))
     return mask
+
+
+def _unescaped_place(text: str, place: int) -> int:
+    return place - len(ESCAPE) * text.count(ESCAPE, 0, place)
 
 
 def encode_escaped(
@@ -60,8 +63,5 @@ def encode_escaped(
 ) -> tuple[Array, Array]:
     """The ids and mask of a chat in which some marker is only text."""
     ids, bounds = tokenizer.join(list(markers.split(text)))
-    moved = [
-        (a - len(ESCAPE) * text.count(ESCAPE, 0, a), b - len(ESCAPE) * text.count(ESCAPE, 0, b))
-        for a, b in spans
-    ]
+    moved = [(_unescaped_place(text, start), _unescaped_place(text, stop)) for start, stop in spans]
     return ids, _covered(bounds[:, 0], bounds[:, 1], _as_array(moved))

@@ -37,7 +37,7 @@ _SYNONYMS = {"output": "completion", "response": "completion", "conversations": 
 
 class BadChat(Exception):
     def __init__(self, reason: str, problem: str = "") -> None:
-        """With no problem, the record is not at fault: it is dropped and counted."""
+        """An empty `problem` means that the record is not at fault, so it is only dropped and counted."""
         self.reason, self.problem = reason, problem
 
 
@@ -82,6 +82,10 @@ def _call(call: Any) -> Message:
     return around | {"function": function | {"arguments": {} if arguments is None else arguments}}
 
 
+def _is_text_block(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") == "text"
+
+
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
@@ -109,15 +113,18 @@ class MessageReader:
         in_order = sorted(_ROLES, key=lambda role: role in mapping)  # the user's word wins
         self._roles = {spelled.lower(): role for role in in_order for spelled in self._names[role]}
         self._mapped = {_SYNONYMS.get(ours, ours) for ours in mapping}
+        self.fields = tuple(name for field in FIELDS for name in self._names[field])
         self._plain = not self._mapped & {*_PARTS, *_ROLES}
 
     def get(self, row: Mapping[str, Any], field: str) -> Any:
-        """The first of the field's names that has a value; else None if any is there, else MISSING."""
+        """The value under the first of the field's names that has one. None if all are null, or MISSING."""
         found = MISSING
         for name in self._names[field]:
             value = lookup(row, name) if "." in name else row.get(name, MISSING)
-            if value is not MISSING and (found := value) is not None:
-                break
+            if value is None:
+                found = None
+            elif value is not MISSING:
+                return value
         return found
 
     def message(self, given: Any) -> tuple[Message, bool]:
@@ -145,21 +152,16 @@ class MessageReader:
         }
         calls = from_json(message.pop("tool_calls", None) or given.get("function_call"), "`tool_calls`")
         if role == "function_call":
-            role, calls, content = (
-                "assistant",
-                from_json(None if content is MISSING else content, "function call"),
-                "",
-            )
+            calls = from_json(None if content is MISSING else content, "function call")
+            role, content = "assistant", ""
         if calls:
             message["tool_calls"] = [_call(call) for call in as_list(calls)]
         if reasoning := message.get("reasoning") or message.get("thinking"):
             message.setdefault("reasoning_content", reasoning)
         if content is MISSING or content is None:
             if not calls:
-                raise BadChat(
-                    "missing_turn",
-                    f"A turn of the {role} has no content. Mend it, or give --map content=FIELD.",
-                )
+                advice = "Mend it, or give --map content=FIELD."
+                raise BadChat("missing_turn", f"A turn of the {role} has no content. {advice}")
             content = ""
         elif role == "tool" and isinstance(content, dict):
             content = json.dumps(content, ensure_ascii=False)
@@ -168,7 +170,7 @@ class MessageReader:
         return {"role": role, "content": as_text(content)} | message, weight != 0
 
     def unpacked(self, value: Any) -> Any:
-        """Messages that are stored as JSON text, as in a CSV. Any other JSON is just what was said."""
+        """Parse messages that are stored as JSON text, as in a CSV. Any other text is returned as it is."""
         if isinstance(value, str) and value.startswith(("[", "{")):
             with suppress(BadChat):
                 parsed = from_json(value, "text")
@@ -177,13 +179,9 @@ class MessageReader:
         return value
 
     def turns(self, value: Any, role: str) -> list[tuple[Message, bool]]:
-        """Text is one turn of the role; anything else is messages."""
+        """Read text as one turn of `role`, and anything else as messages. Each says if it may be trained on."""
         value = self.unpacked(value)
-        texts = (
-            isinstance(value, list)
-            and value
-            and all(isinstance(v, dict) and v.get("type") == "text" for v in value)
-        )
-        if texts or not isinstance(value, list | dict):
+        is_content = isinstance(value, list) and value and all(map(_is_text_block, value))
+        if is_content or not isinstance(value, list | dict):
             return [({"role": role, "content": as_text(value)}, True)]
         return [self.message(message) for message in as_list(value)]

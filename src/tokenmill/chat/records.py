@@ -4,31 +4,20 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.chat.messages import (
-    FIELDS,
-    BadChat,
-    Chat,
-    Message,
-    MessageReader,
-    as_list,
-    as_text,
-    from_json,
-)
+from tokenmill.chat.messages import BadChat, Chat, Message, MessageReader, as_list, as_text, from_json
 from tokenmill.core.dotted import MISSING
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 MOST_MESSAGES = 10_000
 
 
-class Reader(MessageReader):
+class ChatReader(MessageReader):
+    """Reads a record as one chat, or as the two chats of a preference pair."""
+
     def __init__(self, mapping: Mapping[str, str]) -> None:
         super().__init__(mapping)
-        self._extras = [
-            key
-            for name in (*self._names["system"], *self._names["tools"])
-            for key in (name, name.split(".")[0])
-        ]
-        self.fields = tuple(name for field in FIELDS for name in self._names[field])
+        names = [*self._names["system"], *self._names["tools"]]
+        self._extras = names + [name.split(".")[0] for name in names]
 
     def _prompt(self, row: Mapping[str, Any]) -> list[tuple[Message, bool]] | None:
         """The turns before the answer, where the record keeps the two apart."""
@@ -47,24 +36,18 @@ class Reader(MessageReader):
             elif isinstance(pair, list) and len(pair) == 2 and None not in pair:
                 turns += [*self.turns(pair[0], "user"), *self.turns(pair[1], "assistant")]
             else:
-                raise BadChat(
-                    "missing_turn",
-                    "Its history is not pairs of question and answer. Mend it, or check --map.",
-                )
+                advice = "Mend it, or check --map."
+                raise BadChat("missing_turn", f"Its history is not pairs of question and answer. {advice}")
         # Messages that are given as the prompt are not to be learnt.
         if isinstance(self.unpacked(parts[0]), list):
-            return turns + [
-                (message, message["role"] != "assistant") for message, _ in self.turns(parts[0], "user")
-            ]
+            given = self.turns(parts[0], "user")
+            return turns + [(message, message["role"] != "assistant") for message, _ in given]
         return turns + self.turns("\n".join(map(as_text, parts)), "user")
 
     def _listed(self, row: Mapping[str, Any]) -> list[tuple[Message, bool]] | None:
         listed = self.get(row, "messages")
-        if (
-            listed is MISSING
-            or listed in (None, "")
-            or ("messages" not in self._mapped and {"prompt", "instruction"} & self._mapped)
-        ):
+        prefers_prompt = "messages" not in self._mapped and {"prompt", "instruction"} & self._mapped
+        if listed is MISSING or listed in (None, "") or prefers_prompt:
             return None
         return [self.message(message) for message in as_list(from_json(listed, "list of messages"))]
 
@@ -73,16 +56,13 @@ class Reader(MessageReader):
             raise BadChat("empty")
         if len(turns) > MOST_MESSAGES:
             raise BadChat("too_large", f"It has over {MOST_MESSAGES:,} messages. Split it.")
-        if row.keys().isdisjoint(self._extras):  # the usual case
-            return Chat([message for message, _ in turns], [learn for _, learn in turns], None)
-        system, tools = self.get(row, "system"), self.get(row, "tools")
-        if system is not MISSING and system and turns[0][0]["role"] != "system":
-            turns = self.turns(system, "system") + turns
-        tools = (
-            None
-            if tools is MISSING
-            else [from_json(t, "tool") for t in as_list(from_json(tools, "list of tools"))]
-        )
+        tools = []
+        if not row.keys().isdisjoint(self._extras):  # Most records have no system prompt or tools.
+            system, listed = self.get(row, "system"), self.get(row, "tools")
+            if system is not MISSING and system and turns[0][0]["role"] != "system":
+                turns = self.turns(system, "system") + turns
+            if listed is not MISSING:
+                tools = [from_json(tool, "tool") for tool in as_list(from_json(listed, "list of tools"))]
         return Chat([message for message, _ in turns], [learn for _, learn in turns], tools or None)
 
     def chat(self, row: Mapping[str, Any]) -> Chat:

@@ -95,16 +95,15 @@ class Template:
         }
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        """With OPEN and CLOSE around each generation block, if the template has them."""
+        """Render the messages. Each generation block, if the template has any, is put between OPEN and CLOSE."""
         variables = self._variables | {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:
             # As `render` does, but without copying and merging the variables twice more.
-            return "".join(
-                self._template.root_render_func(self._template.new_context(variables, shared=True))
-            )
+            context = self._template.new_context(variables, shared=True)
+            return "".join(self._template.root_render_func(context))
         except Exception as error:
             kind = "" if type(error) is jinja2.TemplateError else f"{type(error).__name__}: "
-            problem = (
-                f"The chat template refuses it ({kind}{error}). Mend the record, or give another --template."
-            )
-            raise BadChat("template_error", problem) from None
+            advice = "Mend the record, or give another --template."
+            raise BadChat(
+                "template_error", f"The chat template refuses it ({kind}{error}). {advice}"
+            ) from None

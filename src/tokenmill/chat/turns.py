@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from tokenmill.chat.messages import BadChat, Chat, Message
 from tokenmill.chat.template import CLOSE, OPEN, Template
+from tokenmill.tokenizer.base import any_of
 
 Span = tuple[int, int]  # characters
 
 _SLOT = "\ufdd0\ufdd3\ufdd0"
-_MOST_PREFIXES = 200  # turns; that method renders the chat twice for each
+_MOST_PREFIXES = 200  # The most turns for `_by_prefixes`, which renders the chat twice for each.
 
 
 def uncertain(why: str) -> BadChat:
@@ -41,9 +42,7 @@ class Habits(NamedTuple):
 class Turns:
     def __init__(self, template: Template, markers: Collection[str]) -> None:
         self._template = template
-        self._marker = re.compile(
-            rf"\s*(?:{'|'.join(map(re.escape, sorted(markers, key=len)[::-1])) or '(?!)'})"
-        )
+        self._marker = re.compile(rf"\s*{any_of(markers)}")
         self._skeleton = lru_cache(1024)(self._make_skeleton)
 
     @cached_property
@@ -54,9 +53,8 @@ class Turns:
         if len(parts) != 5:
             raise uncertain("the template does not show each message once")
         _, before_earlier, after_earlier, before_last, after_last = parts
-        header = sum(
-            1 for _ in takewhile(lambda at: len(set(at)) == 1, zip(prompt, before_earlier, before_last))
-        )
+        columns = zip(prompt, before_earlier, before_last)
+        header = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
         lead_ins = [before_last[header:], before_earlier[header:]]
         if prompt == bare:  # with no generation prompt, all but a space before the words is header
             lead_ins = [lead_in[len(lead_in.rstrip(" ")) :] for lead_in in lead_ins]
@@ -70,7 +68,8 @@ class Turns:
         return next((each for each in self.habits.terminators if gap.startswith(each)), "")
 
     def _after_prompt(self, text: str, start: int) -> int:
-        return start + len(self.habits.prompted) * text.startswith(self.habits.prompted, start)
+        prompted = self.habits.prompted
+        return start + len(prompted) if text.startswith(prompted, start) else start
 
     def _by_placeholders(self, chat: Chat, text: str) -> list[Span] | None:
         messages = [
@@ -93,23 +92,21 @@ class Turns:
             stops.append(at)
             starts.append(at + len(core))
         stops.append(limit)
-        if any(
-            text.rfind(core, 0, later) != stop for core, stop, later in zip(cores[1:-1], stops, stops[1:])
-        ):
-            return None
+        for core, stop, later in zip(cores[1:-1], stops, stops[1:]):
+            if text.rfind(core, 0, later) != stop:
+                return None
         return [(self._after_prompt(text, start), stop) for start, stop in zip(starts, stops)]
 
     def _by_prefixes(self, chat: Chat, text: str) -> list[Span] | None:
-        """For a template that will not take a placeholder in the place of a tool call."""
+        """Find turns by rendering ever longer prefixes. Some templates refuse a placeholder for a tool call."""
         spans: list[Span] = []
         render = self._template.render
         for number, message in enumerate(chat.messages):
             if message["role"] == "assistant":
                 before = render(chat.messages[:number], chat.tools, prompt=True)
                 through = render(chat.messages[: number + 1], chat.tools)
-                if len(spans) == _MOST_PREFIXES or not (
-                    text.startswith(through) and through.startswith(before)
-                ):
+                are_prefixes = text.startswith(through) and through.startswith(before)
+                if len(spans) == _MOST_PREFIXES or not are_prefixes:
                     return None
                 if len(through.rstrip()) <= len(before):  # the turn is not shown
                     return None
@@ -145,9 +142,9 @@ class Turns:
 
     def _by_skeleton(self, chat: Chat, text: str) -> list[Span] | None:
         """Most chats are a known skeleton with their contents put in, which saves a second rendering."""
-        if chat.tools or not (
-            skeleton := self._skeleton(tuple([message["role"] for message in chat.messages]))
-        ):
+        roles = tuple([message["role"] for message in chat.messages])
+        skeleton = None if chat.tools else self._skeleton(roles)
+        if skeleton is None:
             return None
         contents = [message["content"] for message in chat.messages]
         parts = [""] * (2 * len(contents) + 1)

@@ -17,7 +17,7 @@ from tokenmill.dataset.foreign import open_foreign
 from tokenmill.dataset.lengths import length_statistics
 from tokenmill.dataset.manifest import Contents, Manifest, combine, read_manifest
 from tokenmill.dataset.shard import OwnShard, ShardReader
-from tokenmill.errors import TokenmillError, explain_os_errors
+from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.storage import PathLike, open_folder
 from tokenmill.storage.folder import Folder
 
@@ -39,8 +39,9 @@ class Side(NamedTuple):
 
 
 def decode(tokenizer: "Tokenizer", ids: Array) -> str:
-    """Stored ids may be anything, and a decoder would crash on a stray one or silently leave it out."""
-    if len(stray := ids[(ids < 0) | (ids > tokenizer.max_id)]):
+    """Decode ids, and refuse any outside the vocabulary: a decoder would crash or silently leave it out."""
+    stray = ids[(ids < 0) | (ids > tokenizer.max_id)]
+    if len(stray):
         raise TokenmillError(
             f"The id {stray[0]} is not in the vocabulary of {tokenizer.name}. Run `tokenmill verify`; "
             "for another tool's files, check --tokenizer and --dtype."
@@ -54,9 +55,8 @@ def trained_parts(tokenizer: "Tokenizer", document: Documents) -> dict[str, Any]
     chats, pivots = [], [pivot for pivot in document.origins["pivot"].tolist() if pivot]
     for ids, mask in zip(np.split(document.ids, pivots), np.split(document.mask, pivots)):
         stops, shown, parts = [*(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)], 0, []
-        for stop in filter(
-            None, stops
-        ):  # decoded from the start each time, since some decoders drop a leading space
+        for stop in filter(None, stops):
+            # Decode from the start each time, because some decoders drop a leading space.
             decoded = decode(tokenizer, ids[:stop])
             parts.append({"text": decoded[shown:], "trained": bool(mask[stop - 1])})
             shown = len(decoded)
@@ -80,8 +80,8 @@ class Dataset:
         self.all_shards = shards
         self.shards = [shard for shard in shards if shard.split == split]
         self.num_tokens = sum(shard.tokens for shard in self.shards)
-        self.options: dict[str, Any] = {}  # that another tool's files were opened with
-        self.report: dict[str, Any] = {}  # what the call that made it adds to `summary`
+        self.options: dict[str, Any] = {}  # The options that another tool's files were opened with.
+        self.report: dict[str, Any] = {}  # What the build that made the dataset adds to `summary`.
         if not self.shards:
             splits = " and ".join(sorted({shard.split for shard in shards})) or "no documents"
             raise TokenmillError(
@@ -146,9 +146,13 @@ class Dataset:
         Text has `input_ids`, chats also `labels`, and pairs `prompt_ids`, `chosen_ids` and `rejected_ids`.
         The file goes in `cache_dir`, or else in that library's own cache.
         """
-        from tokenmill.dataset.hf import to_hf
+        from tokenmill.dataset.hf import import_datasets, to_hf
 
-        return to_hf(self, cache_dir)
+        import_datasets()  # Fail now, because the fingerprint of another tool's files takes long to read.
+        if not self.knows_documents:
+            raise UsageError(f"{self.path} has no index, so its documents are unknown. Open it with eos_id=.")
+        with explain_os_errors():
+            return to_hf(self.path, self.contents, self.shards, self.fingerprint, cache_dir)
 
     def origin(self, document: int) -> Origin:
         shard, number = self.locate(document)
@@ -161,16 +165,16 @@ class Dataset:
         """Each document's length in tokens, or that of a pair's longer side, a bounded number at a time."""
         for shard in self.shards:
             for first in range(0, shard.documents, 1 << 20):
-                lengths = np.diff(shard.offsets(first, last := min(first + (1 << 20), shard.documents)))
+                last = min(first + (1 << 20), shard.documents)
+                lengths = np.diff(shard.offsets(first, last))
                 pivots = shard.origins(first, last)["pivot"] if self.contents.kind == "preference" else 0
                 yield np.maximum(pivots, lengths - pivots)
 
     @cached_property
     def inputs(self) -> list[Input]:
         if self.manifest is None:
-            return [
-                Input(b.url, b.size, b.version) for b in (shard.files["tokens"] for shard in self.all_shards)
-            ]
+            files = (shard.files["tokens"] for shard in self.all_shards)
+            return [Input(file.url, file.size, file.version) for file in files]
         with explain_os_errors():
             return load(self.folder.read(INPUTS), list[Input], self.folder.path(INPUTS))
 
@@ -188,10 +192,8 @@ class Dataset:
     @property
     def knows_documents(self) -> bool:
         """False for another tool's files that have neither an index nor a known separator."""
-        contents, known = self.contents, self.manifest is not None
-        return (
-            known or (contents.bos, contents.eos) != (None, None) or self.shards[0].reader.ends() is not None
-        )
+        has_separator = (self.contents.bos, self.contents.eos) != (None, None)
+        return self.manifest is not None or has_separator or self.shards[0].reader.ends() is not None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "tokenizer"}
@@ -199,10 +201,12 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of every split's documents, in order. Other tools' files are read through for it."""
-        splits: dict[str, Fingerprint] = {}
-        for shard in self.all_shards:
-            splits[shard.split] = splits.get(shard.split, Fingerprint()) + shard.fingerprint
-        return combine(splits)
+        return combine((shard.split, shard.fingerprint) for shard in self.all_shards)
+
+    @property
+    def split_fingerprint(self) -> Fingerprint:
+        """The fingerprint of the open split alone."""
+        return sum((shard.fingerprint for shard in self.shards), Fingerprint())
 
     @property
     def records(self) -> Accounts:
@@ -274,3 +278,6 @@ def open_dataset(path: PathLike, split: str = "train", **options: Any) -> Datase
             dataset.path, dataset.options = folder.url, options
             return dataset
         raise TokenmillError(f"There is no dataset at {folder.url}. `tokenmill build` makes one.")
+
+
+open = open_dataset  # Users call it as `tokenmill.open`.

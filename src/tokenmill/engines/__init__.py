@@ -1,17 +1,9 @@
-"""Text to ids on the fastest engine that gives the reference's ids."""
+"""Turns text into ids on the fastest engine that gives the same ids as the reference.
 
-from typing import TYPE_CHECKING
+The public names are listed in `__init__.pyi`, and each is imported on first use, so that an engine
+can begin loading before NumPy is imported.
+"""
 
-from tokenmill.lazy import exports
+import lazy_loader
 
-if TYPE_CHECKING:
-    from tokenmill.engines.choice import ENGINES, choose
-    from tokenmill.engines.encoder import Encoded, Encoder, EngineMismatch
-    from tokenmill.engines.versions import versions_used
-
-__all__ = ["ENGINES", "Encoded", "Encoder", "EngineMismatch", "choose", "versions_used"]
-__getattr__ = exports(
-    __name__,
-    {"ENGINES": "choice", "choose": "choice", "versions_used": "versions"}
-    | dict.fromkeys(["Encoded", "Encoder", "EngineMismatch"], "encoder"),
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -18,7 +18,7 @@ class Engine(Protocol):
     """Made from a tokenizer and whether markers are plain text. It raises if it cannot serve them."""
 
     def encode(self, texts: list[str]) -> Flat:
-        """All the ids, and the len(texts) + 1 offsets that part them. Runs on the calling thread."""
+        """All the ids, and the len(texts) + 1 offsets that separate the texts. Runs on the calling thread."""
 
     def risky(self, texts: list[str]) -> list[int]:
         """Which texts hold something that this engine is known to get wrong."""
@@ -30,7 +30,7 @@ def flatten(documents: Sequence[Ids]) -> Flat:
 
 
 def attempt(call: Callable[[_In], _Out], argument: _In) -> _Out | BaseException:
-    """The result, or the failure."""
+    """Return the result of the call, or the library's error in place of raising it."""
     try:
         return call(argument)
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""Which engine runs."""
+"""Chooses the engine that runs a tokenizer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +28,8 @@ ENGINES: dict[str, Callable[[Any, bool], Engine]] = {
 
 def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Encoder:
     """The first engine that loads the tokenizer and passes the probe. It is safe to fork afterwards."""
-    if wanted not in (known := ["auto", *ENGINES]):
+    known = ["auto", *ENGINES]
+    if wanted not in known:
         raise UsageError(f"There is no engine {wanted!r}. {choices(wanted, known)}")
     if special_text not in ("plain", "token"):
         raise UsageError(f"--special-text takes plain or token, not {special_text!r}.")
@@ -45,14 +46,14 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
         forbidden = list(tokenizer.leaking_tokens.values()) if plain else []
         routed = overlapping_markers(tokenizer) if plain else []
         engine = ENGINES[name](tokenizer, plain)
-        if not is_swept(name, tokenizer):
+        if not is_swept(name, tokenizer.steps("normalizer")):
             engine = _vetted(name, engine, reference, tokenizer)
         encoder = Encoder(name, engine, reference, forbidden, routed)
-        probe(encoder, reference, [token["content"] for token in tokenizer.pipeline["added_tokens"]])
+        probe(encoder, reference, [token["content"] for token in tokenizer.added_tokens])
         return encoder
 
     refusals: list[str] = []
-    for name in _order(tokenizer) if wanted == "auto" else [wanted]:
+    for name in _candidates(tokenizer, wanted):
         encoder = attempt(start, name)
         if isinstance(encoder, Encoder):
             encoder.note = "; ".join(refusals) or None
@@ -65,18 +66,21 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
 
 
 def _vetted(name: str, engine: Engine, reference: Engine, tokenizer: HuggingFace) -> Engine:
+    """Wrap an engine whose faults are not known, so that it checks each character that it meets."""
     steps, pipeline = tokenizer.steps("pre_tokenizer"), tokenizer.pipeline
     if all(step["type"] != "ByteLevel" for step in steps):
         # Such a vocabulary spells a new character in bytes that no merge joins, so it hides nothing.
         return Vetted(engine, engine, reference)
-    cuts_digits = splits_digits(tokenizer) and can_cut(
-        tokenizer
-    )  # The engine then runs only the second step.
+    # Where tokenmill cuts out the digits itself, the engine runs only the second step.
+    cuts_digits = splits_digits(tokenizer) and can_cut(tokenizer)
     small = witness(pipeline["normalizer"], steps[1] if cuts_digits else pipeline["pre_tokenizer"])
     return Vetted(engine, ENGINES[name](small, True), Reference(small, True))
 
 
-def _order(tokenizer: Tokenizer) -> list[str]:
+def _candidates(tokenizer: Tokenizer, wanted: str) -> list[str]:
+    """The engines to try, best first."""
+    if wanted != "auto":
+        return [wanted]
     if tokenizer.kind == "raw":
         return ["reference"]  # Nothing is faster than a copy.
     if isinstance(tokenizer, HuggingFace) and tokenizer.pipeline["model"].get("byte_fallback"):

@@ -1,11 +1,11 @@
 """SmolLM2's pipeline on the engine's fast path, which knows only GPT-2's.
 
-The pipeline puts each numeral in a piece of its own, and then applies GPT-2's pattern to each piece. Cutting a
+The pipeline puts each numeral in a segment of its own, and then applies GPT-2's pattern to each one. Cutting a
 text where that step would cut changes nothing. Leaving a cut out, with the step off, changes two things only:
 
 - A run of digits, with a space before it, becomes one word. Where no token joins an ASCII digit to anything,
   that word's tokens are the same. Other numerals have several bytes, so they are cut out.
-- The pattern parts the last of several white spaces from the others when something follows. So the text is cut
+- The pattern segments the last of several white spaces from the others when something follows. So the text is cut
   before a digit that follows two of them.
 """
 
@@ -23,12 +23,12 @@ _UNKNOWN, _OTHER, _NUMERAL = range(3)
 
 def can_cut(tokenizer: HuggingFace) -> bool:
     """Whether no merge involves an ASCII digit, and no cut can fall in or beside an added token to any effect."""
-    added, model = tokenizer.pipeline["added_tokens"], tokenizer.pipeline["model"]
+    added = tokenizer.added_tokens
     words = set(tokenizer.vocabulary().values()) - {token["content"] for token in added}
     return (
         all(re.fullmatch("[!-/:-~][!-~]*", token["content"]) for token in added)
-        and not any(token["lstrip"] or token["rstrip"] or token["single_word"] for token in added)
-        and not any(map(model.get, ("continuing_subword_prefix", "end_of_word_suffix", "unk_token")))
+        and not tokenizer.has_context_tokens
+        and tokenizer.has_literal_vocabulary
         and set("0123456789") <= words
         and not re.search("[0-9]", "".join(word for word in words if len(word) > 1))
     )
@@ -39,16 +39,16 @@ class DigitCutter:
         self._kinds = np.zeros(0x110000, np.uint8)  # of each code point met so far
 
     def _are_numerals(self, codes: Array) -> Array:
-        """By asking the reference's own step, whose Unicode tables may not be Python's."""
+        """Ask the reference's own step, because its Unicode tables may differ from Python's."""
         if len(new := np.unique(codes[self._kinds[codes] == _UNKNOWN])):
             step = digits_step(individual=True)
-            pieces = step.pre_tokenize_str("aa" + "aa".join(map(chr, new.tolist())) + "aa")
+            segments = step.pre_tokenize_str("aa" + "aa".join(map(chr, new.tolist())) + "aa")
             self._kinds[new] = _OTHER
-            self._kinds[[ord(piece) for piece, _ in pieces if len(piece) == 1]] = _NUMERAL
+            self._kinds[[ord(segment) for segment, _ in segments if len(segment) == 1]] = _NUMERAL
         return self._kinds[codes] == _NUMERAL
 
     def cut(self, texts: list[str]) -> tuple[list[str], Array]:
-        """The parts, and the number of each text's first part, followed by the count of all."""
+        """The segments of all texts, and the offsets that say which segments belong to which text."""
         whole, starts = "".join(texts), offsets_of(np.fromiter(map(len, texts), np.int64, len(texts)))
         narrow = whole.isascii()
         codes = np.frombuffer(whole.encode("ascii" if narrow else "utf-32-le"), np.uint8 if narrow else "<u4")
@@ -60,5 +60,5 @@ class DigitCutter:
         cuts = np.setdiff1d(np.r_[digits + 2, numerals, numerals + 1], starts)
         if not len(cuts):
             return texts, np.arange(len(starts))
-        parts = [whole[start:stop] for start, stop in pairwise(np.sort(np.r_[starts, cuts]).tolist())]
-        return parts, np.arange(len(starts)) + cuts.searchsorted(starts)
+        segments = [whole[start:stop] for start, stop in pairwise(np.sort(np.r_[starts, cuts]).tolist())]
+        return segments, np.arange(len(starts)) + cuts.searchsorted(starts)

@@ -12,7 +12,7 @@ from tokenmill.engines.digits import DigitCutter, can_cut
 from tokenmill.engines.loading import load, splits_digits
 from tokenmill.tokenizer.huggingface import HuggingFace
 
-# Without it, one thread could take another's setting for the user's own, and put that back.
+# Without this lock, one thread could take another's setting for the user's own, and put that back.
 _environment = threading.Lock()
 
 
@@ -26,8 +26,8 @@ class Fastokens:
             self.encode(["The thread count is read", "on first use."])
 
     def encode(self, texts: list[str]) -> Flat:
-        parts, firsts = self._cutter.cut(texts) if self._cutter else (texts, slice(None))
-        ids, offsets = self._library.encode_batch_flat(parts, split_special_tokens=self._plain)
+        segments, firsts = self._cutter.cut(texts) if self._cutter else (texts, slice(None))
+        ids, offsets = self._library.encode_batch_flat(segments, split_special_tokens=self._plain)
         return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")[firsts]
 
     def risky(self, texts: list[str]) -> list[int]:

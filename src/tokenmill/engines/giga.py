@@ -2,7 +2,6 @@
 
 import mmap
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,8 @@ _NEWER = (
     "A82C FBC3-FBD2 FD90-FDCE 10000-1EFFF 1F6D8 1F777-1F77A 1F8D0-1F8D8 1FA54-1FA57 1FA8A-1FA8E 1FAC8-1FACD "
     "1FAEA-1FAEF 1FBFA 2B73A-2B73F 2CEA2-2CEAD 323B0-33479"
 )
-_RISKY = (
-    "[" + "".join("-".join(chr(int(end, 16)) for end in span.split("-")) for span in _NEWER.split()) + "]"
-)
+_RANGES = ["-".join(chr(int(end, 16)) for end in span.split("-")) for span in _NEWER.split()]
+_RISKY = f"[{''.join(_RANGES)}]"
 # Its cache has no limit, so it is thrown away once the process has grown by this much.
 _GROWTH = 128 << 20
 # Characters between two looks at the memory; base64 fills some 7 bytes of cache with each.
@@ -37,7 +35,7 @@ class Gigatoken:
         # It has no switch for markers, so it is not told about them.
         added = [token for token in pipeline["added_tokens"] if not (plain and token["special"])]
         config = tokenizer.edited(added_tokens=added)
-        self._load: Callable[[], Any] = lambda: gigatoken.Tokenizer.from_json(config)
+        self._load = lambda: gigatoken.Tokenizer.from_json(config)
         self._library = self._load()
         steps = str([pipeline["normalizer"], pipeline["pre_tokenizer"]])
         self._uses_tables = "'ByteLevel'" in steps or "'NF" in steps
@@ -80,9 +78,8 @@ def _mishandled(pipeline: dict[str, Any]) -> str | None:
     added = pipeline["added_tokens"]
     if any(token["single_word"] for token in added):
         return "single_word added tokens"
-    if any(t["lstrip"] or t["rstrip"] for t in added) and any(
-        t["content"] != t["content"].strip() for t in added
-    ):
+    strips = any(token["lstrip"] or token["rstrip"] for token in added)
+    if strips and any(token["content"] != token["content"].strip() for token in added):
         return "added tokens that strip white space beside others that hold it"
     if pipeline["model"].get("end_of_word_suffix"):
         return "end_of_word_suffix"

@@ -7,16 +7,18 @@ from typing import Any
 from tokenmill.tokenizer.huggingface import HuggingFace
 
 
-def _patterns(part: Any) -> Iterator[str]:
-    if isinstance(part, dict) and "Regex" in part:
-        yield part["Regex"]
-    elif isinstance(part, dict | list):
-        for each in part.values() if isinstance(part, dict) else part:
+def _patterns(section: Any) -> Iterator[str]:
+    if isinstance(section, dict) and "Regex" in section:
+        yield section["Regex"]
+    elif isinstance(section, dict):
+        yield from _patterns(list(section.values()))
+    elif isinstance(section, list):
+        for each in section:
             yield from _patterns(each)
 
 
 def check_patterns(tokenizer: HuggingFace) -> None:
-    """The reference's are in Oniguruma's dialect, where anchors, (?m) and a normalizer's classes differ."""
+    """Refuse patterns that a fast engine reads differently from the reference, which uses Oniguruma."""
     if any(_patterns(tokenizer.pipeline["normalizer"])):
         raise ValueError("it can misread a normalizer's regular expression")
     for pattern in _patterns(tokenizer.pipeline["pre_tokenizer"]):
@@ -30,13 +32,15 @@ def overlapping_markers(tokenizer: HuggingFace) -> list[str]:
 
     As plain text, a marker still hides such a token from the reference, but not always from an engine.
     """
-    ordinary = {token["content"] for token in tokenizer.pipeline["added_tokens"] if not token["special"]}
+    ordinary = {token["content"] for token in tokenizer.added_tokens if not token["special"]}
+    if not ordinary:
+        return []
     heads = {token[:stop] for token in ordinary for stop in range(1, len(token))}
     tails = {token[start:] for token in ordinary for start in range(1, len(token))}
     joined, lengths = "\0".join(ordinary), set(map(len, ordinary))
     return [
         marker
-        for marker in (tokenizer.special_tokens if ordinary else ())
+        for marker in tokenizer.special_tokens
         if marker in joined
         or any(
             marker[at:] in heads

@@ -24,13 +24,15 @@ def splits_digits(tokenizer: HuggingFace) -> bool:
 
 
 class _Load(threading.Thread):
+    """One load of fastokens, in the background or at once. Loads with equal keys give equal engines."""
+
     def __init__(self, tokenizer: HuggingFace, plain: bool, cut_digits: bool) -> None:
         super().__init__()
         self._tokenizer, self.library = tokenizer, None
         self._edits: dict[str, object] = {}
         if cut_digits:
             self._edits["pre_tokenizer"] = tokenizer.steps("pre_tokenizer")[1]
-        if plain and all(token["special"] for token in tokenizer.pipeline["added_tokens"]):
+        if plain and all(token["special"] for token in tokenizer.added_tokens):
             self._edits["added_tokens"] = []  # It would search for each, only to pass it over.
         self.key = tokenizer.tables_hash, tokenizer.pipeline | self._edits
 
@@ -55,6 +57,7 @@ def finish_loading() -> None:
 
 
 def begin_loading(tokenizer: Tokenizer, plain: bool) -> None:
+    """Start loading fastokens in the background, unless the same load has been started already."""
     if not isinstance(tokenizer, HuggingFace) or tokenizer.pipeline["model"].get("byte_fallback"):
         return  # another engine comes first
     wanted = _Load(tokenizer, plain, splits_digits(tokenizer))
@@ -80,7 +83,7 @@ def resolve_and_load(name: str, engine: str | None, *, plain: bool, as_transform
 
 
 def load(tokenizer: HuggingFace, plain: bool, cut_digits: bool) -> Any:
-    """What was begun early serves only if it has this very pipeline, and its tables are from the same file."""
+    """The fastokens tokenizer. An early load is used only if it has the same pipeline and vocabulary file."""
     wanted = _Load(tokenizer, plain, cut_digits)
     with _changing:  # No two builds get the same object, which one could be using when the other forks.
         finish_loading()

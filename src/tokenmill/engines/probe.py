@@ -43,7 +43,6 @@ def probe(encoder: Encoder, reference: Engine, added_tokens: Sequence[str]) -> N
     ids, offsets, _ = encoder.encode_unchecked(texts)
     right, right_offsets = reference.encode(texts)
     for at, text in enumerate(texts):
-        if not np.array_equal(
-            ids[offsets[at] : offsets[at + 1]], right[right_offsets[at] : right_offsets[at + 1]]
-        ):
+        given = ids[offsets[at] : offsets[at + 1]]
+        if not np.array_equal(given, right[right_offsets[at] : right_offsets[at + 1]]):
             raise ValueError(f"its ids differ from the reference's on {text[:40]!a}")

@@ -1,14 +1,10 @@
 """Which versions of the libraries are in use, and which have had their faults listed."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from tokenmill.tokenizer import Tokenizer
-    from tokenmill.tokenizer.huggingface import HuggingFace
+from tokenmill.tokenizer import Tokenizer
 
 # tests/engines/sweep.py finds no difference among these references, nor with these engines behind their routing.
 SWEPT = {
@@ -30,16 +26,14 @@ def version_of(library: str) -> str:
 
 
 def versions_used(tokenizer: Tokenizer, engine: str, templates: bool) -> dict[str, str]:
-    """Of the libraries that turn records into ids: the reference, the engine, and the one for chat templates."""
-    libraries = [
-        tokenizer.library,
-        None if engine == "reference" else engine,
-        "jinja2" if templates else None,
-    ]
+    """The versions of the libraries that turn records into ids: the reference, the engine and Jinja."""
+    fast_engine = None if engine == "reference" else engine
+    libraries = [tokenizer.library, fast_engine, "jinja2" if templates else None]
     return {library: version_of(library) for library in libraries if library}
 
 
-def is_swept(engine: str, tokenizer: HuggingFace) -> bool:
-    if any(step["type"] not in _SWEPT_NORMALIZERS for step in tokenizer.steps("normalizer")):
+def is_swept(engine: str, normalizers: list[dict[str, Any]]) -> bool:
+    """Whether the sweep covers these normalizers and the installed engine and reference."""
+    if any(step["type"] not in _SWEPT_NORMALIZERS for step in normalizers):
         return False
     return all(version_of(library) in SWEPT.get(library, ()) for library in ("tokenizers", engine))

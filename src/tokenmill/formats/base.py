@@ -33,7 +33,7 @@ class Writer:
         self.file.write(self.header(0))
 
     def header(self, tokens: int) -> bytes:
-        """Of the same length for any count."""
+        """The bytes before the ids. Their length must not depend on `tokens`, since they are rewritten."""
         return b""
 
     def index(self, ends: Blob, tokens: int) -> None:
@@ -85,6 +85,8 @@ class Reader:
 
 
 class Format:
+    """A shard format: which files a shard has, and how they are written and read."""
+
     name: ClassVar[str]
     suffixes: ClassVar[Mapping[str, str]]  # of each file that a trainer reads, by role
     dtypes: ClassVar[tuple[str, ...]] = ("uint16", "uint32")
@@ -107,6 +109,7 @@ class Format:
         return True
 
     def records_width(self, files: Mapping[str, Blob]) -> bool:
+        """Whether these files say how many bytes an id takes."""
         return True
 
     def check_tokenizer_name(self, name: str) -> None:
@@ -124,7 +127,8 @@ class Format:
     def dtype_for(self, max_id: int, wanted: str | None = None) -> str:
         if wanted and wanted not in self.dtypes:
             raise UsageError(f"The {self.name} format stores {' or '.join(self.dtypes)}, not {wanted}.")
-        for dtype in [wanted] if wanted else self.dtypes:
+        candidates = [wanted] if wanted else self.dtypes
+        for dtype in candidates:
             if max_id <= np.iinfo(dtype).max:
                 return dtype
         change = "Leave out --dtype" if wanted else "Choose another --format"

@@ -22,18 +22,17 @@ def _metric(count: int) -> str:
     return f"{count / 1000**thousands:.{2 - digits}f} {' kMGTPE'[thousands].strip()}T"
 
 
-class _Writer(Writer):
+class _DatatroveWriter(Writer):
     def index(self, ends: Blob, tokens: int) -> None:
         index = self.target.open("index")
         for chunk in ends.chunks():
             index.write(chunk)
-        lines = (
-            f"{self.target.tokenizer or _UNKNOWN}|{self.target.dtype.itemsize}\n{tokens}\n{_metric(tokens)}"
-        )
+        name = self.target.tokenizer or _UNKNOWN
+        lines = f"{name}|{self.target.dtype.itemsize}\n{tokens}\n{_metric(tokens)}"
         self.target.open("metadata").write(lines.encode())
 
 
-class _Reader(Reader):
+class _DatatroveReader(Reader):
     index: Blob | None
 
     def ends(self) -> Array | None:
@@ -51,7 +50,7 @@ class Datatrove(Format):
         "mask": ".ds.loss",
     }
     validation_folder = "val"  # nanotron trains on every `.ds` of a folder, but enters no subfolder
-    writer = _Writer
+    writer = _DatatroveWriter
 
     def warnings(self, shards: Sequence[Shard]) -> list[str]:
         found = []
@@ -77,9 +76,9 @@ class Datatrove(Format):
 
     def read(self, files: Mapping[str, Blob], dtype: np.dtype | None) -> Reader:
         if "metadata" not in files:
-            reader = _Reader(files["tokens"], super().read(files, dtype).dtype)
+            reader = _DatatroveReader(files["tokens"], super().read(files, dtype).dtype)
         elif match := _METADATA.match(files["metadata"].head(8192).decode(errors="replace") + "\n"):
-            reader = _Reader(files["tokens"], np.dtype(f"<u{match[2]}"), tokens=int(match[3]))
+            reader = _DatatroveReader(files["tokens"], np.dtype(f"<u{match[2]}"), tokens=int(match[3]))
             reader.tokenizer = None if match[1] == _UNKNOWN else match[1]
         else:
             raise files["metadata"].damaged("it does not begin with TOKENIZER|WIDTH and a count of tokens")

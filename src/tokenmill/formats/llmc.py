@@ -17,7 +17,7 @@ _LARGEST_FILE = 2**31 - 1  # in bytes
 _USUAL_BATCH = 8 * 64 * 1024 + 1  # in tokens: eight ranks, each with 64 rows of 1,024, and the last target
 
 
-class _Writer(Writer):
+class _LlmcWriter(Writer):
     def header(self, tokens: int) -> bytes:
         return _HEADER.pack(*_VARIANTS[self.target.dtype.name], tokens)
 
@@ -28,7 +28,7 @@ class Llmc(Format):
     max_tokens = 2**31 - 1
     separator_first = True
     avoids_short_shards = True
-    writer = _Writer
+    writer = _LlmcWriter
 
     def shard_limit(self, dtype: str) -> int:
         return min(self.max_tokens, (_LARGEST_FILE - _HEADER.size) // np.dtype(dtype).itemsize)

@@ -42,9 +42,8 @@ class Index:
 
     def __init__(self, blob: Blob) -> None:
         self._blob = blob
-        magic, version, code, self.sequences, self._boundaries = _HEADER.unpack(
-            blob.read(np.uint8, 0, _HEADER.size).tobytes()
-        )
+        header = blob.read(np.uint8, 0, _HEADER.size).tobytes()
+        magic, version, code, self.sequences, self._boundaries = _HEADER.unpack(header)
         if (magic, version) != (MAGIC, 1) or code not in _DTYPES:
             raise blob.damaged("it does not begin as a Megatron index does")
         self.dtype = _DTYPES[code]
@@ -93,7 +92,7 @@ class Index:
         return offsets[boundaries[1:]]
 
 
-class _Writer(Writer):
+class _MegatronWriter(Writer):
     def index(self, ends: Blob, tokens: int) -> None:
         count, step = ends.size // 8, 1 << 20
         boundaries = (np.arange(at, min(at + step, count + 1)) for at in range(0, count + 1, step))
@@ -101,7 +100,7 @@ class _Writer(Writer):
         write_index(write, self.target.dtype, (count, count + 1), lambda: bounds(ends), boundaries)
 
 
-class _Reader(Reader):
+class _MegatronReader(Reader):
     def __init__(self, files: Mapping[str, Blob]) -> None:
         self._index = Index(files["index"])
         if self._index.dtype.kind == "f":
@@ -116,10 +115,10 @@ class Megatron(Format):
     name = "megatron"
     suffixes: ClassVar = {"tokens": ".bin", "index": ".idx"}
     dtypes = ("uint16", "int32")
-    writer = _Writer
+    writer = _MegatronWriter
 
     def recognises(self, files: Mapping[str, Blob]) -> bool:
         return "index" in files
 
     def read(self, files: Mapping[str, Blob], dtype: np.dtype | None) -> Reader:
-        return _Reader(files)
+        return _MegatronReader(files)

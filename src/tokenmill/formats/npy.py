@@ -14,13 +14,11 @@ from tokenmill.formats.base import Format, Reader, Writer
 from tokenmill.storage.blob import Blob
 
 
-class _Writer(Writer):
+class _NpyWriter(Writer):
     def header(self, tokens: int) -> bytes:
         # NumPy pads a header so that the first axis can grow without moving the data.
-        out, fields = (
-            io.BytesIO(),
-            {"descr": self.target.dtype.str, "fortran_order": False, "shape": (tokens,)},
-        )
+        fields = {"descr": self.target.dtype.str, "fortran_order": False, "shape": (tokens,)}
+        out = io.BytesIO()
         npy.write_array_header_1_0(out, fields)
         return out.getvalue()
 
@@ -28,7 +26,7 @@ class _Writer(Writer):
 class Npy(Format):
     name = "npy"
     suffixes: ClassVar = {"tokens": ".npy"}
-    writer = _Writer
+    writer = _NpyWriter
 
     def recognises(self, files: Mapping[str, Blob]) -> bool:
         return files["tokens"].head(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
@@ -39,9 +37,8 @@ class Npy(Format):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                parse = (
-                    npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
-                )
+                version = npy.read_magic(head)
+                parse = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
                 shape, fortran, stored = parse(head)
         except Exception:  # the header is Python source, and parsing it can raise almost anything
             raise blob.damaged("its NumPy header cannot be read") from None

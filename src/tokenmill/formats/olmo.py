@@ -16,17 +16,16 @@ from tokenmill.formats.npy import Npy
 from tokenmill.storage.blob import Blob
 
 
-class _Writer(Writer):
+class _OlmoWriter(Writer):
     def index(self, ends: Blob, tokens: int) -> None:
         file, compressor = self.target.open("index"), zlib.compressobj(1, wbits=31)
         for starts, stops in bounds(ends):
-            file.write(
-                compressor.compress(b"".join(map(b"%d,%d\n".__mod__, zip(starts.tolist(), stops.tolist()))))
-            )
+            rows = map(b"%d,%d\n".__mod__, zip(starts.tolist(), stops.tolist()))
+            file.write(compressor.compress(b"".join(rows)))
         file.write(compressor.flush())
 
 
-class _Reader(Reader):
+class _OlmoReader(Reader):
     def __init__(self, files: Mapping[str, Blob], dtype: np.dtype) -> None:
         super().__init__(files["tokens"], dtype)
         self._index = files.get("index")
@@ -37,9 +36,8 @@ class _Reader(Reader):
         packed = self._index.head(self._index.size)
         try:
             with gzip.open(io.BytesIO(packed), "rt", encoding="utf-8", newline="") as text:
-                rows = np.fromiter(
-                    ((int(row[0]), int(row[1])) for row in csv.reader(text) if row), (np.int64, 2)
-                )
+                pairs = ((int(row[0]), int(row[1])) for row in csv.reader(text) if row)
+                rows = np.fromiter(pairs, (np.int64, 2))
         except (OSError, EOFError, ValueError, IndexError, OverflowError, csv.Error, zlib.error) as error:
             raise self._index.damaged(f"it is not gzipped rows of start,end ({error})") from None
         if len(rows) and (rows[0, 0] or (rows[1:, 0] != rows[:-1, 1]).any()):
@@ -50,7 +48,7 @@ class _Reader(Reader):
 class Olmo(Format):
     name = "olmo"
     suffixes: ClassVar = {"tokens": ".npy", "index": ".csv.gz", "mask": ".mask"}
-    writer = _Writer
+    writer = _OlmoWriter
 
     def records_width(self, files: Mapping[str, Blob]) -> bool:
         return False
@@ -58,4 +56,4 @@ class Olmo(Format):
     def read(self, files: Mapping[str, Blob], dtype: np.dtype | None) -> Reader:
         if Npy().recognises(files):
             raise UsageError(f"{files['tokens'].url} has a NumPy header, so its format is npy, not olmo.")
-        return _Reader(files, super().read(files, dtype).dtype)
+        return _OlmoReader(files, super().read(files, dtype).dtype)

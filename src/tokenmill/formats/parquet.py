@@ -18,7 +18,7 @@ _GROUP_TOKENS = 1 << 18  # reading any id decodes its whole row group
 _COUNTS = b"tokenmill.row_group_tokens"
 
 
-class _Writer(Writer):
+class _ParquetWriter(Writer):
     """A row group holds the documents that start in one stretch of tokens, however they are handed in."""
 
     def __init__(self, target: Target) -> None:
@@ -61,7 +61,7 @@ class _Writer(Writer):
         self._parquet.close()
 
 
-class _File(io.RawIOBase):
+class _BlobFile(io.RawIOBase):
     """A local file as pyarrow reads it. Under a map, a file that was cut short would kill the process."""
 
     def __init__(self, blob: Blob) -> None:
@@ -89,7 +89,7 @@ def _opened(blob: Blob, metadata: Any = None) -> Iterator[Any]:
 
     try:
         if isinstance(blob, LocalBlob):
-            source = pa.PythonFile(_File(blob), "r")
+            source = pa.PythonFile(_BlobFile(blob), "r")
         else:  # this maps our own cached copy, which is never written again
             source = pa.BufferReader(pa.py_buffer(blob.mapped()))
         yield pq.ParquetFile(source, metadata=metadata, pre_buffer=False)
@@ -97,7 +97,7 @@ def _opened(blob: Blob, metadata: Any = None) -> Iterator[Any]:
         raise blob.damaged(f"it is not Parquet with rows of ids ({error})") from None
 
 
-class _Reader(Reader):
+class _ParquetReader(Reader):
     cheap_to_seek = False
 
     def __init__(self, blob: Blob) -> None:
@@ -132,7 +132,7 @@ class _Reader(Reader):
                 mask = (labels != -100).reshape(len(ids))
             return Documents(ids, offsets_of(lengths), lengths, mask)
 
-    def _parts(self, start: int, stop: int) -> Iterator[tuple[Documents, slice]]:
+    def _groups_between(self, start: int, stop: int) -> Iterator[tuple[Documents, slice]]:
         self.blob.check_soon()
         while start < stop:
             group = int(self._starts.searchsorted(start, "right")) - 1
@@ -143,31 +143,29 @@ class _Reader(Reader):
             start = last
 
     def read_into(self, out: Array, start: int) -> None:
-        np.concatenate(
-            [out[:0], *(part.ids[at] for part, at in self._parts(start, start + len(out)))], out=out
-        )
+        runs = [group.ids[at] for group, at in self._groups_between(start, start + len(out))]
+        np.concatenate([out[:0], *runs], out=out)
 
     def mask(self, start: int, stop: int) -> Array | None:
         if "labels" not in self._columns:
             return None
-        masks = [part.mask[at] for part, at in self._parts(start, stop) if part.mask is not None]
+        masks = [group.mask[at] for group, at in self._groups_between(start, stop) if group.mask is not None]
         return np.concatenate([np.empty(0, bool), *masks]) if masks or start == stop else None
 
     def ends(self) -> Array:
         groups = enumerate(self._starts[:-1].tolist())
-        return np.concatenate(
-            [self._starts[:0], *(_group(self, n).offsets[1:] + start for n, start in groups)]
-        )
+        ends = [_group(self, number).offsets[1:] + start for number, start in groups]
+        return np.concatenate([self._starts[:0], *ends])
 
 
-_group = lru_cache(16)(_Reader.decode)
+_group = lru_cache(16)(_ParquetReader.decode)
 
 
 class Parquet(Format):
     name = "parquet"
     suffixes: ClassVar = {"tokens": ".parquet"}
     dtypes = ("uint16", "int32")
-    writer = _Writer
+    writer = _ParquetWriter
 
     def read(self, files: Mapping[str, Blob], dtype: np.dtype | None) -> Reader:
-        return _Reader(files["tokens"])
+        return _ParquetReader(files["tokens"])

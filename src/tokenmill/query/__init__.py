@@ -33,7 +33,7 @@ _NOT_A_VALUE = {"", "na", "n/a", "nan", "null", "none"}
 
 
 def _like(value: Any, model: Any) -> Any:
-    """A text read as the kind of value that it is compared with: every cell of a CSV is text."""
+    """Read a text as the same kind of value as `model`. This is needed because CSV cells are all text."""
     if isinstance(value, Decimal):
         return float(value)
     if not isinstance(value, str) or isinstance(model, str):
@@ -43,11 +43,9 @@ def _like(value: Any, model: Any) -> Any:
         return None
     if isinstance(model, date):
         moment = parse_moment(value)
-        return (
-            moment.replace(tzinfo=moment.tzinfo or model.tzinfo)
-            if isinstance(model, datetime)
-            else moment.date()
-        )
+        if isinstance(model, datetime):
+            return moment.replace(tzinfo=moment.tzinfo or model.tzinfo)
+        return moment.date()
     if text in ("true", "false"):
         return text == "true"
     with suppress(ValueError):
@@ -61,10 +59,10 @@ def _compare_pair(name: str, left: Any, right: Any) -> bool | None:
     if name == "in":
         unknown = False  # an empty cell is unknown here too, or `not in` would keep it
         for item in right:
-            if item is not None:
-                if equal := _compare_pair("==", left, item):
-                    return True
-                unknown |= equal is None
+            equal = item is not None and _compare_pair("==", left, item)
+            if equal:
+                return True
+            unknown |= equal is None
         return None if unknown else False
     left, right = _like(left, right), _like(right, left)
     if left is None or right is None:

@@ -20,9 +20,8 @@ _TOKEN = re.compile(
 )
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 _KEYWORDS = {"and", "or", "not", "in", "is"}
-_OPERATORS = {"=": "==", "<>": "!=", "is": "=="} | {
-    sign: sign for sign in ("==", "!=", "<", "<=", ">", ">=", "in")
-}
+_SYNONYMS = {"=": "==", "<>": "!=", "is": "=="}
+_OPERATORS = {"==", "!=", "<", "<=", ">", ">=", "in", *_SYNONYMS}
 _NULL = "--where: only == and != can compare with null."
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
 
@@ -56,7 +55,10 @@ class ExpressionParser:
         return self._tokens[self._at][0].lower() if self._at < len(self._tokens) else ""
 
     def _take(self, word: str) -> bool:
-        self._at += (found := self._peek() == word)
+        """Move past the next token if it is `word`, and say whether it was."""
+        found = self._peek() == word
+        if found:
+            self._at += 1
         return found
 
     def _fail(self, expected: str) -> NoReturn:
@@ -87,7 +89,7 @@ class ExpressionParser:
             if word == "not" and not self._take("in"):
                 self._fail("`in`")
             negated = word == "not" or (word == "is" and self._take("not"))
-            operator = _OPERATORS.get(word, "in")
+            operator = "in" if word == "not" else _SYNONYMS.get(word, word)
             right = self._list() if operator == "in" and self._peek() in ("(", "[") else self._value()
             if operator not in ("==", "!=") and Literal(None) in (left, right):
                 raise UsageError(_NULL)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import msgspec
 
 from tokenmill.errors import TokenmillError
+from tokenmill.tokenizer.kinds import KINDS, class_of
 
 # NumPy is imported only where it is used, so that an engine can begin loading first.
 if TYPE_CHECKING:
@@ -20,9 +21,6 @@ if TYPE_CHECKING:
 
 Ids: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]]"
 Encode = Callable[[str], Ids]
-
-# Each kind is a module of that name, imported only when it is needed.
-_KINDS = {"huggingface": "HuggingFace", "pieces": "SentencePiece", "ranks": "Tiktoken", "raw": "Bytes"}
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -45,10 +43,13 @@ class _Saved(msgspec.Struct):
 
 
 class Tokenizer(ABC):
-    """A model, held as JSON and parsed on first use, with its settings."""
+    """A tokenizer of any kind. `model` is JSON that holds all it needs, and is parsed on first use.
 
-    kind: ClassVar[str]
-    library: ClassVar[str | None] = None  # the package that is its reference
+    A kind that has a spelling in `KINDS` also has a class method `from_name(name)`, which makes one.
+    """
+
+    kind: ClassVar[str]  # Its key in `KINDS`.
+    library: ClassVar[str | None] = None  # The package that defines its ids, whose version a dataset records.
 
     def __init__(self, name: str, model: bytes, settings: Settings | None = None) -> None:
         self.name = name
@@ -67,7 +68,7 @@ class Tokenizer(ABC):
     @property
     @abstractmethod
     def max_id(self) -> int:
-        """The largest id, which gaps can put beyond the number of tokens."""
+        """The largest id. It exceeds the number of tokens if the vocabulary has gaps."""
 
     @property
     @abstractmethod
@@ -86,19 +87,19 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def reference(self, plain: bool) -> Encode:
-        """The tokenizer's own library, which defines the right ids. It adds no BOS or EOS."""
+        """The function that defines the right ids. It adds no BOS or EOS. With `plain`, markers stay text."""
 
     @cached_property
     def byte_lengths(self) -> NDArray[np.int64] | None:
-        """By id, how many bytes of text a token stands for, where that is always the same."""
+        """How many bytes of text each id stands for, or None if that depends on the text."""
         return None
 
     def as_transformers_loads(self) -> Tokenizer:
-        """For ids that must agree with `AutoTokenizer`, where that departs from the tokenizer's own file."""
+        """The tokenizer whose ids agree with `AutoTokenizer`, which sometimes departs from the file."""
         return self
 
     def leaves_unchanged(self, text: str) -> bool:
-        """Whether the normalizer does, for a tokenizer that has `byte_lengths`."""
+        """Whether the normalizer leaves this text as it is. Only asked if there are `byte_lengths`."""
         return True
 
     def with_offsets(self, text: str, plain: bool) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
@@ -108,13 +109,12 @@ class Tokenizer(ABC):
         assert self.byte_lengths is not None
         ids = np.asarray(self.reference(plain)(text), np.uint32)
         character_of = np.cumsum(np.frombuffer(text.encode(), np.uint8) >> 6 != 2) - 1
-        stops = np.cumsum(self.byte_lengths[ids])
-        return ids, np.column_stack(
-            [character_of[stops - self.byte_lengths[ids]], character_of[stops - 1] + 1]
-        )
+        lengths = self.byte_lengths[ids]
+        stops = np.cumsum(lengths)
+        return ids, np.column_stack([character_of[stops - lengths], character_of[stops - 1] + 1])
 
     def join(self, parts: Sequence[tuple[str, bool]]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-        """As `with_offsets`, for a text in parts, each with whether it is a marker or plain."""
+        """Like `with_offsets`, for a text given as segments. Each says whether it is a marker."""
         import numpy as np
 
         ids, places, at = [], [], 0
@@ -135,15 +135,14 @@ class Tokenizer(ABC):
 
     @cached_property
     def hash(self) -> str:
-        """Covers what decides a text's ids, and nothing else."""
+        """A hash of everything that decides a text's ids, and of nothing else."""
         return digest(self.kind.encode(), self.model)
 
     @cached_property
     def vocabulary_hash(self) -> str:
-        """Covers only what each id means, which is what datasets must share to be mixed."""
-        return digest(
-            msgspec.json.encode({text: number for number, text in sorted(self.vocabulary().items())})
-        )
+        """A hash of what each id means. Datasets must agree on it to be mixed."""
+        ids = {text: number for number, text in sorted(self.vocabulary().items())}
+        return digest(msgspec.json.encode(ids))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the saved form, since the libraries' own objects cannot all be pickled."""
@@ -156,13 +155,13 @@ class Tokenizer(ABC):
     def load(data: bytes, name: str) -> Tokenizer:
         try:
             saved = msgspec.json.decode(data, type=_Saved)
-            class_name = _KINDS[saved.kind]
-        except (msgspec.DecodeError, ValueError, KeyError) as error:
+            if saved.kind not in KINDS:
+                raise ValueError(f"there is no kind {saved.kind!r}")
+        except (msgspec.DecodeError, ValueError) as error:
             raise TokenmillError(
                 f"The saved copy of tokenizer {name} is damaged ({error}). Build again with --overwrite."
             ) from error
-        kind: type[Tokenizer] = getattr(import_module(f"{__package__}.{saved.kind}"), class_name)
-        return kind(name, bytes(saved.model), saved.settings)
+        return class_of(saved.kind)(name, bytes(saved.model), saved.settings)
 
 
 def digest(*parts: bytes | msgspec.Raw) -> str:
@@ -177,13 +176,17 @@ def as_list(ids: Ids) -> list[int]:
     return ids.tolist() if hasattr(ids, "tolist") else list(ids)
 
 
+def any_of(markers: Collection[str]) -> str:
+    """A regular expression with one group that matches any marker, and the longest where several fit."""
+    alternatives = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+    return f"({alternatives or '(?!)'})"
+
+
 def split_at_markers(encode: Encode, markers: dict[str, int]) -> Encode:
     """Teach an encoder of plain text to give each marker its own id."""
-    import re
-
     import numpy as np
 
-    pattern = re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True)))})")
+    pattern = re.compile(any_of(markers))
 
     def encode_with_markers(text: str) -> Ids:
         parts = [[markers[part]] if odd % 2 else encode(part) for odd, part in enumerate(pattern.split(text))]

@@ -23,7 +23,7 @@ class Configs:
         self.extra_tokens = _extra_tokens(self.tokenizer) or _extra_tokens(token_map)
 
     def warn_of_absent(self, tokenizer: Tokenizer) -> None:
-        """transformers would give these new ids, which a model may have no embedding for."""
+        """Warn of tokens that only a config lists. transformers would give them ids that a model may lack."""
         declared = [*(token["content"] for token in self.added_tokens), *self.extra_tokens]
         if absent := [text for text in dict.fromkeys(declared) if tokenizer.token_id(text) is None]:
             log.warning(

@@ -1,6 +1,10 @@
-"""Bring a tokenizer's files from the Hugging Face Hub into its usual cache."""
+"""Fetches a tokenizer's files from the Hugging Face Hub into the cache of `huggingface_hub`.
 
-import os
+The library downloads, locks and stores the files, and says where its cache is. Only the look-up of a pinned
+commit is done here: the library's `try_to_load_from_cache` imports an HTTP client, which would slow the start
+of every build that needs no network.
+"""
+
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +13,7 @@ from tokenmill.errors import TokenmillError
 
 
 def fetch(repo: str, revision: str, models: Sequence[str], configs: Sequence[str]) -> Path:
-    """The first of `models` that the repository has, with the `configs` that it has beside it."""
+    """The path of the first of `models` that the repository has. Its `configs` are fetched beside it."""
     model = next(filter(None, (_file(repo, revision, file) for file in models)), None)
     if model is None:
         raise TokenmillError(
@@ -22,22 +26,17 @@ def fetch(repo: str, revision: str, models: Sequence[str], configs: Sequence[str
     return model
 
 
-def _cache() -> Path:
-    """Where huggingface_hub keeps files, worked out here because importing it is slow."""
-    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(folder)).expanduser()
-
-
 def _file(repo: str, revision: str, file: str, optional: bool = False) -> Path | None:
-    cached = _cache() / f"models--{repo.replace('/', '--')}"
+    from huggingface_hub import constants
+
+    cached = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
     if re.fullmatch("[0-9a-f]{40}", revision):
         if (path := cached / "snapshots" / revision / file).is_file():
             return path
         if (cached / ".no_exist" / revision / file).exists():
             return None
 
-    from huggingface_hub import constants, errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download
 
     try:
         return Path(hf_hub_download(repo, file, revision=revision))

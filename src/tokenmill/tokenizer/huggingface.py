@@ -50,18 +50,18 @@ class HuggingFace(Tokenizer):
             library.model.dropout = None  # Random ids would make no two builds alike.
         _add_configured_tokens(library, configs)
         self = cls(name, library.to_str().encode())
-        self._library, self.tables_hash = with_current_numerals(library), xxhash.xxh3_128_digest(data)
-        # The library would save one of the two at random, and go on using both.
+        self._library = with_current_numerals(library)
+        self.tables_hash = xxhash.xxh3_128_digest(data)
+        # If two tokens shared an id, the library would save one at random but go on using both.
         if len(msgspec.json.decode(self._model_sections["vocab"])) < library.get_vocab_size(False):
             raise ValueError("two entries of its vocabulary have the same id")
-        self.configure(
-            msgspec.structs.replace(configs.settings(self, own, adds_bos="bos" in own), wraps=wraps)
-        )
+        settings = configs.settings(self, own, adds_bos="bos" in own)
+        self.configure(msgspec.structs.replace(settings, wraps=wraps))
         return self
 
     @classmethod
     def skim(cls, name: str, data: bytes, configs: Configs) -> Self:
-        """A quick forecast of `read` for BPE: the library sees all but the vocabulary and the merges."""
+        """A quick preview of `read` for BPE: the library sees all but the vocabulary and the merges."""
         file = cls(name, data)
         tables = {key: file._model_sections[key] for key in ("vocab", "merges")}
         rest = cls.read(name, file.edited(model=file._model_sections | {"vocab": {}, "merges": []}), configs)
@@ -87,9 +87,8 @@ class HuggingFace(Tokenizer):
         library = tokenizers.Tokenizer.from_buffer(self.model)
         library.add_special_tokens([token for token in tokens if token not in self.special_tokens])
         eos_id = self.eos_id if eos is None else library.token_to_id(eos)
-        copy = type(self)(
-            self.name, library.to_str().encode(), msgspec.structs.replace(self._settings, eos_id=eos_id)
-        )
+        settings = msgspec.structs.replace(self._settings, eos_id=eos_id)
+        copy = type(self)(self.name, library.to_str().encode(), settings)
         copy._library = with_current_numerals(library)
         return copy
 
@@ -111,19 +110,33 @@ class HuggingFace(Tokenizer):
         rest = {key: raw for key, raw in self._model_sections.items() if key not in ("vocab", "merges")}
         return msgspec.json.decode(self.edited(model=rest), type=dict[str, Any])
 
+    @property
+    def added_tokens(self) -> list[dict[str, Any]]:
+        return self.pipeline["added_tokens"]
+
+    @property
+    def has_context_tokens(self) -> bool:
+        """Whether some added token takes the spaces beside it, or matches only as a whole word."""
+        return any(token["lstrip"] or token["rstrip"] or token["single_word"] for token in self.added_tokens)
+
+    @property
+    def has_literal_vocabulary(self) -> bool:
+        """Whether each token spells just its own text, with no affix and no token for the unknown."""
+        settings = ("continuing_subword_prefix", "end_of_word_suffix", "unk_token")
+        return not any(map(self.pipeline["model"].get, settings))
+
     def edited(self, **sections: object) -> bytes:
         """tokenizer.json with some sections replaced."""
         return msgspec.json.encode({**self._sections, **sections})
 
     @cached_property
     def hash(self) -> str:
-        return digest(
-            *(self._sections[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model"))
-        )
+        deciding = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+        return digest(*(self._sections[key] for key in deciding))
 
     @cached_property
     def tables_hash(self) -> bytes:
-        """Of the file that the vocabulary and the merges came from."""
+        """A hash of the file that the vocabulary and the merges came from."""
         return xxhash.xxh3_128_digest(self.model)
 
     @cached_property
@@ -132,7 +145,7 @@ class HuggingFace(Tokenizer):
         table, known = bytes(self._model_sections["vocab"]), self._library.model.token_to_id
         if not table.startswith(b"{"):
             return super().vocabulary_hash
-        added = {t["content"]: t["id"] for t in self.pipeline["added_tokens"] if known(t["content"]) is None}
+        added = {t["content"]: t["id"] for t in self.added_tokens if known(t["content"]) is None}
         return digest(b"%s,%s" % (table[:-1], msgspec.json.encode(added)[1:]) if added else table)
 
     @cached_property
@@ -140,11 +153,11 @@ class HuggingFace(Tokenizer):
         # The library writes a table in order of id; Unigram's vocabulary is a list instead.
         last = re.search(rb":(\d+)}$", memoryview(self._model_sections["vocab"])[-16:])
         largest = int(last[1]) if last else self._library.get_vocab_size(with_added_tokens=False) - 1
-        return int(max([largest, *(token["id"] for token in self.pipeline["added_tokens"])]))
+        return int(max([largest, *(token["id"] for token in self.added_tokens)]))
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
-        return {token["content"]: token["id"] for token in self.pipeline["added_tokens"] if token["special"]}
+        return {token["content"]: token["id"] for token in self.added_tokens if token["special"]}
 
     @cached_property
     def leaking_tokens(self) -> dict[str, int]:
@@ -160,22 +173,22 @@ class HuggingFace(Tokenizer):
     def steps(self, section: str) -> list[dict[str, Any]]:
         """The normalizers or the pre-tokenizers, in order."""
         step = self.pipeline[section] or {"type": "Sequence"}
-        return (
-            step.get("normalizers", step.get("pretokenizers", [])) if step["type"] == "Sequence" else [step]
-        )
+        if step["type"] != "Sequence":
+            return [step]
+        return step.get("normalizers", step.get("pretokenizers", []))
 
     @cached_property
     def byte_lengths(self) -> NDArray[np.int64] | None:
         # Nothing here can lengthen a text, so a total that comes out right proves every token's length.
-        splits, model = self.steps("pre_tokenizer"), self.pipeline["model"]
+        splits = self.steps("pre_tokenizer")
         if (
             [step["type"] for step in splits if step["type"] not in ("Split", "Digits")] == ["ByteLevel"]
             and not any(step.get("add_prefix_space") for step in splits)
             and all(step["type"] == "NFC" for step in self.steps("normalizer"))
-            and not any(map(model.get, ("continuing_subword_prefix", "end_of_word_suffix", "unk_token")))
-            and model["type"] == "BPE"
+            and self.has_literal_vocabulary
+            and self.pipeline["model"]["type"] == "BPE"
         ):
-            return self._byte_level_lengths({token["content"] for token in self.pipeline["added_tokens"]})
+            return self._byte_level_lengths({token["content"] for token in self.added_tokens})
         return None
 
     def as_transformers_loads(self) -> Tokenizer:
@@ -203,15 +216,12 @@ class HuggingFace(Tokenizer):
     def join(self, parts: Sequence[tuple[str, bool]]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         import numpy as np
 
-        swallows = any(
-            token["lstrip"] or token["rstrip"] or token["single_word"]
-            for token in self.pipeline["added_tokens"]
-        )
-        if self.byte_lengths is not None and not swallows:  # the library itself encodes these parts apart
+        if self.byte_lengths is not None and not self.has_context_tokens:
+            # The library itself encodes such segments separately.
             return super().join(parts)
-        # In one go: a part alone could gain a leading space, or keep one that its neighbour swallows.
+        # The text is encoded whole. A segment alone could gain a space, or keep one that its neighbour takes.
         library, real = self._with_aliases
-        text = "".join(_ALIAS * is_marker + part for part, is_marker in parts)
+        text = "".join(_ALIAS + part if is_marker else part for part, is_marker in parts)
         encoding = library.encode(text, add_special_tokens=False)
         places = np.array(encoding.offsets, np.int64).reshape(-1, 2)
         inserted = np.array([match.start() for match in re.finditer(_ALIAS, text)], np.int64)
@@ -224,29 +234,20 @@ class HuggingFace(Tokenizer):
         source = self._without_leaks if self.leaking_tokens else self._library
         library: Any = tokenizers.Tokenizer.from_str(source.to_str())
         library.encode_special_tokens = True
-        added = {
-            _ALIAS * token["special"] + token["content"]: token for token in self.pipeline["added_tokens"]
-        }
-        library.add_tokens(
-            [
-                tokenizers.AddedToken(text, **{key: token[key] for key in _FLAGS if key != "special"})
-                for text, token in added.items()
-            ]
-        )
+        added = {_ALIAS + t["content"] if t["special"] else t["content"]: t for t in self.added_tokens}
+        library.add_tokens([_added_token(text, token | {"special": False}) for text, token in added.items()])
         return library, {library.token_to_id(text): token["id"] for text, token in added.items()}
 
     def vocabulary(self) -> dict[int, str]:
         table = msgspec.json.decode(self._model_sections["vocab"])
-        own = (
-            dict(zip(table.values(), table))
-            if isinstance(table, dict)
-            else dict(enumerate(text for text, _ in table))
-        )
-        return own | {token["id"]: token["content"] for token in self.pipeline["added_tokens"]}
+        if isinstance(table, list):  # Unigram lists each token with its score, in order of id.
+            own = dict(enumerate(text for text, _ in table))
+        else:
+            own = dict(zip(table.values(), table))
+        return own | {token["id"]: token["content"] for token in self.added_tokens}
 
     def token_id(self, text: str) -> int | None:
-        number: int | None = self._library.token_to_id(text)
-        return number
+        return self._library.token_to_id(text)
 
     def decode(self, ids: Ids) -> str:
         return str(self._library.decode(as_list(ids), skip_special_tokens=False))
@@ -275,9 +276,13 @@ class HuggingFace(Tokenizer):
             model["merges"] = [
                 pair for pair in model["merges"] if hidden.keys().isdisjoint([*pair, "".join(pair)])
             ]
-        added = [token for token in self.pipeline["added_tokens"] if token["content"] not in hidden]
+        added = [token for token in self.added_tokens if token["content"] not in hidden]
         library = tokenizers.Tokenizer.from_buffer(self.edited(model=model, added_tokens=added))
         return with_current_numerals(library)
+
+
+def _added_token(text: str, flags: dict[str, Any]) -> Any:
+    return tokenizers.AddedToken(text, **{key: flags[key] for key in _FLAGS if key in flags})
 
 
 def _added_by(post_processor: Any) -> tuple[list[int], list[int]]:
@@ -293,7 +298,7 @@ def _add_configured_tokens(library: Any, configs: Configs) -> None:
     """As in transformers, tokenizer_config.json may add tokens or alter them, and makes the named ones special."""
     added = {token.content: token for token in library.get_added_tokens_decoder().values()}
     for entry in configs.added_tokens:
-        token = tokenizers.AddedToken(entry["content"], **{key: entry[key] for key in _FLAGS if key in entry})
+        token = _added_token(entry["content"], entry)
         if added.get(token.content) != token:
             added[token.content] = token
             library.add_tokens([token])

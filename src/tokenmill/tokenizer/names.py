@@ -1,4 +1,4 @@
-"""From what the user typed after --tokenizer to a Tokenizer."""
+"""Finds and reads the tokenizer that --tokenizer names."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 from tokenmill.errors import TokenmillError, is_library_failure
 from tokenmill.tokenizer import configs, hub
 from tokenmill.tokenizer.base import Tokenizer
+from tokenmill.tokenizer.kinds import KINDS, class_of
 
 _MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _GPT2 = ("openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e")
@@ -19,16 +20,14 @@ _RANK_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 def resolve(name: str, glimpse: Callable[[Tokenizer], object] | None = None) -> Tokenizer:
     """Built-in names come first, so that a folder called gpt2 changes nothing; then paths; then the Hub.
 
-    `glimpse` is shown a forecast of the result, where there is one, before the slow parse.
+    For a BPE tokenizer.json, `glimpse` is called with a quick preview of the result before the slow parse,
+    so that an engine can begin loading.
     """
-    if name == "bytes":
-        from tokenmill.tokenizer.raw import Bytes
-
-        return Bytes.create()
-    if name.startswith("tiktoken:"):
-        from tokenmill.tokenizer.ranks import Tiktoken
-
-        return Tiktoken.fetch(name)
+    spellings = {key: kind.spelling for key, kind in KINDS.items() if kind.spelling}
+    for key, spelling in spellings.items():
+        prefix, colon, _ = spelling.partition(":")
+        if name == spelling or (colon and name.startswith(prefix + colon)):
+            return class_of(key).from_name(name)
     if name == "gpt2":
         return _read(name, hub.fetch(*_GPT2, _MODELS[:1], ["config.json"]), glimpse)
     path = Path(os.path.abspath(os.path.expanduser(name)))
@@ -38,7 +37,7 @@ def resolve(name: str, glimpse: Callable[[Tokenizer], object] | None = None) -> 
         return _read(name, hub.fetch(match[1], match[2] or "main", _MODELS, configs.FILES), glimpse)
     raise TokenmillError(
         f"Tokenizer {name!r} does not exist. Give --tokenizer a Hub name, a folder, a tokenizer.json, "
-        "a SentencePiece .model, gpt2, tiktoken:NAME or bytes."
+        f"a SentencePiece .model, gpt2, {' or '.join(spellings.values())}."
     )
 
 
@@ -61,17 +60,12 @@ def _read(name: str, path: Path, glimpse: Callable[[Tokenizer], object] | None) 
                 "Pass the model's tokenizer.json, or tiktoken:NAME."
             )
         beside = configs.Configs(path.parent)
-        if path.suffix == ".json" or data.startswith(b"{"):
-            from tokenmill.tokenizer.huggingface import HuggingFace
-
-            if glimpse:
-                with suppress(Exception):  # It is not BPE, or `read` says what is wrong.
-                    glimpse(HuggingFace.skim(name, data, beside))
-            tokenizer: Tokenizer = HuggingFace.read(name, data, beside)
-        else:
-            from tokenmill.tokenizer.pieces import SentencePiece
-
-            tokenizer = SentencePiece.read(name, data, beside)
+        is_json = path.suffix == ".json" or data.startswith(b"{")
+        kind = class_of("huggingface" if is_json else "pieces")
+        if glimpse and is_json:
+            with suppress(Exception):  # Either it is not BPE, or `read` will say what is wrong.
+                glimpse(kind.skim(name, data, beside))
+        tokenizer = kind.read(name, data, beside)
         beside.warn_of_absent(tokenizer)
         return tokenizer
     except BaseException as error:  # The libraries raise a bare Exception, or panic, on a malformed file.

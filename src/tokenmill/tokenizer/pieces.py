@@ -55,5 +55,5 @@ class SentencePiece(Tokenizer):
         return "".join([*parts, self._library.decode(numbers[start:]) or ""])
 
     def reference(self, plain: bool) -> Encode:
-        encode: Encode = self._library.encode
+        encode = self._library.encode
         return encode if plain else split_at_markers(encode, self.special_tokens)

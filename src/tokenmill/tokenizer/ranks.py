@@ -25,7 +25,7 @@ class Tiktoken(Tokenizer):
     library = "tiktoken"
 
     @classmethod
-    def fetch(cls, name: str) -> Self:
+    def from_name(cls, name: str) -> Self:
         encoding = name.removeprefix("tiktoken:")
         if encoding not in (known := tiktoken.list_encoding_names()):
             raise TokenmillError(f"tiktoken has no encoding {encoding!r}. {choices(encoding, known)}")

@@ -13,14 +13,11 @@ _EOS, _EOS_ID = "<|endoftext|>", 256
 
 class Bytes(Tokenizer):
     kind = "raw"
+    max_id = _EOS_ID
 
     @classmethod
-    def create(cls) -> Self:
-        return cls("bytes", b"null", Settings(eos_id=_EOS_ID, named_tokens={"eos_token": _EOS}))
-
-    @property
-    def max_id(self) -> int:
-        return _EOS_ID
+    def from_name(cls, name: str) -> Self:
+        return cls(name, b"null", Settings(eos_id=_EOS_ID, named_tokens={"eos_token": _EOS}))
 
     @property
     def special_tokens(self) -> dict[str, int]:

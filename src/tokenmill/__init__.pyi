@@ -1,0 +1,15 @@
+from .dataset.reading import Dataset as Dataset
+from .dataset.reading import open as open
+from .dataset.verifying import verify as verify
+from .errors import TokenmillError as TokenmillError
+from .errors import UsageError as UsageError
+from .lines.splitting import split_lines as split_lines
+from .mill.building import build as build
+from .mill.converting import convert as convert
+from .pipeline.status import status as status
+from .serve.layouts import collate as collate
+from .serve.loader import Loader as Loader
+from .serve.mix import Mix as Mix
+from .serve.source import Source as Source
+
+__version__: str

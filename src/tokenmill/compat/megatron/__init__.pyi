@@ -1,0 +1,12 @@
+from .blended import BlendedDataset as BlendedDataset
+from .blended import BlendedMegatronDatasetBuilder as BlendedMegatronDatasetBuilder
+from .config import GPTDatasetConfig as GPTDatasetConfig
+from .config import Split as Split
+from .config import get_blend_from_list as get_blend_from_list
+from .gpt import GPTDataset as GPTDataset
+from .gpt import MockGPTDataset as MockGPTDataset
+from .indexed import IndexedDataset as IndexedDataset
+from .indexed import IndexedDatasetBuilder as IndexedDatasetBuilder
+from .provider import mix_provider as mix_provider
+from .samplers import MegatronPretrainingRandomSampler as MegatronPretrainingRandomSampler
+from .samplers import MegatronPretrainingSampler as MegatronPretrainingSampler
