@@ -85,7 +85,7 @@ def received(tmp_path_factory):
     cases = [(MIXES[mix], {name: name in on for name in (MASK, SFT, APART)}) for mix, on in CASES]
     (folder / "cases.json").write_text(json.dumps(cases))
     (folder / "rank.py").write_text(RANK)
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(support.__file__).parent)}
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parent.parent)}
     ranks = [subprocess.Popen([sys.executable, "rank.py", rank], cwd=folder, env=env) for rank in "01"]
     assert [rank.wait() for rank in ranks] == [0, 0]
     return dict(zip(CASES, zip(*(json.loads((folder / f"rank{n}.json").read_text()) for n in "01"))))
