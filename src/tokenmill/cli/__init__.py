@@ -43,7 +43,8 @@ def make_parser(wanted: Sequence[str]) -> Parser:
     parser = Parser(prog="tokenmill", description=_DESCRIPTION)
     parser.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in [*COMMANDS, *(["task"] if "task" in wanted else [])]:
+    names = [*COMMANDS, "task"] if "task" in wanted else list(COMMANDS)  # Only a cluster calls `task`.
+    for name in names:
         command = commands.add_parser(name, help=COMMANDS.get(name))
         if name in wanted:
             module = import_module(f"tokenmill.cli.{name.replace('-', '_')}")
@@ -84,7 +85,7 @@ def main() -> NoReturn:
     tune_own_process()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     status = run(sys.argv[1:])
-    # Freeing the tokenizers piece by piece would take a twentieth of a small build.
+    # Freeing the tokenizers object by object would take a twentieth of a small build.
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):

@@ -29,7 +29,7 @@ class Parser(argparse.ArgumentParser):
 def add_options(
     parser: Parser, group: type[Any], leave_out: Container[str] = (), only: Container[str] = ()
 ) -> None:
-    """Values stay text, and absent flags stay absent: the option classes do the checking."""
+    """Add a flag for each field of an option class, which checks the values and supplies the defaults."""
     section = parser.add_argument_group(group.__doc__)
     for declared in fields(group):
         if declared.name in leave_out or (only and declared.name not in only):
@@ -41,7 +41,7 @@ def add_options(
             help += f" ({declared.default})" if declared.default not in (None, ()) else ""
         elif declared.default is False:
             how = {"action": "store_true"}
-        names = ["-q"] * (declared.name == "quiet") + [flag(declared.name)]
+        names = ["-q", "--quiet"] if declared.name == "quiet" else [flag(declared.name)]
         section.add_argument(*names, default=argparse.SUPPRESS, help=help, **how)
 
 

@@ -5,25 +5,12 @@ example:
 """
 
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
-from tokenmill.cli.display import (
-    abridge,
-    engine,
-    show,
-    show_chats,
-    show_json,
-    show_pairs,
-    show_summary,
-    tally,
-)
-from tokenmill.cli.status import show_status
+from tokenmill.cli.display import show, show_json, show_pairs, show_preview, show_status, show_summary
 from tokenmill.config.options import Arrangement, Recipe, RunOptions
-from tokenmill.config.units import plural, show_count, show_size, show_time
-
-_TEXT_SHOWN = 1200
+from tokenmill.config.units import show_time
 
 
 def configure(parser: Parser) -> None:
@@ -35,31 +22,6 @@ def configure(parser: Parser) -> None:
     add_json(parser)
     for group in (Recipe, Arrangement, RunOptions):
         add_options(parser, group)
-
-
-def _show_preview(preview: Mapping[str, Any]) -> None:
-    first, estimate, sample = preview["first_document"], preview["estimate"], preview["sample"]
-    text, half = first["text"], _TEXT_SHOWN // 2
-    show(f"The first document ({first['origin']}), {plural(len(first['ids']), 'token')}:\n")
-    if "chats" in first:
-        show_chats(first)
-    else:
-        show(text if len(text) <= _TEXT_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}")
-    show(f"\nids: {abridge(first['ids'])}\n\nEstimates, from {show_size(sample['bytes'])} of the input:")
-    pieces = plural(preview["pieces"]["total"], "piece")
-    show_pairs(
-        [
-            ("input", f"{plural(preview['files'], 'file')}, {show_size(preview['bytes'])}, {pieces}"),
-            ("dropped", sample["dropped"] and f"{tally(sample['dropped'])} of {sample['read']:,} sampled"),
-            ("documents", show_count(estimate["documents"])),
-            ("tokens", show_count(estimate["tokens"])),
-            ("disk", f"{show_size(estimate['disk'])} ({preview['format']}, {preview['dtype']})"),
-            ("scratch", estimate["scratch"] and f"{show_size(estimate['scratch'])} more, until it is done"),
-            ("time", f"{show_time(estimate['seconds'])} on {plural(preview['workers'], 'worker')}"),
-            ("engine", engine(preview)),
-        ]
-    )
-    show("Nothing was written.")
 
 
 def run(
@@ -75,7 +37,7 @@ def run(
         return show_json(summaries[0] if len(summaries) == 1 else {"datasets": summaries})
     for summary in summaries:
         if summary.get("dry_run"):
-            _show_preview(summary)
+            show_preview(summary)
         elif "state" in summary:
             show_status(summary)
         else:

@@ -26,5 +26,6 @@ def _complete_paths(parser: argparse.ArgumentParser, files: object) -> None:
 def run(shell: str) -> None:
     import shtab
 
-    _complete_paths(parser := make_parser(list(COMMANDS)), shtab.FILE)
+    parser = make_parser(list(COMMANDS))
+    _complete_paths(parser, shtab.FILE)
     print(shtab.complete(parser, shell))

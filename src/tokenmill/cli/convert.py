@@ -7,8 +7,7 @@ example:
 from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
-from tokenmill.cli.display import show_json, show_summary
-from tokenmill.cli.status import show_status
+from tokenmill.cli.display import show_json, show_status, show_summary
 from tokenmill.config.options import WHERE_TO_RUN, Arrangement, Foreign, RunOptions
 
 
@@ -26,6 +25,6 @@ def run(inputs: list[str], output: str, json: bool, **options: Any) -> None:
     from tokenmill.mill.converting import convert_here
 
     result = convert_here(inputs, output, options)
-    if isinstance(result, dict):
+    if isinstance(result, dict):  # Work that was left to a cluster gives its status.
         return show_json(result) if json else show_status(result)
     (show_json if json else show_summary)(result.summary())

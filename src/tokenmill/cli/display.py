@@ -3,13 +3,16 @@
 import json
 import os
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tokenmill.config.units import plural
+from tokenmill.config.units import plural, show_count, show_size, show_time
 from tokenmill.core.progress import printable
 
-_SHOWN_AT_EACH_END = 8
+_SHOWN_AT_EACH_END = 8  # ids
+_TEXT_SHOWN = 1200  # characters
+_FAILURES_SHOWN = 10
 
 
 def show(text: str = "") -> None:
@@ -26,10 +29,11 @@ def show_pairs(pairs: Iterable[tuple[str, object]]) -> None:
             show(f"  {name:<12} {value}")
 
 
-def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Names on the left and figures on the right. Nothing is cut to fit."""
-    widths = [max(map(len, column)) for column in zip(header, *rows)]
-    for name, *figures in (header, *rows):
+def show_table(columns: Mapping[str, str], rows: Iterable[Mapping[str, Any]]) -> None:
+    """`columns` maps each heading to a format for its cells. Names align left, and figures align right."""
+    lines = [list(columns), *([cell.format(**row) for cell in columns.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    for name, *figures in lines:
         show("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
 
 
@@ -39,10 +43,10 @@ def show_chats(document: Mapping[str, Any]) -> None:
     for title, parts in zip(("Chosen:", "\nRejected:"), document["chats"]):
         if len(document["chats"]) > 1:
             show(title)
-        print("".join(f"{before * p['trained']}{printable(p['text'])}{after * p['trained']}" for p in parts))
-    print(
-        f"\nTrained {before}like this{after}: {sum(document['loss_mask']):,} of {len(document['loss_mask']):,} tokens."
-    )
+        texts = ((printable(part["text"]), part["trained"]) for part in parts)
+        print("".join(f"{before}{text}{after}" if trained else text for text, trained in texts))
+    mask = document["loss_mask"]
+    print(f"\nTrained {before}like this{after}: {sum(mask):,} of {len(mask):,} tokens.")
 
 
 def tally(counts: Mapping[str, int]) -> str:
@@ -54,36 +58,87 @@ def abridge(ids: Sequence[int]) -> str:
     return " ".join(map(str, ids if len(ids) <= 3 * ends else [*ids[:ends], "...", *ids[-ends:]]))
 
 
+def percentiles(lengths: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value:,}" for name, value in lengths.items() if name != "histogram")
+
+
 def engine(summary: Mapping[str, Any]) -> str:
     note = summary.get("engine_note")
     return f"{summary.get('engine') or ''}{f' ({note})' if note else ''}"
 
 
+def _totals(rows: Sequence[Mapping[str, Any]]) -> str:
+    return ", ".join(plural(sum(row[f"{noun}s"] for row in rows), noun) for noun in ("document", "token"))
+
+
 def show_summary(summary: Mapping[str, Any]) -> None:
     records, shards, tokenizer = summary["records"], summary["shards"], summary["tokenizer"]
-    show(
-        f"{summary['path']}: {plural(summary['documents'], 'document')}, {plural(summary['tokens'], 'token')}"
-    )
+    show(f"{summary['path']}: {_totals([summary])}")
     framing = [f"{end.upper()} {summary[end]}" for end in ("bos", "eos") if summary[end] is not None]
     dropped = f"; dropped {tally(records['dropped'])}" if records["dropped"] else ""
-    val = [(shard["documents"], shard["tokens"]) for shard in shards if shard["split"] == "val"]
+    held_out = [shard for shard in shards if shard["split"] == "val"]
     trained = summary.get("trained_tokens")
-    held_out = [sum(counts) for counts in zip(*val)]
     show_pairs(
         [
             ("format", f"{summary['format']}, {summary['dtype']}, {plural(len(shards), 'shard')}"),
-            ("validation", held_out and f"{plural(held_out[0], 'document')}, {plural(held_out[1], 'token')}"),
+            ("validation", held_out and _totals(held_out)),
             ("tokenizer", tokenizer and ", ".join([tokenizer["name"], *framing])),
             ("engine", engine(summary)),
             ("records", f"{records['read']:,} read, {records['written']:,} written{dropped}"),
             ("trained", trained and f"{trained:,} tokens, {trained / summary['tokens']:.1%}"),
-            (
-                "lengths",
-                trained
-                and ", ".join(f"{k} {v:,}" for k, v in summary["lengths"].items() if k != "histogram"),
-            ),
+            ("lengths", trained and percentiles(summary["lengths"])),
             ("repaired", tally(records["repaired"])),
             ("rejected", summary["rejected"] and f"listed in {summary['rejected']}"),
             ("fingerprint", summary["fingerprint"]),
         ]
     )
+
+
+def show_preview(preview: Mapping[str, Any]) -> None:
+    first, estimate, sample = preview["first_document"], preview["estimate"], preview["sample"]
+    text, half = first["text"], _TEXT_SHOWN // 2
+    show(f"The first document ({first['origin']}), {plural(len(first['ids']), 'token')}:\n")
+    if "chats" in first:
+        show_chats(first)
+    else:
+        show(text if len(text) <= _TEXT_SHOWN else f"{text[:half]}\n[...]\n{text[-half:]}")
+    show(f"\nids: {abridge(first['ids'])}\n\nEstimates, from {show_size(sample['bytes'])} of the input:")
+    pieces = plural(preview["pieces"]["total"], "piece")
+    show_pairs(
+        [
+            ("input", f"{plural(preview['files'], 'file')}, {show_size(preview['bytes'])}, {pieces}"),
+            ("dropped", sample["dropped"] and f"{tally(sample['dropped'])} of {sample['read']:,} sampled"),
+            ("documents", show_count(estimate["documents"])),
+            ("tokens", show_count(estimate["tokens"])),
+            ("disk", f"{show_size(estimate['disk'])} ({preview['format']}, {preview['dtype']})"),
+            ("scratch", estimate["scratch"] and f"{show_size(estimate['scratch'])} more, until it is done"),
+            ("time", f"{show_time(estimate['seconds'])} on {plural(preview['workers'], 'worker')}"),
+            ("engine", engine(preview)),
+        ]
+    )
+    show("Nothing was written.")
+
+
+def show_status(found: Mapping[str, Any]) -> None:
+    size, tasks = found.get("bytes"), found.get("tasks", [])
+    failed = [task for task in tasks if task["state"] == "failed"]
+    task_states: dict[str, Counter[str]] = defaultdict(Counter)
+    for task in tasks:
+        task_states[task["stage"]][task["state"]] += 1
+    stages = [
+        f"{name} {each['done']:,} of {each['total']:,}" for name, each in found.get("stages", {}).items()
+    ]
+    show(f"{found['path']}: {found['state']}")
+    show_pairs(
+        [
+            ("builder", found.get("builder")),
+            ("pieces", "{done:,} of {total:,} done".format(**found["pieces"])),
+            ("input", size and f"{show_size(size['done'])} of {show_size(size['total'])}"),
+            ("tokens", f"{found['tokens']:,}"),
+            ("stages", ", ".join(stages)),
+            *((stage, f"Slurm tasks: {tally(states)}") for stage, states in task_states.items()),
+            ("cause", not failed and found.get("cause")),
+        ]
+    )
+    for task in failed[:_FAILURES_SHOWN]:
+        show(f"Job {task['job']} ({task['stage']}) failed: {task['cause']}\n  log: {task['log']}")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
-from tokenmill.cli.display import abridge, show, show_chats, show_json, show_summary
+from tokenmill.cli.display import abridge, percentiles, show, show_chats, show_json, show_summary
 from tokenmill.config.options import Foreign
 from tokenmill.config.units import plural
 from tokenmill.errors import UsageError
@@ -33,8 +33,7 @@ def configure(parser: Parser) -> None:
 
 
 def _show_lengths(lengths: Mapping[str, Any]) -> None:
-    figures = ", ".join(f"{name} {value:,}" for name, value in lengths.items() if name != "histogram")
-    show(f"\nDocument lengths in tokens: {figures}")
+    show(f"\nDocument lengths in tokens: {percentiles(lengths)}")
     tallest = max(1, *(row["documents"] for row in lengths["histogram"]))
     for row in lengths["histogram"]:
         bar = "#" * -(-row["documents"] * _BAR // tallest)
@@ -49,9 +48,8 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
     except IndexError as error:
         raise UsageError(f"--doc: {error}") from None
     decodes = dataset.contents.tokenizer is not None
-    parts = (
-        trained_parts(dataset.tokenizer, dataset.read(number)) if decodes and dataset.contents.masked else {}
-    )
+    has_parts = decodes and dataset.contents.masked
+    parts = trained_parts(dataset.tokenizer, dataset.read(number)) if has_parts else {}
     if json:
         text = dataset.text(number) if decodes else None
         return show_json({"document": number, **origin._asdict(), "ids": ids, "text": text, **parts})

@@ -20,6 +20,13 @@ if TYPE_CHECKING:
     from tokenmill.serve.mix import Mix
 
 _MOST_FOUND = 1000
+_COLUMNS = {
+    "source": "{name}",
+    "share": "{share:.2%}",
+    "samples": "{samples:,}",
+    "tokens": "{tokens:,}",
+    "epochs": "{epochs:,.2f}",
+}
 
 
 def configure(parser: Parser) -> None:
@@ -33,31 +40,19 @@ def configure(parser: Parser) -> None:
 
 
 def _show_summary(summary: Mapping[str, Any]) -> None:
-    def cells(row: Mapping[str, Any]) -> list[str]:
-        return [
-            row["name"],
-            f"{row['share']:.2%}",
-            f"{row['samples']:,}",
-            f"{row['tokens']:,}",
-            f"{row['epochs']:,.2f}",
-        ]
-
-    header = ["source", "share", "samples", "tokens", "epochs"]
-    show(
-        f"{plural(summary['samples'], 'sample')} of {summary['seq_len']:,} tokens, {summary['tokens']:,} in all\n"
-    )
-    show_table(
-        [*header, "unused tail"], [[*cells(row), f"{row['unused_tokens']:,}"] for row in summary["sources"]]
-    )
+    total = plural(summary["samples"], "sample")
+    show(f"{total} of {summary['seq_len']:,} tokens, {summary['tokens']:,} in all\n")
+    show_table(_COLUMNS | {"unused tail": "{unused_tokens:,}"}, summary["sources"])
     for row in summary["sources"]:
         if "chats" in row:
             show(
                 "{name}: {chats:,} chats fill {fill:.2%} of their rows; "
                 "{dropped:,} dropped, {truncated:,} truncated".format(**row)
             )
-    for stage in summary["stages"] if len(summary["stages"]) > 1 else ():
-        show(f"\nSamples {stage['start']:,} to {stage['end'] - 1:,}:")
-        show_table(header, [cells(row) for row in stage["sources"]])
+    if len(summary["stages"]) > 1:
+        for stage in summary["stages"]:
+            show(f"\nSamples {stage['start']:,} to {stage['end'] - 1:,}:")
+            show_table(_COLUMNS, stage["sources"])
 
 
 def _sample(mix: "Mix", position: int) -> dict[str, Any]:
@@ -126,7 +121,8 @@ def run(
     if target:
         words = megatron_data_path(mix)
         show_json({"data_path": words}) if json else show(shlex.join(words))
-        summary["warnings"] += ["Megatron has no stages, so this is the first alone."] * (len(mix.stages) > 1)
+        if len(mix.stages) > 1:
+            summary["warnings"].append("Megatron has no stages, so this is the first alone.")
     else:
         (show_json if json else _show_summary)(summary)
     for warning in summary["warnings"]:

@@ -10,8 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_options
-from tokenmill.cli.display import show
-from tokenmill.cli.status import show_status
+from tokenmill.cli.display import show, show_status
 from tokenmill.config.options import WHERE_TO_RUN, RunOptions
 from tokenmill.errors import UsageError
 
@@ -94,22 +93,18 @@ def _mindspeed(parser: Parser) -> None:
 
 def configure(parser: Parser) -> None:
     projects = parser.add_subparsers(dest="project", required=True)
-    for name, add_flags, original, tokenizer in (
-        (
-            "megatron",
-            _megatron,
-            "Megatron-LM's tools/",
-            "--tokenizer-type HuggingFaceTokenizer --tokenizer-model",
-        ),
-        ("mindspeed", _mindspeed, "MindSpeed-LLM's ", "--tokenizer-name-or-path"),
-    ):
-        title = f"{original}preprocess_data.py"
+
+    def add_project(name: str, script: str, tokenizer_flags: str) -> Any:
         description = (
-            f"{title}, with the same flags and bytes.\n\nexample:\n"
+            f"{script}, with the same flags and bytes.\n\nexample:\n"
             f"  tokenmill preprocess {name} --input corpus.jsonl --output-prefix data/corpus \\\n"
-            f"      {tokenizer} gpt2 --append-eod"
+            f"      {tokenizer_flags} gpt2 --append-eod"
         )
-        add_flags(projects.add_parser(name, help=title, description=description))
+        return projects.add_parser(name, help=script, description=description)
+
+    hugging_face = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model"
+    _megatron(add_project("megatron", "Megatron-LM's tools/preprocess_data.py", hugging_face))
+    _mindspeed(add_project("mindspeed", "MindSpeed-LLM's preprocess_data.py", "--tokenizer-name-or-path"))
 
 
 def run(project: str, **flags: Any) -> None:
@@ -117,4 +112,4 @@ def run(project: str, **flags: Any) -> None:
     if "state" in result:
         return show_status(result)
     for prefix in result["prefixes"]:
-        show(f"{prefix}.bin and .idx{' are up to date' * result['reused']}")
+        show(f"{prefix}.bin and .idx are up to date" if result["reused"] else f"{prefix}.bin and .idx")

@@ -7,8 +7,7 @@ example:
 from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
-from tokenmill.cli.display import show, show_json
-from tokenmill.cli.status import show_status
+from tokenmill.cli.display import show, show_json, show_status
 from tokenmill.config.options import WHERE_TO_RUN, RunOptions
 from tokenmill.config.units import plural
 
@@ -30,4 +29,5 @@ def run(inputs: list[str], output: str, size: str, json: bool, **options: Any) -
     if "state" in result:
         return show_status(result)
     for file in result["files"]:
-        show(f"{file['input']}: {plural(len(file['shards']), 'shard')}{', already done' * file['skipped']}")
+        note = ", already done" if file["skipped"] else ""
+        show(f"{file['input']}: {plural(len(file['shards']), 'shard')}{note}")

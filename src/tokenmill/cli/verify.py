@@ -30,9 +30,5 @@ def run(json: bool, **options: Any) -> None:
         raise
     if json:
         return show_json(summary)
-    counts = [
-        ("shard", len(summary["shards"])),
-        ("document", summary["documents"]),
-        ("token", summary["tokens"]),
-    ]
-    show(f"{summary['path']} is whole: {', '.join(plural(count, noun) for noun, count in counts)}.")
+    counts = {"shard": len(summary["shards"]), "document": summary["documents"], "token": summary["tokens"]}
+    show(f"{summary['path']} is whole: {', '.join(plural(count, noun) for noun, count in counts.items())}.")

@@ -18,7 +18,7 @@ def _with_vocabulary(info: TokenizerInfo, dataset: Dataset) -> TokenizerInfo:
 
 
 def common_tokenizer(datasets: Sequence[Dataset]) -> TokenizerInfo | None:
-    """The tokenizer of the first that names one. Two that differ are refused."""
+    """The tokenizer of the first dataset that names one. Datasets whose vocabularies differ are refused."""
     named: dict[TokenizerInfo, Dataset] = {}
     for dataset in datasets:
         if dataset.contents.tokenizer:
@@ -32,13 +32,10 @@ def common_tokenizer(datasets: Sequence[Dataset]) -> TokenizerInfo | None:
     for info, dataset in known[1:]:
         first, origin = known[0]
         if not info.vocabulary or info.vocabulary != first.vocabulary:
+            unsure = not (info.vocabulary and first.vocabulary)
+            advice = " If they are the same, say so with --tokenizer." if unsure else ""
             raise TokenmillError(
                 f"{origin.path} was made with the tokenizer {first}, but {dataset.path} with {info}. An id means "
-                "something else in each: build both with one tokenizer."
-                + (
-                    ""
-                    if info.vocabulary and first.vocabulary
-                    else " If they are the same, say so with --tokenizer."
-                )
+                f"something else in each: build both with one tokenizer.{advice}"
             )
     return known[0][0] if known else None

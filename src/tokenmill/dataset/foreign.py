@@ -4,7 +4,7 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -39,20 +39,17 @@ class ForeignShard(ShardReader):
         ends = self.reader.ends()
         if ends is None:
             return self._scan()
-        if (
-            (ends[-1] if len(ends) else 0) != self.tokens
-            or (np.diff(ends, prepend=0) < 0).any()
-            or (ends < 0).any()
-        ):
-            told = not find_format(self._contents.format).records_width(self.files)
+        last = ends[-1] if len(ends) else 0
+        if last != self.tokens or (np.diff(ends, prepend=0) < 0).any() or (ends < 0).any():
+            is_recorded = find_format(self._contents.format).records_width(self.files)
+            doubt = "" if is_recorded else f" (unless --dtype {self._contents.dtype} is wrong)"
             raise self.files.get("index", self.files["tokens"]).damaged(
-                f"its document ends do not rise to the {self.tokens:,} tokens of the data"
-                + f" (unless --dtype {self._contents.dtype} is wrong)" * told
+                f"its document ends do not rise to the {self.tokens:,} tokens of the data{doubt}"
             )
         return ends
 
     def _scan(self) -> Array:
-        """With no index, documents lie between separators; with no separator either, a file is one."""
+        """Find the ends of documents by their separator. Without one, the whole file is one document."""
         bos, eos = self._contents.bos, self._contents.eos
         found = [np.array([0, self.tokens])]
         if (separator := eos if bos is None else bos) is not None:
@@ -63,14 +60,19 @@ class ForeignShard(ShardReader):
 
 
 def _natural(name: str) -> list[str | int]:
+    """A sort key that puts shard_2 before shard_10. Its odd items are the numbers in the name."""
     return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _token_files(names: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.endswith(suffixes) and not name.startswith(".")]
 
 
 def _candidates(folder: Folder, suffixes: tuple[str, ...]) -> tuple[Folder, set[str], list[str]]:
     """The folder that holds the files, the names in it that matter, and the token files that the path means."""
     if names := set(folder.sizes("")):
         names.update(files_set_apart(folder))
-        return folder, names, [name for name in names if name.endswith(suffixes) and name[0] != "."]
+        return folder, names, _token_files(names, suffixes)
     directory, _, base = folder.url.rpartition("/")
     parent = open_folder(directory or "/")
     # A prefix means that name exactly, so `wiki` never takes in `wiki2`.
@@ -81,11 +83,7 @@ def _candidates(folder: Folder, suffixes: tuple[str, ...]) -> tuple[Folder, set[
         beside = {stem + ending for format in FORMATS.values() for ending in format.suffixes.values()}
         return parent, {name for name in beside if _is_file(parent, name)}, found
     names = set(parent.sizes("")) if glob.has_magic(base) else set()
-    return (
-        parent,
-        names,
-        [name for name in fnmatch.filter(names, base) if name.endswith(suffixes) and name[0] != "."],
-    )
+    return parent, names, _token_files(fnmatch.filter(names, base), suffixes)
 
 
 def _is_file(folder: Folder, name: str) -> bool:
@@ -117,12 +115,11 @@ def open_foreign(path: Folder, options: Foreign) -> tuple[Folder, Contents, list
     folder, names, found = _candidates(path, tuple({format.suffixes["tokens"] for format in formats}))
     if not found:
         return None
+    dtype = np.dtype(options.dtype) if options.dtype else None
     opened = []
     for name in sorted(found, key=_natural):
         format, files = _identify(folder, names, name, formats)
-        opened.append(
-            (name, format, files, format.read(files, np.dtype(options.dtype) if options.dtype else None))
-        )
+        opened.append((name, format, files, format.read(files, dtype)))
     kinds = {(format.name, reader.dtype.name, reader.tokenizer): name for name, format, _, reader in opened}
     if len(kinds) > 1:
         two = " and ".join(
@@ -138,8 +135,11 @@ def open_foreign(path: Folder, options: Foreign) -> tuple[Folder, Contents, list
     # A validation file that is named by itself is simply the data.
     splits = ["val" if _VALIDATION.search(name) else "train" for name, *_ in opened]
     splits = splits if "train" in splits else ["train"] * len(splits)
-    numbered = enumerate(zip(opened, splits))
-    return folder, contents, [ForeignShard(f, r, split, n, contents) for n, ((_, _, f, r), split) in numbered]
+    shards = [
+        ForeignShard(files, reader, splits[number], number, contents)
+        for number, (_, _, files, reader) in enumerate(opened)
+    ]
+    return folder, contents, shards
 
 
 def _describe(format: Format, reader: Reader, options: Foreign, masked: bool) -> Contents:
@@ -147,7 +147,8 @@ def _describe(format: Format, reader: Reader, options: Foreign, masked: bool) ->
     if options.tokenizer:
         from tokenmill.tokenizer import resolve
 
-        info = TokenizerInfo.of(tokenizer := resolve(options.tokenizer))
+        tokenizer = resolve(options.tokenizer)
+        info = TokenizerInfo.of(tokenizer)
         if tokenizer.max_id > np.iinfo(reader.dtype).max:
             raise UsageError(
                 f"{reader.blob.url} has {reader.dtype} ids, too narrow to be from {tokenizer.name}."
@@ -165,5 +166,6 @@ def _describe(format: Format, reader: Reader, options: Foreign, masked: bool) ->
 
 
 def _id_at(reader: Reader, position: int) -> int:
-    reader.read_into(one := np.empty(1, reader.dtype), position)
+    one = np.empty(1, reader.dtype)
+    reader.read_into(one, position)
     return int(one[0])

@@ -4,18 +4,17 @@ import importlib
 import os
 import uuid
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.arrays import Array, Documents, gather, offsets_of
 from tokenmill.core.schema import digest
-from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
+from tokenmill.dataset.manifest import Contents
+from tokenmill.dataset.shard import ShardReader
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.storage import PathLike
-
-if TYPE_CHECKING:
-    from tokenmill.dataset.reading import Dataset
 
 CHAT_COLUMNS = ("input_ids", "labels")
 PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
@@ -50,12 +49,9 @@ def _pair_columns(pairs: Documents) -> list[Any]:
     assert mask is not None
     starts, stops = pairs.offsets[:-1], pairs.offsets[1:]
     pivots = starts + pairs.origins["pivot"].astype(np.int64)
-    prompts = np.array(
-        [
-            prompt_length(ids[start:pivot], mask[start:pivot], ids[pivot:stop], mask[pivot:stop])
-            for start, pivot, stop in zip(starts.tolist(), pivots.tolist(), stops.tolist())
-        ]
-    )
+    bounds = zip(starts.tolist(), pivots.tolist(), stops.tolist())
+    sides = ((slice(start, pivot), slice(pivot, stop)) for start, pivot, stop in bounds)
+    prompts = np.array([prompt_length(ids[one], mask[one], ids[other], mask[other]) for one, other in sides])
     parts = [(starts, starts + prompts), (starts + prompts, pivots), (pivots + prompts, stops)]
     return [_lists(gather(ids, first, last), offsets_of(last - first)) for first, last in parts]
 
@@ -70,38 +66,38 @@ def _columns(documents: Documents, names: tuple[str, ...]) -> list[Any]:
     return [_lists(values, documents.offsets) for values in columns]
 
 
-def _write(dataset: "Dataset", names: tuple[str, ...], path: Path) -> None:
+def _write(shards: list[ShardReader], names: tuple[str, ...], path: Path) -> None:
     """The file appears whole or not at all, so several ranks may write it at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial, schema = path.with_suffix(f".{uuid.uuid4().hex}.partial"), schema_of(names)
     try:
         with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-            for shard in dataset.shards:
+            for shard in shards:
                 for documents in shard.batches():
                     writer.write_batch(pa.record_batch(_columns(documents, names), schema=schema))
         if not path.exists():  # another rank may have mapped its own already
             os.replace(partial, path)
-    except pa.ArrowInvalid as error:
-        raise TokenmillError(
-            f"{dataset.path} has an id or a document too large for 32-bit Arrow lists ({error})."
-        ) from None
     finally:
         partial.unlink(missing_ok=True)
 
 
-def to_hf(dataset: "Dataset", cache_dir: PathLike | None) -> Any:
-    datasets, contents = import_datasets(), dataset.contents
-    if not dataset.knows_documents:
-        raise UsageError(f"{dataset.path} has no index, so its documents are unknown. Open it with eos_id=.")
+def to_hf(
+    where: str, contents: Contents, shards: list[ShardReader], fingerprint: str, cache_dir: PathLike | None
+) -> Any:
+    """The shards of one split as a table. `fingerprint` is the whole dataset's, and names the cached file."""
+    datasets = import_datasets()
     names: tuple[str, ...] = ("input_ids",)
     if contents.kind == "preference":
         names = PAIR_COLUMNS
     elif contents.kind == "chat" or contents.masked:
         names = CHAT_COLUMNS
     cache = Path(cache_dir or Path(datasets.config.HF_DATASETS_CACHE) / "tokenmill").expanduser()
-    with explain_os_errors():
-        # It has a folder to itself, because `map` and `filter` put their results beside it.
-        path = cache / digest([_VERSION, dataset.fingerprint, dataset.split, names]) / "documents.arrow"
+    # The file has a folder to itself, because `map` and `filter` put their results beside it.
+    path = cache / digest([_VERSION, fingerprint, shards[0].split, names]) / "documents.arrow"
+    try:
         if not path.exists():
-            _write(dataset, names, path)
-        return datasets.Dataset.from_file(str(path))
+            _write(shards, names, path)
+    except pa.ArrowInvalid as error:
+        problem = "has an id or a document too large for 32-bit Arrow lists"
+        raise TokenmillError(f"{where} {problem} ({error}).") from None
+    return datasets.Dataset.from_file(str(path))

@@ -93,18 +93,14 @@ def merge_versions(tables: Iterable[dict[str, str]]) -> dict[str, str]:
     return {library: ", ".join(sorted(versions)) for library, versions in found.items()}
 
 
-def by_split(shards: Iterable[Shard]) -> dict[str, Fingerprint]:
-    splits: dict[str, Fingerprint] = {}
-    for shard in shards:
-        own = Fingerprint.parse(shard.fingerprint, shard.documents)
-        splits[shard.split] = splits.get(shard.split, Fingerprint()) + own
-    return splits
-
-
-def combine(splits: dict[str, Fingerprint]) -> str:
-    return digest(sorted((split, total.documents, str(total)) for split, total in splits.items()))
+def combine(shards: Iterable[tuple[str, Fingerprint]]) -> str:
+    """A dataset's fingerprint, from the split and the fingerprint of each of its shards, in order."""
+    totals: dict[str, Fingerprint] = {}
+    for split, own in shards:
+        totals[split] = totals.get(split, Fingerprint()) + own
+    return digest(sorted((split, total.documents, str(total)) for split, total in totals.items()))
 
 
 def fingerprint(shards: Iterable[Shard]) -> str:
-    """Covers the documents, their order and their splits; not the format, the shards or the origins."""
-    return combine(by_split(shards))
+    """It covers the documents, their order and their splits, but not the format, the shards or the origins."""
+    return combine((shard.split, Fingerprint.parse(shard.fingerprint, shard.documents)) for shard in shards)

@@ -95,12 +95,9 @@ class ShardReader:
     def batches(self) -> Iterator[Documents]:
         return (self.read(first, last) for first, last in self.ranges())
 
-    def measure(self) -> Fingerprint:
-        return sum(map(Fingerprint.of, self.batches()), Fingerprint())
-
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        return self.measure()
+        return sum(map(Fingerprint.of, self.batches()), Fingerprint())
 
 
 class OwnShard(ShardReader):

@@ -1,4 +1,4 @@
-"""Is a dataset whole? Every byte is read, and every claim of the manifest is checked against it."""
+"""Checking that a dataset is whole. Every byte is read, and every claim of the manifest is checked against it."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -34,9 +34,8 @@ def _check_shard(shard: ShardReader, dataset: Dataset) -> None:
     measured, count = Fingerprint(), 0
     for batch in shard.batches():
         measured, count = measured + Fingerprint.of(batch), count + len(batch.ids)
-        if batch.ids.min(initial=0) < 0 or (
-            tokenizer and batch.ids.max(initial=0) > (tokenizer.max_id or 2**31)
-        ):
+        too_high = tokenizer and batch.ids.max(initial=0) > (tokenizer.max_id or 2**31)
+        if batch.ids.min(initial=0) < 0 or too_high:
             raise tokens.damaged("it holds an id that is not in the vocabulary")
         if batch.origins["input"].max() >= len(dataset.inputs):
             raise tokens.damaged("its origins name an input that the dataset does not list")

@@ -66,7 +66,7 @@ class Blend:
         return counts[: self._sources]
 
     def position(self, source: int, draw: int) -> int:
-        """The inverse, for a draw that does take place."""
+        """The position at which a source is drawn for the given time, from 0. The draw must take place."""
         node, count = source, draw + 1
         while node != self._root:
             parent = self._parents[node]

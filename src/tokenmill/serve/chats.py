@@ -2,13 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from tokenmill.core.arrays import Array
 from tokenmill.core.schema import digest
-from tokenmill.dataset.manifest import by_split
 from tokenmill.dataset.reading import Dataset
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.pack import pack
@@ -19,7 +17,6 @@ class Chats:
     """`overlong` says what becomes of a chat that is longer than the sequence: refuse, drop or truncate."""
 
     def __init__(self, dataset: Dataset, seq_len: int, packed: bool, overlong: str) -> None:
-        assert dataset.manifest
         self.dataset, self._seq_len = dataset, seq_len
         self._firsts = dataset.first_documents.tolist()
         offsets = [shard.offsets(0, shard.documents) for shard in dataset.shards]
@@ -33,13 +30,12 @@ class Chats:
         longest = np.maximum.reduce([own for _, own in self._sides])
         keep = self._kept(longest, overlong)
         kept, sizes = np.flatnonzero(keep), np.minimum(longest[keep], seq_len)
-        self._rows: Array
-        members, self._rows = (
-            pack(sizes, seq_len) if packed else (np.arange(len(kept)), np.arange(len(kept) + 1))
-        )
+        members, self._rows = np.arange(len(kept)), np.arange(len(kept) + 1)
+        if packed:
+            members, self._rows = pack(sizes, seq_len)
         self._members, self.count = kept[members], len(self._rows) - 1
         served = sum(int(np.minimum(own[keep], seq_len).sum()) for _, own in self._sides)
-        self._description = {
+        self.figures = {
             "unused_tokens": dataset.num_tokens - served,
             "chats": len(kept),
             "dropped": len(keep) - len(kept),
@@ -47,9 +43,10 @@ class Chats:
             "fill": served / (self.count * seq_len * len(self._sides)),
         }
         policy = overlong if longest.max() > seq_len else ""
-        self.identity = digest([str(by_split(dataset.manifest.shards)[dataset.split]), packed, policy])
+        self.identity = digest([str(dataset.split_fingerprint), packed, policy])
 
     def _kept(self, longest: Array, overlong: str) -> Array:
+        """True for each chat that is served. `longest` has each chat's length, or that of a pair's longer side."""
         keep, limit = longest <= self._seq_len, self._seq_len
         too_long = np.flatnonzero(~keep).tolist()
         if too_long and overlong == "refuse":
@@ -58,9 +55,11 @@ class Chats:
                 f"such as {self.dataset.origin(too_long[0])}; the longest has {longest.max():,} tokens. Raise seq_len, "
                 'or give overlong="drop" or overlong="truncate".'
             )
-        for document in too_long if overlong == "truncate" else ():
-            # One whose answer lies wholly beyond the cut has nothing left to learn.
-            keep[document] = all(self._read(document, side)[1][1:].any() for side in range(len(self._sides)))
+        if overlong == "truncate":
+            sides = range(len(self._sides))
+            for document in too_long:
+                # A chat whose answer lies wholly beyond the cut has nothing left to learn.
+                keep[document] = all(self._read(document, side)[1][1:].any() for side in sides)
         if not keep.any():
             raise TokenmillError(
                 f"No chat in {self.dataset.path} has anything to learn within seq_len {limit:,}. Raise it: the "
@@ -69,10 +68,8 @@ class Chats:
         return keep
 
     def _read(self, document: int, side: int) -> tuple[Array, Array]:
-        shard, (starts, lengths) = (
-            self.dataset.shards[bisect_right(self._firsts, document) - 1],
-            self._sides[side],
-        )
+        shard = self.dataset.shards[bisect_right(self._firsts, document) - 1]
+        starts, lengths = self._sides[side]
         start = int(starts[document])
         stop = start + min(int(lengths[document]), self._seq_len)
         mask = shard.mask(start, stop)
@@ -83,6 +80,7 @@ class Chats:
         return self._members[self._rows[sample] : self._rows[sample + 1]].tolist()
 
     def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
+        """Copy samples into the batch. `samples` maps the number of a row to the number of its sample."""
         for row, sample in samples.items():
             self._fill_row(sample, rows, row)
 
@@ -99,18 +97,14 @@ class Chats:
             rows.pad(into, at)
 
     def extents(self, sample: int) -> list[Extent]:
-        return [
-            Extent(
-                document,
-                start := int(starts[document] - self._starts[document]),
-                start + min(int(lengths[document]), self._seq_len),
-            )
-            for document in self._documents(sample)
-            for starts, lengths in self._sides
-        ]
+        """The stretches of documents that a sample holds, in order."""
+        extents = []
+        for document in self._documents(sample):
+            for starts, lengths in self._sides:
+                start = int(starts[document] - self._starts[document])
+                extents.append(Extent(document, start, start + min(int(lengths[document]), self._seq_len)))
+        return extents
 
     def containing(self, document: int) -> list[int]:
+        """The samples in which a document appears."""
         return (self._rows.searchsorted(np.flatnonzero(self._members == document), "right") - 1).tolist()
-
-    def describe(self) -> dict[str, Any]:
-        return self._description

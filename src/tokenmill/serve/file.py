@@ -3,37 +3,29 @@
 import logging
 import os
 from dataclasses import fields, replace
-from typing import Any
+from inspect import signature
+from typing import Any, TypeVar
 
 from tokenmill.config.units import parse_count
 from tokenmill.config.values import text
 from tokenmill.errors import UsageError, explain_os_errors
-from tokenmill.serve.mix import CHAT_DEFAULTS, Mix, chat_options
+from tokenmill.serve.base import CHAT_DEFAULTS, MixBase, chat_options
 from tokenmill.serve.source import Source, listed
 from tokenmill.storage import PathLike, is_url, locate, open_folder
 from tokenmill.storage.toml import read_toml, table_of
 
 log = logging.getLogger(__name__)
 
+AnyMix = TypeVar("AnyMix", bound=MixBase)
+
 VERSION = 1
-_SETTINGS = (
-    "seq_len",
-    "tokens",
-    "samples",
-    "seed",
-    "shuffle",
-    "boundaries",
-    "split",
-    "max_epochs",
-    "pack",
-    "overlong",
-)
+_SETTINGS = [name for name in signature(MixBase).parameters if name != "sources"]
 _SYNONYMS = {"sources": "source", "stages": "stage"}
 _SOURCE_KEYS = [field.name for field in fields(Source)]
 
 
 def _sources(given: object, directory: str) -> list[Source]:
-    """From [[source]] tables, a list of paths, or one table from paths to weights."""
+    """Read sources from [[source]] tables, a list of paths, or one table from paths to weights."""
     if isinstance(given, dict) and "path" not in given:
         given = [{"path": path, "weight": weight} for path, weight in given.items()]
     sources = []
@@ -56,7 +48,7 @@ def _start(stage: dict[str, Any], seq_len: int) -> int:
 
 
 def _for_validation(stages: list[list[Source]]) -> list[Source]:
-    """Each dataset once. A run's weights and limits would repeat one validation split and cut another short."""
+    """List each dataset once. A run's weights and limits would repeat one validation split and cut another short."""
     found: dict[object, Source] = {}
     for sources in stages:
         for source in listed(sources, "val"):
@@ -75,9 +67,8 @@ def _place_chat_options(
         return placed
     for number, sources in enumerate(stages):
         with explain_os_errors():
-            kinds = {
-                source.open().contents.kind for source in listed(sources, settings.get("split", "train"))
-            }
+            found = listed(sources, settings.get("split", "train"))
+            kinds = {source.open().contents.kind for source in found}
         if kinds != {"text"}:
             placed[number] = options
             return placed
@@ -88,13 +79,14 @@ def _place_chat_options(
     return placed
 
 
-def load(path: PathLike, split: str | None = None) -> Mix:
+def load(mix_class: type[AnyMix], path: PathLike, split: str | None) -> AnyMix:
     document, directory = read_toml(path), os.path.dirname(locate(path))
     try:
         settings = table_of(document, "the top level", [*_SETTINGS, "version", "source", "stage"], _SYNONYMS)
         # Release 0.1.0 saved pack and overlong for text too, and its files must keep opening.
         was_saved = {"version", "pack", "overlong"} <= settings.keys()
-        if (version := settings.pop("version", VERSION)) != VERSION:
+        version = settings.pop("version", VERSION)
+        if version != VERSION:
             raise UsageError(f"It has version {version!r}; this reads {VERSION}. Upgrade tokenmill.")
         if absent := {"seq_len", "source"} - settings.keys():
             raise UsageError(
@@ -120,7 +112,7 @@ def load(path: PathLike, split: str | None = None) -> Mix:
         budget = {key: settings.pop(key, None) for key in ("tokens", "samples")}
         ends = [{"samples": start} for start in starts]
         budgets = [*ends, budget] if any(budget.values()) else [budget] * (len(later) + 1)
-        mix = Mix(sources[0], **settings, **budgets[0], **options[0])
+        mix = mix_class(sources[0], **settings, **budgets[0], **options[0])
         for number, stage in enumerate(later, 1):
             mix = mix.then(sources[number], **stage, **budgets[number], **options[number])
         return mix
@@ -128,7 +120,7 @@ def load(path: PathLike, split: str | None = None) -> Mix:
         raise UsageError(f"{path}: {error}") from None
 
 
-def save(mix: Mix, path: PathLike) -> None:
+def save(mix: MixBase, path: PathLike) -> None:
     import tomli_w
 
     directory, name = os.path.split(locate(path))
@@ -145,11 +137,8 @@ def save(mix: Mix, path: PathLike) -> None:
         if source.tokenizer and os.path.exists(source.tokenizer):
             keys["tokenizer"] = os.path.relpath(source.tokenizer, directory)
         keys["split"] = None if source.split == mix.split else source.split
-        return {
-            k: number(v) if k in ("weight", "max_epochs", "eos_id") else v
-            for k, v in keys.items()
-            if v is not None
-        }
+        numbers = ("weight", "max_epochs", "eos_id")
+        return {k: number(v) if k in numbers else v for k, v in keys.items() if v is not None}
 
     first, *later = (
         {"source": [table(mix.sources[n], weight) for n, weight in members]} for _, members in mix.stages
@@ -160,9 +149,8 @@ def save(mix: Mix, path: PathLike) -> None:
         "boundaries": mix.wants_boundaries,
         "max_epochs": mix.max_epochs and number(mix.max_epochs),
     }
-    document = (
-        {"version": VERSION} | {key: value for key, value in settings.items() if value is not None} | first
-    )
+    given = {key: value for key, value in settings.items() if value is not None}
+    document = {"version": VERSION} | given | first
     if later:
         document["stage"] = [{"at_sample": start} | stage for (start, _), stage in zip(mix.stages[1:], later)]
     open_folder(directory).write(name, tomli_w.dumps(document).encode())

@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tokenmill.dataset.hf import CHAT_COLUMNS, PAIR_COLUMNS, import_datasets, prompt_length, schema_of
-from tokenmill.serve.layouts import SIDES, find_layout
-from tokenmill.serve.rows import UNTRAINED
-
-if TYPE_CHECKING:
-    from tokenmill.serve.mix import Mix
+from tokenmill.serve.base import MixBase
+from tokenmill.serve.layouts import View
+from tokenmill.serve.rows import SIDES, UNTRAINED
 
 Row = dict[str, list[int]]
 
 
-def _pairs(mix: "Mix") -> Iterator[Row]:
-    lay_out = find_layout("hf")
+def _pairs(mix: MixBase) -> Iterator[Row]:
+    view = View(mix, "hf")
     for position in range(len(mix)):
-        sample = lay_out(mix[position])
+        sample = view[position]
         chosen, rejected = (
             (sample[side + "input_ids"][:length], sample[side + "labels"][:length] != UNTRAINED)
             for side, length in zip(SIDES, mix.filled(*mix.locate(position)))
@@ -29,18 +27,18 @@ def _pairs(mix: "Mix") -> Iterator[Row]:
         yield {name: ids.tolist() for name, ids in zip(PAIR_COLUMNS, parts)}
 
 
-def _documents(mix: "Mix") -> Iterator[Row]:
+def _documents(mix: MixBase) -> Iterator[Row]:
     """What a sample keeps apart by its boundaries becomes separate rows, and its padding is left out."""
-    lay_out = find_layout("hf")
+    view = View(mix, "hf")
     for position in range(len(mix)):
-        sample = lay_out(mix[position])
+        sample = view[position]
         [length] = mix.filled(*mix.locate(position))
         starts = np.flatnonzero(sample["position_ids"][:length] == 0).tolist() if mix.boundaries else [0]
         for start, stop in pairwise([*starts, length]):
             yield {name: sample[name][start:stop].tolist() for name in CHAT_COLUMNS}
 
 
-def to_hf(mix: "Mix") -> Any:
+def to_hf(mix: MixBase) -> Any:
     datasets = import_datasets()
     rows, columns = (_pairs, PAIR_COLUMNS) if mix.has_pairs else (_documents, CHAT_COLUMNS)
     features = datasets.Features.from_arrow_schema(schema_of(columns))

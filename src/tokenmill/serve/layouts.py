@@ -7,8 +7,7 @@ None        input_ids, targets (shifted) and source; with boundaries position_id
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,19 +15,12 @@ from tokenmill.config.values import switch
 from tokenmill.core.arrays import Array
 from tokenmill.errors import UsageError, choices, install_advice
 from tokenmill.serve import buffers
-from tokenmill.serve.rows import UNTRAINED
+from tokenmill.serve.base import MixBase
+from tokenmill.serve.rows import SIDES, UNTRAINED
 from tokenmill.serve.shuffling import ShuffleWatch
 
-if TYPE_CHECKING:
-    from tokenmill.serve.mix import Mix
-
 Batch = dict[str, Any]
-SIDES = ("chosen_", "rejected_")  # a preference pair has each key twice, with these prefixes
 _SOURCE_IDS = "source_ids"  # a key named "source" would clash with an argument of the loss in transformers
-
-
-def _bounds(positions: Array) -> Array:
-    return np.append(np.flatnonzero(positions.reshape(-1) == 0), positions.size).astype(np.int32)
 
 
 def _hf(batch: Batch) -> Batch:
@@ -73,14 +65,8 @@ def _megatron(batch: Batch) -> Batch:
 _LAYOUTS: dict[str, Callable[[Batch], Batch]] = {"hf": _hf, "padded": _padded, "megatron": _megatron}
 
 
-def find_layout(layout: str | None) -> Callable[[Batch], Batch]:
-    """It works on one sample, or on a batch of them."""
-    if layout is not None and layout not in _LAYOUTS:
-        raise UsageError(f"There is no layout {layout!r}. {choices(str(layout), _LAYOUTS)}")
-    return dict if layout is None else partial(_by_side, _LAYOUTS[layout])
-
-
 def _by_side(lay_out: Callable[[Batch], Batch], batch: Batch) -> Batch:
+    """Apply a layout to a batch, or to each side of a batch of pairs."""
     if "input_ids" in batch:
         return lay_out(batch)
     halves = (
@@ -91,7 +77,7 @@ def _by_side(lay_out: Callable[[Batch], Batch], batch: Batch) -> Batch:
 
 
 def _trimmed(batch: Batch, masks: list[Array]) -> Batch:
-    """Both sides of pairs get one width, so that a trainer can stack them."""
+    """Cut off the padding that every row has. Both sides of pairs get one width, so that they stack."""
     longest = max(int(mask.sum(-1).max()) for mask in masks)
     return {key: rows if key == _SOURCE_IDS else rows[:, :longest].copy() for key, rows in batch.items()}
 
@@ -104,7 +90,8 @@ def join(batch: Batch) -> Batch:
         return _trimmed(batch, masks)
     if "position_ids" not in batch or "cu_seqlens" in batch:
         return batch
-    bounds = _bounds(batch["position_ids"])
+    positions = batch["position_ids"].reshape(-1)
+    bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
     longest = int(np.diff(bounds).max())
     if "targets" in batch:
         return batch | {"cu_seqlens": bounds, "max_seqlen": longest}
@@ -143,16 +130,18 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
 class View:
     """A mix in a layout. `mix` is the one that is served, which for "padded" does not pack its chats."""
 
-    def __init__(self, mix: "Mix", layout: str | None, *, with_source: bool = False) -> None:
-        self._lay_out, self._is_padded = find_layout(layout), layout == "padded"
+    def __init__(self, mix: MixBase, layout: str | None, *, with_source: bool = False) -> None:
+        if layout is not None and layout not in _LAYOUTS:
+            raise UsageError(f"There is no layout {layout!r}. {choices(str(layout), _LAYOUTS)}")
+        self._layout = layout
         self._with_source = switch(with_source, "with_source")
-        self.mix = mix.unpacked() if self._is_padded else mix
+        self.mix = mix.unpacked() if self._layout == "padded" else mix
         self._watch = ShuffleWatch([start for start, _ in self.mix.stages])
 
     def gather(self, sources: Sequence[int], samples: Sequence[int]) -> Batch:
         """The rows of `Mix.gather` in this layout. `join` makes a batch of them."""
         batch = self.mix.gather(sources, samples)
-        if self._is_padded:
+        if self._layout == "padded":
             sides = SIDES if self.mix.has_pairs else ("",)
             # A row of padding shows one token, because attention over none is not a number.
             lengths = [
@@ -160,7 +149,7 @@ class View:
                 for source, sample in zip(sources, samples)
             ]
             batch |= {side + "length": own for side, own in zip(sides, np.array(lengths).T)}
-        laid = self._lay_out(batch)
+        laid = batch if self._layout is None else _by_side(_LAYOUTS[self._layout], batch)
         return laid | {_SOURCE_IDS: batch["source"]} if self._with_source else laid
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ from tokenmill.errors import UsageError
 from tokenmill.serve import state
 from tokenmill.serve.layouts import Batch, View, as_tensors, import_torch, join
 from tokenmill.serve.mix import Mix
-from tokenmill.serve.turns import NO_DATALOADER, InTurn, Turn, check_worker_rank
+from tokenmill.serve.turns import NO_DATALOADER, LoaderLock, LockedIterator, check_worker_rank
 from tokenmill.storage import is_url
 from tokenmill.storage.background import Background
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _AT_A_TIME = 4096  # positions; NumPy's overhead for a call is then microseconds a batch
 _PREFETCH, _REMOTE_PREFETCH, _REMOTE_THREADS = 4, 16, 8
-_WORTH_HIDING = 0.001  # seconds a batch, on average
+_WORTH_HIDING = 0.001  # Reading ahead pays once a batch takes this many seconds on average.
 _GRACE = 0.05  # seconds, for a pause that is not the storage's doing
 
 
@@ -39,7 +39,8 @@ def _ranks(dp_rank: int | None, dp_size: int | None) -> tuple[int, int]:
             "rank and world size; with tensor or pipeline parallelism they are not."
         )
     size = parse_count(1 if dp_size is None else dp_size, "dp_size")
-    if (dp_rank is None and size > 1) or (rank := parse_count(dp_rank or 0, "dp_rank", least=0)) >= size:
+    rank = parse_count(dp_rank or 0, "dp_rank", least=0)
+    if (dp_rank is None and size > 1) or rank >= size:
         raise UsageError(f"dp_rank must be from 0 to {size - 1}, not {dp_rank}.")
     return rank, size
 
@@ -78,7 +79,7 @@ class Loader:
                 f"A Loader takes a Mix, not {mix!r}. Write tm.Loader(tm.Mix(path, seq_len=2048), ...)."
             )
         self._view = View(mix, layout, with_source=with_source)
-        mix = self._view.mix  # the "padded" layout serves it unpacked
+        mix = cast(Mix, self._view.mix)  # the "padded" layout serves it unpacked
         self.mix, self.batch_size = mix, parse_count(batch_size, "batch_size")
         self.dp_rank, self.dp_size = _ranks(dp_rank, dp_size)
         self.global_batch = self.batch_size * self.dp_size
@@ -93,7 +94,7 @@ class Loader:
         # From the page cache a batch costs less than handing it over from a thread would.
         self._on_demand = prefetch is None and not self._remote
         self._jumps = 0  # counts the changes of course that make prefetched batches wrong
-        self._turn = Turn()
+        self._lock = LoaderLock()
         self._last_pass = (0, 0)  # how many passes have begun, and the thread that began the last
         if self.position > len(mix):
             raise UsageError(f"start is {self.position:,}, but the mix has only {len(mix):,} samples.")
@@ -138,31 +139,29 @@ class Loader:
 
         Later steps keep their samples and numbers, and the saved state remembers the range.
         """
-        with self._turn:
-            self._skip(steps)
-
-    def _skip(self, steps: int | range) -> None:
-        if not isinstance(steps, range):
-            start = self._next_position()
-            stop = start + parse_count(steps, "steps", least=0) * self.global_batch
-        elif steps.step == 1 and steps.start >= 0:
-            offset = self.position % self.global_batch
-            start, stop = steps.start * self.global_batch + offset, steps.stop * self.global_batch + offset
-        else:
-            raise UsageError(f"skip takes a count of steps, or a range of consecutive ones, not {steps}.")
-        if start < stop:
-            self._skipped = sorted({*self._skipped, (start, stop)})
-        if start <= self.position < stop:
-            self.position = min(stop, len(self.mix))
-        self._jumps += 1
+        with self._lock:
+            size = self.global_batch
+            if not isinstance(steps, range):
+                start = self._next_position()
+                stop = start + parse_count(steps, "steps", least=0) * size
+            elif steps.step == 1 and steps.start >= 0:
+                offset = self.position % size
+                start, stop = steps.start * size + offset, steps.stop * size + offset
+            else:
+                raise UsageError(f"skip takes a count of steps, or a range of consecutive ones, not {steps}.")
+            if start < stop:
+                self._skipped = sorted({*self._skipped, (start, stop)})
+            if start <= self.position < stop:
+                self.position = min(stop, len(self.mix))
+            self._jumps += 1
 
     def state_dict(self) -> dict[str, Any]:
-        """Small and JSON-able. It counts the batches handed over, never those prefetched."""
+        """A small state that fits in JSON. It counts the batches handed over, never those prefetched."""
         return msgspec.structs.asdict(state.describe(self.mix, self.position, self._skipped))
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go on from a saved state, at any dp_size and batch size."""
-        with self._turn:
+        with self._lock:
             self.position, skipped = state.restore(self.mix, saved)
             self._skipped = sorted({*self._skipped, *skipped})
             self._iterated = False
@@ -170,10 +169,8 @@ class Loader:
 
     def _plans(self) -> Iterator[tuple[int, list[int], list[int]]]:
         """For each step: the position after it, and this rank's sources and samples."""
-        own, count = (
-            np.arange(self.batch_size) + self.dp_rank * self.batch_size,
-            max(_AT_A_TIME // self.batch_size, 1),
-        )
+        own = np.arange(self.batch_size) + self.dp_rank * self.batch_size
+        count = max(_AT_A_TIME // self.batch_size, 1)
         for run in list(self._runs()):
             for first in range(0, len(run), count):
                 steps = run[first : first + count]
@@ -189,15 +186,17 @@ class Loader:
         return after, join(self._view.gather(sources, samples))
 
     def _batches(self) -> Iterator[tuple[int, Batch]]:
+        """Each batch, with the position after it. Threads take over once reading on demand proves slow."""
         plans = self._plans()
-        behind = 0.0
-        for plan in plans if self._on_demand or not self._prefetch else ():
-            started = time.perf_counter()
-            made = self._make(*plan)
-            behind = max(behind + time.perf_counter() - started - _WORTH_HIDING, 0)
-            yield made
-            if behind > _GRACE and self._prefetch:
-                break
+        if self._on_demand or not self._prefetch:
+            behind = 0.0
+            for plan in plans:
+                started = time.perf_counter()
+                made = self._make(*plan)
+                behind = max(behind + time.perf_counter() - started - _WORTH_HIDING, 0)
+                yield made
+                if behind > _GRACE and self._prefetch:
+                    break
         background = Background(_REMOTE_THREADS if self._remote else 1)
         try:
             ahead: deque[Future[tuple[int, Batch]]] = deque()
@@ -221,7 +220,7 @@ class Loader:
         raise UsageError(f"A Loader cannot be indexed, or be a DataLoader's dataset. {NO_DATALOADER}")
 
     def __iter__(self) -> Iterator[Batch]:
-        return InTurn(self._pass(), self._turn)
+        return LockedIterator(self._pass(), self._lock)
 
     def _check_not_restarted(self, own: tuple[int, int]) -> None:
         if self.mix.is_validation and self._last_pass != own and self._last_pass[1] != threading.get_ident():
@@ -238,11 +237,8 @@ class Loader:
             self.position = 0
         self._iterated = True
         if self.dp_rank == 0 and len(self) and self.dropped:
-            log.warning(
-                "The last %d of %d samples do not fill a step, and will not be served.",
-                self.dropped,
-                len(self.mix),
-            )
+            unserved = f"{self.dropped} of {len(self.mix)}"
+            log.warning("The last %s samples do not fill a step, and will not be served.", unserved)
         while len(self):
             jumps = self._jumps
             for self.position, batch in self._batches():  # noqa: B020

@@ -1,39 +1,12 @@
-"""A mix: sources blended by weight, shuffled and cut into sequences, as a map-style dataset."""
+"""The mix as users meet it: its samples, and the ways to view, trace, summarise, save and load it."""
 
-import logging
-import math
-import operator
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from copy import copy
-from dataclasses import replace
-from fractions import Fraction
 from typing import Any, NamedTuple
 
-import numpy as np
-from typing_extensions import Self
-
-from tokenmill.config.units import parse_count, plural
-from tokenmill.config.values import one_of, switch, text
-from tokenmill.core.arrays import Array, salt
-from tokenmill.dataset.agreement import common_tokenizer
-from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
-from tokenmill.serve.chats import Chats
-from tokenmill.serve.layouts import SIDES, View
-from tokenmill.serve.order import Order, Stage
-from tokenmill.serve.rows import Rows, Samples
-from tokenmill.serve.source import Source, Sources, exact, listed
-from tokenmill.serve.windows import Windows
-from tokenmill.storage import PathLike, is_url
-from tokenmill.storage.blob import CheckedTogether
-
-log = logging.getLogger(__name__)
-
-CHAT_DEFAULTS = (True, "refuse")  # of pack and overlong
-_BLOCK_TOKENS = 1 << 21
-_LONGEST_SEQUENCE = 1 << 26
-_NEARBY = 128  # positions computed along with one that is asked for alone
+from tokenmill.serve import report
+from tokenmill.serve.base import MixBase
+from tokenmill.serve.layouts import View
+from tokenmill.storage import PathLike
 
 
 class Span(NamedTuple):
@@ -47,11 +20,7 @@ class Span(NamedTuple):
     stop: int
 
 
-def chat_options(pack: object, overlong: object) -> tuple[bool, str]:
-    return switch(pack, "pack"), one_of("refuse", "drop", "truncate")(overlong, "overlong")
-
-
-class Mix:
+class Mix(MixBase):
     """`mix[i]` depends on i alone: `input_ids`, `targets` (shifted; -100 where untrained) and `source`.
 
     `sources` is a path, a list of them (every sample once), or a dict from paths to shares of tokens. Any
@@ -59,307 +28,6 @@ class Mix:
     Chats are packed whole unless `pack` is false; `overlong` is "refuse", "drop" or "truncate". Neither
     applies to text.
     """
-
-    def __init__(
-        self,
-        sources: Sources,
-        seq_len: int,
-        *,
-        tokens: int | float | str | None = None,
-        samples: int | float | str | None = None,
-        seed: int = 0,
-        shuffle: str | bool = "full",
-        boundaries: bool | None = None,
-        split: str = "train",
-        max_epochs: float | None = None,
-        pack: bool = True,
-        overlong: str = "refuse",
-    ) -> None:
-        self.pack, self.overlong = chat_options(pack, overlong)
-        self.seq_len, self.seed = parse_count(seq_len, "seq_len"), parse_count(seed, "seed", least=0)
-        if self.seq_len > _LONGEST_SEQUENCE:
-            raise UsageError(f"seq_len can be at most {_LONGEST_SEQUENCE:,}.")
-        self.shuffle = shuffle is not False and one_of("full", "block")(
-            "full" if shuffle is True else shuffle, "shuffle"
-        )
-        self.wants_boundaries = None if boundaries is None else switch(boundaries, "boundaries")
-        self.split, self.max_epochs = text(split, "split"), max_epochs
-        self.budget = self._samples(tokens, samples, "tokens", "samples")
-        self.sources: list[Source] = []  # in order of first mention
-        self.samples: list[Samples] = []
-        self.stages: list[tuple[int, list[tuple[int, Any]]]] = []  # a start, and sources with their weights
-        self._add_stage(0, sources)
-        self._check_chat_options()
-
-    @property
-    def _kinds(self) -> set[str]:
-        return {samples.dataset.contents.kind for samples in self.samples}
-
-    @property
-    def has_pairs(self) -> bool:
-        return self._pairs
-
-    def _check_chat_options(self) -> None:
-        if self._kinds == {"text"} and (self.pack, self.overlong) != CHAT_DEFAULTS:
-            raise UsageError(
-                f"{'overlong' if self.pack else 'pack'}= applies to chats, and this mix has only text, which is cut "
-                "into windows. Leave it out, or give it to the .then() that adds the first chats."
-            )
-
-    def _samples(self, tokens: object, samples: object, tokens_name: str, samples_name: str) -> int | None:
-        if tokens is not None and samples is not None:
-            raise UsageError(f"Give {tokens_name} or {samples_name}, not both.")
-        if tokens is not None:
-            return parse_count(tokens, tokens_name, least=self.seq_len) // self.seq_len
-        return None if samples is None else parse_count(samples, samples_name)
-
-    def then(
-        self,
-        sources: Sources,
-        *,
-        at_sample: int | float | str | None = None,
-        at_tokens: int | float | str | None = None,
-        tokens: int | float | str | None = None,
-        samples: int | float | str | None = None,
-        pack: bool | None = None,
-        overlong: str | None = None,
-    ) -> Self:
-        """A new mix that changes its sources or weights from that point on. What comes before is unchanged,
-        and each source goes on from where it was. `tokens` or `samples` gives the whole run a new budget.
-        The stage that adds the first chats to text may give `pack` and `overlong`."""
-        budget = self._samples(tokens, samples, "tokens", "samples") or self.budget
-        start = self._samples(at_tokens, at_sample, "at_tokens", "at_sample")
-        if start is None or start <= self.stages[-1][0]:
-            raise UsageError(f"A stage needs at_sample or at_tokens, after sample {self.stages[-1][0]:,}.")
-        if budget is not None and start >= budget:
-            raise UsageError(
-                f"A stage at sample {start:,} would never begin in a run of {budget:,}. Raise the budget."
-            )
-        later = copy(self)
-        later.sources, later.samples, later.stages = [*self.sources], [*self.samples], [*self.stages]
-        later.budget = budget
-        later.pack, later.overlong = chat_options(
-            self.pack if pack is None else pack, self.overlong if overlong is None else overlong
-        )
-        if self._kinds != {"text"} and (later.pack, later.overlong) != (self.pack, self.overlong):
-            raise UsageError("pack and overlong hold for a whole run. Give them along with its first chats.")
-        later._add_stage(start, sources)
-        later._check_chat_options()
-        return later
-
-    def with_length(self, samples: int) -> Self:
-        """The same run, cut short or made longer."""
-        other = copy(self)
-        other.budget = parse_count(samples, "samples")
-        other.stages = [stage for stage in self.stages if stage[0] < other.budget]
-        other._arrange()
-        return other
-
-    def unpacked(self) -> Self:
-        """The mix that the "padded" layout serves: a row is one chat, or one window of text."""
-        if self.wants_boundaries and "text" in self._kinds:
-            raise UsageError(
-                'The "padded" layout cannot keep the documents in a window of text apart. Use layout="hf", or '
-                "leave out boundaries=True."
-            )
-        other = copy(self)
-        other.wants_boundaries = False
-        if self.pack and "chat" in self._kinds:
-            other.pack = False
-            other.samples = [
-                Chats(each.dataset, self.seq_len, False, self.overlong) if isinstance(each, Chats) else each
-                for each in self.samples
-            ]
-            weighted = len(self.sources) > 1 and self.stages[0][1][0][1] is not None
-            if weighted or self.budget or len(self.stages) > 1:
-                log.warning(
-                    'The "padded" layout does not pack, so the weights, budget and stages of this mix count each '
-                    "chat as a whole sample of %d tokens. If that is meant, give the mix pack=False.",
-                    self.seq_len,
-                )
-        other._arrange()
-        return other
-
-    def _open(self, source: Source) -> Samples:
-        dataset = source.open()
-        for shard in dataset.shards:
-            for file in shard.files.values():
-                file.use_cache()
-            if not is_url(dataset.path):
-                shard.reader  # noqa: B018  # opening it checks its header
-        if dataset.contents.kind != "text":
-            chats = Chats(dataset, self.seq_len, self.pack, self.overlong)
-            if (seen := chats.describe())["dropped"] or seen["truncated"]:
-                counts = seen["dropped"], seen["truncated"]
-                log.warning(
-                    "%s has chats over %d tokens: %d dropped, %d truncated.",
-                    dataset.path,
-                    self.seq_len,
-                    *counts,
-                )
-            return chats
-        samples = Windows(dataset, self.seq_len)
-        if not samples.count:
-            raise TokenmillError(
-                f"{dataset.path} has {dataset.num_tokens:,} tokens in its {dataset.split} split, too few for one "
-                f"sample of {self.seq_len:,}. Lower seq_len, or leave it out."
-            )
-        return samples
-
-    def _add_stage(self, start: int, given: Sources) -> None:
-        numbers = {(source.path, source.split, source.name): n for n, source in enumerate(self.sources)}
-        by_path = {(source.path, source.split): n for n, source in reversed([*enumerate(self.sources)])}
-        weights: dict[int, Any] = {}
-        for source in listed(given, self.split):
-            # A later stage may leave a name out, and still means the same source.
-            known = by_path.get((source.path, source.split)) if source.name is None else None
-            number = numbers.setdefault(
-                (source.path, source.split, source.name), len(self.sources) if known is None else known
-            )
-            if number in weights:
-                raise UsageError(f"{source.path} is listed twice in one stage. List it once, or name each.")
-            if number == len(self.sources):
-                with explain_os_errors():
-                    self.samples.append(self._open(source))
-                self.sources.append(replace(source, weight=None))
-            elif source.max_epochs is not None:
-                self.sources[number] = replace(self.sources[number], max_epochs=source.max_epochs)
-            weights[number] = source.weight
-        self.stages.append((start, list(weights.items())))
-        self._arrange()
-
-    def _arrange(self) -> None:
-        datasets = [samples.dataset for samples in self.samples]
-        tokenizer = common_tokenizer(datasets)
-        kinds = {dataset.contents.kind for dataset in datasets}
-        self._pairs, packed = "preference" in kinds, "chat" in kinds and self.pack
-        if self._pairs and len(kinds) > 1:
-            raise UsageError("Preference pairs have a loss of their own. Mix them only with other pairs.")
-        if packed and self.wants_boundaries is False:
-            raise UsageError(
-                "Packed chats would attend to one another. Leave out boundaries=False, or give pack=False."
-            )
-        self.boundaries = "chat" in kinds if self.wants_boundaries is None else self.wants_boundaries
-        if self.boundaries and (blind := [dataset for dataset in datasets if not dataset.knows_documents]):
-            raise UsageError(f"{blind[0].path} has no index, so boundaries need its Source's eos_id.")
-        ids = (tokenizer.pad_id, tokenizer.eos_id) if tokenizer else ()
-        self.pad_id = next((number for number in ids if number is not None), 0)
-        widths = {dataset.contents.dtype for dataset in datasets}
-        self._dtype = np.dtype(widths.pop() if len(widths) == 1 else np.int64)
-        stages, keys = [], []
-        for start, members in self.stages:
-            weights = {
-                n: Fraction(self.samples[n].count) if w is None else exact(w, "A weight") for n, w in members
-            }
-            total = sum(weights.values())
-            stages.append(Stage(start, {number: weight / total for number, weight in weights.items()}))
-        # Sources are known by their content, so data can move; and copies still get orders of their own.
-        copies: Counter[str] = Counter()
-        for samples in self.samples:
-            keys.append(salt("order", self.seed, samples.identity, copies[samples.identity]))
-            copies[samples.identity] += 1
-        sizes = [samples.count for samples in self.samples]
-        self.order = Order(stages, sizes, keys, self.shuffle, max(_BLOCK_TOKENS // self.seq_len, 1))
-        self._length = self.budget or self._until_a_repeat(stages[-1], sizes)
-        self._nearby: tuple[int, Array, Array] | None = None
-        self._check_epochs()
-
-    def _until_a_repeat(self, stage: Stage, sizes: list[int]) -> int:
-        def repeats(position: int) -> bool:
-            drawn = self.order.drawn(position)
-            return any(drawn[n] > sizes[n] for n, share in stage.shares.items() if share)
-
-        left = (np.array(sizes) - self.order.drawn(stage.start)).tolist()
-        low, high = (
-            stage.start,
-            stage.start + min(math.ceil((max(left[n], 0) + 2) / s) for n, s in stage.shares.items() if s),
-        )
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (low, middle - 1) if repeats(middle) else (middle, high)
-        if low == stage.start:
-            raise UsageError(
-                f"The stage at sample {low:,} would repeat a source at once. Give tokens or samples."
-            )
-        return low
-
-    def _check_epochs(self) -> None:
-        for source, samples, drawn in zip(self.sources, self.samples, self.order.drawn(len(self)).tolist()):
-            limit = self.max_epochs if source.max_epochs is None else source.max_epochs
-            if limit is not None and drawn > exact(limit, "max_epochs") * samples.count:
-                raise TokenmillError(
-                    f"{source.name or source.path} would be read {drawn / samples.count:,.4g} times ({drawn:,} samples "
-                    f"of its {samples.count:,}), over its max_epochs of {limit}. Lower its weight or the budget."
-                )
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __repr__(self) -> str:
-        return f"<Mix of {plural(len(self.sources), 'source')}: {plural(len(self), 'sample')} of {self.seq_len:,}>"
-
-    @property
-    def is_validation(self) -> bool:
-        return all(source.split == "val" for source in self.sources)
-
-    def _checked_position(self, position: int) -> int:
-        if not -len(self) <= (number := operator.index(position)) < len(self):
-            raise IndexError(f"There is no sample {number}: the mix has 0 to {len(self) - 1}.")
-        return number % len(self)
-
-    def gather(self, sources: Sequence[int], samples: Sequence[int]) -> dict[str, Array]:
-        """A batch of what `order` gave. Source -1 is a row of padding."""
-        count, sides = len(sources), SIDES if self._pairs else ("",)
-        rows = Rows(count * len(sides), self.seq_len, self._dtype, self.boundaries, self.pad_id)
-        by_source: dict[int, dict[int, int]] = {source: {} for source in set(sources)}
-        for row, source in enumerate(sources):
-            by_source[source][row] = samples[row]
-        for row in by_source.pop(-1, ()):
-            for side in range(len(sides)):
-                rows.pad(row + side * count, 0)
-        with CheckedTogether():
-            for source, own in by_source.items():
-                self.samples[source].fill(own, rows)
-        filled = rows.finish()
-        if self._pairs:
-            filled = {
-                side + key: both[n * count : (n + 1) * count]
-                for n, side in enumerate(sides)
-                for key, both in filled.items()
-            }
-        return filled | {"source": np.array(sources, np.int64)}
-
-    def filled(self, source: int, sample: int) -> list[int]:
-        """The tokens of a sample before its padding: one count, or one for each side of a pair."""
-        samples = self.samples[source]
-        if not isinstance(samples, Chats):
-            return [self.seq_len]
-        lengths = [extent.stop - extent.start for extent in samples.extents(sample)]
-        return lengths if self._pairs else [sum(lengths)]
-
-    def locate_all(self, positions: Sequence[int]) -> tuple[list[int], list[int]]:
-        sources, samples = self.order(np.array([self._checked_position(at) for at in positions], np.int64))
-        return sources.tolist(), samples.tolist()
-
-    def locate(self, position: int) -> tuple[int, int]:
-        """The source that is served at a position, and the number of the sample within it."""
-        first, place = divmod(self._checked_position(position), _NEARBY)
-        if (nearby := self._nearby) is None or nearby[0] != first:
-            nearby = self._nearby = first, *self.order(np.arange(_NEARBY) + first * _NEARBY)
-        return int(nearby[1][place]), int(nearby[2][place])
-
-    def __getitem__(self, position: int) -> dict[str, Any]:
-        source, sample = self.locate(position)
-        return {key: rows[0] for key, rows in self.gather([source], [sample]).items()} | {"source": source}
-
-    def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
-        """torch's DataLoader fetches a whole batch through this."""
-        sources, samples = self.locate_all(positions)
-        batch = self.gather(sources, samples) | {"source": sources}
-        return [dict(zip(batch, values)) for values in zip(*batch.values())]
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (self[position] for position in range(len(self)))
 
     def view(self, layout: str, *, with_source: bool = False) -> View:
         """The samples as "hf", "padded" or "megatron" has them, for a trainer that brings its own DataLoader."""
@@ -384,26 +52,22 @@ class Mix:
         ]
 
     def find(self, file: PathLike, record: int, limit: int = 1000) -> list[int]:
-        """The positions at which a record is served, or the first `limit` of them. `file` may be any
-        trailing part of its path."""
-        from tokenmill.serve.report import find
-
-        return find(self, os.fspath(file), record, limit)
+        """The first `limit` positions at which a record is served. `file` may be just the end of its path."""
+        return report.find(self, os.fspath(file), record, limit)
 
     def summary(self) -> dict[str, Any]:
-        """What the run will see of each source, by stage, with warnings."""
-        from tokenmill.serve.report import summary
-
-        return summary(self)
+        """How much of each source the run will see, in all and in each mix stage, with warnings."""
+        return report.summary(self)
 
     def save(self, path: PathLike) -> None:
+        """Write the mix to a TOML file that `Mix.load` reads. Local paths are saved relative to it."""
         from tokenmill.serve.file import save
 
         save(self, path)
 
     @classmethod
     def load(cls, path: PathLike, *, split: str | None = None) -> "Mix":
-        """With split="val", a training run's file gives the validation split of each source, once and whole."""
+        """Read a mix file. With split="val", it gives the validation split of each source, once and whole."""
         from tokenmill.serve.file import load
 
-        return load(path, split)
+        return load(Mix, path, split)

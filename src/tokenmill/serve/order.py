@@ -13,15 +13,19 @@ from tokenmill.serve.permute import permute, permute_blocks, subkey
 VERSION = 1
 
 
-class Stage(NamedTuple):
+class MixStage(NamedTuple):
+    """A stretch of a run in which each source has a fixed share. It lasts until the next one starts."""
+
     start: int
     shares: dict[int, Fraction]  # by source, in the order listed
 
 
 class Order:
+    """Called with positions, it returns the source of each and the number of its sample in that source."""
+
     def __init__(
         self,
-        stages: Sequence[Stage],
+        stages: Sequence[MixStage],
         sizes: Sequence[int],
         keys: Sequence[np.uint64],
         shuffle: str | bool,

@@ -21,7 +21,8 @@ def _pack_block(lengths: Array, capacity: int) -> tuple[Array, Array]:
     while sizes:
         room, at, pattern = capacity, len(sizes), []
         while (at := bisect_right(sizes, room, 0, at) - 1) >= 0:
-            pattern.append((at, copies := min(counts[at], room // sizes[at])))
+            copies = min(counts[at], room // sizes[at])
+            pattern.append((at, copies))
             room -= copies * sizes[at]
         rows = min(counts[at] // copies for at, copies in pattern)
         row = [size for at, copies in pattern for size in [sizes[at]] * copies]
@@ -40,6 +41,5 @@ def pack(lengths: Array, capacity: int) -> tuple[Array, Array]:
     """Row r holds the chats members[offsets[r]:offsets[r + 1]]. Each length is from 1 to the capacity."""
     firsts = range(0, len(lengths), _BLOCK)
     members, widths = zip(*(_pack_block(lengths[first : first + _BLOCK], capacity) for first in firsts))
-    return np.concatenate([block + first for block, first in zip(members, firsts)]), offsets_of(
-        np.concatenate(widths)
-    )
+    numbered = [block + first for block, first in zip(members, firsts)]
+    return np.concatenate(numbered), offsets_of(np.concatenate(widths))

@@ -3,26 +3,24 @@
 import heapq
 import os
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.serve.base import MixBase
 from tokenmill.storage import locate
-
-if TYPE_CHECKING:
-    from tokenmill.serve.mix import Mix
 
 _MANY_EPOCHS = 4
 
 
-def name_of(mix: "Mix", number: int) -> str:
+def name_of(mix: MixBase, number: int) -> str:
     source = mix.sources[number]
     path = str(source.path).removeprefix(os.getcwd() + os.sep)
     return source.name or (path if source.split == "train" else f"{path} [{source.split}]")
 
 
-def summary(mix: "Mix") -> dict[str, Any]:
+def summary(mix: MixBase) -> dict[str, Any]:
     names = [name_of(mix, number) for number in range(len(mix.sources))]
 
     def seen(number: int, drawn: int) -> dict[str, Any]:
@@ -45,7 +43,7 @@ def summary(mix: "Mix") -> dict[str, Any]:
     sources = []
     for number, (drawn, samples) in enumerate(zip(mix.order.drawn(len(mix)).tolist(), mix.samples)):
         about = {"path": samples.dataset.path, "share": drawn / len(mix), "samples_an_epoch": samples.count}
-        sources.append(seen(number, drawn) | about | samples.describe())
+        sources.append(seen(number, drawn) | about | samples.figures)
         limited = mix.max_epochs is not None or mix.sources[number].max_epochs is not None
         if not drawn:
             warnings.append(
@@ -64,32 +62,31 @@ def summary(mix: "Mix") -> dict[str, Any]:
     return totals | {"sources": sources, "stages": stages, "warnings": warnings}
 
 
-def find(mix: "Mix", file: str, record: int, limit: int) -> list[int]:
+def find(mix: MixBase, file: str, record: int, limit: int) -> list[int]:
     urls = {each.url for samples in mix.samples for each in samples.dataset.inputs}
     matches = urls & {locate(file)} or {url for url in urls if url.endswith("/" + file.removeprefix("./"))}
     if len(matches) != 1:
-        found = (
-            f"could be any of {', '.join(sorted(matches)[:5])}"
-            if matches
-            else "is not an input of any source"
-        )
+        found = "is not an input of any source"
+        if matches:
+            found = f"could be any of {', '.join(sorted(matches)[:5])}"
         raise TokenmillError(f"{file} {found}. Name the file as `tokenmill mix --step` shows it.")
     streams = []
     for number, samples in enumerate(mix.samples):
         dataset = samples.dataset
         inputs = [n for n, each in enumerate(dataset.inputs) if each.url in matches]
-        for shard, before in zip(dataset.shards if inputs else [], dataset.first_documents.tolist()):
+        if not inputs:
+            continue
+        for shard, before in zip(dataset.shards, dataset.first_documents.tolist()):
             for first, last in shard.ranges():
                 origins = shard.origins(first, last)
-                for place in np.flatnonzero(
-                    (origins["record"] == record) & np.isin(origins["input"], inputs)
-                ).tolist():
+                is_wanted = (origins["record"] == record) & np.isin(origins["input"], inputs)
+                for place in np.flatnonzero(is_wanted).tolist():
                     containing = samples.containing(before + first + place)
                     streams += [mix.order.positions(number, sample, len(mix)) for sample in containing]
     return [position for position, _ in islice(groupby(heapq.merge(*streams)), limit)]
 
 
-def megatron_data_path(mix: "Mix") -> list[str]:
+def megatron_data_path(mix: MixBase) -> list[str]:
     """The first stage as Megatron's --data-path: a weight and a prefix for each shard."""
     words = []
     for number, share in mix.order.stages[0].shares.items():

@@ -1,21 +1,20 @@
-"""A batch being filled, and what a source of samples must do to fill one."""
+"""The rows of a batch, while its sources fill them."""
 
-from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.core.arrays import Array, counting
-from tokenmill.dataset.reading import Dataset
 from tokenmill.serve import buffers
 
 UNTRAINED = -100
+SIDES = ("chosen_", "rejected_")  # a preference pair has each key twice, with these prefixes
 _SHORT = 256  # below this mean length, one step over all tokens is quicker than a copy for each document
 
 
 class Extent(NamedTuple):
-    """Some tokens of one document."""
+    """Tokens `start` to `stop` of one document, counted from the document's own start."""
 
     document: int
     start: int
@@ -41,6 +40,7 @@ class Rows:
         return self._trained
 
     def pad(self, row: int, start: int) -> None:
+        """Fill the rest of a row with padding, which is untrained and counts as a document of its own."""
         self.ids[row, start:], self.trained[row, start:] = self._pad_id, False
         if self.starts is not None and start < self.seq_len:
             self.starts.append(row * self.seq_len + start)
@@ -70,22 +70,3 @@ class Rows:
             edges = np.array(bounds)
             np.subtract(counting(size), np.repeat(edges[:-1], np.diff(edges)), out=positions.reshape(-1))
         batch["position_ids"] = positions
-
-
-class Samples(Protocol):
-    """A dataset cut into numbered samples of one sequence length."""
-
-    dataset: Dataset
-    count: int
-    identity: str  # of everything that decides what each sample holds
-
-    def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
-        """Put samples in their rows. They are given by row."""
-
-    def extents(self, sample: int) -> list[Extent]: ...
-
-    def containing(self, document: int) -> list[int]:
-        """The samples in which a document appears."""
-
-    def describe(self) -> dict[str, Any]:
-        """What is left out, such as `unused_tokens`."""

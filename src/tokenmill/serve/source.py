@@ -46,7 +46,7 @@ Sources = Any  # a path, a Source or a Dataset; a list of those; or a dict from 
 
 
 def exact(value: object, what: str) -> Fraction:
-    """A number as it was written, so that 0.7 and 0.3 mean the same as 7 and 3, or as 70% and 30%."""
+    """Read a number exactly as it was written, so that 0.7 and 0.3 mean the same as 7 and 3, or as 70% and 30%."""
     written = str(value).strip()
     with suppress(ValueError, ZeroDivisionError):
         if _RATIO.fullmatch(written):
@@ -58,7 +58,8 @@ def exact(value: object, what: str) -> Fraction:
     raise UsageError(f"{what} must be a number from 0 up, such as 0.3, not {value!r}.")
 
 
-def _settled(given: object, weight: object, split: str) -> Source:
+def _as_source(given: object, weight: object, split: str) -> Source:
+    """Turn a path, a Dataset or a Source into a checked Source with an absolute path and a split."""
     source = given if isinstance(given, Source) else Source(given)  # type: ignore[arg-type]
     if isinstance(dataset := source.path, Dataset):
         own = dataset.split if dataset.split != "train" else None
@@ -77,10 +78,10 @@ def listed(sources: Sources, split: str) -> list[Source]:
     if isinstance(sources, Mapping):
         if None in sources.values():
             raise UsageError("Every source in a dict needs a weight. For no weights, give a list.")
-        found = [_settled(source, weight, split) for source, weight in sources.items()]
+        found = [_as_source(source, weight, split) for source, weight in sources.items()]
     else:
         one = isinstance(sources, str | Dataset) or not isinstance(sources, Iterable)
-        found = [_settled(source, None, split) for source in ([sources] if one else sources)]
+        found = [_as_source(source, None, split) for source in ([sources] if one else sources)]
     if not found:
         raise UsageError("A mix needs at least one source.")
     weights = [exact(s.weight, f"The weight of {s.name or s.path}") for s in found if s.weight is not None]

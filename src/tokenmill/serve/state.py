@@ -17,7 +17,7 @@ from tokenmill.serve.order import VERSION
 _DESCRIPTION = 400  # characters
 
 
-class State(msgspec.Struct):
+class LoaderState(msgspec.Struct):
     version: int
     position: Count
     skipped: str  # ranges of positions: "100-200 500-600"
@@ -30,7 +30,7 @@ class State(msgspec.Struct):
     description: str  # for messages alone
 
 
-def describe(mix: Mix, position: int, skipped: list[tuple[int, int]]) -> State:
+def describe(mix: Mix, position: int, skipped: list[tuple[int, int]]) -> LoaderState:
     begun = [stage for stage in mix.order.stages if stage.start < max(position, 1)]
     words = "; ".join(
         f"from sample {stage.start:,}: "
@@ -40,7 +40,7 @@ def describe(mix: Mix, position: int, skipped: list[tuple[int, int]]) -> State:
         )
         for stage in begun
     )
-    return State(
+    return LoaderState(
         VERSION,
         position,
         " ".join(f"{start}-{stop}" for start, stop in skipped),
@@ -57,14 +57,14 @@ def describe(mix: Mix, position: int, skipped: list[tuple[int, int]]) -> State:
 def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int, list[tuple[int, int]]]:
     """The position and the skipped ranges, if this mix has the same past."""
     try:
-        if (version := dict(saved).get("version", VERSION)) != VERSION:
+        version = dict(saved).get("version", VERSION)
+        if version != VERSION:
             raise TokenmillError(
                 f"The loader's state has version {version!r}; this reads {VERSION}. Upgrade tokenmill."
             )
-        old = msgspec.convert(dict(saved), State)
-        skipped = [
-            (int(start), int(stop)) for start, stop in (each.split("-") for each in old.skipped.split())
-        ]
+        old = msgspec.convert(dict(saved), LoaderState)
+        ranges = (each.split("-") for each in old.skipped.split())
+        skipped = [(int(start), int(stop)) for start, stop in ranges]
         if any(start >= stop for start, stop in skipped):  # it would send the loader back
             raise ValueError("a skipped range ends before it starts")
     except (msgspec.ValidationError, TypeError, ValueError) as error:
@@ -77,11 +77,10 @@ def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int, list[tuple[int, in
         for name in ("seed", "seq_len", "shuffle")
         if getattr(old, name) != getattr(new, name)
     ]
-    if changed := next(
-        (n for n in ("stages", "sources", "weights") if getattr(old, n) != getattr(new, n)), None
-    ):
+    changed = [name for name in ("stages", "sources", "weights") if getattr(old, name) != getattr(new, name)]
+    if changed:
         differences.append(
-            f"the {changed} differ: it had [{old.description}], and now has [{new.description}]"
+            f"the {changed[0]} differ: it had [{old.description}], and now has [{new.description}]"
         )
     if old.position > len(mix):
         differences.append(f"it is at sample {old.position:,}, and this mix ends at {len(mix):,}")

@@ -37,7 +37,7 @@ def check_worker_rank(dp_rank: int, dp_size: int) -> None:
         )
 
 
-class Turn:
+class LoaderLock:
     """A lock that refuses other processes. It does so before it waits, since a fork may copy it held."""
 
     def __init__(self, process: int | None = None) -> None:
@@ -45,7 +45,7 @@ class Turn:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Handing a Loader to a spawned child is like a fork. Any other copy belongs to whoever loads it.
-        return Turn, (self._process if get_spawning_popen() else None,)
+        return LoaderLock, (self._process if get_spawning_popen() else None,)
 
     def __enter__(self) -> None:
         if os.getpid() == self._process:
@@ -65,16 +65,16 @@ class Turn:
         self._lock.release()
 
 
-class InTurn(Iterator[T]):
+class LockedIterator(Iterator[T]):
     """A generator that threads can share."""
 
-    def __init__(self, items: Generator[T, None, None], turn: Turn) -> None:
-        self._items, self._turn = items, turn
+    def __init__(self, items: Generator[T, None, None], lock: LoaderLock) -> None:
+        self._items, self._lock = items, lock
 
     def __next__(self) -> T:
-        with self._turn:
+        with self._lock:
             return next(self._items)
 
     def close(self) -> None:
-        with self._turn:
+        with self._lock:
             self._items.close()

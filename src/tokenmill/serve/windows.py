@@ -3,14 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 import xxhash
 
-from tokenmill.dataset.manifest import by_split
 from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import ShardReader
+from tokenmill.errors import TokenmillError
 from tokenmill.serve.rows import Extent, Rows
 from tokenmill.storage import is_url
 from tokenmill.storage.blob import read_rows
@@ -28,21 +27,25 @@ class Windows:
         plain = not self._masked and not is_url(dataset.path)
         self._local = [shard.reader.local_ids() if plain else None for shard in self._shards]
         self.count = max(dataset.num_tokens - 1, 0) // seq_len
-        self.identity = (
-            str(by_split(dataset.manifest.shards)[dataset.split]) if dataset.manifest else self._probe()
-        )
+        if not self.count:
+            raise TokenmillError(
+                f"{dataset.path} has {dataset.num_tokens:,} tokens in its {dataset.split} split, too few for one "
+                f"sample of {seq_len:,}. Lower seq_len, or leave it out."
+            )
+        self.figures = {"unused_tokens": dataset.num_tokens - self.count * seq_len - 1}
+        self.identity = str(dataset.split_fingerprint) if dataset.manifest else self._probe()
 
     def _probe(self) -> str:
         """Other tools' files have no fingerprint, and may be terabytes: a million tokens stand for them."""
         total = self.dataset.num_tokens
         digest = xxhash.xxh3_128(b"%d" % total)
         for start in range(0, total, max(total // _PROBES, _PROBE_TOKENS)):
-            for _, shard, first, last in self._parts(start, min(start + _PROBE_TOKENS, total)):
+            for _, shard, first, last in self._by_shard(start, min(start + _PROBE_TOKENS, total)):
                 digest.update(shard.ids(first, last).astype("<u4").data)
         return digest.hexdigest()
 
-    def _parts(self, start: int, stop: int) -> Iterator[tuple[int, ShardReader, int, int]]:
-        """A range of the whole as ranges of shards, each with its shard's number."""
+    def _by_shard(self, start: int, stop: int) -> Iterator[tuple[int, ShardReader, int, int]]:
+        """Cut a range of the dataset's tokens into a range in each shard, given with the shard and its number."""
         while start < stop:
             number = bisect_right(self._starts, start) - 1
             base, end = self._starts[number], min(self._starts[number + 1], stop)
@@ -50,6 +53,7 @@ class Windows:
             start = end
 
     def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
+        """Copy samples into the batch. `samples` maps the number of a row to the number of its sample."""
         length, starts, width = self._seq_len, self._starts, self._dtype.itemsize
         as_stored, places = rows.ids.dtype == self._dtype, []
         for row, sample in samples.items():
@@ -62,12 +66,12 @@ class Windows:
                 if rows.starts is not None:
                     self._mark_ends(self._shards[number], first, first + length, rows, row, 0)
             else:
-                self._fill_in_parts(start, rows, row)
+                self._fill_by_shard(start, rows, row)
         read_rows(rows.ids, places)
 
-    def _fill_in_parts(self, start: int, rows: Rows, row: int) -> None:
+    def _fill_by_shard(self, start: int, rows: Rows, row: int) -> None:
         at = 0
-        for _, shard, first, last in self._parts(start, start + self._seq_len + 1):
+        for _, shard, first, last in self._by_shard(start, start + self._seq_len + 1):
             rows.ids[row, at : at + last - first] = shard.ids(first, last)
             if (mask := shard.mask(first, last)) is not None:
                 rows.trained[row, at : at + last - first] = mask
@@ -76,7 +80,7 @@ class Windows:
             at += last - first
 
     def _mark_ends(self, shard: ShardReader, first: int, last: int, rows: Rows, row: int, at: int) -> None:
-        """Tokens first to last of the shard lie at `at` in the row."""
+        """Note where documents end among the shard's tokens `first` to `last`, which lie at `at` in the row."""
         assert rows.starts is not None
         if found := shard.ends_between(first, last):
             shift = row * self._seq_len + at - first
@@ -86,10 +90,10 @@ class Windows:
                 rows.trained[row, -1] = False
 
     def extents(self, sample: int) -> list[Extent]:
+        """The stretches of documents that a sample holds, in order."""
         extents = []
-        for number, shard, first, last in self._parts(
-            sample * self._seq_len, (sample + 1) * self._seq_len + 1
-        ):
+        begin = sample * self._seq_len
+        for number, shard, first, last in self._by_shard(begin, begin + self._seq_len + 1):
             low, high = shard.documents_to(first), shard.documents_to(last - 1)
             offsets, before = shard.offsets(low, high + 1).tolist(), int(self.dataset.first_documents[number])
             for document, (start, stop) in enumerate(pairwise(offsets), before + low):
@@ -98,10 +102,8 @@ class Windows:
         return extents
 
     def containing(self, document: int) -> list[int]:
+        """The samples in which a document appears."""
         shard, number = self.dataset.locate(document)
         start, stop = (shard.offsets(number, number + 1) + self._starts[self._shards.index(shard)]).tolist()
         first, last = max(start - 1, 0) // self._seq_len, (stop - 1) // self._seq_len
         return list(range(first, min(last + 1, self.count))) if start < stop else []
-
-    def describe(self) -> dict[str, Any]:
-        return {"unused_tokens": self.dataset.num_tokens - self.count * self._seq_len - 1}
