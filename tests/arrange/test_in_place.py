@@ -11,7 +11,7 @@ def test_a_shuffle_gives_the_same_bytes_whether_or_not_runs_hold_the_ids(tmp_pat
     monkeypatch.setattr(select, "group_size", lambda total: 20_000)
     corpus = write_jsonl(tmp_path / "a.jsonl", texts(300, words=300) * 2)
     source = tm.build(corpus, tmp_path / "source", tokenizer="bytes", format=format, piece_size="64KiB")
-    sources = [select.Source(shard, None) for shard in source.shards]
+    sources = [select.KeyedShard(shard, None) for shard in source.shards]
     results = []
     for limit, in_place in ((1 << 30, True), (0, False)):
         monkeypatch.setattr(groups, "_MOST_BYTES_IN_PLACE", limit)

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
@@ -72,21 +72,18 @@ def portable(error: TokenmillError) -> TokenmillError:
     return (UsageError if isinstance(error, UsageError) else TokenmillError)(str(error))
 
 
-def _receive(pipe: Pipe) -> tuple[str, Any]:
+def _replies(pipe: Pipe, request: Any) -> Iterator[tuple[str, Any]]:
     try:
-        return pipe.receive()
+        pipe.send(request)
+        while True:
+            yield pipe.receive()
     except (EOFError, OSError):
         raise ChildDied("was killed or crashed") from None
 
 
 def ask(pipe: Pipe, request: Any, tell: Tell) -> Any:
     """The parent's side. It returns the child's result, or raises its failure."""
-    try:
-        pipe.send(request)
-    except OSError:
-        raise ChildDied("was killed or crashed") from None
-    while True:
-        kind, value = _receive(pipe)
+    for kind, value in _replies(pipe, request):
         if kind == "done":
             return value
         if kind == "failed":

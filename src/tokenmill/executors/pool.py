@@ -26,10 +26,8 @@ from tokenmill.executors.pipe import Pipe
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with (
-        suppress(OSError, ValueError),
-        open("/sys/fs/cgroup/cpu.max") as limit,
-    ):  # A container may have a quota.
+    # A container may have a quota.
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:
         quota, period = map(int, limit.read().split())
         cores = min(cores, -(-quota // period))
     return cores

@@ -77,9 +77,7 @@ def split_here(inputs: list[str], output: str, size: int | str, given: dict[str,
         result = run(SplitLines(folder, SplitPlan(files), options), executor)
     for file in files:
         if not file.skipped and (overlong := file.overlong()):
-            message = (
-                "%s has %d line(s) longer than --size. Each is whole, in a shard of its own, such as %s."
-            )
+            message = "%s has %d line(s) longer than --size. Each is whole in a shard of its own, as in %s."
             log.warning(message, file.path, len(overlong), os.path.basename(overlong[0]))
     return result
 

@@ -11,9 +11,18 @@ from tokenmill.core.arrays import Array
 from tokenmill.core.schema import File
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Advance, Item
-from tokenmill.mill.arrange import budget, groups
+from tokenmill.mill.arrange import budget
 from tokenmill.mill.arrange.fates import SPLITS, TRAIN, VAL, Fates, KeyedShard
-from tokenmill.mill.arrange.groups import Selected, Stretch, Stretches, cost
+from tokenmill.mill.arrange.groups import (
+    Selected,
+    Stretch,
+    Stretches,
+    bucket_of,
+    can_read_in_place,
+    cost,
+    group_size,
+    shuffle_keys,
+)
 from tokenmill.mill.arrange.reasons import REASONS, apply_reasons
 from tokenmill.mill.arrange.validation import hold_out, rank_that_holds
 from tokenmill.mill.plan.model import Plan
@@ -61,7 +70,7 @@ class SelectStage(ListedStage[Selected]):
     def _measure(self, fates: Fates, sources: Sequence[KeyedShard]) -> Selected:
         arrangement, output = self.plan.arrangement, self.workspace.new_file()
         total = sum(int(cost(shard.documents, shard.tokens)) for shard, _ in sources)
-        size = groups.group_size(total)
+        size = group_size(total)
         buckets = total // size + 1 if arrangement.shuffle else 0
         stretches, counts = [], np.zeros(len(SPLITS) + len(REASONS), np.int64)
         by_bucket, by_stretch = np.zeros((len(SPLITS), buckets, 2), np.int64), []
@@ -75,9 +84,7 @@ class SelectStage(ListedStage[Selected]):
             stretches.append(stretch)
             lengths = np.diff(sources[stretch.source].shard.offsets(stretch.first, stretch.last))[kept]
             if buckets:
-                bucket = groups.bucket_of(
-                    groups.shuffle_keys(kept + stretch.number, arrangement.seed), buckets
-                )
+                bucket = bucket_of(shuffle_keys(kept + stretch.number, arrangement.seed), buckets)
                 np.add.at(by_bucket[..., 0], (fate[kept], bucket), 1)
                 np.add.at(by_bucket[..., 1], (fate[kept], bucket), lengths)
             else:
@@ -86,7 +93,7 @@ class SelectStage(ListedStage[Selected]):
         had_val = any(shard.split == "val" and shard.documents for shard, _ in sources)
         _refuse_empty_splits(counts.tolist(), arrangement, had_val)
         dropped = dict(zip(REASONS, counts[len(SPLITS) :].tolist()))
-        in_place = bool(buckets) and groups.can_read_in_place(sources, self.plan.contents)
+        in_place = bool(buckets) and can_read_in_place(sources, self.plan.contents)
         sizes: Array = by_bucket if buckets else np.array(by_stretch).swapaxes(0, 1)
         return Selected(len(sources), output.finish(), dropped, stretches, buckets, sizes.tolist(), in_place)
 

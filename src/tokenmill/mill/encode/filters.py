@@ -40,10 +40,8 @@ def load_filter(name: str) -> Filter:
 def filter_version(name: str) -> str:
     """A hash of the source file of the filter, so that an edit does not reuse what the old one chose."""
     function = load_filter(name)
-    for source in (
-        inspect.getmodule(function),
-        function,
-    ):  # A notebook has no file, but its cells have source.
+    # A notebook has no file, but its cells have source.
+    for source in (inspect.getmodule(function), function):
         try:
             return xxhash.xxh3_64_hexdigest(inspect.getsource(source).encode())  # type: ignore[arg-type]
         except (OSError, TypeError):
