@@ -133,3 +133,32 @@ def test_stopping_the_caller_stops_the_build(tmp_path, stop):
     deadline = time.monotonic() + 20
     while tm.status(tmp_path / "out")["state"] != "stopped":
         assert time.monotonic() < deadline
+
+
+HELD_LOCK = """
+import sys, threading, time, fsspec, rule
+import tokenmill as tm
+
+def hold():
+    with rule.lock:
+        held.set()
+        time.sleep(1)
+
+held = threading.Event()
+threading.Thread(target=hold).start()
+held.wait()
+assert len(tm.build("in.jsonl", "a", tokenizer="bytes", filter="rule:keep", shuffle=True)) == 3
+fsspec.config.conf["http"] = {"get_client": lambda: None}  # It cannot be sent, and is not needed.
+assert len(tm.build("in.jsonl", "b", tokenizer="bytes")) == 3
+with open("in.jsonl") as file:
+    assert len(tm.build(f"/dev/fd/{file.fileno()}", "c", tokenizer="bytes", input_format="jsonl")) == 3
+"""
+
+
+def test_what_only_the_caller_has_is_used_without_an_unsafe_fork(tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", texts(3))
+    rule = (
+        "import threading\nlock = threading.Lock()\ndef keep(record):\n    with lock:\n        return True\n"
+    )
+    (tmp_path / "rule.py").write_text(rule)
+    script(tmp_path, HELD_LOCK)

@@ -162,3 +162,13 @@ def test_memory_is_used_again_and_little_is_kept():
     del arrays
     kept = [owner for owner in owners if owner() is not None]
     assert len(kept) == 64 and buffers.empty((70_001,), np.uint8).base is kept[0]()
+
+
+def test_a_loader_sent_to_a_pool_of_processes_is_refused(tmp_path):
+    tm.build(write_jsonl(tmp_path / "in.jsonl", texts(20)), tmp_path / "data", tokenizer="bytes")
+    loader = tm.Loader(tm.Mix(tmp_path / "data", 8), 2)
+    with (
+        multiprocessing.get_context("fork").Pool(1) as pool,
+        pytest.raises(tm.UsageError, match="another process"),
+    ):
+        pool.apply(list, [loader])

@@ -6,11 +6,14 @@ state does not survive. The new process has neither, so it can fork workers and 
 
 import gc
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from typing import Any, NoReturn, TypeVar
 
 from tokenmill.config.options import RunOptions
@@ -22,6 +25,11 @@ T = TypeVar("T")
 
 # The new process takes the caller's import path, so that it finds the same tokenmill and the same filters.
 _START = "import sys; sys.path[:] = sys.argv[3:]; from tokenmill.executors.fresh import main; main()"
+# The kinds of URL that any process can open through fsspec. One such as memory:// exists only in the caller's.
+FSSPEC_SCHEMES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "zip", "tar"}
+may_fork = ContextVar(
+    "may_fork", default=True
+)  # False while work stays in a process that has threads or CUDA.
 
 
 def keep_freed_memory() -> None:
@@ -64,20 +72,35 @@ def main() -> NoReturn:
     answer_requests(Pipe(socket.socket(fileno=int(sys.argv[1]))), int(sys.argv[2]), _call)
 
 
-def in_ray_session(options: RunOptions) -> bool:
-    """Whether the work should go to the caller's own Ray session, which a new process could not join."""
-    return options.executor == "ray" and "ray" in sys.modules and sys.modules["ray"].is_initialized()
+def _is_safe_to_fork() -> bool:
+    torch = sys.modules.get("torch")
+    return threading.active_count() == 1 and not (torch and torch.cuda.is_initialized())
 
 
-def call_for(options: RunOptions, function: Callable[..., T], *arguments: Any) -> T:
-    """As `call`, but work for the caller's own Ray session stays in this process."""
-    return function(*arguments) if in_ray_session(options) else call(function, *arguments)
+def call_for(options: RunOptions, function: Callable[..., T], *arguments: Any, stay: bool = False) -> T:
+    """As `call`, unless the work needs something that only this process has. `stay` says that it does."""
+    in_ray_session = (
+        options.executor == "ray" and "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    )
+    try:
+        pickle.dumps(_storage_settings())
+    except (pickle.PicklingError, AttributeError, TypeError):  # They hold a live object, such as a session.
+        stay = True
+    if not (stay or in_ray_session):
+        return call(function, *arguments)
+    context = copy_context()
+    context.run(may_fork.set, _is_safe_to_fork())
+    return context.run(function, *arguments)
+
+
+def _storage_settings() -> dict[str, Any]:
+    """A program can point fsspec at its own S3 endpoint, and that setting lives only in its memory."""
+    settings = getattr(sys.modules.get("fsspec.config"), "conf", {})
+    return {scheme: settings[scheme] for scheme in FSSPEC_SCHEMES & settings.keys()}
 
 
 def call(function: Callable[..., T], *arguments: Any) -> T:
     """Return `function(*arguments)`. Its log records and its errors reach the caller as they would here."""
-    # A program can point fsspec at its own S3 endpoint, and that setting lives only in its memory.
-    storage_settings = getattr(sys.modules.get("fsspec.config"), "conf", {})
     ours, theirs = socket.socketpair()
     with theirs:
         command = [sys.executable, "-c", _START, theirs.fileno(), os.getpid(), *sys.path]
@@ -86,7 +109,7 @@ def call(function: Callable[..., T], *arguments: Any) -> T:
         )
     pipe = Pipe(ours)
     try:
-        return ask(pipe, (function, arguments, storage_settings), lambda: None)
+        return ask(pipe, (function, arguments, _storage_settings()), lambda: None)
     except ChildDied as error:
         raise TokenmillError(
             f"The process that does the work {error}. Call again: finished work is kept."

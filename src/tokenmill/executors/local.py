@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenmill.executors.base import Executor, Job
 from tokenmill.executors.child import Tell
-from tokenmill.executors.pool import Pool, usable_cores
+from tokenmill.executors.pool import start_pool, usable_cores
 from tokenmill.executors.stage import Advance, Item, Stage
 
 _WORKERS_ONE_READER_FEEDS = 8
@@ -54,7 +54,7 @@ class LocalExecutor(Executor):
 
         workers = self.options.workers or usable_cores()
         dealt = items_to_deal(items, workers)
-        with Pool(workers if dealt else min(workers, len(items)), work) as pool:
+        with start_pool(workers if dealt else min(workers, len(items)), work) as pool:
             pool.tell = advance
             whole = [pool.submit(item.label, item, stage.accept) for item in items if item not in dealt]
             for item in dealt:

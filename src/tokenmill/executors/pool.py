@@ -6,6 +6,7 @@ death is seen at once, together with what it was doing.
 """
 
 import gc
+import logging
 import os
 import signal
 import warnings
@@ -20,8 +21,10 @@ from typing_extensions import Self
 
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.child import ChildDied, Tell, answer_requests, ask
-from tokenmill.executors.fresh import keep_freed_memory
+from tokenmill.executors.fresh import keep_freed_memory, may_fork
 from tokenmill.executors.pipe import Pipe
+
+log = logging.getLogger(__name__)
 
 
 def usable_cores() -> int:
@@ -126,3 +129,28 @@ class Pool:
                 yield self.result(running.popleft())
         while running:
             yield self.result(running.popleft())
+
+
+class OwnThread(Pool):
+    """Stands in for a pool where forking is not safe. It does each request at once, on the calling thread."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def submit(self, label: str, request: Any, then: Callable[[Any], None] | None = None) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(self._work(request, self.tell))
+        if then:
+            then(future.result())
+        return future
+
+
+def start_pool(size: int, work: Callable[[Any, Tell], Any]) -> Pool:
+    if may_fork.get():
+        return Pool(size, work)
+    if size > 1:
+        log.warning(
+            "This process has threads or CUDA, so it cannot fork, and the work uses one core. For all cores, "
+            "use the command, or name a filter whose module this process has not imported."
+        )
+    return OwnThread(1, work)

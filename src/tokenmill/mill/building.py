@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from tokenmill.mill.build_pipeline import Build
 
 _SCHEME = re.compile(r"([\w+.-]+)://")
-# Any other, such as memory://, may be a file system that only the caller's process has.
-_SCHEMES_OF_ANY_PROCESS = {"file", "hf", "http", "https", "s3", "s3a", "gs", "gcs", "zip", "tar"}
+_SCHEMES_OF_ANY_PROCESS = {"file", "hf", "http", "https", *fresh.FSSPEC_SCHEMES}
 
 
 @overload
@@ -56,10 +55,8 @@ def build(
     With `detach=True` or `task=`, it is the build's status.
     """
     requests = make_requests(inputs, output, config, {**options, "detach": detach, "task": task})
-    if any(map(_needs_this_process, requests)):
-        results = build_here(requests, dry_run)
-    else:
-        results = fresh.call(build_here, requests, dry_run)
+    stay = any(map(_needs_this_process, requests))
+    results = fresh.call_for(requests[0].options, build_here, requests, dry_run, stay=stay)
     return results if len(results) > 1 else results[0]
 
 
@@ -70,8 +67,10 @@ def _needs_this_process(request: Request) -> bool:
     """Whether the request names something that a new process would not have, or not in the same state."""
     filter_module = str(request.recipe.filter).rpartition(":")[0].removesuffix(".py")
     schemes = {scheme for name in request.inputs for scheme in _SCHEME.findall(name)}
-    in_ray_session = fresh.in_ray_session(request.options)
-    return filter_module in sys.modules or in_ray_session or not schemes <= _SCHEMES_OF_ANY_PROCESS
+    by_descriptor = any(
+        name.startswith(("/dev/", "/proc/self/")) and "/shm/" not in name for name in request.inputs
+    )
+    return filter_module in sys.modules or by_descriptor or not schemes <= _SCHEMES_OF_ANY_PROCESS
 
 
 def _pipeline(request: Request) -> "Build":

@@ -149,6 +149,8 @@ def save(mix: MixBase, path: PathLike) -> None:
         "boundaries": mix.wants_boundaries,
         "max_epochs": mix.max_epochs and number(mix.max_epochs),
     }
+    if all(samples.dataset.contents.kind == "text" for samples in mix.samples):
+        del settings["pack"], settings["overlong"]
     given = {key: value for key, value in settings.items() if value is not None}
     document = {"version": VERSION} | given | first
     if later:

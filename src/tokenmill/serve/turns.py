@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Generator, Iterator
-from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
 from tokenmill.errors import UsageError
@@ -44,8 +44,7 @@ class LoaderLock:
         self._process, self._lock = process or os.getpid(), threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Handing a Loader to a spawned child is like a fork. Any other copy belongs to whoever loads it.
-        return LoaderLock, (self._process if get_spawning_popen() else None,)
+        return LoaderLock, ()  # A saved or deep copy belongs to whoever loads it.
 
     def __enter__(self) -> None:
         if os.getpid() == self._process:
@@ -63,6 +62,10 @@ class LoaderLock:
 
     def __exit__(self, *error: object) -> None:
         self._lock.release()
+
+
+# Handing a Loader to a child or a pool of processes is like a fork, so that copy remembers its maker.
+ForkingPickler.register(LoaderLock, lambda lock: (LoaderLock, (lock._process,)))
 
 
 class LockedIterator(Iterator[T]):

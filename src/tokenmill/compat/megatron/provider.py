@@ -62,6 +62,10 @@ def _check_flags(mix: Mix, split: Split, args: Any) -> None:
     """A flag that this version of Megatron lacks counts as not given."""
     what = f"The {split.name} mix"
     given = [name for name in _NEEDS_BOUNDARIES if getattr(args, name, False)]
+    if mix.has_pairs:
+        raise UsageError(
+            f"{what} holds preference pairs, which Megatron's loop cannot train on. Use a Loader."
+        )
     if getattr(args, "seq_length", mix.seq_len) != mix.seq_len:
         raise UsageError(
             f"{what} has seq_len {mix.seq_len}, but --seq-length is {args.seq_length}. Change one of them."
@@ -110,7 +114,9 @@ def mix_provider(
     """
 
     def view(given: Mix | PathLike, split: Split, size: int | None) -> View:
-        mix = given if isinstance(given, Mix) else Mix.load(given)
+        # The training mix's own file, given again, can only mean its validation split.
+        held_out = "val" if split is not Split.train and given == train else None
+        mix = given if isinstance(given, Mix) else Mix.load(given, split=held_out)
         mix = mix.with_length(size) if size else mix
         flags = _running_args() if args is None else args
         if flags is not None:

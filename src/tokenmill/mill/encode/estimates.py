@@ -14,7 +14,7 @@ from tokenmill.core.dotted import MISSING, column
 from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected
 from tokenmill.dataset.reading import trained_parts
 from tokenmill.errors import TokenmillError, UsageError, choices
-from tokenmill.executors.pool import Pool, usable_cores
+from tokenmill.executors.pool import start_pool, usable_cores
 from tokenmill.inputs import Block
 from tokenmill.mill.arrange.budget import Budget
 from tokenmill.mill.encode.piece import place_of
@@ -62,7 +62,7 @@ def sample(stage: EncodeStage, quick: bool = False) -> Estimate:
     A worker takes it: a long text can start an engine's threads, which later forks would wait on for ever.
     """
     stage.load_engine()
-    with Pool(1, lambda *_: _estimate(stage.plan, stage, quick)) as pool:
+    with start_pool(1, lambda *_: _estimate(stage.plan, stage, quick)) as pool:
         return pool.result(pool.submit("a sample of the input", None))
 
 
