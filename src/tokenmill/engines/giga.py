@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ class Gigatoken:
         # It has no switch for markers, so it is not told about them.
         added = [token for token in pipeline["added_tokens"] if not (plain and token["special"])]
         config = tokenizer.edited(added_tokens=added)
-        self._load = lambda: gigatoken.Tokenizer.from_json(config)
+        self._load: Callable[[], Any] = lambda: gigatoken.Tokenizer.from_json(config)
         self._library = self._load()
         steps = str([pipeline["normalizer"], pipeline["pre_tokenizer"]])
         self._uses_tables = "'ByteLevel'" in steps or "'NF" in steps

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 
-class Kind(NamedTuple):
+class TokenizerKind(NamedTuple):
     """`spelling` is what --tokenizer takes: a word, or a prefix and a colon. Kinds read from files have none."""
 
     class_name: str
@@ -13,10 +13,10 @@ class Kind(NamedTuple):
 
 # Each key names a module. Datasets store the key, so it must never change.
 KINDS = {
-    "huggingface": Kind("HuggingFace"),
-    "pieces": Kind("SentencePiece"),
-    "ranks": Kind("Tiktoken", "tiktoken:NAME"),
-    "raw": Kind("Bytes", "bytes"),
+    "huggingface": TokenizerKind("HuggingFace"),
+    "pieces": TokenizerKind("SentencePiece"),
+    "ranks": TokenizerKind("Tiktoken", "tiktoken:NAME"),
+    "raw": TokenizerKind("Bytes", "bytes"),
 }
 
 
