@@ -74,7 +74,8 @@ def test_status_of_a_failed_build_and_then_a_finished_one():
     run(*BUILD)
     found = as_json("status", "out")
     assert found["state"] == "failed" and "line 2" in found["cause"]
-    assert "0 of 1 done" in run("status", "out").stdout
+    shown = run("status", "out").stdout
+    assert "0 of 1 done" in shown and "stages       encode 0 of 1" in shown
     assert "has not finished" in run("inspect", "out").stderr
     run(*BUILD, "--max-bad", 1)
     assert as_json("status", "out")["state"] == "done"
