@@ -1,3 +1,4 @@
+from . import errors as errors
 from .dataset.reading import Dataset as Dataset
 from .dataset.reading import open as open
 from .dataset.verifying import verify as verify
