@@ -1,4 +1,10 @@
-"""Input files to records. A format is one module with a `read(source)`, and one line in FORMATS."""
+"""Reading input files as records.
+
+A format is one module and one line in FORMATS. The module defines `read(source)`, which yields Blocks.
+If several workers can share one file, it also defines `splittable(kind, reading)`. Such a file is taken
+to hold a record a line, unless the module defines `ranges_needed`, `rows_before` and `row_group_starts`,
+as `parquet` does. A module is imported only when it is needed, since pyarrow is slow to import.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,40 +12,29 @@ from importlib import import_module
 from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
-from tokenmill.core.dotted import MISSING, column
+from tokenmill.core.dotted import MISSING as MISSING
+from tokenmill.core.dotted import column as column
 from tokenmill.errors import UsageError, choices
-from tokenmill.inputs.base import Block, FileRange, Kind, Reading, Records, Reject
-
-__all__ = [
-    "COMPRESSIONS",
-    "FORMATS",
-    "MISSING",
-    "Block",
-    "Kind",
-    "Reading",
-    "Records",
-    "Reject",
-    "column",
-    "identify",
-    "positions_before",
-    "ranges_needed",
-    "read_blocks",
-    "reader_of",
-    "splittable",
-    "unit_name",
-]
+from tokenmill.inputs.base import Block as Block
+from tokenmill.inputs.base import FileRange
+from tokenmill.inputs.base import Kind as Kind
+from tokenmill.inputs.base import Reading as Reading
+from tokenmill.inputs.base import Records as Records
+from tokenmill.inputs.base import Reject as Reject
 
 
 class InputFormat(NamedTuple):
     module: str
-    unit: str
+    unit: str  # What messages call a record's position. A reader of rows reports its own progress.
     suffixes: tuple[str, ...]
+    preference: int = 0  # The highest is read when a Hub dataset has equally many files of several formats.
+    expansion: int = 1  # Roughly how many times larger the data is once decoded.
 
 
 FORMATS = {
-    "jsonl": InputFormat("jsonl", "line", ("jsonl", "ndjson")),
+    "jsonl": InputFormat("jsonl", "line", ("jsonl", "ndjson"), preference=1),
     "json": InputFormat("jsonl", "record", ("json",)),
-    "parquet": InputFormat("parquet", "row", ("parquet",)),
+    "parquet": InputFormat("parquet", "row", ("parquet",), preference=2, expansion=8),
     "arrow": InputFormat("arrow", "row", ("arrow", "feather", "ipc")),
     "csv": InputFormat("delimited", "line", ("csv",)),
     "tsv": InputFormat("delimited", "line", ("tsv",)),
@@ -48,19 +43,19 @@ FORMATS = {
 }
 COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 
-_BY_SUFFIX = {suffix: name for name, entry in FORMATS.items() for suffix in entry.suffixes}
-_SHARD = re.compile(r"(shard|part)?[_-]?\d+")
+BY_SUFFIX = {suffix: name for name, entry in FORMATS.items() for suffix in entry.suffixes}
+_NUMBERING = re.compile(r"(shard|part)?[_-]?\d+")
 
 
 def identify(name: str, forced: str | None = None) -> Kind | None:
     """What a file's name says it holds, or None if that is not data."""
     endings = name.rpartition("/")[2].lower().split(".")[1:]
-    suffixes = ["", "", *(ending for ending in endings if not _SHARD.fullmatch(ending))]
+    suffixes = ["", "", *(ending for ending in endings if not _NUMBERING.fullmatch(ending))]
     compression = COMPRESSIONS.get(suffixes[-1])
     if forced is None:
-        found = _BY_SUFFIX.get(suffixes[-2 if compression else -1])
+        found = BY_SUFFIX.get(suffixes[-2 if compression else -1])
         return Kind(found, compression) if found else None
-    found = _BY_SUFFIX.get(forced.lower(), forced.lower())
+    found = BY_SUFFIX.get(forced.lower(), forced.lower())
     if found not in FORMATS:
         raise UsageError(f"There is no --input-format {forced!r}. {choices(forced, FORMATS)}")
     return Kind(found, compression)
@@ -68,8 +63,10 @@ def identify(name: str, forced: str | None = None) -> Kind | None:
 
 def splittable(kind: Kind, reading: Reading) -> bool:
     """Whether any cut of the file into byte ranges gives each record once."""
-    by_line = kind.format == "jsonl" or (kind.format == "text" and reading.text_unit == "line")
-    return not kind.compression and (kind.format == "parquet" or (by_line and reading.utf8))
+    if kind.compression:
+        return False
+    reader = reader_of(kind)
+    return hasattr(reader, "splittable") and reader.splittable(kind, reading)
 
 
 def unit_name(kind: Kind) -> str:
@@ -101,10 +98,8 @@ def ranges_needed(
     file: BinaryIO, kind: Kind, start: int, end: int, reading: Reading
 ) -> list[tuple[int, int]]:
     """The bytes that `read_blocks` will ask for, near enough, so that they can be downloaded early."""
-    if kind == Kind("parquet"):
-        from tokenmill.inputs.parquet import column_ranges
-
-        return column_ranges(file, start, end, reading)
+    if splittable(kind, reading) and hasattr(reader_of(kind), "ranges_needed"):
+        return list(reader_of(kind).ranges_needed(file, start, end, reading))
     return [(start, end)]
 
 
@@ -112,10 +107,9 @@ def positions_before(file: BinaryIO, kind: Kind, start: int) -> int:
     """How many lines or rows belong to the ranges before `start`."""
     if not start:
         return 0
-    if kind.format == "parquet":
-        from tokenmill.inputs.parquet import rows_before
-
-        return rows_before(file, start)
+    if hasattr(reader_of(kind), "rows_before"):
+        return int(reader_of(kind).rows_before(file, start))
+    # The first line begins at byte 0, and another begins after each line end.
     file.seek(0)
     steps = range(start - 1, 0, -(1 << 20))
     return 1 + sum(file.read(min(left, 1 << 20)).count(b"\n") for left in steps)

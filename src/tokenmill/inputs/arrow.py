@@ -28,7 +28,7 @@ def _open(file: IO[bytes], name: str, columns: list[int] | None = None) -> tuple
 
 
 def _to_the_end(reader: Any, file: IO[bytes], name: str) -> Iterator[Any]:
-    """Arrow stops without a word at an end mark in mid-file, and at a cut between two batches."""
+    """A stream's batches. Arrow stops silently at a cut or at an early end mark, so both are checked."""
     reached = file.tell()
     for batch in reader:
         reached = file.tell()
@@ -47,7 +47,7 @@ def _validate(batch: Any) -> None:
         try:
             values.validate(full=True)
         except pa.ArrowInvalid as error:
-            if "UTF8" not in str(error):  # that costs only its own row, later
+            if "UTF8" not in str(error):  # Bad text is found later, and costs only its own row.
                 raise
 
 

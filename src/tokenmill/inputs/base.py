@@ -1,7 +1,7 @@
 """What every reader takes and gives."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, AnyStr, BinaryIO, ClassVar, Literal, NamedTuple
 
@@ -14,6 +14,8 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Reading:
+    """The options that say how files become records."""
+
     fields: tuple[str, ...] | None = ("text",)  # dotted names, the text key first; None is all
     required: tuple[str, ...] = ()  # any one of these marks a CSV header
     encoding: str = "utf-8"
@@ -26,11 +28,15 @@ class Reading:
 
 
 class Kind(NamedTuple):
+    """A file's format, as a key of FORMATS, and its compression."""
+
     format: str
     compression: str | None = None
 
 
 class Reject(NamedTuple):
+    """A record that could not be read: its position in its block, and why."""
+
     number: int
     reason: str
     detail: str
@@ -38,11 +44,26 @@ class Reject(NamedTuple):
 
 @dataclass
 class Records:
+    """What a block holds once it is decoded."""
+
     rows: list[Row]
     numbers: Sequence[int]  # each row's position in its block, from 0
     count: int  # positions consumed, blank and header lines included
     rejects: list[Reject] = field(default_factory=list)
-    repaired: dict[str, int] = field(default_factory=dict)
+    repaired: dict[str, int] = field(default_factory=dict)  # counts of records, by what was repaired
+
+
+def gather(outcomes: Iterable[tuple[int, Row | Reject]], count: int) -> Records:
+    """Sort a block's numbered outcomes into the rows that were read and those that were rejected."""
+    numbers: list[int] = []
+    records = Records([], numbers, count)
+    for number, outcome in outcomes:
+        if isinstance(outcome, Reject):
+            records.rejects.append(outcome)
+        else:
+            records.rows.append(outcome)
+            numbers.append(number)
+    return records
 
 
 @dataclass
@@ -63,7 +84,7 @@ class Block:
 
 @dataclass
 class Gap(Block):
-    """Input that was passed over and not kept."""
+    """Lines or rows that were skipped. They still count, so that later records keep their numbers."""
 
     count: int
     reject: Reject | None = None
@@ -106,8 +127,8 @@ def check_distinct(names: Sequence[str], wanted: Sequence[str], where: str) -> N
 
 def top_level(fields: Sequence[str]) -> tuple[str, ...]:
     """The keys under which dotted names may be found: `a.b` is in `a`, or is itself a key."""
-    parts = [name.split(".") for name in fields]
-    return tuple(dict.fromkeys(".".join(p[:n]) for p in parts for n in range(len(p), 0, -1)))
+    paths = [name.split(".") for name in fields]
+    return tuple(dict.fromkeys(".".join(path[:n]) for path in paths for n in range(len(path), 0, -1)))
 
 
 def end_of_run(pattern: re.Pattern[AnyStr], text: AnyStr, at: int) -> int:

@@ -27,7 +27,7 @@ class Opened:
 
 @contextmanager
 def opened(source: FileRange) -> Iterator[Opened]:
-    """The file, uncompressed and seekable. Arrow's complaints about it become ours."""
+    """Give the file uncompressed and seekable, and turn Arrow's errors into ones that name the row."""
     state = Opened(source.file)
     try:
         if source.kind.compression:
@@ -76,7 +76,7 @@ def _plain_type(kind: Any) -> Any:
 
 
 def _plain(batch: Any) -> Any:
-    """Without dictionaries and views, whose slices carry the data of every other row."""
+    """The batch without dictionaries and views, since their slices carry the data of every other row."""
     for at, kind in enumerate(batch.schema.types):
         if (plain := _plain_type(kind)) != kind:
             values = batch.column(at)
@@ -88,6 +88,7 @@ def _plain(batch: Any) -> Any:
 
 
 def _halved(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
+    """Halve a batch until each half is near the block size, or is a single row."""
     size, half = batch.nbytes, batch.num_rows // 2
     if half and size > min(2 * reading.block_size, base.MAX_RECORD):
         yield from _halved(batch.slice(0, half), names, reading)
@@ -151,20 +152,19 @@ class ColumnBlock(Block):
         try:
             return Records(_rows(batch, reading), range(batch.num_rows), batch.num_rows)
         except _FAILURES:
-            pass
-        numbers: list[int] = []
-        records = Records([], numbers, batch.num_rows)
-        for number in range(batch.num_rows):
-            try:
-                records.rows += _rows(batch.slice(number, 1), reading)
-                numbers.append(number)
-            except UnicodeDecodeError:
-                detail = "The text is not valid UTF-8. Write the column again as UTF-8."
-                records.rejects.append(Reject(number, "bad_encoding", detail))
-            except _FAILURES as error:
-                detail = f"A value cannot be read ({error}). Correct it or remove the row."
-                records.rejects.append(Reject(number, "bad_row", detail))
-        return records
+            outcomes = ((number, self._row(number, reading)) for number in range(batch.num_rows))
+            return base.gather(outcomes, batch.num_rows)
+
+    def _row(self, number: int, reading: Reading) -> Row | Reject:
+        """Read one row by itself, so that a bad value costs no other row."""
+        try:
+            return _rows(self.rows.slice(number, 1), reading)[0]
+        except UnicodeDecodeError:
+            detail = "The text is not valid UTF-8. Write the column again as UTF-8."
+            return Reject(number, "bad_encoding", detail)
+        except _FAILURES as error:
+            detail = f"A value cannot be read ({error}). Correct it or remove the row."
+            return Reject(number, "bad_row", detail)
 
     def describe(self, number: int) -> tuple[list[str], str]:
         try:

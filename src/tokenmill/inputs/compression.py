@@ -55,15 +55,18 @@ def decompressed(source: FileRange) -> Iterator[bytes]:
 
 
 def _streams(file: BinaryIO, decompressor: Any, step: int) -> Iterator[bytes]:
-    """Concatenated streams. BZ2File and LZMAFile take a damaged later one for padding, and say nothing."""
+    """Read concatenated streams. BZ2File and LZMAFile would silently take a damaged later one for padding."""
     data = b""
-    while data or (data := file.read(1 << 16)):
-        if not (data := data.lstrip(b"\0")):
+    while data := data or file.read(1 << 16):
+        data = data.lstrip(b"\0")
+        if not data:
             continue
         stream = decompressor()
         while not stream.eof:
-            if stream.needs_input and not (data := data or file.read(1 << 16)):
-                raise EOFError("it ends in mid-stream")
+            if stream.needs_input and not data:
+                data = file.read(1 << 16)
+                if not data:
+                    raise EOFError("it ends in mid-stream")
             if chunk := stream.decompress(data, step):
                 yield chunk
             data = b""

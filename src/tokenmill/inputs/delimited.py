@@ -1,4 +1,9 @@
-"""CSV and TSV, as programs and spreadsheets write them."""
+"""CSV and TSV, as programs and spreadsheets write them.
+
+The csv module splits ordinary rows into cells. Finding where rows end is done here, because the csv module
+loses its place after a bad row, and pyarrow.csv fails a whole block for one cell of bad UTF-8 and gives no
+line numbers for rows that span lines. Both are needed to reject one record and say where it is.
+"""
 
 import codecs
 import csv
@@ -22,6 +27,8 @@ _TITLE_ROWS = 50
 
 @dataclass
 class Layout:
+    """How a file separates and quotes its cells, and what its columns are called."""
+
     separators: str  # the candidates, likeliest first, until the header settles it
     quoted: bool
     names: tuple[str, ...] = ()
@@ -96,11 +103,11 @@ def _rows(source: FileRange, layout: Layout) -> Iterator[tuple[bytes | None, int
     The csv module would hold four bytes a character, and lose its place after an error.
     """
     held, lines, inside = bytearray(), 0, False
-    for part in stream.cut(stream.whole_file(source), _line_ends):
-        if isinstance(part, Gap) or (inside and b'"' not in part and len(held) + len(part) > base.MAX_RECORD):
+    for run in stream.cut(stream.whole_file(source), _line_ends):
+        if isinstance(run, Gap) or (inside and b'"' not in run and len(held) + len(run) > base.MAX_RECORD):
             yield None, 1
             return
-        for line in part.splitlines(keepends=True):
+        for line in run.splitlines(keepends=True):
             lines += 1
             if layout.quoted and b'"' in line:
                 inside = _ends_inside_quotes(line, layout, inside)
@@ -131,6 +138,8 @@ def _bare(raw: bytes) -> bytes:
 
 
 class _HeaderSearch:
+    """Finds the header among a file's first rows, since a spreadsheet may put titles above it."""
+
     def __init__(self, source: FileRange, layout: Layout) -> None:
         self.source, self.layout = source, layout
         self.fields = source.reading.fields or ()
@@ -143,18 +152,20 @@ class _HeaderSearch:
         return not self.keys or any(key in names for key in self.keys)
 
     def offer(self, raw: bytes, line: int) -> None:
+        """Take this row as the header if it names a wanted column, and record that in the layout."""
         layout = self.layout
         if declared := _DECLARED.fullmatch(raw):
             layout.separators = declared[1].decode()
             return
-        splits = []
+        widest: list[str] = []
         for separator in layout.separators:
             try:
                 cells = layout.cells(raw.decode(errors="replace"), separator)
             except csv.Error:
                 continue
             names = _named(cells, self.keys + self.fields)
-            splits.append(filled := [name for name in names if name])
+            filled = [name for name in names if name]
+            widest = max(widest, filled, key=len)
             if not self._has_key(names):
                 continue
             # A title is narrower than the header. Otherwise this is data that happens to spell the key.
@@ -164,14 +175,14 @@ class _HeaderSearch:
                 layout.spaced = len(cells) > 1 and all(cell == f" {cell.strip()}" for cell in cells[1:])
                 return
             self.passed_over = self.passed_over or line
-        if len(best := max(splits, key=len, default=[])) > len(self.widest) and len(self.widest) < 2:
-            self.widest, self.widest_line = best, line
+        if len(widest) > len(self.widest) and len(self.widest) < 2:
+            self.widest, self.widest_line = widest, line
         self.seen += 1
         if self.seen > _TITLE_ROWS:
             raise self.failure()
 
     def is_data(self, raw: bytes, line: int) -> bool:
-        """Of a row below the header. Joining files with `cat` repeats that."""
+        """Whether a row below the header is a record. Joining files with `cat` repeats the header."""
         layout = self.layout
         # A spreadsheet pads a title with empty cells, and one of its words may be the key.
         if self.keys and not layout.names[-1] and line <= self.line + _TITLE_ROWS:
@@ -188,10 +199,8 @@ class _HeaderSearch:
         columns = ", ".join(repr(name[:40]) for name in self.widest[:30]) or "unreadable"
         wanted, option = "a field of a chat", "them with --map"
         if len(self.keys) <= _KEYS_SHOWN:
-            wanted, option = (
-                f"named {' or '.join(map(repr, self.keys))}",
-                "the one that holds the text with --text-key (or give --kind chat)",
-            )
+            wanted = f"named {' or '.join(map(repr, self.keys))}"
+            option = "the one that holds the text with --text-key (or give --kind chat)"
         line = self.passed_over
         hint = f" If line {line} is the header, remove the title above it." if line else ""
         return TokenmillError(
@@ -230,6 +239,8 @@ def read(source: FileRange) -> Iterator[Block]:
 
 @dataclass
 class Table(Block):
+    """Rows of a delimited file that are not yet split into cells."""
+
     layout: Layout
     raws: dict[int, bytes]  # by the line on which each row begins
     count: int
@@ -237,15 +248,8 @@ class Table(Block):
     def decode(self, reading: Reading) -> Records:
         names = enumerate(self.layout.names)
         wanted = {name: at for at, name in names if reading.fields is None or name in reading.fields}
-        numbers: list[int] = []
-        records = Records([], numbers, self.count)
-        for number in self.raws:
-            if isinstance(row := self._row(number, wanted, reading), Reject):
-                records.rejects.append(row)
-            else:
-                records.rows.append(row)
-                numbers.append(number)
-        return records
+        outcomes = ((number, self._row(number, wanted, reading)) for number in self.raws)
+        return base.gather(outcomes, self.count)
 
     def _row(self, number: int, wanted: dict[str, int], reading: Reading) -> Row | Reject:
         layout, raw = self.layout, self.raws[number]
@@ -260,10 +264,9 @@ class Table(Block):
             problem = f"The row's quotes do not pair up ({error})"
         if (lines := len(raw.splitlines())) > 1:
             problem += f", over {lines:,} lines"
-        advice = (
-            f"Quote cells that hold {layout.separators!r}, a quote or a line end, and double inner quotes."
-        )
-        if layout.separators == "\t":
+        separator = layout.separators
+        advice = f"Quote cells that hold {separator!r}, a quote or a line end, and double inner quotes."
+        if separator == "\t":
             unquoted = " If quotes are ordinary text here, give --input-format tsv-unquoted."
             advice = advice + unquoted if layout.quoted else "Remove tabs and line ends from its cells."
         return Reject(number, "bad_row", f"{problem}. {advice}")

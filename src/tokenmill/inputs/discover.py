@@ -10,17 +10,19 @@ from tokenmill.config.options import Recipe
 from tokenmill.config.units import plural
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.inputs import Kind, identify
+from tokenmill.inputs import BY_SUFFIX, FORMATS, Kind, identify
 from tokenmill.storage.sources import Listing, list_files
 
 log = logging.getLogger(__name__)
 
-# What lies beside data without being data. Naming such a file reads it all the same.
+# Notes end in .txt too, so only the other suffixes show that a file such as README.csv is data.
+_DATA_SUFFIXES = "|".join(sorted(BY_SUFFIX.keys() - FORMATS["text"].suffixes))
+# Files that lie beside data without being data. Such a file is still read if it is named by itself.
 _COMPANION = re.compile(
     r"(tokenmill|dataset_infos?|dataset_dict)\.json|_success|thumbs\.db|desktop\.ini|~\$.*|.*\.complete"
     # Only in capitals may a word follow: LICENSE-MIT.txt is no data, but license-plates.txt is.
     r"|(readme|licen[cs]e|copying|notice|(?-i:README|LICEN[CS]E|COPYING|NOTICE)"
-    r"[.-](?!(nd)?json|[ct]sv|parquet|arrow|feather|ipc)[a-z-]+)(\.(md|txt|rst))?",
+    rf"[.-](?!{_DATA_SUFFIXES})[a-z-]+)(\.(md|txt|rst))?",
     re.IGNORECASE,
 )
 _PROSE_OR_CODE = re.compile(
@@ -34,8 +36,8 @@ def kind_of(url: str, forced: str | None) -> Kind:
     kind = identify(name, "text" if not forced and _PROSE_OR_CODE.fullmatch(name) else forced)
     if kind is None:
         raise TokenmillError(
-            f"The name of {url} does not say what format it is in. Give --input-format (jsonl, json, "
-            "parquet, arrow, csv, tsv or text), or leave the file out."
+            f"The name of {url} does not say what format it is in. "
+            f"Give --input-format ({', '.join(FORMATS)}), or leave the file out."
         )
     return kind
 
@@ -45,17 +47,14 @@ def _data_files(
 ) -> list[Input]:
     if listing.how == "file":
         return listing.files
-    ordered = (
-        listing.files if listing.how == "card" else sorted(listing.files, key=lambda f: f.url.split("/"))
-    )
+    ordered = listing.files
+    if listing.how != "card":
+        ordered = sorted(ordered, key=lambda file: file.url.split("/"))
     root = listing.root.partition("::")[0]
     paths = {file: file.url.partition("::")[0] for file in ordered}  # inside any archive
     # `datasets` saves a state.json beside its dataset_info.json. Any other may be data.
-    states = {
-        path.replace("/dataset_info.json", "/state.json")
-        for path in paths.values()
-        if path.endswith("/dataset_info.json")
-    }
+    infos = [path for path in paths.values() if path.endswith("/dataset_info.json")]
+    states = {f"{posixpath.dirname(path)}/state.json" for path in infos}
     files = [
         file
         for file, path in paths.items()
@@ -73,19 +72,18 @@ def _data_files(
         # As `datasets` does: a repository may hold the same records in a second format.
         formats = {file: kind_of(file.url, None).format for file in data}
         counts = Counter(formats.values())
-        main = max(counts, key=lambda name: (counts[name], name == "parquet", name == "jsonl", name))
+        main = max(counts, key=lambda name: (counts[name], FORMATS[name].preference, name))
         data = {file for file in data if formats[file] == main}
     # Notes and scripts beside a folder's data are not data; a glob asks for what it matches.
-    wanted = set(files) if forced else data | prose if listing.how == "glob" else data or prose
+    recognized = data | prose if listing.how == "glob" else data or prose
+    wanted = set(files) if forced else recognized
     if not wanted:
         found = f", only files such as {files[0].url}" if files else ""
         advice = "Give their format with --input-format." if files else "Check the path."
         raise TokenmillError(f"{source} has no data files{found}. {advice}")
     if skipped := [file.url for file in files if file not in wanted]:
-        log.warning(
-            "Not reading %s in %s, such as %s. To read other files, name them or give --input-format.",
-            *(plural(len(skipped), "file"), source, skipped[0]),
-        )
+        message = "Not reading %s in %s, such as %s. To read other files, name them or give --input-format."
+        log.warning(message, plural(len(skipped), "file"), source, skipped[0])
     return [file for file in files if file in wanted]
 
 

@@ -21,7 +21,7 @@ def too_deep(number: int) -> Reject:
 
 
 def is_document(head: bytes, format: str) -> bool:
-    """Whether a file that begins so is something other than one value a line."""
+    """Whether a file with this beginning is an array or pretty-printed, and so is not JSON Lines."""
     first, _, rest = head.lstrip().partition(b"\n")
     first, rest = first.rstrip(), rest.lstrip()
     if first.startswith(b"["):
@@ -63,19 +63,23 @@ class _Scanner:
         return True
 
     def peek(self) -> str:
+        """Skip white space and give the next character, which is empty at the end of the file."""
         while True:
-            self.at = space.end() if (space := _SPACE.match(self.text, self.at)) else self.at
+            self.at = base.end_of_run(_SPACE, self.text, self.at)
             if self.at < len(self.text) or not self.fill():
                 return self.text[self.at : self.at + 1]
 
     def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self.at += found
-        return found
+        """Step over `mark` if it comes next, and say whether it did."""
+        if self.peek() != mark:
+            return False
+        self.at += 1
+        return True
 
     def value(self) -> bytes:
+        """The next JSON value on one line. More of the file is read until its end is found."""
         self.peek()
-        string = None  # where one that had not ended begins, from the value's start
+        string = None  # The offset in the value of a string whose end has not been read yet.
         while True:
             problem = None
             # Scanning such a string again would copy it.

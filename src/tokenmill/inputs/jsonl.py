@@ -5,23 +5,28 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypedDict, cast
 
 import msgspec
 
-from tokenmill.inputs import json_document, stream
-from tokenmill.inputs.base import Block, FileRange, Reading, Records, Reject, Row, bad_encoding, top_level
+from tokenmill.inputs import base, json_document, stream
+from tokenmill.inputs.base import Block, FileRange, Kind, Reading, Records, Reject, Row
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FAILURES = (ValueError, msgspec.DecodeError, RecursionError)
 
 
+def splittable(kind: Kind, reading: Reading) -> bool:
+    return kind.format == "jsonl" and reading.utf8
+
+
 def read(source: FileRange) -> Iterator[Block]:
     chunks, document = stream.lines(source, lambda head: json_document.is_document(head, source.kind.format))
-    for part in json_document.as_lines(source, chunks) if document else stream.cut(chunks):
-        yield JsonLines(len(part), part) if isinstance(part, bytes) else part
+    runs = json_document.as_lines(source, chunks) if document else stream.cut(chunks)
+    for run in runs:
+        yield JsonLines(len(run), run) if isinstance(run, bytes) else run
 
 
 @cache
@@ -29,7 +34,7 @@ def _decoder(fields: tuple[str, ...] | None) -> Callable[[bytes], Row]:
     """With a TypedDict, msgspec skips the other fields without building them."""
     if fields is None:
         return msgspec.json.Decoder(dict).decode
-    shape = cast(Any, TypedDict)("Needed", dict.fromkeys(top_level(fields), Any), total=False)
+    shape = cast(Any, TypedDict)("Needed", dict.fromkeys(base.top_level(fields), Any), total=False)
     return msgspec.json.Decoder(shape).decode
 
 
@@ -44,22 +49,17 @@ class JsonLines(Block):
             return Records(list(map(fast, lines)), range(len(lines)), len(lines))
         except _FAILURES:
             pass
-        numbers: list[int] = []
-        records = Records([], numbers, len(lines))
+        outcomes: dict[int, Row | Reject] = {}
+        repaired: dict[str, int] = {}
         for number, line in enumerate(lines):
             # Joining files with `cat` leaves byte-order marks in the middle.
-            if not (line := line.removeprefix(codecs.BOM_UTF8)) or line.isspace():
-                continue
-            try:
-                row: Row | Reject = fast(line)
-            except _FAILURES:
-                row = _lenient(line, number, reading, records.repaired)
-            if isinstance(row, Reject):
-                records.rejects.append(row)
-            else:
-                records.rows.append(row)
-                numbers.append(number)
-        return records
+            line = line.removeprefix(codecs.BOM_UTF8)
+            if line and not line.isspace():
+                try:
+                    outcomes[number] = fast(line)
+                except _FAILURES:
+                    outcomes[number] = _lenient(line, number, reading, repaired)
+        return replace(base.gather(outcomes.items(), len(lines)), repaired=repaired)
 
     def describe(self, number: int) -> tuple[list[str], str]:
         raw = self.data.split(b"\n", number + 1)[number].decode("utf-8-sig", "replace").rstrip("\r")
@@ -78,13 +78,13 @@ def _lenient(line: bytes, number: int, reading: Reading, repaired: dict[str, int
             detail = 'The record is not a JSON object. Write it as {"text": ...}, or check --input-format.'
             return Reject(number, "not_an_object", detail)
         if reading.fields is not None:
-            value = {key: value[key] for key in top_level(reading.fields) if key in value}
+            value = {key: value[key] for key in base.top_level(reading.fields) if key in value}
         if _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
             value = _repair(value)
             repaired["lone_surrogate"] = repaired.get("lone_surrogate", 0) + 1
         return cast(Row, value)
     except UnicodeDecodeError:
-        return bad_encoding(number, reading)
+        return base.bad_encoding(number, reading)
     except RecursionError:
         return json_document.too_deep(number)
     except ValueError as error:
@@ -94,4 +94,5 @@ def _lenient(line: bytes, number: int, reading: Reading, repaired: dict[str, int
 
 
 def _repair(value: Any) -> Any:
+    """The value with U+FFFD in place of each lone surrogate, which UTF-8 cannot hold."""
     return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))

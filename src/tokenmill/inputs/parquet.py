@@ -6,16 +6,31 @@ from typing import IO, Any
 import pyarrow.parquet as pq
 
 from tokenmill.inputs import columnar
-from tokenmill.inputs.base import Block, FileRange, Reading
+from tokenmill.inputs.base import Block, FileRange, Kind, Reading
 
 _MOST_ROWS = 4096
+
+
+def splittable(kind: Kind, reading: Reading) -> bool:
+    return True
+
+
+def _offset(chunk: Any) -> int:
+    """Where one column of a row group begins in the file."""
+    return max(int(chunk.dictionary_page_offset or chunk.data_page_offset), 0)
+
+
+def _stored_columns(group: Any, columns: list[str]) -> list[Any]:
+    """What the footer says of these columns in one row group. A nested column has an entry for each leaf."""
+    prefixes = tuple(f"{name}." for name in columns)
+    chunks = map(group.column, range(group.num_columns))
+    return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
 
 
 def _starts(metadata: Any) -> list[int]:
     if not metadata.num_columns:
         return []
-    firsts = [metadata.row_group(group).column(0) for group in range(metadata.num_row_groups)]
-    return [max(first.dictionary_page_offset or first.data_page_offset, 0) for first in firsts]
+    return [_offset(metadata.row_group(group).column(0)) for group in range(metadata.num_row_groups)]
 
 
 def row_group_starts(file: IO[bytes]) -> list[int]:
@@ -28,20 +43,17 @@ def rows_before(file: IO[bytes], start: int) -> int:
     return sum(metadata.row_group(n).num_rows for n, at in enumerate(_starts(metadata)) if at < start)
 
 
-def column_ranges(file: IO[bytes], start: int, end: int, reading: Reading) -> list[tuple[int, int]]:
+def ranges_needed(file: IO[bytes], start: int, end: int, reading: Reading) -> Iterator[tuple[int, int]]:
+    """The bytes of the needed columns, in the row groups that begin between `start` and `end`."""
     try:
         parquet = pq.ParquetFile(file)
-    except (OSError, ValueError):  # `read` meets the same damage, and reports it
-        return []
-    metadata, ranges = parquet.metadata, []
-    prefixes = tuple(f"{name}." for name in columnar.needed(parquet.schema_arrow.names, reading))
-    for number, at in enumerate(_starts(metadata)):
-        group = metadata.row_group(number)
-        for chunk in map(group.column, range(group.num_columns) if start <= at < end else ()):
-            if f"{chunk.path_in_schema}.".startswith(prefixes):
-                first = chunk.dictionary_page_offset or chunk.data_page_offset
-                ranges.append((first, first + chunk.total_compressed_size))
-    return ranges
+    except (OSError, ValueError):  # `read` meets the same damage, and reports it.
+        return
+    columns = columnar.needed(parquet.schema_arrow.names, reading)
+    for group, at in enumerate(_starts(parquet.metadata)):
+        if start <= at < end:
+            for chunk in _stored_columns(parquet.metadata.row_group(group), columns):
+                yield _offset(chunk), _offset(chunk) + chunk.total_compressed_size
 
 
 def read(source: FileRange) -> Iterator[Block]:
@@ -66,11 +78,9 @@ def read(source: FileRange) -> Iterator[Block]:
 
 
 def _blocks(file: Any, group: int, names: list[str], reading: Reading) -> Iterator[tuple[int, Block]]:
-    """Each block, after the count of rows that were read for it: a whole batch's, or none."""
+    """A row group's blocks, each with a count of rows. A batch's first block counts for all of it."""
     metadata, columns = file.metadata.row_group(group), columnar.needed(names, reading)
-    chunks = (metadata.column(at) for at in range(metadata.num_columns))
-    prefixes = tuple(f"{name}." for name in columns)
-    size = sum(c.total_uncompressed_size for c in chunks if f"{c.path_in_schema}.".startswith(prefixes))
+    size = sum(chunk.total_uncompressed_size for chunk in _stored_columns(metadata, columns))
     most = min(reading.block_size * metadata.num_rows // max(size, 1), _MOST_ROWS)
     # The footer understates dictionary-encoded text, so start small and go by what comes out.
     for batch in file.iter_batches(max(min(most, 8), 1), [group], columns, use_threads=False):

@@ -14,6 +14,7 @@ from tokenmill.inputs.compression import decompressed
 
 # Where the first and the last record of a chunk end; 0 if none does.
 Ends = Callable[[bytes], tuple[int, int]]
+HeadTest = Callable[[bytes], bool]
 
 _HEAD = 1 << 16
 _WIDE = re.compile(rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|\0[^\0]\0[^\0]|[^\0]\0[^\0]\0")
@@ -32,16 +33,13 @@ def take(chunks: Iterator[bytes], count: int) -> bytes:
 
 
 def whole_file(source: FileRange) -> Iterator[bytes]:
+    """The whole file as chunks of UTF-8, whatever its compression and encoding."""
     chunks = decompressed(source)
     return _checked(source, chunks if source.reading.utf8 else _transcoded(source, chunks))
 
 
-def _never(head: bytes) -> bool:
-    return False
-
-
-def lines(source: FileRange, is_document: Callable[[bytes], bool] = _never) -> tuple[Iterator[bytes], bool]:
-    """The lines whose first byte is in the source's range, and the verdict on the file's head.
+def lines(source: FileRange, is_document: HeadTest | None = None) -> tuple[Iterator[bytes], bool]:
+    """The lines whose first byte is in the source's range, and what `is_document` says of the file's head.
 
     Every range judges by the same head, so they cannot disagree. A file that cannot be cut at LF goes
     whole to its first range.
@@ -52,11 +50,12 @@ def lines(source: FileRange, is_document: Callable[[bytes], bool] = _never) -> t
     head = taken[:_HEAD]
     chunks: Iterator[bytes] = chain((taken[at : at + step] for at in range(0, len(taken), step)), rest)
     # Old Macs end lines with CR. In any other file a lone CR is text.
-    if mac := b"\r" in head[:-1] and b"\n" not in head:
+    mac = b"\r" in head[:-1] and b"\n" not in head
+    if mac:
         decode = io.IncrementalNewlineDecoder(None, translate=True).decode
         head = head.replace(b"\r", b"\n")
         chunks = (decode(chunk.decode("latin-1")).encode("latin-1") for chunk in chunks)
-    document = is_document(head)
+    document = is_document is not None and is_document(head)
     if source.whole:
         return chunks, document
     if mac or document:
@@ -65,6 +64,7 @@ def lines(source: FileRange, is_document: Callable[[bytes], bool] = _never) -> t
 
 
 def _range(source: FileRange) -> Iterator[bytes]:
+    """The lines that begin in the range, including the rest of one that ends beyond it."""
     # Only the byte before the range tells whether a line begins on its first byte.
     position, begun, ended = max(source.start - 1, 0), not source.start, True
     source.file.seek(position)
@@ -128,7 +128,7 @@ def cut(chunks: Iterator[bytes], ends: Ends = line_ends) -> Iterator[bytes | Gap
     for chunk in chunks:
         first, last = ends(chunk)
         if not skipping and size + (first - 1 if first else len(chunk)) > base.MAX_RECORD:
-            lines = sum(bytes(part).count(b"\n") for part in held)
+            lines = sum(bytes(earlier).count(b"\n") for earlier in held)
             gap = Gap(size, lines, base.too_large(0))
             held, size, skipping = [], 0, True
             yield gap
@@ -146,10 +146,3 @@ def cut(chunks: Iterator[bytes], ends: Ends = line_ends) -> Iterator[bytes | Gap
     if held:
         data, held = b"".join(held), []
         yield data
-
-
-def split_lines(data: bytes) -> list[bytes]:
-    lines = data.split(b"\n")
-    if not lines[-1]:
-        lines.pop()
-    return lines

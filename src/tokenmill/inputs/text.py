@@ -1,4 +1,4 @@
-"""Plain text: a document is a file, a line or a paragraph."""
+"""Plain text, where a record is a whole file, a line or a paragraph."""
 
 import codecs
 import re
@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from tokenmill.inputs import base, stream
-from tokenmill.inputs.base import Block, FileRange, Gap, Reading, Records
+from tokenmill.inputs.base import Block, FileRange, Gap, Kind, Reading, Records
 
 _BLANK_LINE = re.compile(rb"\n[^\S\n]*(?=\n)")
+
+
+def splittable(kind: Kind, reading: Reading) -> bool:
+    return reading.text_unit == "line" and reading.utf8
 
 
 def read(source: FileRange) -> Iterator[Block]:
@@ -17,8 +21,9 @@ def read(source: FileRange) -> Iterator[Block]:
         yield _whole(stream.whole_file(source), source.reading)
         return
     chunks, _ = stream.lines(source)
-    for part in stream.cut(chunks, stream.line_ends if unit == "line" else _paragraph_ends()):
-        yield Text(len(part), part, source.reading) if isinstance(part, bytes) else part
+    ends = stream.line_ends if unit == "line" else _paragraph_ends()
+    for run in stream.cut(chunks, ends):
+        yield Text(len(run), run, source.reading) if isinstance(run, bytes) else run
 
 
 def _whole(chunks: Iterator[bytes], reading: Reading) -> Block:
@@ -33,7 +38,7 @@ def _whole(chunks: Iterator[bytes], reading: Reading) -> Block:
 
 
 def _paragraph_ends() -> stream.Ends:
-    before = b"\n"  # stands for the unfinished line: a line end if that is blank so far
+    before = b"\n"  # Stands in for the last chunk's unfinished line: LF if it is blank so far, else x.
 
     def ends(chunk: bytes) -> tuple[int, int]:
         nonlocal before
@@ -54,14 +59,13 @@ class Text(Block):
     data: bytes
     reading: Reading
 
-    def _documents(self) -> tuple[dict[int, bytes], int]:
-        """The documents by their first line, and the count of lines."""
+    def _records(self) -> tuple[dict[int, bytes], int]:
+        """The records by their first line, and the count of lines."""
         if self.reading.text_unit == "file":
             return {0: self.data}, 1
+        lines = self.data.removesuffix(b"\n").split(b"\n")
         # Joining files with `cat` leaves byte-order marks in the middle.
-        lines = [
-            line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r") for line in stream.split_lines(self.data)
-        ]
+        lines = [line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r") for line in lines]
         if self.reading.text_unit == "line":
             found = {number: line for number, line in enumerate(lines) if line.strip()}
         else:
@@ -71,10 +75,10 @@ class Text(Block):
         return found, len(lines)
 
     def decode(self, reading: Reading) -> Records:
-        documents, count = self._documents()
+        texts, count = self._records()
         numbers: list[int] = []
         records, key = Records([], numbers, count), _key(reading)
-        for number, raw in documents.items():
+        for number, raw in texts.items():
             try:
                 records.rows.append({key: raw.decode()})
                 numbers.append(number)
@@ -83,4 +87,4 @@ class Text(Block):
         return records
 
     def describe(self, number: int) -> tuple[list[str], str]:
-        return [_key(self.reading)], self._documents()[0].get(number, b"").decode(errors="replace")
+        return [_key(self.reading)], self._records()[0].get(number, b"").decode(errors="replace")

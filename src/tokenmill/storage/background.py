@@ -1,4 +1,7 @@
-"""Work done ahead of need, on threads that never hold up the end of the process."""
+"""Work done ahead of need, on threads that never hold up the end of the process.
+
+ThreadPoolExecutor is not used because Python waits for its threads at exit, even for a stalled download.
+"""
 
 import threading
 from collections.abc import Callable
@@ -17,8 +20,8 @@ class Background:
             threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
-        while task := self._queue.get():
-            future, call = task
+        while queued := self._queue.get():
+            future, call = queued
             if self._closed:
                 future.cancel()
             elif future.set_running_or_notify_cancel():
@@ -26,7 +29,7 @@ class Background:
                     future.set_result(call())
                 except BaseException as error:
                     future.set_exception(error)
-            del task, future, call  # or the last result would live as long as the thread
+            del queued, future, call  # or the last result would live as long as the thread
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -36,7 +39,7 @@ class Background:
         return future
 
     def close(self) -> None:
-        """What has not begun never will."""
+        """Cancel the calls that have not begun, without waiting for those that have."""
         self._closed = True
         for _ in range(self._threads):
             self._queue.put(None)

@@ -5,8 +5,9 @@ import mmap
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -18,6 +19,14 @@ from tokenmill.errors import TokenmillError
 # Together well under the usual limit of 1,024 descriptors; a map holds one too.
 _OPEN_FILES, _OPEN_MAPS = 384, 192
 _CHUNK = 1 << 20
+
+
+def checksum(chunks: Iterable[Any]) -> str:
+    """The checksum that manifests record, of arrays or bytes taken in order."""
+    hasher = xxhash.xxh3_64()
+    for chunk in chunks:
+        hasher.update(memoryview(chunk))
+    return hasher.hexdigest()
 
 
 class Blob(ABC):
@@ -62,7 +71,7 @@ class Blob(ABC):
 
 
 class _Descriptor:
-    """Closes when the last user lets go, so one thread's eviction cannot end another's read."""
+    """An open file that closes with its last reference, so one thread cannot close it under another."""
 
     def __init__(self, path: str) -> None:
         self.file = io.FileIO(path)
@@ -144,18 +153,13 @@ class LocalBlob(Blob):
             if self.checksum is None:
                 same = status.st_mtime_ns == self._modified
             else:
-                same = self._measure(descriptor) == self.checksum
+                chunks = (os.pread(descriptor.number, _CHUNK, at) for at in range(0, self.size, _CHUNK))
+                same = checksum(chunks) == self.checksum
         except OSError as error:
             raise self._unreadable(error) from None
         if not same:
             raise self._changed()
         self._modified, self._touched = status.st_mtime_ns, status.st_ctime_ns
-
-    def _measure(self, descriptor: _Descriptor) -> str:
-        hasher = xxhash.xxh3_64()
-        for offset in range(0, self.size, _CHUNK):
-            hasher.update(os.pread(descriptor.number, _CHUNK, offset))
-        return hasher.hexdigest()
 
     def _changed(self) -> TokenmillError:
         return TokenmillError(f"{self.url} has changed since its dataset was opened. Open it again.")
@@ -187,7 +191,7 @@ def read_rows(out: Array, places: list[tuple[int, LocalBlob, int]]) -> None:
             got = os.preadv(descriptor.number, (memory[at : at + width],), offset)
         except OSError:
             got = 0
-        if got != width:  # the careful way finishes the row, or says what is wrong
+        if got != width:  # `read_into` finishes a short read, or says what is wrong.
             blob.read_into(out[row], offset)
     for blob in {blob for _, blob, _ in places}:
         blob._check(_descriptor(blob))

@@ -1,11 +1,13 @@
 """A folder that holds a dataset: the few operations that building and reading need, each atomic."""
 
 import errno
+import fcntl
+import io
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TypeVar
 
@@ -28,6 +30,17 @@ def private_temporary() -> str:
     if os.lstat(path).st_uid != os.getuid():
         raise PermissionError(errno.EACCES, "It belongs to another user; set TMPDIR", path)
     return path
+
+
+@contextmanager
+def locked(path: str, flags: int = 0) -> Iterator[None]:
+    """Hold a lock on a file, against every other thread and process on this machine."""
+    with io.FileIO(path, "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | flags)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing is not enough if a child process has a copy.
 
 
 def cache_directory(name: str) -> str:
@@ -160,8 +173,11 @@ class LocalFolder(Folder):
         return self.path(name)
 
     def commit(self, draft: str, name: str) -> None:
-        """Not forced to disk, which would make the disk set the pace. Journaling file systems record a
-        size only after the data, so a power cut leaves a short file, and every reader checks sizes."""
+        """A local draft is already in place, and it is not flushed, since that would slow every build.
+
+        Journaling file systems record a size only after the data, so a power cut leaves a short file,
+        and every reader checks sizes.
+        """
 
     def move(self, source: str, target: str) -> None:
         os.replace(self.path(source), self.draft(target))

@@ -23,10 +23,12 @@ log = logging.getLogger(__name__)
 
 EXPIRY = 30.0
 _DIRECTORY = ".tokenmill/lease"
-_ended: set[str] = set()  # by this process, even if a failing disk kept it from saying so
+_ended: set[str] = set()  # Leases that this process has ended, even if a failing disk kept it from saying so.
 
 
 class Holder(msgspec.Struct):
+    """What a lease file says about the process that holds it."""
+
     id: str = ""
     host: str = "another machine"
     pid: int = 0
@@ -40,7 +42,7 @@ class Holder(msgspec.Struct):
         return f"process {self.pid} on {self.host}"
 
     def alive(self) -> bool | None:
-        """None where this machine cannot tell."""
+        """Whether the holder is still running, or None if this machine cannot tell."""
         if self.ended or self.id in _ended:
             return False
         if self.pid_space and self.pid_space == _pid_space():
@@ -119,6 +121,7 @@ class Lease:
             pause = min(pause * 1.5, 1.0)
 
     def _take(self, before: list[int]) -> bool:
+        """Try to create the number after those in `before`, and say whether that won the lease."""
         self._number = before[-1] + 1 if before else 0
         self._name = f"{_DIRECTORY}/{self._number}"
         try:
@@ -128,7 +131,7 @@ class Lease:
         except FileNotFoundError:  # the last holder was just removing the directory
             return False
         others = set(_numbers(self._folder)) - {self._number}
-        if others - set(before):  # we acted on old news
+        if others - set(before):  # Someone else took a number since the listing.
             self._folder.remove(self._name)
             return False
         if others:  # their holder died, so waiting for it brought no result
@@ -167,9 +170,7 @@ class Lease:
         with suppress(OSError, TokenmillError):
             self.check()
             if isinstance(error, Exception):  # after Ctrl-C a waiter takes over instead
-                self._me.ended, self._me.failure = True, ascii(error) if not str(error) else str(error)
-                try:
+                self._me.ended, self._me.failure = True, str(error) or ascii(error)
+                with suppress(OSError, UnicodeError):  # A full disk must not leave the lease held.
                     return self._folder.write(self._name, dump(self._me))
-                except (OSError, UnicodeError):  # a full disk must not leave the lease held
-                    pass
             self._folder.remove(self._name)

@@ -7,17 +7,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenmill.core.arrays import Array
 from tokenmill.core.schema import File
 from tokenmill.storage.blob import LocalBlob
+from tokenmill.storage.blob import checksum as checksum
 from tokenmill.storage.folder import Folder
-
-
-def checksum(chunks: Iterable[Array]) -> str:
-    hasher = xxhash.xxh3_64()
-    for chunk in chunks:
-        hasher.update(chunk.data)
-    return hasher.hexdigest()
 
 
 class Output:

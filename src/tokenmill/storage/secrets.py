@@ -17,7 +17,7 @@ _typed: dict[str, str] = {}  # Each URL as it was typed, by the form in which it
 
 
 def scrub(message: str) -> str:
-    """For the words of another library, which may quote a URL whole."""
+    """Remove passwords and queries from another library's message, which may quote a URL whole."""
     return _QUERY.sub(r"\1", _USER.sub("", message))
 
 
@@ -42,7 +42,8 @@ def hide(url: str, taken: set[str]) -> str:
     shown = plain = _USER.sub("", re.split("[?#]", url)[0] if url.startswith(_WEB) else url)
     known, copies = _known(), 1
     while shown in taken and known.get(shown, shown) != url:  # they differ only in the query
-        shown = f"{plain}#{(copies := copies + 1)}"
+        copies += 1
+        shown = f"{plain}#{copies}"
     taken.add(shown)
     if shown != url or shown in known:
         _typed[shown] = url
@@ -50,6 +51,7 @@ def hide(url: str, taken: set[str]) -> str:
 
 
 def reveal(url: str) -> str:
+    """The URL as it was typed, with the secrets that `hide` took out."""
     known = _known()
     if url in known or url.startswith(_WEB):
         return known.get(url, url)

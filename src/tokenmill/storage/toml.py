@@ -1,4 +1,7 @@
-"""Reading the small files that people write: settings in TOML, and templates."""
+"""Reading the small files that people write: settings in TOML, and templates.
+
+Keys are checked here and not by msgspec, which accepts one spelling of a key and suggests no correction.
+"""
 
 import os
 import sys
@@ -48,7 +51,8 @@ def table_of(
         raise UsageError(f"Write {where} as a table of keys and values.")
     keyed: dict[str, Any] = {}
     for spelled, value in table.items():
-        key = synonyms.get(key := spelled.strip().lower().replace("-", "_"), key)
+        plain = spelled.strip().lower().replace("-", "_")
+        key = synonyms.get(plain, plain)
         if key not in known:
             raise UsageError(f"There is no option {spelled!r} in {where}. {choices(key, known)}")
         if key in keyed:

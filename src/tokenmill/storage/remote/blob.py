@@ -4,7 +4,6 @@ Every process of a user on a machine shares the cache. An entry is named by its 
 whole or not at all, and is removed when it is the least recently used and the cache is over its size.
 """
 
-import fcntl
 import io
 import mmap
 import os
@@ -19,7 +18,7 @@ from tokenmill.core.arrays import Array
 from tokenmill.core.schema import Input, digest
 from tokenmill.errors import explain_os_errors
 from tokenmill.storage.blob import Blob
-from tokenmill.storage.folder import cache_directory
+from tokenmill.storage.folder import cache_directory, locked
 from tokenmill.storage.remote.filesystem import fetcher
 
 BLOCK = 4 << 20
@@ -42,7 +41,7 @@ def _trim(directory: str, incoming: int) -> None:
     for _, size, path in sorted(entries):
         if excess > 0 and size and not path.endswith(".part"):
             with suppress(FileNotFoundError):
-                os.unlink(path)  # whoever has it open reads on
+                os.unlink(path)  # A process that has it open can still read it.
             excess -= size
 
 
@@ -61,6 +60,7 @@ class RemoteBlob(Blob):
             yield from (fetch(at, min(at + 4 * BLOCK, end)) for at in range(start, end, 4 * BLOCK))
 
     def _entry(self, start: int, end: int) -> io.FileIO:
+        """Open the cache's copy of a range, after downloading it if it is absent."""
         directory = cache_directory("blocks")
         path = f"{directory}/{self._key}-{start}-{end}"
         with suppress(FileNotFoundError):
@@ -68,26 +68,24 @@ class RemoteBlob(Blob):
         # One download for all the processes that want an entry at the same time.
         stripe = f"{directory}/{(int(self._key[:4], 16) + start // BLOCK) % _LOCKS}"
         os.makedirs(directory, exist_ok=True)
-        with io.FileIO(f"{stripe}.lock", "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                with suppress(FileNotFoundError):
-                    return _opened(path, end - start)
-                _trim(directory, end - start)
-                with open(f"{stripe}.part", "wb") as part:
-                    part.writelines(self._download(start, end))
-                entry = io.FileIO(f"{stripe}.part")
-                os.replace(f"{stripe}.part", path)
-                return entry
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)
+        with locked(f"{stripe}.lock"):
+            with suppress(FileNotFoundError):
+                return _opened(path, end - start)
+            _trim(directory, end - start)
+            with open(f"{stripe}.part", "wb") as draft:
+                draft.writelines(self._download(start, end))
+            entry = io.FileIO(f"{stripe}.part")
+            os.replace(f"{stripe}.part", path)
+            return entry
 
     def read_into(self, out: Array, offset: int) -> None:
         rest = out.reshape(-1).view(np.uint8)
         if offset + len(rest) > self.size:
             raise self.damaged("it is too short")
-        for data in () if self._through_cache else self._download(offset, offset + len(rest)):
-            rest[: len(data)], rest = np.frombuffer(data, np.uint8), rest[len(data) :]
+        if not self._through_cache:
+            for data in self._download(offset, offset + len(rest)):
+                rest[: len(data)] = np.frombuffer(data, np.uint8)
+                rest = rest[len(data) :]
         while len(rest):
             start = offset - offset % BLOCK
             with explain_os_errors(), self._entry(start, min(start + BLOCK, self.size)) as entry:

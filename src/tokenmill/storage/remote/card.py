@@ -1,22 +1,30 @@
-"""Which files make a subset and a split, by the rules that `datasets` applies to a dataset's card."""
+"""Which files make a subset and a split, by the rules that `datasets` applies to a dataset's card.
+
+`datasets` itself is not used: it is a large install that pins fsspec, and it lists files through its own
+requests. fsspec's `glob_translate` is missing from the oldest fsspec that is supported, and
+huggingface_hub's `DatasetCard` logs a warning for every card without front matter.
+"""
 
 import fnmatch
 import glob
 import posixpath
 import re
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import msgspec
 
 from tokenmill.errors import TokenmillError, choices
 
 
-class _HasPath(Protocol):
+class Entry(msgspec.Struct):
+    """A file or folder in the Hub's listing of a repository."""
+
+    type: str
     path: str
+    size: int = 0
+    oid: str = ""
 
-
-E = TypeVar("E", bound=_HasPath)
 
 _KEYWORDS = {
     "train": "train|training",
@@ -27,14 +35,8 @@ _GAP = "[-._ 0-9]"
 # Where a split's keyword may stand, in the order tried: in a folder's name, then in a file's.
 _PLACES = (f"(^|/|{_GAP})({{}})({_GAP}[^/]*)?/", f"(^|/|{_GAP})({{}}){_GAP}[^/]*$")
 _SHARDED = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
-_NOT_DATA = {
-    "README.md",
-    "config.json",
-    "dataset_info.json",
-    "dataset_infos.json",
-    "dataset_dict.json",
-    "dummy_data.zip",
-}
+_DATASETS_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "dummy_data.zip"}
+_NOT_DATA = {"README.md", "config.json", *_DATASETS_FILES}
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|__(?=[^/]*/))")
 
 
@@ -65,21 +67,21 @@ def front_matter(readme: bytes) -> dict[str, Any]:
 
 def matcher(pattern: str) -> Callable[[str], object]:
     """`*` stays within one name, and `**` stands for any number of folders."""
-    parts = pattern.split("/")
-    if any("**" in part and part != "**" for part in parts):
+    segments = pattern.split("/")
+    if any("**" in segment and segment != "**" for segment in segments):
         raise TokenmillError(f"{pattern!r} is not a valid pattern: '**' must stand alone between slashes.")
-    if parts[-1] == "**":
-        parts.append("*")
+    if segments[-1] == "**":
+        segments.append("*")
 
     def matches(path: str) -> bool:
         names = path.split("/")
-        reached = {0}  # how many names the parts so far can account for
-        for part in parts:
+        reached = {0}  # how many names the segments so far can account for
+        for segment in segments:
             unfinished = reached - {len(names)}
-            if part == "**" and unfinished:
+            if segment == "**" and unfinished:
                 reached = set(range(min(unfinished), len(names)))
             else:
-                reached = {at + 1 for at in unfinished if fnmatch.fnmatchcase(names[at], part)}
+                reached = {at + 1 for at in unfinished if fnmatch.fnmatchcase(names[at], segment)}
         return len(names) in reached
 
     return matches
@@ -111,18 +113,18 @@ def _asked_for(path: str, pattern: str) -> bool:
     return not hidden and posixpath.basename(path) not in _NOT_DATA - {posixpath.basename(pattern)}
 
 
-def _by_name(entries: list[E], directory: str) -> dict[str, list[E]]:
+def _by_name(entries: list[Entry], directory: str) -> dict[str, list[Entry]]:
     """Where the card lists no files, their names say which split they are in."""
-    names = [entry.path.removeprefix(f"{directory}/") for entry in entries]
-    splits: dict[str, list[E]] = {}
-    for name, entry in zip(names, entries):
+    named = [(entry.path.removeprefix(f"{directory}/"), entry) for entry in entries]
+    splits: dict[str, list[Entry]] = {}
+    for name, entry in named:
         if match := _SHARDED.fullmatch(name):
             splits.setdefault(match[1], []).append(entry)
     for place in _PLACES:
-        for split, words in _KEYWORDS.items() if not splits else ():
-            if found := [
-                entry for name, entry in zip(names, entries) if re.search(place.format(words), name)
-            ]:
+        if splits:
+            break
+        for split, words in _KEYWORDS.items():
+            if found := [entry for name, entry in named if re.search(place.format(words), name)]:
                 splits[split] = found
     return splits or {"train": entries}
 
@@ -132,14 +134,17 @@ def choose(
     card: dict[str, Any],
     subset: str | None,
     split: str | None,
-    matching: Callable[[str], list[E]],
-) -> list[E]:
+    matching: Callable[[str], list[Entry]],
+) -> list[Entry]:
+    """The files of one split of one subset, in the card's order. `matching` lists a pattern's files."""
     config, split = _config(repository, card, subset), split or "train"
     directory, files = (config.data_dir or "").strip("/").removeprefix("./"), config.data_files
 
-    def expand(patterns: str | list[str]) -> list[E]:
-        chosen: list[E] = []
-        for given in [patterns] if isinstance(patterns, str) else patterns:
+    def expand(patterns: str | list[str]) -> list[Entry]:
+        chosen: list[Entry] = []
+        if isinstance(patterns, str):
+            patterns = [patterns]
+        for given in patterns:
             pattern = posixpath.normpath(posixpath.join(directory, given))
             found = [entry for entry in matching(pattern) if _asked_for(entry.path, pattern)]
             if not found and not glob.has_magic(pattern):

@@ -54,27 +54,26 @@ def answered(error: BaseException) -> tuple[int, str]:
     """The HTTP status and S3's code, from the botocore error that s3fs wraps."""
     answer = getattr(error.__cause__ or error, "response", None)
     answer = answer if isinstance(answer, dict) else {}
-    return answer.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0, answer.get("Error", {}).get(
-        "Code", ""
-    )
+    status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0
+    return status, answer.get("Error", {}).get("Code", "")
 
 
 def get_object(s3: Any, path: str, **conditions: str) -> bytes:
-    """One request. Each of s3fs's own ways to read asks for the object's metadata first."""
+    """Read an object in one request. s3fs's `cat_file` cannot send If-Match, and may ask for the size first."""
+    bucket, _, key = path.partition("/")
+    body = s3.call_s3("get_object", Bucket=bucket, Key=key, **conditions)["Body"]
 
-    async def get() -> bytes:
-        bucket, _, key = path.partition("/")
-        body = (await s3._call_s3("get_object", Bucket=bucket, Key=key, **conditions))["Body"]
+    async def read() -> bytes:
         try:
             return await body.read()
         finally:
             body.close()
 
-    return asyn.sync(s3.loop, get)
+    return asyn.sync(s3.loop, read)
 
 
 def call(url: str, request: Callable[[], T]) -> T:
-    """Retry what may pass, and name the object in what will not. Absence and presence pass through."""
+    """Make a request, with retries and errors that name the URL. A missing or existing file stays an OSError."""
 
     def attempt() -> T:
         try:
@@ -90,12 +89,9 @@ def call(url: str, request: Callable[[], T]) -> T:
                 raise OSError(number, os.strerror(number), url) from None
             # The code and not the message, which can quote a key or a signature.
             cause = f"the server answered {status} {code}" if status else scrub(repr(error))
-            if (
-                status in (408, 409, 429)
-                or (status >= 500 and status != 501)
-                or code == "RequestTimeout"
-                or any(w in type(error).__name__ for w in _PASSING_FAULTS)
-            ):
+            busy = status in (408, 409, 429) or (status >= 500 and status != 501)
+            cut_off = any(word in type(error).__name__ for word in _PASSING_FAULTS)
+            if busy or cut_off or code == "RequestTimeout":
                 raise Transient(cause) from None
             if status in (412, 416):
                 raise changed(url) from None
@@ -129,11 +125,8 @@ def list_files(url: str) -> Listing:
         for name, info in found.items()
         if info["type"] == "file" and not name.endswith("/") and not name.startswith(skipped)
     ]
-    return Listing(
-        "file" if [file.url for file in files] == [url] else how,
-        root if how == "folder" else before,
-        files,
-    )
+    is_one_file = [file.url for file in files] == [url]
+    return Listing("file" if is_one_file else how, root if how == "folder" else before, files)
 
 
 def fetcher(file: Input) -> Fetch:

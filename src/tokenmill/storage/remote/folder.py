@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tokenmill.core.schema import Input, digest
 from tokenmill.errors import UsageError
-from tokenmill.storage.folder import Folder, private_temporary
+from tokenmill.storage.folder import Folder, LocalFolder, private_temporary
 from tokenmill.storage.remote.blob import RemoteBlob
 from tokenmill.storage.remote.filesystem import S3, answered, call, get_object, locate, version
 from tokenmill.storage.remote.retry import Transient
@@ -81,7 +81,7 @@ class RemoteFolder(Folder):
     def create(self, name: str, data: bytes) -> bool:
         def put_if_absent(store: Any, path: str) -> bool:
             # An older s3fs ignores `mode` and overwrites, which would let two builds hold one lease.
-            if "mode" not in inspect.signature(store._pipe_file).parameters:
+            if "mode" not in inspect.signature(store.pipe_file).parameters:
                 raise UsageError(f"Writing to {self.url} needs s3fs 2024.12 or later. Upgrade it.")
             try:
                 store.pipe_file(path, data, mode="create")
@@ -91,14 +91,13 @@ class RemoteFolder(Folder):
                 return False
             return True
 
-        return self._call(name, put_if_absent) or self.find(name) == data  # a retry finds its first try
+        return self._call(name, put_if_absent) or self.find(name) == data  # A retry may find its own file.
 
     def _drafts(self) -> str:
         return os.path.join(private_temporary(), digest(self.url))
 
     def draft(self, name: str) -> str:
-        os.makedirs(os.path.dirname(path := os.path.join(self._drafts(), name)), exist_ok=True)
-        return path
+        return LocalFolder(self._drafts()).draft(name)
 
     def commit(self, draft: str, name: str) -> None:
         try:

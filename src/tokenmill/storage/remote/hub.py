@@ -1,7 +1,8 @@
 """Datasets on the Hugging Face Hub: listed once at one commit, and then read by plain ranged requests.
 
-huggingface_hub supplies the endpoint and the user's token. Its own file system is not used: it does not
-retry every route, and it lists a folder again in every process that opens a file there.
+huggingface_hub supplies the endpoint and the user's token. Its HfApi and HfFileSystem are not used: they do
+not retry every route after a rate limit, and the latter lists a folder again in every process that
+opens a file there.
 """
 
 import glob
@@ -23,18 +24,13 @@ from tokenmill.storage.sources import Listing
 
 T = TypeVar("T")
 _URL = re.compile(r"(hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?)(?:/(.*))?")
+_WEBSITE = "https://huggingface.co"
+_MISSING = {"EntryNotFound": "path", "RevisionNotFound": "revision"}
 
 
 class _Repository(msgspec.Struct):
     sha: str
     cardData: dict[str, Any] | None = None
-
-
-class _Entry(msgspec.Struct):
-    type: str
-    path: str
-    size: int = 0
-    oid: str = ""
 
 
 def _parse(url: str) -> tuple[str, str, str | None, str]:
@@ -57,13 +53,9 @@ def _explained(url: str, repository: str) -> Iterator[None]:
     except web.Refused as error:
         login = "run `hf auth login` or set HF_TOKEN"
         if error.code == "GatedRepo":
-            advice = (
-                f"is gated. Accept its terms at https://huggingface.co/datasets/{repository}, then {login}"
-            )
-        elif error.code in ("EntryNotFound", "RevisionNotFound"):
-            advice = (
-                f"has no such {'path' if error.code == 'EntryNotFound' else 'revision'}. Check the spelling"
-            )
+            advice = f"is gated. Accept its terms at {_WEBSITE}/datasets/{repository}, then {login}"
+        elif error.code in _MISSING:
+            advice = f"has no such {_MISSING[error.code]}. Check the spelling"
         else:
             advice = f"does not exist, or is private or gated. Check the name, and {login}"
         raise TokenmillError(f"{url}: the Hub answered {error.status}. {repository} {advice}.") from None
@@ -73,10 +65,9 @@ def _api(what: str, url: str, shape: type[T]) -> tuple[T, str | None]:
     """The answer, and the URL of its next page."""
 
     def parse(response: web.Response) -> tuple[T, str | None]:
+        next_page = response.links.get("next", {}).get("url")
         try:
-            return msgspec.json.decode(response.content, type=shape), response.links.get("next", {}).get(
-                "url"
-            )
+            return msgspec.json.decode(response.content, type=shape), next_page
         except msgspec.DecodeError as error:
             raise Transient(f"the answer is not what the Hub sends ({error})") from None
 
@@ -89,14 +80,16 @@ def _resolve_url(repository: str, commit: str, path: str) -> str:
 
 
 class _Snapshot:
+    """A repository at one commit. Each of its folders is listed at most once."""
+
     def __init__(self, root: str, repository: str, revision: str | None) -> None:
         self._root, self._repository = root, repository
         self._api = f"{constants.ENDPOINT}/api/datasets/{repository}"
         at = f"/revision/{quote(revision, safe='')}" if revision else ""
         self.info = _api(root, self._api + at, _Repository)[0]
-        self._trees: dict[str, list[_Entry]] = {}
+        self._trees: dict[str, list[card.Entry]] = {}
 
-    def card(self) -> dict[str, Any]:
+    def card_data(self) -> dict[str, Any]:
         if self.info.cardData is not None:
             return self.info.cardData
         try:
@@ -108,17 +101,16 @@ class _Snapshot:
                 raise
             return {}
 
-    def _tree(self, directory: str) -> list[_Entry]:
+    def _tree(self, directory: str) -> list[card.Entry]:
         for listed, entries in self._trees.items():
             if not listed or f"{directory}/".startswith(f"{listed}/"):
                 return entries
         entries = []
-        url: str | None = (
-            f"{self._api}/tree/{self.info.sha}/{quote(directory, safe='')}".rstrip("/") + "?recursive=true"
-        )
+        tree = f"{self._api}/tree/{self.info.sha}/{quote(directory, safe='')}".rstrip("/")
+        url: str | None = f"{tree}?recursive=true"
         try:
             while url:
-                page, url = _api(f"{self._root}/{directory}", url, list[_Entry])
+                page, url = _api(f"{self._root}/{directory}", url, list[card.Entry])
                 entries += [entry for entry in page if entry.type == "file"]
         except web.Refused as error:
             if error.status != 404 or entries:
@@ -126,7 +118,7 @@ class _Snapshot:
         self._trees[directory] = entries
         return entries
 
-    def matching(self, pattern: str) -> list[_Entry]:
+    def matching(self, pattern: str) -> list[card.Entry]:
         """Only the folder that the pattern begins in is listed."""
         directory = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
         matches = card.matcher(pattern)
@@ -140,9 +132,8 @@ def list_files(url: str, subset: str | None = None, split: str | None = None) ->
     with _explained(url, repository):
         snapshot, how = _Snapshot(root, repository, revision), "folder"
         if not path:
-            by_path = {
-                e.path: e for e in card.choose(repository, snapshot.card(), subset, split, snapshot.matching)
-            }
+            chosen = card.choose(repository, snapshot.card_data(), subset, split, snapshot.matching)
+            by_path = {entry.path: entry for entry in chosen}
             entries, how = list(by_path.values()), "card"
         elif glob.has_magic(path):
             entries, how = snapshot.matching(path), "glob"
@@ -150,11 +141,9 @@ def list_files(url: str, subset: str | None = None, split: str | None = None) ->
             entries, how = snapshot.matching(path), "file"
     if not entries:
         raise TokenmillError(f"{url} matches no file on the Hub. Check the path.")
-    return Listing(
-        how,
-        root,
-        [Input(f"{root}/{e.path}", e.size, e.oid or snapshot.info.sha, snapshot.info.sha) for e in entries],
-    )
+    commit = snapshot.info.sha
+    files = [Input(f"{root}/{entry.path}", entry.size, entry.oid or commit, commit) for entry in entries]
+    return Listing(how, root, files)
 
 
 def fetcher(file: Input) -> Fetch:

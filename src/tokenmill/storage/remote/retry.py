@@ -20,6 +20,8 @@ _LONGEST_WAIT = 900
 
 
 class Transient(Exception):
+    """A fault that may pass, so that the request is worth making again."""
+
     def __init__(self, cause: str, wait: float | None = None) -> None:
         super().__init__(scrub(cause))
         self.wait = wait  # as long as the server asked for
@@ -38,6 +40,7 @@ def _wait(attempt: int, asked: float | None) -> float:
 
 
 def with_retries(what: str, call: Callable[[], T]) -> T:
+    """Call again after each Transient error, with growing waits. `what` begins each message."""
     for attempt in range(ATTEMPTS - 1):
         try:
             return call()

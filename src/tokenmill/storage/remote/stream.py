@@ -15,7 +15,7 @@ from typing import Any
 
 from tokenmill.core.schema import Input
 from tokenmill.storage.background import Background
-from tokenmill.storage.folder import private_temporary
+from tokenmill.storage.folder import locked, private_temporary
 from tokenmill.storage.remote import transport
 
 Range = tuple[int, int]
@@ -26,25 +26,15 @@ _LARGEST_GAP = 1 << 20
 
 
 @contextmanager
-def _locked(path: str, flags: int = 0) -> Iterator[None]:
-    with io.FileIO(path, "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | flags)
-        try:
-            yield
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a child has a copy
-
-
-@contextmanager
 def _download_slot(slots: int) -> Iterator[None]:
     """One of a few file locks that all of this user's processes on the machine share."""
     prefix = os.path.join(private_temporary(), "download")
     with ExitStack() as held:
         # Only the head of the queue polls: hundreds of threads doing so would take every core.
-        with _locked(f"{prefix}-queue-{slots}"):
+        with locked(f"{prefix}-queue-{slots}"):
             for slot in cycle(range(slots)):
                 with suppress(BlockingIOError):
-                    held.enter_context(_locked(f"{prefix}-{slot}", fcntl.LOCK_NB))
+                    held.enter_context(locked(f"{prefix}-{slot}", fcntl.LOCK_NB))
                     break
                 if slot == slots - 1:
                     time.sleep(0.002)
@@ -52,7 +42,7 @@ def _download_slot(slots: int) -> Iterator[None]:
 
 
 def chunks_of(ranges: Iterable[Range], largest: int) -> list[Range]:
-    """Few requests and little waste. Small ones come first and last, so that work starts and ends soon."""
+    """Join and cut ranges into requests. The first and last are small, so work starts and ends soon."""
     joined: list[Range] = []
     previous = 0
     for start, end in sorted(ranges):
@@ -79,7 +69,7 @@ class RemoteStream(io.RawIOBase):
         self._background = Background(2)
         self._chunks: list[Range] = []
         self._held: OrderedDict[Range, Future[bytes]] = OrderedDict()
-        self._strays: deque[tuple[int, bytes]] = deque(maxlen=4)  # such as a footer, or a line's end
+        self._unplanned: deque[tuple[int, bytes]] = deque(maxlen=4)  # such as a footer, or a line's end
         self._position = 0
         self._planned: Future[None] | None = None
 
@@ -94,6 +84,7 @@ class RemoteStream(io.RawIOBase):
         self._planned = self._background.submit(plan)
 
     def ready(self) -> None:
+        """Wait until `expect` has found the ranges, and raise any error that it met."""
         if self._planned:
             self._planned.result()
 
@@ -102,13 +93,14 @@ class RemoteStream(io.RawIOBase):
             return b"" if self.closed else self._fetch(start, end)
 
     def _request(self, first: int) -> None:
-        """This chunk and a few after it: more as more has been read, since a reader may stop early."""
+        """Start downloading this chunk and some after it: few at first, since a reader may stop early."""
         room = self._ahead
         for chunk in self._chunks[first : first + min(first + 2, 32)]:
             if chunk not in self._held:
                 self._held[chunk] = self._background.submit(partial(self._download, *chunk))
             self._held.move_to_end(chunk)
-            if (room := room - (chunk[1] - chunk[0])) < 0:
+            room -= chunk[1] - chunk[0]
+            if room < 0:
                 break
         while len(self._held) > 256 or sum(end - start for start, end in self._held) > 4 * self._ahead:
             self._held.popitem(last=False)
@@ -119,24 +111,24 @@ class RemoteStream(io.RawIOBase):
         if index >= 0 and position < (chunk := self._chunks[index])[1]:
             self._request(index)
             return chunk[0], self._held[chunk].result()
-        for start, data in self._strays:
+        for start, data in self._unplanned:
             if start <= position < start + len(data):
                 return start, data
             if position == start + len(data):  # reading on past the plan
                 count = max(count, min(2 * len(data), _LARGEST_CHUNK))
         limit = self._chunks[index + 1][0] if index + 1 < len(self._chunks) else self._file.size
-        self._strays.append(
-            (position, self._download(position, min(position + max(count, _SMALLEST_FETCH), limit)))
-        )
-        return self._strays[-1]
+        end = min(position + max(count, _SMALLEST_FETCH), limit)
+        self._unplanned.append((position, self._download(position, end)))
+        return self._unplanned[-1]
 
     def read(self, size: int = -1) -> bytes:
-        end, parts = self._file.size if size < 0 else min(self._position + size, self._file.size), []
+        end = self._file.size if size < 0 else min(self._position + size, self._file.size)
+        views = []
         while self._position < end and not self.closed:
             start, data = self._at(self._position, end - self._position)
-            parts.append(memoryview(data)[self._position - start : end - start])
-            self._position += len(parts[-1])
-        return b"".join(parts)
+            views.append(memoryview(data)[self._position - start : end - start])
+            self._position += len(views[-1])
+        return b"".join(views)
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))

@@ -146,9 +146,8 @@ def list_files(url: str) -> Listing:
         return Input(url, int(size), _version(response), ranges=ranges)
 
     # Not HEAD, for which a signed URL is not valid.
-    return Listing(
-        "file", url, [get(url, reveal(url), {"Range": "bytes=0-0", "Accept-Encoding": "identity"}, describe)]
-    )
+    first_byte = {"Range": "bytes=0-0", "Accept-Encoding": "identity"}
+    return Listing("file", url, [get(url, reveal(url), first_byte, describe)])
 
 
 class Ranges:
@@ -183,9 +182,8 @@ class Ranges:
         if response.status_code == 206:
             data = b"".join(_stored_bytes(response))
             if (first, len(data)) != (start, end - start):
-                raise Transient(
-                    f"the server sent {len(data):,} bytes from {first}, not {end - start:,} from {start}"
-                )
+                asked = f"{end - start:,} from {start}"
+                raise Transient(f"the server sent {len(data):,} bytes from {first}, not {asked}")
             return data
         whole = tempfile.TemporaryFile()  # noqa: SIM115
         whole.writelines(_stored_bytes(response))
