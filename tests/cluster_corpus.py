@@ -1,11 +1,14 @@
 """What the tests of Slurm, Ray and --task share: a corpus, its local build, and a way to stop a worker."""
 
+import json
 import time
 
-from fault_injection import command
-from read_back import published
+from fault_injection import command, preprocess_command
+from read_back import published, results
 from run_command import run
 from sample_data import texts, write_jsonl
+
+from tokenmill.pipeline.base import PIPELINES
 
 ARRANGEMENTS = [("--shuffle", "--dedup", "--val", "5%"), ("--max-tokens", "9000")]
 FILTER = ("--filter", "trap:keep")
@@ -45,3 +48,44 @@ def until(condition):
             return found
         time.sleep(0.1)
     raise AssertionError("It never happened.")
+
+
+OTHER_PIPELINES = sorted(PIPELINES.keys() - {"build"})
+
+
+class OtherJob:
+    """A request to a pipeline other than build, with several items in its first stage."""
+
+    def __init__(self, pipeline, folder):
+        self.pipeline, self.folder, self.out = pipeline, folder, folder / "out"
+        self.files = sorted(corpus(folder).iterdir())
+        for number in range(6):
+            write_jsonl(folder / f"numbers/{number}.jsonl", [f"{number} {n}" for n in range(30)])
+        if pipeline == "convert":
+            local(folder)
+        # Preprocess has only a prefix, so it keeps its work in a hidden folder beside that.
+        self.workspace = self.out / ".p.tokenmill" if pipeline == "preprocess" else self.out
+
+    def command(self, out):
+        arrangement = ["--shuffle", "--dedup", "--shard-tokens", "5000"]
+        return {
+            "convert": ["convert", self.folder / "local", "-o", out, *arrangement],
+            "preprocess": preprocess_command(self.folder / "numbers/*", out),
+            "split-lines": ["split-lines", *self.files, "-o", out, "--size", "1000"],
+        }[self.pipeline]
+
+    def run(self, *options):
+        result = run(*self.command(self.out), *options)
+        assert result.returncode == 0, result.stderr
+        return result
+
+    def status(self):
+        result = run("status", self.workspace, "--json")
+        assert result.returncode == 0, result.stderr
+        assert run("status", self.workspace).returncode == 0
+        return json.loads(result.stdout)
+
+    def assert_done_with_the_local_bytes(self):
+        assert self.status()["state"] == "done"
+        assert run(*self.command(self.folder / "here")).returncode == 0
+        assert results(self.out) == results(self.folder / "here") != {}

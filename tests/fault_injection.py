@@ -141,7 +141,8 @@ def every_fault(arguments, fault, folder):
                 return
             print(fault, number, result.returncode, result.stderr)
             assert "Traceback" not in result.stderr
-            assert result.returncode in (0, 1, -signal.SIGKILL)
+            # A fault in tidying up may be survived, and a killed worker is reported by its parent.
+            assert result.returncode in (0, 1) or (fault, result.returncode) == ("SIGKILL", -signal.SIGKILL)
             assert result.returncode != 1 or said in result.stderr
             yield result
             shutil.rmtree(folder, ignore_errors=True)
@@ -180,3 +181,9 @@ class Gate:
 
 def command(source, output, *options, piece_size="4KiB"):
     return ["build", source, "-o", output, "--tokenizer", "bytes", "--piece-size", piece_size, *options]
+
+
+def preprocess_command(source, output):
+    """Its tokenizer reads each word as a number below 100."""
+    tokenizer = ["--tokenizer-type", "NullTokenizer", "--vocab-size", "100"]
+    return ["preprocess", "megatron", "--input", source, "--output-prefix", output / "p", *tokenizer]

@@ -1,11 +1,10 @@
-"""Merging, refusing and surviving faults. Each format's way there and back is in tests/formats."""
+"""Merging and refusing. Each format's way there and back is in tests/formats."""
 
 import json
 
 import pytest
 import tiny_tokenizers
-from fault_injection import FAULTS, every_fault
-from read_back import documents, published
+from read_back import documents
 from run_command import run
 from sample_data import texts, write_jsonl
 
@@ -71,29 +70,21 @@ def test_an_input_is_never_the_output(tmp_path, sources):
     assert documents(tm.open(tmp_path / "a")) == texts(30)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("options", [["--format", "parquet"], ["--format", "npy", "--shuffle", "--dedup"]])
-def test_a_fault_at_every_change_to_the_disk(tmp_path, fault, options):
-    def files(folder):
-        scratch = (".tokenmill/work/", ".tokenmill/lease/")
-        return {name: data for name, data in published(folder).items() if not name.startswith(scratch)}
-
-    tm.build(write_jsonl(tmp_path / "a.jsonl", texts(5)), tmp_path / "a", tokenizer="bytes")
-    out, arguments = tmp_path / "out", ["convert", tmp_path / "a", *options, "--workers", 1, "-o"]
-    assert run(*arguments, tmp_path / "clean").returncode == 0
-    clean = files(tmp_path / "clean")
-    for result in every_fault([*arguments, out], fault, out):
-        if result.returncode == 0 or (out / "tokenmill.json").exists():
-            assert files(out) == clean
-        else:
-            assert run("inspect", out).returncode == 1
-        assert run(*arguments, out).returncode == 0
-        assert files(out) == clean
-
-
 def test_dedup_does_not_drop_a_whole_validation_split_in_silence(tmp_path, sources):
     tm.build(sources[0], tmp_path / "held", tokenizer="bytes", val=0.3)
     with pytest.raises(tm.TokenmillError, match="leaves no validation document"):
         tm.convert([tmp_path / "a", tmp_path / "held"], tmp_path / "both", dedup=True)
     tm.convert([tmp_path / "a", tmp_path / "held"], tmp_path / "drawn", dedup=True, val=0.3)
     assert list(tmp_path.glob("drawn/val_*.bin"))
+
+
+def test_the_versions_that_made_the_ids_are_merged(tmp_path, sources):
+    for name, versions in [("a", {"tokenizers": "0.1", "jinja2": "3.0"}), ("b", {"tokenizers": "0.2"})]:
+        manifest = json.loads((path := tmp_path / name / "tokenmill.json").read_text())
+        path.write_text(json.dumps(manifest | {"versions": versions}))
+    merged = tm.convert([tmp_path / name for name in "aba"], tmp_path / "merged", workers=1)
+    assert merged.manifest.versions == {
+        "tokenmill": tm.__version__,
+        "tokenizers": "0.1, 0.2",
+        "jinja2": "3.0",
+    }

@@ -8,7 +8,7 @@ import shutil
 import traceback
 from contextlib import contextmanager, suppress
 
-import chatting
+import byte_chats
 import pytest
 import tomli_w
 from run_command import run
@@ -16,14 +16,15 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.config import units
+from tokenmill.dataset.lengths import length_statistics
 from tokenmill.formats import FORMATS
 from tokenmill.mill.plan.config_file import read_config
 
 TIMES = int(os.environ.get("TOKENMILL_FUZZ", "1"))
 NUMBERS = [0, 1, -1, 2, 7, 255, 2**31, 2**32, 2**62, 2**64, 0.5, 1e308, float("nan"), True, False]
 VALUES = [*NUMBERS, None, "", "x", "\0", "é", "val", "chat", "preference", "npy", "int8", [], [[]], ["x"], {}]
-CHAT = {"messages": chatting.turns("hi", "hello", "more", "yes")}
-PAIR = {"prompt": "q", "chosen": "a", "rejected": chatting.turns("b", roles=["assistant"])}
+CHAT = {"messages": byte_chats.turns("hi", "hello", "more", "yes")}
+PAIR = {"prompt": "q", "chosen": "a", "rejected": byte_chats.turns("b", roles=["assistant"])}
 
 
 @pytest.fixture(autouse=True)
@@ -37,15 +38,19 @@ class Faults(dict):
     """One example for each place that failed, so that a single run shows them all."""
 
     @contextmanager
-    def watch(self, case):
+    def watch(self, case, allowed=tm.TokenmillError):
         try:
             yield
-        except tm.TokenmillError:
+        except allowed:
             pass
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)[-4:]
             place = " ".join(f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames)
             self.setdefault(place, f"FAULT {place}: {error!r:.200} after {case}")
+
+    def forbid(self, case):
+        """Here even a clear refusal is a fault."""
+        return self.watch(case, allowed=())
 
     def __str__(self):
         return "\n".join(self.values())
@@ -61,7 +66,10 @@ def mutate_bytes(rng, data):
 
 
 def places(value, path=()):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    if not isinstance(value, dict | list):
+        return
+    keys = value if isinstance(value, dict) else range(len(value))
+    for key in keys:
         yield value, key, (*path, key)
         yield from places(value[key], (*path, key))
 
@@ -97,19 +105,50 @@ def serve(mix):
     mix.trace(0)
 
 
-def exercise(faults, case, folder, expected=None, **options):
+def refusal(function, *arguments, **options):
+    try:
+        function(*arguments, **options)
+    except tm.TokenmillError as error:
+        return error
+    return None
+
+
+def check_inspect(folder, more, **options):
+    """The command ends as the library does for the same question."""
+
+    def ask():
+        dataset = tm.open(folder, **options)
+        if not more:
+            dataset.summary()
+            length_statistics(dataset.lengths())
+        elif len(dataset) < 2:
+            raise tm.UsageError("There is no such document.")
+        else:
+            dataset.read(1)
+            dataset.origin(1)
+            dataset.text(1)
+
     flags = [word for key, value in options.items() for word in (f"--{key}", value)]
+    result, error = run("inspect", folder, *flags, *more), refusal(ask)
+    assert result.returncode == (error.exit_status if error else 0), (result.stderr, error)
+    assert "error: " in result.stderr if error else result.stdout
+
+
+def exercise(faults, case, folder, expected=None, **options):
+    """Return whether `verify` finds the dataset whole."""
     for read in (tm.Dataset.read, tm.Dataset.origin, tm.Dataset.text):
         with faults.watch(case):
             dataset = tm.open(folder, **options)
             for number in range(len(dataset)):
                 read(dataset, number)
     for more in ([], ["--doc", 1], ["--doc", 1, "--json"]):
-        with faults.watch(case):
-            assert run("inspect", folder, *flags, *more).returncode in (0, 1, 2)
-    with faults.watch(case):
-        tm.verify(folder, **options)
-        assert expected is None or content(tm.open(folder)) == expected
+        with faults.forbid(case):
+            check_inspect(folder, more, **options)
+    whole = False
+    with faults.forbid(case):
+        whole = not refusal(tm.verify, folder, **options)
+        if whole and expected is not None:
+            assert content(tm.open(folder)) == expected
     with faults.watch(case):
         tm.status(folder)
     with faults.watch(case):
@@ -117,6 +156,7 @@ def exercise(faults, case, folder, expected=None, **options):
     with faults.watch(case):
         shutil.rmtree("converted", ignore_errors=True)
         tm.convert(folder, "converted", workers=1, **options)
+    return whole
 
 
 def builder(folder, kind, **options):
@@ -124,7 +164,7 @@ def builder(folder, kind, **options):
         source = write_jsonl(folder / "in.jsonl", texts(8, words=8))
     else:
         source = write_jsonl(folder / "in.jsonl", [CHAT if kind == "chat" else PAIR] * 4)
-        options |= {"kind": kind, "template": chatting.template(folder)}
+        options |= {"kind": kind, "template": byte_chats.template(folder)}
     return lambda **more: tm.build(source, folder / "out", tokenizer="bytes", workers=1, **options, **more)
 
 
@@ -167,12 +207,20 @@ def test_our_datasets(tmp_path, kind, format, pattern, count):
     build, faults = builder(tmp_path, kind, format=format), Faults()
     expected = content(build())
     for case in mutations(tmp_path / "out", kind + format + pattern, count, pattern):
-        exercise(faults, case, "out", expected)
+        whole = exercise(faults, case, "out", expected)
         for update in (False, True):
-            with faults.watch(case):
-                build(update=update)
+            with faults.forbid(case):
+                if refusal(build, update=update):
+                    continue
+                # A build goes by the files' sizes, so it may leave damage. It must never add any.
+                if error := refusal(tm.verify, "out"):
+                    assert not whole, error
+                else:
+                    assert content(tm.open("out")) == expected
+        if not whole:
+            with faults.forbid(case):
+                assert content(build(overwrite=True)) == expected
                 tm.verify("out")
-                assert content(tm.open("out")) == expected
     assert not faults, str(faults)
 
 
@@ -216,8 +264,9 @@ def test_an_unfinished_build(tmp_path, monkeypatch):
     for case in mutations(tmp_path / "out", 0, 40, "*.json"):
         with faults.watch(case):
             tm.status("out")
-        with faults.watch(case):
-            build()
+        with faults.forbid(case):
+            if refusal(build):
+                build(overwrite=True)
             tm.verify("out")
             assert content(tm.open("out")) == expected
     assert not faults, str(faults)
@@ -267,16 +316,16 @@ def test_config_files(tmp_path):
 @pytest.mark.parametrize("kind", ["chat", "preference"])
 def test_chat_records(tmp_path, kind):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}], "weight": 1}
-    tools = [*chatting.turns([{"type": "text", "text": "q"}]), call, {"role": "tool", "content": {"a": 1}}]
+    tools = [*byte_chats.turns([{"type": "text", "text": "q"}]), call, {"role": "tool", "content": {"a": 1}}]
     seeds = [
         CHAT | PAIR,
         PAIR | {"completion": "c", "system": "s", "history": [["a", "b"]], "input": "i"},
         PAIR | {"messages": [*tools, call], "tools": [{"name": "f"}]},
-        PAIR | {"conversations": chatting.turns("a", "b", role="from", content="value")},
-        {"chosen": "\n\nHuman: a\n\nAssistant: b", "rejected": chatting.turns("a", "c")},
+        PAIR | {"conversations": byte_chats.turns("a", "b", role="from", content="value")},
+        {"chosen": "\n\nHuman: a\n\nAssistant: b", "rejected": byte_chats.turns("a", "c")},
     ]
     rng, values = random.Random(0), [*VALUES, "\ud800", "[]", "[1]", "{}", "null", "function_call", "system"]
     records = [mutate_value(rng, rng.choice(seeds), values)[0] for _ in range(1500 * TIMES)]
-    chatting.build(tmp_path, records, kind, max_bad="100%")
+    byte_chats.build(tmp_path, records, kind, max_bad="100%")
     accounts = tm.verify("out")["records"]
     assert accounts["read"] == len(records) > accounts["written"] > 0

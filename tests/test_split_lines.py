@@ -6,7 +6,6 @@ import resource
 import subprocess
 
 import pytest
-from fault_injection import FAULTS, every_fault
 from run_command import COMMAND, run
 
 import tokenmill as tm
@@ -109,25 +108,6 @@ def test_mistakes_are_refused_before_any_work(tmp_path, source, monkeypatch, arg
     result = run("split-lines", *arguments, "-o", "out")
     assert result.returncode == status and said in result.stderr
     assert not os.path.exists("out")
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("redo", [False, True])
-def test_a_fault_at_every_change_to_the_disk(tmp_path, source, fault, redo):
-    out, before = tmp_path / "out", {}
-    arguments = ["split-lines", source, "-o", out, "--size", 4]
-    if redo:
-        run(*arguments)
-        before = seen(out)
-        source.write_bytes(b"xxx\nyyy\n")
-    after = gnu(source, tmp_path / "gnu", 4)
-    for result in every_fault(arguments, fault, out):
-        left = seen(out)
-        assert result.returncode != 0
-        assert left.items() <= before.items() or left.items() <= after.items()
-        assert MARKER not in left or left in (before, after)
-        assert run(*arguments).returncode == 0
-        assert seen(out) == after
 
 
 def test_a_write_that_the_kernel_cuts_short_leaves_no_shard(tmp_path, source):

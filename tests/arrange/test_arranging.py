@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import xxhash
-from fault_injection import FAULTS, command, every_fault
+from fault_injection import command
 from read_back import documents, published
 from run_command import run
 from sample_data import texts, write_jsonl
@@ -140,20 +140,6 @@ def test_every_option_gives_the_same_bytes_for_any_worker_count(tmp_path, val):
     for workers in (1, 2, 5):
         build(source, tmp_path / str(workers), *options, workers=workers)
     assert published(tmp_path / "1") == published(tmp_path / "2") == published(tmp_path / "5")
-
-
-def finished(out):
-    return {name: data for name, data in published(out).items() if "/lease/" not in name}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_at_every_change_of_both_stages(tmp_path, fault):
-    source, out = write_jsonl(tmp_path / "in.jsonl", corpus(60)), tmp_path / "out"
-    options = [*EVERYTHING, "--val", 100, "--max-tokens", 700, "--shard-tokens", 400]
-    build(source, tmp_path / "clean", *options)
-    for _ in every_fault(command(source, out, "--workers", 2, *options), fault, out):
-        build(source, out, *options)
-        assert finished(out) == finished(tmp_path / "clean")
 
 
 def test_finished_tasks_are_kept(tmp_path, monkeypatch):

@@ -5,50 +5,15 @@ import os
 import signal
 
 import pytest
-from fault_injection import FAULTS, Child, Gate, command, every_fault
+from fault_injection import Child, Gate, command
 from read_back import published
 from run_command import run
 from sample_data import texts, write_jsonl
 
 
-def dataset(folder):
-    """Without unfinished work, or the lease that a killed build leaves."""
-    scratch = (".tokenmill/work/", ".tokenmill/lease/")
-    return {name: data for name, data in published(folder).items() if not name.startswith(scratch)}
-
-
 def clean(source, folder):
     assert run(*command(source, folder)).returncode == 0
     return published(folder)
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("mode", ["fresh", "--update", "--overwrite"])
-def test_a_fault_at_every_change_to_the_disk(tmp_path, mode, fault):
-    source, out, before = tmp_path / "in", tmp_path / "out", None
-    # The shards are of one size, so that a size cannot tell one under the wrong name.
-    write_jsonl(source / "b.jsonl", ["b" * 50])
-    if mode != "fresh":
-        write_jsonl(source / "c.jsonl", ["c" * 50])
-        before = clean(source, out)
-        (source / "c.jsonl").unlink()
-    write_jsonl(source / "a.jsonl", ["a" * 50])
-    after = clean(source, tmp_path / "clean")
-    arguments = command(source, out, "--workers", 2, *([mode] if before else []))
-    for result in every_fault(arguments, fault, out):
-        if result.returncode == 0:
-            assert dataset(out) == after
-        elif (out / "tokenmill.json").exists():
-            assert dataset(out) in (before, after)
-        else:
-            assert run("inspect", out).returncode == 1
-        publishing = (out / ".tokenmill/work/journal.json").exists()
-        rerun = run(*arguments, "--json")
-        assert rerun.returncode == 0, rerun.stderr
-        assert "Waiting" not in rerun.stderr
-        assert not publishing or json.loads(rerun.stdout)["pieces"]["reused"] == 2
-        assert dataset(out) == after
-        assert not [name for name in published(out) if "/work/" in name]
 
 
 @pytest.fixture

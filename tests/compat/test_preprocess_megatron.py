@@ -7,7 +7,7 @@ from importlib import import_module
 
 import pytest
 import tokenizers
-from fault_injection import Child, Gate, every_fault
+from fault_injection import Child, Gate
 from megatron_core import megatron
 from run_command import run
 from sample_data import texts, write_jsonl
@@ -129,15 +129,6 @@ def test_a_rerun_works_only_if_something_changed(tmp_path):
     write_jsonl(source, ["1 2 3"])
     assert ours(source, tmp_path, *NULL)[made.name] == b"\1\0\2\0\3\0"
     assert ours(source, tmp_path, *NULL, "--append-eod")[made.name] == b"\1\0\2\0\3\0\x63\0"
-
-
-def test_a_kill_at_any_point_leaves_no_mixed_pair(tmp_path):
-    source, out = write_jsonl(tmp_path / "in.jsonl", ["1 2", "3"]), tmp_path / "out"
-    old = ours(source, out, *NULL)
-    new = ours(write_jsonl(source, ["4", "5 6 7"]), tmp_path / "clean", *NULL)
-    for _ in every_fault(command(source, out, *NULL, "--workers", 1), "SIGKILL", out):
-        assert "p_text_document.idx" not in pairs(out) or pairs(out) in (old, new)
-        assert ours(source, out, *NULL, "--workers", 1) == new
 
 
 def test_a_killed_run_does_not_tokenize_again(tmp_path, monkeypatch):

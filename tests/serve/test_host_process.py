@@ -6,7 +6,7 @@ import platform
 import subprocess
 import sys
 
-import chatting
+import byte_chats
 import pytest
 from sample_data import texts, write_jsonl
 
@@ -65,7 +65,7 @@ def datasets(tmp_path_factory):
     root = tmp_path_factory.mktemp("host")
     corpus = write_jsonl(root / "a.jsonl", texts(200))
     text = tm.build(corpus, root / "text", tokenizer="bytes", workers=1)
-    chats = chatting.build(root, [{"messages": chatting.turns(said, said)} for said in texts(50)])
+    chats = byte_chats.build(root, [{"messages": byte_chats.turns(said, said)} for said in texts(50)])
     return [text.path, chats.path]
 
 

@@ -4,7 +4,7 @@ import os
 import shutil
 from itertools import islice
 
-import chatting
+import byte_chats
 import numpy as np
 import pytest
 from sample_data import write_jsonl
@@ -99,8 +99,8 @@ def test_batches_read_ahead_are_the_old_ones(tmp_path):
 @pytest.mark.parametrize("cut", [False, True])
 def test_boundaries_and_masks_are_watched_too(tmp_path, role, cut):
     if role == "mask":
-        chats = [{"messages": chatting.turns(f"q{n}", f"a{n}")} for n in range(60)]
-        dataset = chatting.build(tmp_path, chats)
+        chats = [{"messages": byte_chats.turns(f"q{n}", f"a{n}")} for n in range(60)]
+        dataset = byte_chats.build(tmp_path, chats)
     else:
         dataset = tm.open(build(tmp_path / "a", "first words"))
     _, batches, _ = started(dataset.path)

@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from cluster_corpus import ARRANGEMENTS, FILTER, corpus, local
+from cluster_corpus import ARRANGEMENTS, FILTER, OTHER_PIPELINES, OtherJob, corpus, local
 from fault_injection import command
 from read_back import published
 from run_command import run
@@ -73,3 +74,37 @@ def test_in_the_callers_session_a_bad_line_is_named_and_then_mended(tmp_path):
         assert run(*build, "--update").returncode == 0
         assert ray.is_initialized()
     assert published(tmp_path / "out") == local(tmp_path)
+
+
+@pytest.mark.parametrize("pipeline", OTHER_PIPELINES)
+def test_every_other_pipeline_gives_the_local_bytes(tmp_path, monkeypatch, pipeline):
+    job = OtherJob(pipeline, tmp_path)
+    with monkeypatch.context() as patch:
+        patch.delattr("tokenmill.executors.pool.Pool.__enter__")  # No work may be done on this machine.
+        job.run("--executor", "ray")
+    job.assert_done_with_the_local_bytes()
+
+
+def test_a_worker_gets_its_folder_and_environment_back(tmp_path, monkeypatch):
+    import ray
+
+    def surroundings():
+        return os.getpid(), os.getcwd(), os.environ.get("SET_BY_THE_FILTER"), os.environ["HOME"]
+
+    (tmp_path / "meddler.py").write_text(
+        "import os\n"
+        "def keep(record):\n"
+        "    os.environ.update(SET_BY_THE_FILTER='1', HOME='/nowhere')\n"
+        "    open(f'worker-{os.getpid()}', 'w').close()\n"
+        "    return True\n"
+    )
+    with ray.init():
+        monkeypatch.chdir(tmp_path)
+        result = run(*command(corpus(tmp_path), "out", "--filter", "meddler:keep", "--executor", "ray", "-q"))
+        assert result.returncode == 0, result.stderr
+        used = {int(path.name.removeprefix("worker-")) for path in tmp_path.glob("worker-*")}
+        found = ray.get([ray.remote(num_cpus=1)(surroundings).remote() for _ in range(20)])
+    assert used & {pid for pid, *_ in found}
+    for _, directory, added, home in found:
+        assert (added, home) == (None, os.environ["HOME"])
+        assert directory != str(tmp_path)

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from cluster_corpus import ARRANGEMENTS, corpus, local
+from cluster_corpus import ARRANGEMENTS, OTHER_PIPELINES, OtherJob, corpus, local
 from fault_injection import command, inject
 from read_back import published
 from run_command import COMMAND, run
@@ -42,3 +42,16 @@ def test_a_share_names_the_bad_line(tmp_path):
     result = run(*command(source, tmp_path / "out", "--task", "0/1"))
     assert result.returncode == 1
     assert "1.jsonl, line 2" in result.stderr
+
+
+@pytest.mark.parametrize("pipeline", OTHER_PIPELINES)
+def test_every_other_pipeline_by_shares(tmp_path, pipeline):
+    job = OtherJob(pipeline, tmp_path)
+    job.run("--task", "1/2")
+    status = job.status()
+    assert status["state"] == "stopped"
+    assert status["pieces"]["done"] == status["pieces"]["total"] // 2 > 0
+    job.run("--task", "0/2")
+    assert job.status()["pieces"]["done"] == status["pieces"]["total"]
+    job.run()
+    job.assert_done_with_the_local_bytes()

@@ -14,7 +14,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from cluster_corpus import ARRANGEMENTS, FILTER, corpus, local, until
+from cluster_corpus import ARRANGEMENTS, FILTER, OTHER_PIPELINES, OtherJob, corpus, local, until
 from fault_injection import command
 from read_back import documents, published
 from run_command import COMMAND, run
@@ -219,3 +219,18 @@ def test_the_finemath_job_as_written(tmp_path):
         assert found != wanted[name]
         assert sorted(found) == sorted(wanted[name])
         assert list(Path("data", name).glob("*.ds"))
+
+
+@pytest.mark.parametrize("pipeline", OTHER_PIPELINES)
+def test_every_other_pipeline_gives_the_local_bytes(tmp_path, pipeline):
+    job = OtherJob(pipeline, tmp_path)
+    ask("scontrol", "update", "partition=cpu", "state=down")  # so that the status is of queued tasks
+    try:
+        assert submissions(job.run(*SLURM, "--detach"))[-1] == "publish, 1 task(s)."
+        status = job.status()
+    finally:
+        ask("scontrol", "update", "partition=cpu", "state=up")
+    assert status["state"] == "running"
+    assert {task["state"] for task in status["tasks"]} == {"queued"}
+    job.run(*SLURM)
+    job.assert_done_with_the_local_bytes()

@@ -1,0 +1,132 @@
+"""Every pipeline, broken at each of its changes to the disk, leaves a whole result or none, and resumes."""
+
+import json
+import random
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+from fault_injection import FAULTS, command, every_fault, preprocess_command
+from read_back import published, results
+from run_command import run
+from sample_data import texts, write_jsonl
+
+from tokenmill.mill.arrange import duplicates, fates, groups
+from tokenmill.pipeline.base import PIPELINES
+
+
+class Case(NamedTuple):
+    command: Callable  # Takes the output folder.
+    marker: str  # The file that tells a reader that the result is whole.
+    pieces: int = 0  # If given, a rerun after a fault in publishing must reuse this many.
+    atomic_files: bool = False  # Whether old and new files may never lie side by side, marker or not.
+
+
+def succeed(*arguments):
+    result = run(*arguments)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def build(folder, out, mode=None):
+    source = folder / "in"
+    # The shards are of one size, so that a size cannot tell one under the wrong name.
+    write_jsonl(source / "b.jsonl", ["b" * 50])
+    if mode:
+        write_jsonl(source / "c.jsonl", ["c" * 50])
+        succeed(*command(source, out))
+        (source / "c.jsonl").unlink()
+    write_jsonl(source / "a.jsonl", ["a" * 50])
+    options = ["--workers", 2, "--json", *([mode] if mode else [])]
+    return Case(lambda out: command(source, out, *options), "tokenmill.json", pieces=2)
+
+
+def arranged_build(folder, out):
+    rng, pool = random.Random(0), texts(60, words=12)
+    source = write_jsonl(
+        folder / "in.jsonl", [{"text": rng.choice(pool), "score": rng.randrange(5)} for _ in pool]
+    )
+    options = """--where score>0 --filter builtins:len --sample 0.9 --dedup --shuffle --seed 3
+        --val 100 --max-tokens 700 --shard-tokens 400 --workers 2"""
+    return Case(lambda out: command(source, out, *options.split()), "tokenmill.json")
+
+
+def convert(folder, out, options):
+    succeed(*command(write_jsonl(folder / "a.jsonl", texts(5)), folder / "a"))
+    return Case(lambda out: ["convert", folder / "a", "-o", out, "--workers", 1, *options], "tokenmill.json")
+
+
+def preprocess(folder, out):
+    source = write_jsonl(folder / "in.jsonl", ["1 2", "3"])
+    case = Case(lambda out: [*preprocess_command(source, out), "--workers", 1], "p_text_document.idx")
+    succeed(*case.command(out))
+    write_jsonl(source, ["4", "5 6 7"])
+    return case
+
+
+def split_lines(folder, out, redo=False):
+    (source := folder / "a.jsonl").write_bytes(b"aaa\nbbb\nccc\n")
+    arguments = ["split-lines", source, "--size", 4, "-o"]
+    if redo:
+        succeed(*arguments, out)
+        source.write_bytes(b"xxx\nyyy\n")
+    return Case(lambda out: [*arguments, out], "a.jsonl.shard.COMPLETE", atomic_files=True)
+
+
+# By pipeline and name, a function that makes the inputs, and perhaps an older result in `out`.
+CASES = {
+    ("build", "plain"): build,
+    ("build", "update"): partial(build, mode="--update"),
+    ("build", "overwrite"): partial(build, mode="--overwrite"),
+    ("build", "arranged"): arranged_build,
+    ("convert", "plain"): partial(convert, options=["--format", "parquet"]),
+    ("convert", "arranged"): partial(convert, options=["--format", "npy", "--shuffle", "--dedup"]),
+    ("preprocess", "redo"): preprocess,
+    ("split-lines", "plain"): split_lines,
+    ("split-lines", "redo"): partial(split_lines, redo=True),
+}
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    """Even a tiny input then has several groups, buckets and chunks."""
+    monkeypatch.setattr(fates, "AT_A_TIME", 17)
+    monkeypatch.setattr(duplicates, "AT_A_TIME", 17)
+    monkeypatch.setattr(groups, "_LARGEST_GROUP", 1500)
+    monkeypatch.setattr(groups, "_BATCH_TOKENS", 200)
+    monkeypatch.setattr("os.fsync", lambda number: None)
+
+
+def test_every_pipeline_has_a_case():
+    assert {pipeline for pipeline, _ in CASES} == set(PIPELINES)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("name", CASES, ids="-".join)
+def test_a_fault_at_every_change_to_the_disk(tmp_path, name, fault):
+    out = tmp_path / "out"
+    case = CASES[name](tmp_path, out)
+    succeed(*case.command(tmp_path / "clean"))
+    before, after = results(out), results(tmp_path / "clean")
+    assert case.marker in after and before != after
+    for broken in every_fault(case.command(out), fault, out):
+        left = results(out)
+        if broken.returncode == 0:
+            assert left == after
+        elif case.marker in left:
+            assert left in (before, after)
+        elif case.marker == "tokenmill.json":
+            assert run("inspect", out).returncode == 1
+        if case.atomic_files:
+            assert left.items() <= before.items() or left.items() <= after.items()
+            # The trainer's glob looks in hidden folders too.
+            assert {str(path.relative_to(out)) for path in out.glob("**/*.jsonl.shard*")} == set(left)
+        was_publishing = (out / ".tokenmill/work/journal.json").exists()
+
+        rerun = succeed(*case.command(out))
+        assert "Waiting" not in rerun.stderr
+        if case.pieces and was_publishing:
+            assert json.loads(rerun.stdout)["pieces"]["reused"] == case.pieces
+        assert results(out) == after
+        assert not [path for path in published(out) if "/work/" in path]
