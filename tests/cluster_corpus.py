@@ -2,6 +2,8 @@
 
 import json
 import time
+from dataclasses import replace
+from unittest.mock import patch
 
 from fault_injection import command, preprocess_command
 from read_back import published, results
@@ -75,7 +77,12 @@ class OtherJob:
         }[self.pipeline]
 
     def run(self, *options):
-        result = run(*self.command(self.out), *options)
+        # Preprocess has no flag for the size of a piece, and would put these small files in one.
+        with patch(
+            "tokenmill.compat.preprocess.pipeline.with_piece_size",
+            lambda recipe, files: replace(recipe, piece_size=1024),
+        ):
+            result = run(*self.command(self.out), *options)
         assert result.returncode == 0, result.stderr
         return result
 

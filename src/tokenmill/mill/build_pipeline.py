@@ -116,6 +116,7 @@ class Build(DatasetPipeline):
         return parts
 
     def publication(self) -> Publication:
+        self.encode.prepare()  # This counts the reused pieces, even if none was left to encode.
         parts = self._parts_to_publish()
         self.encode.bad_records.check_all(parts)
         accounts, pieces = self.encode.accounts(parts), placed_shards(parts)

@@ -48,8 +48,10 @@ _SUFFIXES = (".bin", ".idx")
 
 
 class Done(Struct):
+    """What was published. The pairs count as up to date only while their sizes and times are these."""
+
     plan: str
-    files: dict[str, tuple[int, int]]  # By path, the size and the time of modification.
+    files: dict[str, tuple[int, int]]  # By name and not by path, since the folder may be copied or moved.
     records: Accounts
 
 
@@ -59,7 +61,7 @@ def _stamp(path: str) -> tuple[int, int]:
 
 
 class ExportStage(ListedStage[list[File]]):
-    """Its receipt lists every `.bin` file and then every `.idx` file."""
+    """Strings the encoded parts into pairs. Its receipt lists every `.bin` file and then every `.idx` file."""
 
     name, single, receipt_type = "export", True, list[File]
 
@@ -73,20 +75,16 @@ class ExportStage(ListedStage[list[File]]):
     def work(self, item: Item, advance: Advance) -> list[File]:
         folder, handler, parts = self.workspace.folder, self._handler(), self._encode.parts()
         self._encode.bad_records.check_all(parts)
-        accounts = self._encode.accounts(parts)
         stems = [f"{STAGED}/{unique()}" for _ in handler.names]
-        builders = [
-            IndexedDatasetBuilder(folder.draft(f"{stem}.bin"), np.dtype(handler.dtype).type) for stem in stems
-        ]
-        handler.export(
-            [OwnShard(folder, shard, self._encode.plan.contents) for shard in placed_shards(parts)], builders
-        )
+        shards = [OwnShard(folder, shard, self._encode.plan.contents) for shard in placed_shards(parts)]
+        dtype = np.dtype(handler.dtype).type
+        builders = [IndexedDatasetBuilder(folder.draft(f"{stem}.bin"), dtype) for stem in stems]
+        handler.export(shards, builders)
         for builder, stem, name in zip(builders, stems, handler.names):
             builder.finalize(folder.path(f"{stem}.idx"))
             if not os.path.getsize(folder.path(f"{stem}.bin")):
-                why = ", ".join(
-                    f"{n:,} {reason}" for reason, n in (accounts.dropped | accounts.repaired).items()
-                )
+                accounts = self._encode.accounts(parts)
+                why = ", ".join(f"{n:,} {what}" for what, n in (accounts.dropped | accounts.repaired).items())
                 raise TokenmillError(
                     f"{name} would have no tokens ({why}). Check the input and --seq-length."
                 )
@@ -127,35 +125,27 @@ class Preprocess(Pipeline[dict[str, Any]]):
         return handler
 
     def publication(self) -> Publication:
+        self._encode.prepare()  # This counts the reused pieces, even if none was left to encode.
         parts, inside = self._encode.parts(), partial(within, self.output, self.workspace)
         names = [f"{self._prefix}_{name}{suffix}" for suffix in _SUFFIXES for name in self.handler.names]
-        moves = {
-            inside(file.path): replace(file, path=name)
-            for file, name in zip(self._export.results()[0], names)
-        }
-        stamps = {
-            self.output.path(file.path): _stamp(self.output.path(staged)) for staged, file in moves.items()
-        }
+        staged = dict(zip(names, self._export.results()[0]))
+        moves = {inside(file.path): replace(file, path=name) for name, file in staged.items()}
+        stamps = {name: _stamp(self.workspace.folder.path(file.path)) for name, file in staged.items()}
         done = Done(self.plan.id, stamps, self._encode.accounts(parts))
         rejected = self.workspace.new_file().write_all(rejected_lines(self.plan, parts))
         moves[inside(rejected.path)] = replace(rejected, path=inside(_REJECTED))
-        # A pair cannot be opened without its index. That goes first and comes last, so old and new never mix.
+        # A pair needs its index to open. Indices are removed first and placed last, so old and new never mix.
         return Publication(moves, reversed(names), markers={inside(_DONE): dump(done).decode()})
 
     def result(self) -> dict[str, Any] | None:
         with suppress(TokenmillError, OSError):
             done = self.workspace.folder.read_json(_DONE, Done)
-            if (
-                done
-                and done.plan == self.plan.id
-                and done.files == {path: _stamp(path) for path in done.files}
-            ):
+            if not done or done.plan != self.plan.id:
+                return None
+            if all(_stamp(self.output.path(name)) == stamp for name, stamp in done.files.items()):
                 prefixes = [self.output.path(f"{self._prefix}_{name}") for name in self.handler.names]
-                return {
-                    "prefixes": prefixes,
-                    "records": done.records,
-                    "reused": self._encode.pieces_reused is None,
-                }
+                reused = self._encode.pieces_reused is None
+                return {"prefixes": prefixes, "records": done.records, "reused": reused}
         return None
 
 
