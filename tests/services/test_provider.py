@@ -1,6 +1,7 @@
 """The FSDP2 provider under torchrun: raw JSON Lines in, training steps out."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -8,6 +9,18 @@ from pathlib import Path
 
 from sample_data import texts, write_jsonl
 from tiny_tokenizers import train
+
+# The provider tokenizes in a fresh process. As `sitecustomize`, this counts the records of every process.
+TALLY = """
+from tokenmill.compat.preprocess.texts import Texts
+
+def encode(self, batch, real=Texts.encode):
+    with open("tokenized", "a") as tally:
+        tally.write("." * len(batch.rows))
+    return real(self, batch)
+
+Texts.encode = encode
+"""
 
 RANK = """
 import json
@@ -19,14 +32,7 @@ import torch.distributed as dist
 import torch.distributed.nn  # now, or DDP imports it later and its default arguments keep the group alive
 
 from tokenmill.compat.mindspeed import train_valid_test_datasets_provider
-from tokenmill.compat.preprocess.texts import Texts
 
-def encode(self, batch, real=Texts.encode):
-    with open("tokenized", "a") as tally:
-        tally.write("." * len(batch.rows))
-    return real(self, batch)
-
-Texts.encode = encode
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 data, _, _ = train_valid_test_datasets_provider(
@@ -68,6 +74,8 @@ def launch():
 def test_two_ranks_tokenize_once_and_notice_a_change(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    Path("sitecustomize.py").write_text(TALLY)
     train("qwen", tmp_path / "model")
     Path("rank.py").write_text(RANK)
     write_jsonl(tmp_path / "a.jsonl", texts(40))

@@ -16,20 +16,20 @@ _MOST_DATASETS = 32766
 
 
 class Overdrawn(TokenmillError, IndexError):
-    """An IndexError too, as in the original."""
+    """A blend needs more samples than a dataset has. It is an IndexError too, as in the original."""
 
 
 class BlendedDataset:
-    """With a `size`, by weight. Without one, `weights` are lengths, and each sample is drawn once."""
+    """Draws `size` samples from the datasets by weight.
+
+    Without a size, `weights` are lengths, and each sample is drawn once.
+    """
 
     def __init__(
         self, datasets: Sequence[Any], weights: Sequence[float], size: int | None, config: GPTDatasetConfig
     ) -> None:
-        if (
-            len(datasets) != len(weights)
-            or not 0 < len(datasets) <= _MOST_DATASETS
-            or not all(w > 0 for w in weights)
-        ):
+        weighted = len(datasets) == len(weights) and all(weight > 0 for weight in weights)
+        if not weighted or not 0 < len(datasets) <= _MOST_DATASETS:
             raise UsageError(
                 f"A blend takes 1 to {_MOST_DATASETS:,} datasets, each with a weight above 0 and a sample."
             )
@@ -68,7 +68,7 @@ class BlendedDataset:
 
 
 class BlendedMegatronDatasetBuilder:
-    """It joins no barrier, so any subset of the ranks may call it."""
+    """Builds the three splits of a run. It joins no barrier, so any subset of the ranks may call it."""
 
     def __init__(
         self,
@@ -91,11 +91,9 @@ class BlendedMegatronDatasetBuilder:
             part = (config.split_matrix or [])[number]
         elif blend := (config.blend_per_split or [])[number]:
             part, blend = (0.0, 1.0), (blend[0], blend[1] if len(blend[0]) > 1 else None)
-        return (
-            self._split(Split(number), self.sizes[number], blend, part)
-            if part and self.is_built_on_rank()
-            else None
-        )
+        if not part or not self.is_built_on_rank():
+            return None
+        return self._split(Split(number), self.sizes[number], blend, part)
 
     def _dataset(self, split: Split, size: int | None, prefix: str, part: tuple[float, float]) -> Any:
         low = self.cls.build_low_level_dataset(prefix, self.config)
@@ -116,9 +114,8 @@ class BlendedMegatronDatasetBuilder:
                     f"The {split.name} split of {prefixes[lengths.index(0)]} is too short for one sample. "
                     "Give it a larger share of the split, or none."
                 )
-            return BlendedDataset(
-                datasets, lengths, None if size is None else min(size, sum(lengths)), config
-            )
+            size = None if size is None else min(size, sum(lengths))
+            return BlendedDataset(datasets, lengths, size, config)
         if size is None:
             raise UsageError(
                 f"A weighted blend needs a size for its {split.name} split. Give one, or no weights."

@@ -24,17 +24,14 @@ def content_hash(*arrays: Array) -> str:
 
 
 class Cached:
-    """A fixed set of arrays. Sent to a loader's worker, stored ones go as their paths."""
+    """Arrays that are loaded, or else built and stored. Once stored, they are pickled as their paths."""
 
     def __init__(
         self, directory: str | None, key: object, names: Sequence[str], build: Callable[[], Sequence[Array]]
     ) -> None:
         stem = xxhash.xxh3_128_hexdigest(repr(key).encode())
-        self._paths = (
-            [f"{directory}/{stem}-{name}.npy" for name in names]
-            if directory and not is_url(directory)
-            else []
-        )
+        local = directory and not is_url(directory)
+        self._paths = [f"{directory}/{stem}-{name}.npy" for name in names] if local else []
         self.arrays: Sequence[Array] = []
         with suppress(OSError, ValueError, EOFError):
             self._load()
@@ -47,18 +44,16 @@ class Cached:
 
     def _store(self) -> None:
         for path, array in zip(self._paths, self.arrays):
-            draft = f"{path}.{unique()}"
+            directory, draft = os.path.dirname(path), f"{path}.{unique()}"
             try:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.makedirs(directory, exist_ok=True)
                 with open(draft, "wb") as file:
                     np.save(file, array)
                 os.replace(draft, path)
             except OSError as error:
                 with suppress(OSError):
                     os.unlink(draft)
-                log.warning(
-                    "Indices are not cached in %s (%s). Set path_to_cache.", os.path.dirname(path), error
-                )
+                log.warning("Indices are not cached in %s (%s). Set path_to_cache.", directory, error)
                 self._paths = []
                 return
         if self._paths:  # so that the ranks on a machine share one copy

@@ -49,7 +49,7 @@ def special_ids(tokenizer: Any) -> Any:
 
 
 def normalize(weights: Sequence[float] | Array) -> Array:
-    """NumPy's sum, whose rounding decides ties in the blend."""
+    """Weights that add up to 1. It uses NumPy's sum, whose rounding decides ties in the blend."""
     array = np.array(weights, np.float64)
     return array / np.sum(array)
 
@@ -138,14 +138,14 @@ class GPTDatasetConfig:
                 raise UsageError("A blend needs a split, such as 98,2,0.")
             self.split_matrix = split_matrix(self.split)
         for prefixes, weights in filter(None, [self.blend, *per_split]):
-            if weights is not None and (
-                len(weights) != len(prefixes) or not all(0 < w < np.inf for w in weights)
-            ):
+            if weights is None:
+                continue
+            if len(weights) != len(prefixes) or not all(0 < weight < np.inf for weight in weights):
                 raise UsageError(f"Each of the prefixes {prefixes} needs a weight above 0, not {weights}.")
 
 
 def pad_id(config: GPTDatasetConfig) -> int:
-    """-1 where the tokenizer has none, or one that is also another special token, whose loss would be lost."""
+    """The padding id. It is -1 if there is none, or if it is also a special token that must be trained."""
 
     def own(name: str) -> Any:
         try:
@@ -153,9 +153,7 @@ def pad_id(config: GPTDatasetConfig) -> int:
         except Exception:  # Megatron's tokenizers raise all sorts for a token that they lack
             return None
 
-    named = own("special_tokens_dict")
-    others = (
-        [value for key, value in named.items() if key != "pad_token"] if named else [own("eos"), own("eod")]
-    )
+    named = own("special_tokens_dict") or {"eos_token": own("eos"), "eod_token": own("eod")}
+    others = [value for key, value in named.items() if key != "pad_token"]
     pad = own("pad")
     return -1 if pad is None or (pad in others and not config.allow_ambiguous_pad_tokens) else int(pad)

@@ -2,6 +2,7 @@
 
 import os
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,14 @@ _INDICES = ("document_index", "sample_index", "shuffle_index")
 
 @lru_cache(1)
 def causal_mask(length: int) -> Array:
-    """True where a key comes after its query. Items share it, as the original's do."""
+    """True where a key comes after its query. Samples share it, as the original's do."""
     return np.triu(np.ones((1, length, length), bool), 1)
 
 
 def _restarting(length: int, starts: list[int]) -> Array:
+    """Positions that begin again from 0 at each of `starts`."""
     positions = counting(length).copy()
-    for start, stop in zip(starts, [*starts[1:], length]):
+    for start, stop in pairwise([*starts, length]):
         positions[start:stop] = counting(length)[: stop - start]
     return positions
 
@@ -40,11 +42,8 @@ class GPTDataset:
         index_split: Split,
         config: GPTDatasetConfig,
     ) -> None:
-        self.dataset, self.dataset_path, self.indices = (
-            indexed_dataset,
-            dataset_path,
-            np.asarray(indexed_indices),
-        )
+        self.dataset, self.dataset_path = indexed_dataset, dataset_path
+        self.indices = np.asarray(indexed_indices)
         self.num_samples, self.index_split, self.config = num_samples, index_split, config
         self._pad, self._extra = pad_id(config), int(config.add_extra_token_to_sequence)
         lengths = indexed_dataset.sequence_lengths
@@ -56,15 +55,11 @@ class GPTDataset:
             )
         keep_partial = index_split.name == "valid" and not config.drop_last_partial_validation_sequence
         settings = config.sequence_length, num_samples, self._extra, config.random_seed, keep_partial
-        beside = (
-            dataset_path and not config.mock and os.path.join(dataset_path, "cache", "GPTDataset_indices")
-        )
-        self._cached = Cached(
-            config.path_to_cache or beside or None,
-            (content_hash(own, self.indices), settings),
-            _INDICES,
-            lambda: build_indices(own, self.indices, *settings),
-        )
+        directory = config.path_to_cache
+        if not directory and dataset_path and not config.mock:
+            directory = os.path.join(dataset_path, "cache", "GPTDataset_indices")
+        key = content_hash(own, self.indices), settings
+        self._cached = Cached(directory, key, _INDICES, lambda: build_indices(own, self.indices, *settings))
 
     document_index = property(lambda self: self._cached.arrays[0])
     sample_index = property(lambda self: self._cached.arrays[1])
@@ -82,14 +77,15 @@ class GPTDataset:
         return len(self.shuffle_index)
 
     def arrays(self, idx: int | None) -> dict[str, Array]:
-        """An item as NumPy arrays. None gives a filler that trains nothing."""
+        """A sample as NumPy arrays. None gives a filler that trains nothing."""
         config, pad, length = self.config, self._pad, self.config.sequence_length
         documents, samples, order = self._cached.arrays
         sample = int(order[idx or 0])
         (first, skip), (last, _) = samples[sample : sample + 2].tolist()
         text = np.empty(length + 1, np.int64)
-        pieces = self.dataset.read_run(documents[first : last + 1], skip, text[: length + self._extra])
-        text[(taken := sum(pieces)) :] = pad
+        spans = self.dataset.read_run(documents[first : last + 1], skip, text[: length + self._extra])
+        taken = sum(spans)
+        text[taken:] = pad
         tokens, labels = text[:-1].copy(), text[1:]
         padded = taken <= length or pad >= 0
         loss_mask = (labels != pad).astype(np.float32) if padded else np.ones(length, np.float32)
@@ -102,22 +98,22 @@ class GPTDataset:
             tokens[tokens == pad], labels[labels == pad] = 0, 0
         item = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask}
         if config.inter_document_masking:
-            pieces[-1] -= self._extra
-            pieces = pieces if pieces[-1] or not self._extra else pieces[:-1]
-            pieces[-1] += length - sum(pieces)
-            if len(pieces) > length:  # too many to list, so the empty ones go; the original crashes
-                pieces = [piece for piece in pieces if piece]
-            bounds = offsets_of(pieces)
+            spans[-1] -= self._extra
+            spans = spans if spans[-1] or not self._extra else spans[:-1]
+            spans[-1] += length - sum(spans)
+            if len(spans) > length:  # too many to list, so the empty ones go; the original crashes
+                spans = [span for span in spans if span]
+            bounds = offsets_of(spans)
             item["cu_seqlens"] = np.r_[bounds, np.full(length + 1 - len(bounds), length)].astype(np.int32)
-            item["max_seqlen"] = np.array(max(pieces), np.int32)
+            item["max_seqlen"] = np.array(max(spans), np.int32)
             return item | {"position_ids": _restarting(length, bounds[:-1].tolist())}
         starts = [end + 1 for end in ends.tolist()]
         if config.create_attention_mask:
-            item["attention_mask"] = (
-                causal_mask(length).copy() if config.reset_attention_mask else causal_mask(length)
-            )
-            for start, stop in zip(starts, [*starts[1:], length]) if config.reset_attention_mask else ():
-                item["attention_mask"][0, start:stop, :start] = True
+            item["attention_mask"] = causal_mask(length)
+            if config.reset_attention_mask:
+                item["attention_mask"] = hidden = causal_mask(length).copy()
+                for start, stop in pairwise([*starts, length]):
+                    hidden[0, start:stop, :start] = True
         return item | {"position_ids": _restarting(length, starts if config.reset_position_ids else [])}
 
     def __getitem__(self, idx: int | None) -> dict[str, Any]:

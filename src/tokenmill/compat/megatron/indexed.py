@@ -13,6 +13,8 @@ from tokenmill.formats.megatron import Index, write_index
 from tokenmill.storage import PathLike, is_url, locate, open_folder
 from tokenmill.storage.blob import Blob
 
+_Counts = Sequence[int] | Array
+
 
 def _blobs(prefix: PathLike) -> tuple[Blob, Blob]:
     directory, _, name = locate(prefix).rpartition("/")
@@ -54,11 +56,9 @@ class IndexedDataset:
 
     def _read(self, pointer: int, count: int) -> Array:
         dtype = self.index.dtype
-        return (
-            np.frombuffer(self._data.mapped(), dtype, count, pointer)
-            if self.mmap
-            else self._data.read(dtype, pointer, count)
-        )
+        if self.mmap:
+            return np.frombuffer(self._data.mapped(), dtype, count, pointer)
+        return self._data.read(dtype, pointer, count)
 
     def get(self, idx: int, offset: int = 0, length: int | None = None) -> Any:
         whole = int(self.index.lengths[idx])
@@ -78,15 +78,14 @@ class IndexedDataset:
         return ([tokens for tokens, _ in items], self.index.modes[idx]) if self.multimodal else items
 
     def read_run(self, sequences: Array, skip: int, out: Array) -> list[int]:
-        """Fill `out` from some sequences end to end, without the first `skip` tokens. Returns each one's part."""
+        """Fill `out` from some sequences end to end, without the first `skip` tokens. Returns the counts taken."""
         index, at, taken = self.index, 0, []
         width, pointers = index.dtype.itemsize, index.pointers[sequences].tolist()
         whole = self._data.mapped().view(index.dtype) if self.mmap else None
         for pointer, length in zip(pointers, index.lengths[sequences].tolist()):
             start, count = pointer // width + skip, min(length - skip, len(out) - at)
-            out[at : at + count] = (
-                self._read(start * width, count) if whole is None else whole[start : start + count]
-            )
+            tokens = self._read(start * width, count) if whole is None else whole[start : start + count]
+            out[at : at + count] = tokens
             taken.append(count)
             at, skip = at + count, 0
         return taken
@@ -125,13 +124,7 @@ class IndexedDatasetBuilder:
         self._modes: list[Any] = []
         self._count = 0
 
-    def add_sequences(
-        self,
-        tokens: Any,
-        lengths: Sequence[int] | Array,
-        boundaries: Sequence[int] | Array,
-        modes: Any = None,
-    ) -> None:
+    def add_sequences(self, tokens: Any, lengths: _Counts, boundaries: _Counts, modes: Any = None) -> None:
         """`boundaries` counts, from the first of these sequences, those before each end of a document."""
         given = np.asarray(tokens.detach().cpu() if hasattr(tokens, "detach") else tokens)
         stored = np.ascontiguousarray(given, self.dtype)
@@ -161,12 +154,8 @@ class IndexedDatasetBuilder:
             raise UsageError(
                 f"{path_prefix} holds {other.index.dtype}, and this builder {np.dtype(self.dtype)}."
             )
-        self.add_sequences(
-            other._read(0, other.index.tokens),
-            other.sequence_lengths,
-            other.document_indices[1:],
-            other.sequence_modes,
-        )
+        tokens = other._read(0, other.index.tokens)
+        self.add_sequences(tokens, other.sequence_lengths, other.document_indices[1:], other.sequence_modes)
 
     def finalize(self, idx_path: PathLike) -> None:
         self.data_file.close()
@@ -177,8 +166,6 @@ class IndexedDatasetBuilder:
                 "The last sequences belong to no document. Call end_document() before finalize()."
             )
         with open(idx_path, "wb") as file:
-            counts = self._count, len(boundaries)
-            write_index(
-                file.write, np.dtype(self.dtype), counts, lambda: [(offsets[:-1], offsets[1:])], [boundaries]
-            )
+            dtype, counts = np.dtype(self.dtype), (self._count, len(boundaries))
+            write_index(file.write, dtype, counts, lambda: [(offsets[:-1], offsets[1:])], [boundaries])
             file.write(np.concatenate([[], *self._modes]).astype(np.int8).tobytes())

@@ -25,8 +25,9 @@ def build_indices(
     random = np.random.RandomState(seed)
 
     def shuffled(values: Array, apart: int) -> Array:
-        for part in (values[:apart], values[apart:]) if separate else (values,):
-            random.shuffle(part)
+        if separate:
+            random.shuffle(values[:apart])
+        random.shuffle(values[apart:] if separate else values)
         return values
 
     # Each number travels with its length: NumPy swaps 8 bytes fastest, and no scattered look-up follows.
@@ -47,8 +48,5 @@ def build_indices(
         rows, done = samples[done : done + len(starts)], done + len(starts)
         rows[:, 0], rows[:, 1] = holders + first, starts - before[holders]
     samples[done:], samples[0] = (len(pairs) - 1, max(int(pairs[-1, 1]) - extra, 0)), 0
-    return (
-        pairs[:, 0].copy(),
-        samples,
-        shuffled(np.arange(count, dtype=np.uint32 if count < 2**32 - 2 else np.int64), whole),
-    )
+    order = np.arange(count, dtype=np.uint32 if count < 2**32 - 2 else np.int64)
+    return pairs[:, 0].copy(), samples, shuffled(order, whole)

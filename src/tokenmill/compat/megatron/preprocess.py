@@ -38,9 +38,8 @@ def _tokenizer(args: Namespace, run: RunOptions) -> Tokenizer:
         raise UsageError(
             "--vocab-file and --merge-file are supported only with GPT2BPETokenizer. Leave them out."
         )
-    tokenizer = resolve_and_load(
-        _needed(args, "tokenizer_model"), run.engine, plain=False, as_transformers=True
-    )
+    model = _needed(args, "tokenizer_model")
+    tokenizer = resolve_and_load(model, run.engine, plain=False, as_transformers=True)
     if (args.tokenizer_type in _SENTENCEPIECE) != (tokenizer.kind == "pieces"):
         wanted = "SentencePiece .model" if args.tokenizer_type in _SENTENCEPIECE else "tokenizer.json"
         raise UsageError(f"--tokenizer-type {args.tokenizer_type} needs a --tokenizer-model with a {wanted}.")
@@ -49,8 +48,9 @@ def _tokenizer(args: Namespace, run: RunOptions) -> Tokenizer:
 
 def conversion(args: Namespace, tokenizer: Tokenizer) -> Conversion:
     size, eod, wraps = tokenizer.max_id + 1, tokenizer.eos_id, tokenizer.wraps
-    if integers := args.tokenizer_type == "NullTokenizer":
-        size = _needed(args, "vocab_size")
+    integers_below = None
+    if args.tokenizer_type == "NullTokenizer":
+        size = integers_below = _needed(args, "vocab_size")
         eod = size - 1
     if args.tokenizer_hf_no_include_special_tokens or args.tokenizer_type != "HuggingFaceTokenizer":
         wraps = [], []
@@ -62,9 +62,7 @@ def conversion(args: Namespace, tokenizer: Tokenizer) -> Conversion:
         raise UsageError("--partitions must be at least 1.")
     deal = 1 if args.keep_sequential_samples else args.partitions
     dtype = "uint16" if size <= _WIDEST_IN_16_BITS else "int32"
-    handler = Texts(
-        args.json_keys, dtype, wraps, eod if args.append_eod else None, deal, size if integers else None
-    )
+    handler = Texts(args.json_keys, dtype, wraps, eod if args.append_eod else None, deal, integers_below)
     recipe = Recipe(input_format="jsonl", special_text="plain" if tokenizer.kind == "pieces" else "token")
     return Conversion(tokenizer, handler, recipe, repr(handler))
 

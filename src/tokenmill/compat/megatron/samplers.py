@@ -43,7 +43,8 @@ class MegatronPretrainingSampler(_Sampler):
 
     def __iter__(self) -> Iterator[list[int]]:
         step, own = self.micro_batch_times_data_parallel_size, self.data_parallel_rank * self.micro_batch_size
-        for first in range(self.consumed_samples, self.total_samples - (step - 1) * self.drop_last, step):
+        stop = self.total_samples - step + 1 if self.drop_last else self.total_samples
+        for first in range(self.consumed_samples, stop, step):
             yield list(range(first + own, min(first + own + self.micro_batch_size, self.total_samples)))
 
 

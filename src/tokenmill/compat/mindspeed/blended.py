@@ -38,11 +38,8 @@ class BlendedMTFDataset:
         self.datasets, self.num_datasets = datasets, len(datasets)
         given = [] if weights is None else list(weights)
         self.weights = given or [len(dataset.mtf_dataset) if dataset else 1 for dataset in datasets]
-        if (
-            len(self.weights) != len(datasets)
-            or not all(0 <= w < math.inf for w in self.weights)
-            or not any(self.weights)
-        ):
+        in_range = all(0 <= weight < math.inf for weight in self.weights)
+        if len(self.weights) != len(datasets) or not in_range or not any(self.weights):
             raise UsageError(
                 f"The {len(datasets)} datasets need a weight each, from 0 up and not all 0: {self.weights}."
             )
@@ -100,9 +97,8 @@ def build_blended_mtf_dataset(
     splits: list[list[Any]] = [[], [], []]
     for path in paths:
         count = len(next(iter(get_packed_indexed_dataset(path).values())))
-        for split, size, (first, last) in zip(
-            Split, train_valid_test_num_samples, pairwise(split_edges(splits_string, count))
-        ):
+        ranges = pairwise(split_edges(splits_string, count))
+        for split, size, (first, last) in zip(Split, train_valid_test_num_samples, ranges):
             own = (split.name, path, np.arange(first, last), size, seq_length, pad, eos, seed)
             splits[split.value].append(DecoderPackedMTFDataset(*own, args=args) if last > first else None)
     for split, datasets in zip(Split, splits):

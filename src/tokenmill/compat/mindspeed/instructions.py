@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,8 +10,8 @@ import numpy as np
 from tokenmill.chat.messages import BadChat
 from tokenmill.compat.megatron.indexed import IndexedDatasetBuilder
 from tokenmill.compat.mindspeed.lengths import fit, fit_in_proportion, knapsacks
-from tokenmill.compat.mindspeed.records import Records
-from tokenmill.compat.mindspeed.templates import Renderer, Template
+from tokenmill.compat.mindspeed.records import ExampleReader
+from tokenmill.compat.mindspeed.templates import Fragment, PromptTemplate, Renderer
 from tokenmill.compat.preprocess.handler import Handler, as_sequences, encode_all, string_together
 from tokenmill.core.arrays import Array, Documents, offsets_of
 from tokenmill.dataset.shard import OwnShard
@@ -25,7 +25,7 @@ _KEYS = ("input_ids", "attention_mask", "labels")
 _PAIR_KEYS = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")
 
 
-class Settings(NamedTuple):
+class InstructionFlags(NamedTuple):
     pairwise: bool
     seq_length: int | None
     pack: bool
@@ -53,7 +53,9 @@ class Instructions(Handler):
         "idx_replaced": "{{idx}} in a message becomes a number, as in the original. `tokenmill build` keeps it.",
     }
 
-    def __init__(self, records: Records, template: Template, renderer: Renderer, settings: Settings) -> None:
+    def __init__(
+        self, records: ExampleReader, template: PromptTemplate, renderer: Renderer, settings: InstructionFlags
+    ) -> None:
         self._records, self._template, self._renderer, self._settings = records, template, renderer, settings
         self.names = [f"packed_{key}_document" for key in (_PAIR_KEYS if settings.pairwise else _KEYS)]
         self.fields: tuple[str, ...] | None = None
@@ -66,23 +68,23 @@ class Instructions(Handler):
             try:
                 example = self._records.read(row)
                 damage["field_absent"] = any(name not in row for name in self._records.optional)
-                batch.rows[number] = [
-                    self._renderer.render(example, answer, damage) for answer in example.answers
-                ]
+                sides = [self._renderer.render(example, answer, damage) for answer in example.answers]
+                batch.rows[number] = sides
                 batch.repaired.update(damage)
             except BadChat as error:
                 verdicts[number] = error.reason, error.problem
         batch.reject(verdicts)
 
     def _pair(self, chosen: list[Array], rejected: list[Array]) -> list[Array]:
-        prompt, end = _joined(chosen[:-1]), [self._settings.eos] * self._template.efficient_eos
+        prompt = _joined(chosen[:-1])
+        end = [self._settings.eos] if self._template.efficient_eos else []
         starts = prompt, np.full(len(prompt), UNTRAINED)
         return [_joined([start, side[-1], end]) for side in (chosen, rejected) for start in starts]
 
     def _instruction(self, messages: list[Array], batch: RecordBatch) -> list[Array]:
         settings, newer = self._settings, self._template.name in _NEWER_CUT
         limit = settings.seq_length or _NO_LIMIT
-        budget, ids, labels = limit - newer, [], []  # type: ignore[var-annotated]
+        budget, ids, labels = limit - 1 if newer else limit, [], []  # type: ignore[var-annotated]
         for source, target in zip(messages[::2], messages[1::2]):
             if budget <= 0:
                 break
@@ -96,7 +98,7 @@ class Instructions(Handler):
             ids += [source[: kept[0]], target[: kept[1]]]
             labels += [hidden, target[: kept[1]]]
         cut = sum(map(len, ids)) < sum(map(len, messages))
-        end = [settings.eos] * (self._template.efficient_eos + settings.append_eod)
+        end = [settings.eos for wanted in (self._template.efficient_eos, settings.append_eod) if wanted]
         joined, labelled = _joined([*ids, end]), _joined([*labels, end])
         if settings.neat_pack and len(joined) >= limit:
             joined, labelled, cut = joined[: limit - 1], labelled[: limit - 1], True
@@ -104,32 +106,28 @@ class Instructions(Handler):
         return [joined, np.ones(len(joined), np.int32), labelled]
 
     def encode(self, batch: RecordBatch) -> Documents:
-        # Most pieces are the template's own, so each distinct text is encoded once.
-        texts = {
-            p: n
-            for n, row in enumerate(batch.rows)
-            for side in row
-            for m in side
-            for p in m
-            if isinstance(p, str)
-        }
+        # Most fragments are the template's own, so each distinct text is encoded once.
+        texts: dict[str, int] = {}
+        for number, row in enumerate(batch.rows):
+            for message in chain.from_iterable(row):
+                texts.update({fragment: number for fragment in message if isinstance(fragment, str)})
         ids, offsets = encode_all(self.encoder(), list(texts), list(texts.values()))
         encoded: dict[Any, Any] = dict(zip(texts, np.split(ids, offsets[1:-1])))
+
+        def message_ids(message: list[Fragment]) -> Array:
+            return _joined([encoded.get(fragment, [fragment]) for fragment in message])
+
         sequences: list[Array] = []
         for row in batch.rows:
-            sides = [
-                [_joined([encoded.get(piece, [piece]) for piece in message]) for message in side]
-                for side in row
-            ]
+            sides = [[message_ids(message) for message in side] for side in row]
             arrays = self._pair(*sides) if self._settings.pairwise else self._instruction(sides[0], batch)
             if self._settings.seq_length and max(map(len, arrays)) >= self._settings.seq_length:
                 batch.repaired["overlong"] += 1
                 arrays = [array[:0] for array in arrays]
             sequences += arrays
         rows, keys = np.divmod(np.arange(len(sequences)), len(self.names))
-        return as_sequences(
-            batch, _joined(sequences), offsets_of([len(each) for each in sequences]), rows, keys
-        )
+        offsets = offsets_of([len(each) for each in sequences])
+        return as_sequences(batch, _joined(sequences), offsets, rows, keys)
 
     def export(self, shards: Sequence[OwnShard], builders: Sequence[IndexedDatasetBuilder]) -> None:
         settings = self._settings
@@ -139,24 +137,23 @@ class Instructions(Handler):
         # A record is three sequences of one length, side by side in one shard.
         places = [(shard, shard.offsets(0, shard.documents)[:: len(_KEYS)].tolist()) for shard in shards]
         records = [(shard, start, stop) for shard, bounds in places for start, stop in pairwise(bounds)]
-        if not (run := len(records) // settings.n_subs):
+        run = len(records) // settings.n_subs
+        if not run:
             raise UsageError(
                 f"--n-subs is {settings.n_subs}, but there are only {len(records)} records. Lower it."
             )
+        padding = np.array([[settings.pad], [not settings.neat_pack], [UNTRAINED]], np.int32)
         for first in range(0, len(records), run):
-            own = enumerate(records[first : first + run], first)
-            lengths = {
-                number: (stop - start) // len(_KEYS) for number, (_, start, stop) in own if stop > start
-            }
+            own = records[first : first + run]
+            sizes = [(stop - start) // len(_KEYS) for _, start, stop in own]
+            lengths = {number: size for number, size in enumerate(sizes) if size}
             for members in knapsacks(lengths, settings.seq_length - 1):
-                row = np.tile(
-                    np.array([[settings.pad], [not settings.neat_pack], [UNTRAINED]], np.int32),
-                    settings.seq_length,
-                )
-                at = 0
-                for place, (shard, start, stop) in enumerate((records[member] for member in members), 1):
-                    into = row[:, at : (at := at + (stop - start) // len(_KEYS))]
+                row, at = np.tile(padding, settings.seq_length), 0
+                for place, member in enumerate(members, 1):
+                    shard, start, stop = own[member]
+                    into = row[:, at : at + lengths[member]]
                     into[:] = shard.ids(start, stop).reshape(len(_KEYS), -1)
                     into[1] = place if settings.neat_pack else 1
+                    at += lengths[member]
                 for builder, values in zip(builders, row):
                     builder.add_document(values, [len(values)])

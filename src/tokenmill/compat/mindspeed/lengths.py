@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 
 def fit(source: int, target: int, budget: int) -> tuple[int, int]:
-    """The lengths to keep. A part that takes under half of the budget is kept whole."""
+    """The lengths to keep. A side that takes under half of the budget is kept whole."""
     if 2 * target < budget:
         cap = budget
     elif 2 * source < budget:

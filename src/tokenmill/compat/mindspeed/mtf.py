@@ -16,17 +16,21 @@ from tokenmill.serve.layouts import import_torch
 from tokenmill.serve.rows import UNTRAINED
 from tokenmill.storage import PathLike, locate, open_folder
 
+# These flags shape each sample. They are copied, since `args` may not survive the trip to a loader's worker.
 _FLAGS = (
-    *(
-        "no_shuffle",
-        "padded_samples",
-        "global_batch_size",
-        "full_shuffle_instruction_dataset",
-        "cut_max_seqlen",
-    ),
-    *("no_cut_token", "reset_attention_mask", "reset_position_ids", "neat_pack", "is_pairwise_dataset"),
+    "cut_max_seqlen",
+    "no_cut_token",
+    "reset_attention_mask",
+    "reset_position_ids",
+    "neat_pack",
+    "is_pairwise_dataset",
     "dataset_additional_keys",
 )
+
+
+def argument(args: Any, name: str) -> Any:
+    """One of the trainer's arguments, which may be an object or a dict. It is None if absent."""
+    return args.get(name) if isinstance(args, Mapping) else getattr(args, name, None)
 
 
 def get_packed_indexed_dataset(data_prefix: PathLike) -> dict[str, IndexedDataset]:
@@ -83,22 +87,22 @@ class DecoderPackedMTFDataset:
         *,
         args: Any = None,
     ) -> None:
-        self._flags = {
-            flag: args.get(flag) if isinstance(args, Mapping) else getattr(args, flag, None)
-            for flag in _FLAGS
-        }
+        self._flags = {flag: argument(args, flag) for flag in _FLAGS}
         self.mtf_dataset = MTFDataset(name, data_prefix, documents)
         self.seq_length, self.pad_token, self.eos_token = seq_length, pad_token, eos_token
         if self._flags["reset_attention_mask"] and not self._flags["neat_pack"] and eos_token is None:
             raise UsageError("reset_attention_mask finds records by their EOS. Give tokenizer=.")
         epoch = np.arange(documents[0], documents[0] + len(documents), dtype=np.int64)
-        if self._flags["padded_samples"]:  # filled out from this split, where the original takes from train
-            epoch = np.resize(epoch, len(epoch) + -len(epoch) % (self._flags["global_batch_size"] or 1))
+        if argument(
+            args, "padded_samples"
+        ):  # filled out from this split, where the original takes from train
+            epoch = np.resize(epoch, len(epoch) + -len(epoch) % (argument(args, "global_batch_size") or 1))
         epochs, generator = np.tile(epoch, (-(-num_samples // len(epoch)), 1)), np.random.RandomState(seed)
-        for each in () if self._flags["no_shuffle"] else epochs:
-            generator.shuffle(each)
+        if not argument(args, "no_shuffle"):
+            for each in epochs:
+                generator.shuffle(each)
         self.shuffle_index = epochs.reshape(-1)
-        if self._flags["full_shuffle_instruction_dataset"]:  # seeded, so that every rank agrees
+        if argument(args, "full_shuffle_instruction_dataset"):  # seeded, so that every rank agrees
             random.Random(seed).shuffle(self.shuffle_index)  # type: ignore[arg-type]
 
     def __len__(self) -> int:
@@ -106,10 +110,8 @@ class DecoderPackedMTFDataset:
 
     def __getitem__(self, idx: int) -> dict[str, Any]:
         flags = self._flags
-        row = {
-            key: array.astype(np.int64)
-            for key, array in self.mtf_dataset[int(self.shuffle_index[idx])].items()
-        }
+        stored = self.mtf_dataset[int(self.shuffle_index[idx])]
+        row = {key: array.astype(np.int64) for key, array in stored.items()}
         if flags["is_pairwise_dataset"]:
             return self._pair(row)
         if "input_ids" not in row:
@@ -118,11 +120,9 @@ class DecoderPackedMTFDataset:
             )
         if not flags["reset_attention_mask"] and not flags["cut_max_seqlen"]:
             return self._by_turns(row)
-        item: dict[str, Any] = {
-            key: row[key][: None if flags["no_cut_token"] else self.seq_length]
-            for key in ("input_ids", "attention_mask", "labels")
-        }
-        return item | self._segments(row) if flags["reset_attention_mask"] else item
+        stop = None if flags["no_cut_token"] else self.seq_length
+        sample: dict[str, Any] = {key: row[key][:stop] for key in ("input_ids", "attention_mask", "labels")}
+        return sample | self._segments(row) if flags["reset_attention_mask"] else sample
 
     def _segments(self, row: dict[str, Array]) -> dict[str, Any]:
         ids, mask, length = row["input_ids"], row["attention_mask"], self.seq_length
@@ -138,9 +138,8 @@ class DecoderPackedMTFDataset:
         ids, extra = row["input_ids"], self._flags["dataset_additional_keys"] or []
         if "labels" not in row or extra:
             ids = ids[: self.seq_length]
-            return {"input_ids": ids, "attention_mask": np.ones_like(ids)} | {
-                k: row[k] for k in extra if k in row
-            }
+            others = {key: row[key] for key in extra if key in row}
+            return {"input_ids": ids, "attention_mask": np.ones_like(ids)} | others
         labels = row["labels"]
         if len(ids) > self.seq_length:
             # A turn is a run of untrained tokens and then a run of trained ones.
@@ -160,10 +159,10 @@ class DecoderPackedMTFDataset:
         prompt = int(np.argmax(np.r_[row["chosen_labels"] != UNTRAINED, True]))
         longest = max(len(row["chosen_input_ids"]), len(row["rejected_input_ids"])) - prompt
         source, target = fit(prompt, longest, self.seq_length)
-        item = {}
+        sample = {}
         for side in ("chosen", "rejected"):
             answer = row[f"{side}_input_ids"][prompt : prompt + target]
-            item[f"{side}_input_ids"] = ids = np.r_[row["chosen_input_ids"][:source], answer]
-            item[f"{side}_attention_mask"] = np.ones_like(ids)
-            item[f"{side}_labels"] = np.r_[np.full(source, UNTRAINED), answer]
-        return item
+            sample[f"{side}_input_ids"] = ids = np.r_[row["chosen_input_ids"][:source], answer]
+            sample[f"{side}_attention_mask"] = np.ones_like(ids)
+            sample[f"{side}_labels"] = np.r_[np.full(source, UNTRAINED), answer]
+        return sample

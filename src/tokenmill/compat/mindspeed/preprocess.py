@@ -22,11 +22,10 @@ log = logging.getLogger(__name__)
 PRETRAINING = "GeneralPretrainHandler"
 HANDLERS = (
     PRETRAINING,
-    *(
-        f"{style}Style{kind}Handler"
-        for style in ("Alpaca", "Sharegpt")
-        for kind in ("Instruction", "Pairwise")
-    ),
+    "AlpacaStyleInstructionHandler",
+    "AlpacaStylePairwiseHandler",
+    "SharegptStyleInstructionHandler",
+    "SharegptStylePairwiseHandler",
 )
 _EXTENSIONS = ("parquet", "arrow", "csv", "json", "jsonl", "txt")
 _RECIPE = Recipe(text_unit="line", special_text="token")
@@ -36,9 +35,8 @@ def raw_files(path: str) -> list[str]:
     """In a folder, only the top level counts, and only its most frequent format."""
     if is_url(path) or not os.path.isdir(path):
         return [path]
-    names = sorted(
-        name for name in os.listdir(path) if name[0] != "." and os.path.isfile(os.path.join(path, name))
-    )
+    visible = sorted(name for name in os.listdir(path) if not name.startswith("."))
+    names = [name for name in visible if os.path.isfile(os.path.join(path, name))]
     extensions = {name: name.rpartition(".")[2] for name in names}
     if not (counts := Counter(each for each in extensions.values() if each in _EXTENSIONS)):
         raise TokenmillError(
@@ -46,13 +44,8 @@ def raw_files(path: str) -> list[str]:
         )
     common = counts.most_common(1)[0][0]
     if ignored := [name for name, each in extensions.items() if each not in (common, "bin", "idx")]:
-        log.warning(
-            "Reading only the .%s files of %s, as the original does, and not %d such as %s.",
-            common,
-            path,
-            len(ignored),
-            ignored[0],
-        )
+        message = "Reading only the .%s files of %s, as the original does, and not %d such as %s."
+        log.warning(message, common, path, len(ignored), ignored[0])
     return [os.path.join(path, name) for name, each in extensions.items() if each == common]
 
 
@@ -65,39 +58,30 @@ def _eos(tokenizer: Tokenizer) -> int:
 def conversion(args: Namespace, tokenizer: Tokenizer) -> Conversion:
     if args.handler_name != PRETRAINING:
         return _instructions(args, tokenizer)
-    handler = Texts(
-        args.json_keys,
-        "int32",
-        tokenizer.wraps,
-        _eos(tokenizer) if args.append_eod else None,
-        keep_empty=False,
-        longest=args.seq_length,
-        pad_to=args.pad_to_multiple_of,
-        pad_id=tokenizer.max_id + 1,
-    )
+    eod = _eos(tokenizer) if args.append_eod else None
+    handler = Texts(args.json_keys, "int32", tokenizer.wraps, eod, keep_empty=False, longest=args.seq_length)
+    handler.pad_to, handler.pad_id = args.pad_to_multiple_of, tokenizer.max_id + 1
     return Conversion(tokenizer, handler, _RECIPE, repr(handler))
 
 
 def _instructions(args: Namespace, tokenizer: Tokenizer) -> Conversion:
-    from tokenmill.compat.mindspeed.instructions import Instructions, Settings
-    from tokenmill.compat.mindspeed.records import Records
+    from tokenmill.compat.mindspeed.instructions import InstructionFlags, Instructions
+    from tokenmill.compat.mindspeed.records import ExampleReader
     from tokenmill.compat.mindspeed.templates import Renderer, Slot, find_template
 
-    template, pairwise = (
-        find_template(args.prompt_type.strip(), args.prompt_type_path),
-        "Pairwise" in args.handler_name,
-    )
+    template = find_template(args.prompt_type.strip(), args.prompt_type_path)
+    pairwise = "Pairwise" in args.handler_name
     try:
-        records = Records("Alpaca" in args.handler_name, pairwise, json.loads(args.map_keys or "{}"))
+        records = ExampleReader("Alpaca" in args.handler_name, pairwise, json.loads(args.map_keys or "{}"))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"--map-keys is not valid JSON: {error}.") from None
-    pad = _eos(tokenizer) if tokenizer.pad_id is None and tokenizer.eos_id is not None else tokenizer.pad_id
+    # The padding falls back on the EOS that the tokenizer has before the template replaces it.
+    pad = tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
     if template.stop_words:
         if not isinstance(tokenizer, HuggingFace):
             raise UsageError(f"The template {template.name} adds tokens, which needs a tokenizer.json.")
-        tokenizer = tokenizer.with_special(
-            template.stop_words, template.stop_words[0] if template.replace_eos else None
-        )
+        new_eos = template.stop_words[0] if template.replace_eos else None
+        tokenizer = tokenizer.with_special(template.stop_words, new_eos)
     eos = _eos(tokenizer)
 
     def token_id(slot: Slot) -> int | None:
@@ -110,16 +94,9 @@ def _instructions(args: Namespace, tokenizer: Tokenizer) -> Conversion:
         return found
 
     thinking = {"true": True, "false": False, "none": None}[args.enable_thinking]
-    settings = Settings(
-        pairwise,
-        args.seq_length,
-        args.pack,
-        args.neat_pack,
-        args.n_subs,
-        args.append_eod,
-        eos,
-        eos if pad is None else pad,
-    )
+    pad = eos if pad is None else pad
+    packing = args.pack, args.neat_pack, args.n_subs
+    settings = InstructionFlags(pairwise, args.seq_length, *packing, args.append_eod, eos, pad)
     handler = Instructions(records, template, Renderer(template, thinking, token_id), settings)
     flags = [args.handler_name, args.map_keys, template, thinking, settings, tokenizer.bos_id]
     return Conversion(tokenizer, handler, _RECIPE, flags)
@@ -129,14 +106,13 @@ def _merge(folder: str, prefix: str, keys: list[str]) -> dict[str, Any]:
     stems = sorted(os.path.join(folder, name[:-4]) for name in os.listdir(folder) if name.endswith(".idx"))
     outputs = [f"{prefix}_{key}" for key in keys]
     for key, output in zip(keys, outputs):
-        parts = [
-            s for s in stems if key in os.path.basename(s) and os.path.abspath(s) != os.path.abspath(output)
-        ]
-        if not parts:
+        matching = [stem for stem in stems if key in os.path.basename(stem)]
+        sources = [stem for stem in matching if os.path.abspath(stem) != os.path.abspath(output)]
+        if not sources:
             raise TokenmillError(f"No pair in {folder} has {key!r} in its name. Check --merge-group-keys.")
-        builder = IndexedDatasetBuilder(f"{output}.bin.part", IndexedDataset(parts[0]).index.dtype.type)
-        for part in parts:
-            builder.add_index(part)
+        builder = IndexedDatasetBuilder(f"{output}.bin.part", IndexedDataset(sources[0]).index.dtype.type)
+        for source in sources:
+            builder.add_index(source)
         builder.finalize(f"{output}.idx.part")
         for suffix in (".bin", ".idx"):
             os.replace(f"{output}{suffix}.part", output + suffix)
@@ -148,24 +124,20 @@ def _check(args: Namespace) -> None:
         raise UsageError(
             f"--handler-name {args.handler_name} is not supported. {choices(args.handler_name, HANDLERS)}"
         )
-    refusals = {
-        "--tokenizer-type: only PretrainedFromHF is supported.": args.tokenizer_type != "PretrainedFromHF",
-        "Give --tokenizer-name-or-path.": not args.tokenizer_name_or_path,
-        f"--prompt-type goes with the Alpaca and ShareGPT handlers, which need it, and not with {PRETRAINING}.": (
-            (args.handler_name == PRETRAINING) == bool(args.prompt_type)
-        ),
-        "--neat-pack needs --pack, which needs --seq-length.": args.neat_pack > args.pack
-        or args.pack > bool(args.seq_length),
-        "--pack works only with the instruction handlers.": args.pack
-        and "Instruction" not in args.handler_name,
-        "--n-subs and --pad-to-multiple-of must be at least 1, and --seq-length at least 2.": (
-            min(args.n_subs, args.pad_to_multiple_of) < 1
-            or (args.seq_length is not None and args.seq_length < 2)
-        ),
-    }
-    for message, applies in refusals.items():
-        if applies:
-            raise UsageError(message)
+    if args.tokenizer_type != "PretrainedFromHF":
+        raise UsageError("--tokenizer-type: only PretrainedFromHF is supported.")
+    if not args.tokenizer_name_or_path:
+        raise UsageError("Give --tokenizer-name-or-path.")
+    if (args.handler_name == PRETRAINING) == bool(args.prompt_type):
+        raise UsageError(
+            f"--prompt-type goes with the Alpaca and ShareGPT handlers, which need it, and not with {PRETRAINING}."
+        )
+    if (args.neat_pack and not args.pack) or (args.pack and not args.seq_length):
+        raise UsageError("--neat-pack needs --pack, which needs --seq-length.")
+    if args.pack and "Instruction" not in args.handler_name:
+        raise UsageError("--pack works only with the instruction handlers.")
+    if min(args.n_subs, args.pad_to_multiple_of) < 1 or (args.seq_length is not None and args.seq_length < 2):
+        raise UsageError("--n-subs and --pad-to-multiple-of must be at least 1, and --seq-length at least 2.")
 
 
 def preprocess(args: Namespace) -> dict[str, Any]:

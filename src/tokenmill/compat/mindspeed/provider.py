@@ -15,6 +15,7 @@ from tokenmill.compat.megatron.blended import BlendedMegatronDatasetBuilder
 from tokenmill.compat.megatron.config import GPTDatasetConfig, SpecialIds, normalize
 from tokenmill.compat.megatron.gpt import GPTDataset, MockGPTDataset
 from tokenmill.compat.megatron.indexed import IndexedDataset
+from tokenmill.compat.mindspeed.mtf import argument
 from tokenmill.compat.mindspeed.preprocess import PRETRAINING, raw_files
 from tokenmill.compat.preprocess.pipeline import write_pairs
 from tokenmill.config.options import RunOptions, parse
@@ -30,9 +31,8 @@ class _Renamed(GPTDataset):
         item = super().arrays(idx)
         item["input_ids"] = ids = item.pop("tokens")
         if self.config.reset_attention_mask:
-            item["actual_seq_len"] = np.union1d(
-                np.flatnonzero(ids == self.config.tokenizer.eod) + 1, [len(ids)]
-            )
+            ends = np.flatnonzero(ids == self.config.tokenizer.eod) + 1
+            item["actual_seq_len"] = np.union1d(ends, [len(ids)])
         return item
 
 
@@ -41,9 +41,8 @@ class _RenamedMock(_Renamed, MockGPTDataset):
 
 
 def _setting(name: str, default: Any, *groups: Any) -> Any:
-    values = (
-        group.get(name) if isinstance(group, Mapping) else getattr(group, name, None) for group in groups
-    )
+    """The value from the first group of arguments that has one."""
+    values = (argument(group, name) for group in groups)
     return next((value for value in values if value is not None), default)
 
 
@@ -58,7 +57,8 @@ def _blend(dataset: Any) -> tuple[list[str], list[float] | None]:
         except ValueError:
             return False
 
-    if not any(weighted := [is_weight(word) for word in words]):
+    weighted = [is_weight(word) for word in words]
+    if not any(weighted):
         return words, None
     if weighted != [True, False] * (len(words) // 2):
         raise UsageError(f"{words} has weights for only some paths. Give one before each path, or none.")
@@ -67,7 +67,8 @@ def _blend(dataset: Any) -> tuple[list[str], list[float] | None]:
 
 def _output_prefix(path: str, paths: Sequence[str], chosen: str | None) -> str:
     def plain(each: str) -> str:
-        name = os.path.basename(each := os.path.abspath(each))
+        each = os.path.abspath(each)
+        name = os.path.basename(each)
         stem = name if os.path.isdir(each) else os.path.splitext(name)[0]
         if chosen:
             return f"{chosen}_{stem}" if len(paths) > 1 else chosen
@@ -78,22 +79,18 @@ def _output_prefix(path: str, paths: Sequence[str], chosen: str | None) -> str:
 
 
 def _converted(path: str, paths: Sequence[str], tokenizer: Tokenizer, data_args: Any) -> str:
-    key = _setting("text_key", "text", _setting("dataset", None, data_args), data_args)
+    key = _setting("text_key", "text", argument(data_args, "dataset"), data_args)
     if IndexedDataset.exists(path):  # first, since the index cache is a folder of the same name
         return path
     if not os.path.exists(path):
         if IndexedDataset.exists(prefix := f"{path}_{key}_document"):
             return prefix
         raise TokenmillError(f"{path} is neither a raw file or folder, nor the prefix of a .bin and .idx.")
-    prefix = _output_prefix(path, paths, _setting("output_prefix", None, data_args) or None)
+    prefix = _output_prefix(path, paths, argument(data_args, "output_prefix") or None)
     flags = {"handler_name": PRETRAINING, "append_eod": True, "seq_length": None, "pad_to_multiple_of": 1}
     flags |= {"project": "mindspeed", "output_prefix": prefix, "json_keys": [key]}
-    options = parse(RunOptions, {"workers": _setting("workers", None, data_args), "update": True})
+    options = parse(RunOptions, {"workers": argument(data_args, "workers"), "update": True})
     return fresh.call(write_pairs, raw_files(path), flags, tokenizer, options)["prefixes"][0]
-
-
-def _data_parallel_size(training_args: Any) -> int:
-    return int(_setting("data_parallel_size", os.environ.get("WORLD_SIZE", 1), training_args))
 
 
 def train_valid_test_datasets_provider(
@@ -104,50 +101,44 @@ def train_valid_test_datasets_provider(
     The run is `max_steps` long, or else `num_train_epochs`; the other splits are one pass each. With tensor or
     context parallelism, set `training_args.data_parallel_size`, which is otherwise WORLD_SIZE.
     """
-    name = _setting("tokenizer_model", None, data_args, model_args) or _setting(
-        "model_name_or_path", None, model_args
-    )
-    length = _setting("cutoff_len", None, data_args)
+    name = _setting("tokenizer_model", None, data_args, model_args)
+    name = name or argument(model_args, "model_name_or_path")
+    length = argument(data_args, "cutoff_len")
     steps, epochs = (_setting(key, 0, training_args) for key in ("max_steps", "num_train_epochs"))
     if not name or not length or max(steps, epochs) <= 0:
         raise UsageError(
             "The provider needs model_name_or_path, cutoff_len, and max_steps or num_train_epochs above 0."
         )
-    if (tokenizer := resolve(os.fspath(name)).as_transformers_loads()).eos_id is None:
+    tokenizer = resolve(os.fspath(name)).as_transformers_loads()
+    if tokenizer.eos_id is None:
         raise TokenmillError(f"Tokenizer {name} does not say what its EOS is. Set its eos_token.")
-    paths, weights = _blend(_setting("dataset", None, data_args))
+    paths, weights = _blend(argument(data_args, "dataset"))
     prefixes = [_converted(path, paths, tokenizer, data_args) for path in paths]
     config = GPTDatasetConfig(
         random_seed=_setting("seed", 42, training_args),
         sequence_length=length,
         blend=(prefixes, weights) if prefixes else None,
         split=_setting("split", "100,0,0", data_args),
-        path_to_cache=_setting("data_cache_path", None, data_args),
+        path_to_cache=argument(data_args, "data_cache_path"),
         tokenizer=SpecialIds(tokenizer.max_id + 1, tokenizer.eos_id, tokenizer.eos_id, tokenizer.pad_id),
         reset_position_ids=False,
         eod_mask_loss=False,
         reset_attention_mask=bool(_setting("reset_attention_mask", False, data_args)),
         create_attention_mask=bool(_setting("create_attention_mask_in_dataloader", False, data_args)),
     )
-    batch = math.prod(
-        _setting(key, 1, training_args)
-        for key in ("per_device_train_batch_size", "gradient_accumulation_steps")
-    )
-    batch *= _data_parallel_size(training_args)
+    batch = _setting("per_device_train_batch_size", 1, training_args)
+    batch *= _setting("gradient_accumulation_steps", 1, training_args)
+    batch *= int(_setting("data_parallel_size", os.environ.get("WORLD_SIZE", 1), training_args))
     kind = _RenamedMock if config.mock else _Renamed
     lengths = [kind.build_low_level_dataset(prefix, config).sequence_lengths for prefix in prefixes or [""]]
     built = []
     for number, part in enumerate(config.split_matrix or []):
-        tokens = [
-            int(each[round(part[0] * len(each)) : round(part[1] * len(each))].sum()) if part else 0
-            for each in lengths
-        ]
+        low, high = part or (0, 0)
+        tokens = [int(each[round(low * len(each)) : round(high * len(each))].sum()) for each in lengths]
         counts = [max(count - 1, 0) // length for count in tokens]
-        size = (
-            sum(counts)
-            if number
-            else batch * (steps if steps > 0 else math.ceil(epochs * sum(counts) / batch))
-        )
+        size = sum(counts)
+        if number == 0:  # Only the training split takes its length from the run.
+            size = batch * (steps if steps > 0 else math.ceil(epochs * size / batch))
         if part and not all(counts):
             raise TokenmillError(
                 f"{(paths or ['The mock data'])[counts.index(0)]} is too short in split {number} of {config.split} "
@@ -155,10 +146,8 @@ def train_valid_test_datasets_provider(
             )
         # Without weights the original stops at one epoch, so a longer run is weighted by length instead.
         if prefixes and not weights:
-            config.blend = (
-                prefixes,
-                normalize(counts).tolist() if len(prefixes) > 1 and size > sum(counts) else None,
-            )
+            repeats = len(prefixes) > 1 and size > sum(counts)
+            config.blend = prefixes, normalize(counts).tolist() if repeats else None
         builder = BlendedMegatronDatasetBuilder(kind, [size] * 3, lambda: True, config)
         built.append(builder.build_split(number))
     return tuple(built)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tokenmill.chat.messages import BadChat
 from tokenmill.errors import UsageError, choices
 
+_SPEAKERS = ("user", "assistant")
 _ANSWERS = {"chosen": "chosen", "rejected": "rejected", "system": ""}
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output", "history": ""} | _ANSWERS
 _SHAREGPT = {"messages": "conversations", "tools": ""} | _ANSWERS
@@ -20,14 +21,14 @@ _TAGS = {
 }
 
 
-class Turn(NamedTuple):
+class Utterance(NamedTuple):
     role: str  # user, assistant, observation or function
     content: str
 
 
 class Example(NamedTuple):
-    prompt: list[Turn]
-    answers: list[Turn]  # one, or the chosen and the rejected
+    prompt: list[Utterance]
+    answers: list[Utterance]  # one, or the chosen and the rejected
     system: str
     tools: str
 
@@ -49,7 +50,9 @@ def _text(value: Any, what: str) -> str:
     return value or ""
 
 
-class Records:
+class ExampleReader:
+    """Reads a record as an Example, by the names that --map-keys gives, or raises BadChat."""
+
     def __init__(self, alpaca: bool, pairwise: bool, mapped: Any) -> None:
         self._alpaca, self._pairwise = alpaca, pairwise
         tags = mapped.pop("tags", {}) if isinstance(mapped, dict) and not alpaca else {}
@@ -68,24 +71,22 @@ class Records:
 
     def _from_alpaca(self, row: Mapping[str, Any]) -> Example:
         prompt, history = [], self._column(row, "history")
-        for pair in history if isinstance(history, list) else ():
+        if not isinstance(history, list):
+            history = []
+        for pair in history:
             if not isinstance(pair, list) or len(pair) != 2:
                 raise BadChat("bad_chat", "Its history is not pairs of question and answer. Mend it.")
-            prompt += [Turn("user", _text(pair[0], "history")), Turn("assistant", _text(pair[1], "history"))]
+            prompt += [Utterance(role, _text(text, "history")) for role, text in zip(_SPEAKERS, pair)]
         asked = (_text(self._column(row, key, needed=key == "prompt"), key) for key in ("prompt", "query"))
-        prompt.append(Turn("user", "\n".join(filter(None, asked))))
+        prompt.append(Utterance("user", "\n".join(filter(None, asked))))
         keys = ("chosen", "rejected") if self._pairwise else ("response",)
         answers = [self._column(row, key, needed=True) for key in keys]
         if not all(isinstance(answer, str) for answer in answers):
             raise BadChat("no_answer")
-        return Example(
-            prompt,
-            [Turn("assistant", answer) for answer in answers],
-            _text(self._column(row, "system"), "system"),
-            "",
-        )
+        system = _text(self._column(row, "system"), "system")
+        return Example(prompt, [Utterance("assistant", answer) for answer in answers], system, "")
 
-    def _turn(self, message: Any) -> Turn:
+    def _turn(self, message: Any) -> Utterance:
         role, content = self._tags["role_tag"], self._tags["content_tag"]
         if not isinstance(message, dict) or role not in message or content not in message:
             raise BadChat(
@@ -93,33 +94,26 @@ class Records:
             )
         roles = ("user", "assistant", "observation", "function", "system")
         known = next((name for name in roles if self._tags[f"{name}_tag"] == message[role]), "")
-        return Turn(known, _text(message[content], "message"))
+        return Utterance(known, _text(message[content], "message"))
 
     def _from_sharegpt(self, row: Mapping[str, Any]) -> Example:
-        if not isinstance(messages := self._column(row, "messages", needed=True) or [], list):
+        messages = self._column(row, "messages", needed=True) or []
+        if not isinstance(messages, list):
             raise BadChat("bad_chat", "Its messages are not a list. Check --map-keys.")
-        turns, system = (
-            [self._turn(message) for message in messages],
-            _text(self._column(row, "system"), "system"),
-        )
+        turns = [self._turn(message) for message in messages]
+        system = _text(self._column(row, "system"), "system")
         if turns and turns[0].role == "system":
             system = turns.pop(0).content
         if self._pairwise:
-            if None in (given := [self._column(row, key, needed=True) for key in ("chosen", "rejected")]):
+            given = [self._column(row, key, needed=True) for key in ("chosen", "rejected")]
+            if None in given:
                 raise BadChat("no_answer")
             answers = [self._turn(answer) for answer in given]
         else:
             turns, answers = turns[:-1], turns[-1:]
-        sources, targets = turns[::2], turns[1::2] + answers
-        if (
-            len(turns) % 2 == 0
-            or {t.role for t in sources} - {"user", "observation"}
-            or {t.role for t in targets} - {"assistant", "function"}
-        ):
+        users_ask = all(turn.role in ("user", "observation") for turn in turns[::2])
+        model_answers = all(turn.role in ("assistant", "function") for turn in turns[1::2] + answers)
+        if len(turns) % 2 == 0 or not users_ask or not model_answers:
             raise BadChat("out_of_turn")
-        return Example(
-            turns,
-            answers,
-            system,
-            _text(self._column(row, "tools"), "tools, which must be JSON in a string,"),
-        )
+        tools = _text(self._column(row, "tools"), "tools, which must be JSON in a string,")
+        return Example(turns, answers, system, tools)

@@ -1,4 +1,4 @@
-"""MindSpeed-LLM's templates. A message becomes pieces, each tokenized by itself."""
+"""MindSpeed-LLM's templates. A message becomes fragments, each tokenized by itself."""
 
 import re
 from collections import Counter
@@ -9,12 +9,12 @@ import msgspec
 from msgspec import Struct
 
 from tokenmill.compat.mindspeed import tools
-from tokenmill.compat.mindspeed.records import Example, Turn
+from tokenmill.compat.mindspeed.records import Example, Utterance
 from tokenmill.errors import UsageError, choices
 from tokenmill.storage.toml import read_text
 
 Slot = str | list[str] | dict[str, str]  # text, ["bos_token"] or ["eos_token"], or {"token": ...}
-Piece = str | int
+Fragment = str | int
 
 _CONTENT = "{{content}}"
 _BOS, _EOS = ["bos_token"], ["eos_token"]
@@ -22,23 +22,23 @@ _OPEN, _CLOSE = "<think>\n", "\n</think>\n\n"
 _THOUGHT = re.compile(f"{_OPEN}.*?{_CLOSE}", re.DOTALL)
 
 
-class Format(Struct, forbid_unknown_fields=True):
+class RoleFormat(Struct, forbid_unknown_fields=True):
     slots: list[Slot] = []
     tool_format: str = "default"
 
 
-class Template(Struct, forbid_unknown_fields=True):
+class PromptTemplate(Struct, forbid_unknown_fields=True):
     """One entry of a templates.json."""
 
     name: str
-    format_user: Format | None = None
-    format_assistant: Format | None = None
-    format_system: Format | None = None
-    format_function: Format | None = None
-    format_observation: Format | None = None
-    format_tools: Format | None = None
-    format_separator: Format | None = None
-    format_prefix: Format | None = None
+    format_user: RoleFormat | None = None
+    format_assistant: RoleFormat | None = None
+    format_system: RoleFormat | None = None
+    format_function: RoleFormat | None = None
+    format_observation: RoleFormat | None = None
+    format_tools: RoleFormat | None = None
+    format_separator: RoleFormat | None = None
+    format_prefix: RoleFormat | None = None
     default_system: str = ""
     stop_words: list[str] = []
     replace_eos: bool = False
@@ -53,18 +53,12 @@ class Template(Struct, forbid_unknown_fields=True):
 
 def _define(
     name: str, stop: tuple[str, ...] = (), default: str = "", kind: str = "Template", **slots: Any
-) -> Template:
-    formats: Any = {
-        f"format_{role}": Format(each if isinstance(each, list) else [each]) for role, each in slots.items()
-    }
-    return Template(
-        name,
-        default_system=default,
-        stop_words=[*stop],
-        replace_eos=bool(stop),
-        template_class=kind,
-        **formats,
-    )
+) -> PromptTemplate:
+    template = PromptTemplate(name, default_system=default, template_class=kind)
+    template.stop_words, template.replace_eos = list(stop), bool(stop)
+    for role, each in slots.items():
+        setattr(template, f"format_{role}", RoleFormat(each if isinstance(each, list) else [each]))
+    return template
 
 
 def _headed(opening: str, closing: str, tool: str | None = None) -> dict[str, Any]:
@@ -75,48 +69,43 @@ def _headed(opening: str, closing: str, tool: str | None = None) -> dict[str, An
     return {"system": turn["system"], "user": turn["user"] + reply, "observation": observation + reply}
 
 
-def _built_in() -> list[Template]:
+def _built_in() -> list[PromptTemplate]:
     end, chatml = "<|im_end|>", ("<|im_start|>%s\n", "<|im_end|>\n")
     answer = f"{_CONTENT}{end}\n"
     responded = _headed(*chatml, tool=f"<tool_response>\n{_CONTENT}\n</tool_response>")
     qwen3 = _define("qwen3", (end,), kind="ReasoningTemplate", assistant=answer, function=answer, **responded)
-    qwen3.format_tools = Format(tool_format="qwen3")
-    task = (
-        "Below is an instruction that describes a task. "
-        "Write a response that appropriately completes the request.\n\n"
-    )
+    qwen3.format_tools = RoleFormat(tool_format="qwen3")
+    task = "Below is an instruction that describes a task. "
+    task += "Write a response that appropriately completes the request.\n\n"
+    alpaca_user = f"### Instruction:\n{_CONTENT}\n\n### Response:\n"
+    llama2: Any = {
+        "system": f"<<SYS>>\n{_CONTENT}\n<</SYS>>\n\n",
+        "user": [_BOS, f"[INST] {_CONTENT} [/INST]"],
+    }
     llama3 = _headed("<|start_header_id|>%s<|end_header_id|>\n\n", "<|eot_id|>")
     return [
         _define("empty", assistant=_CONTENT),
         _define("default", system=f"{_CONTENT}\n", user=f"Human: {_CONTENT}\nAssistant:", separator="\n"),
-        _define(
-            "alpaca", default=task, user=f"### Instruction:\n{_CONTENT}\n\n### Response:\n", separator="\n\n"
-        ),
+        _define("alpaca", default=task, user=alpaca_user, separator="\n\n"),
         _define("chatml", (end, "<|im_start|>"), separator="\n", **_headed(*chatml)),
         _define("qwen", (end,), "You are a helpful assistant.", separator="\n", **_headed(*chatml)),
         qwen3,
         _define("llama3", ("<|eot_id|>",), prefix=[_BOS], **llama3),
         _define("deepseek3", prefix=[_BOS], user=f"<｜User｜>{_CONTENT}<｜Assistant｜>"),
-        _define(
-            "llama2",
-            kind="Llama2Template",
-            system=f"<<SYS>>\n{_CONTENT}\n<</SYS>>\n\n",
-            user=[_BOS, f"[INST] {_CONTENT} [/INST]"],
-        ),
+        _define("llama2", kind="Llama2Template", **llama2),
     ]
 
 
-def find_template(name: str, path: str | None) -> Template:
+def find_template(name: str, path: str | None) -> PromptTemplate:
     try:
         entries = msgspec.json.decode(read_text(path), type=list[dict[str, Any]]) if path else []
-        known: dict[Any, Any] = {str(entry.get("name")): entry for entry in entries} or {
-            t.name: t for t in _built_in()
-        }
+        given = {str(entry.get("name")): entry for entry in entries}
+        known: dict[str, Any] = given or {template.name: template for template in _built_in()}
         if name not in known:
             raise UsageError(
                 f"There is no --prompt-type {name!r}. {choices(name, known)} --prompt-type-path adds others."
             )
-        template = msgspec.convert(known[name], Template)
+        template = msgspec.convert(known[name], PromptTemplate)
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(
             f"--prompt-type-path {path}: {error}. It takes a list of templates, as templates.json has."
@@ -130,82 +119,77 @@ def find_template(name: str, path: str | None) -> Template:
 
 class Renderer:
     def __init__(
-        self, template: Template, thinking: bool | None, token_id: Callable[[Slot], int | None]
+        self, template: PromptTemplate, thinking: bool | None, token_id: Callable[[Slot], int | None]
     ) -> None:
         self._template, self._thinking = template, thinking
         end: list[Slot] = [] if template.efficient_eos else [_EOS]
         defaults: dict[str, list[Slot]] = {
             "user": [_CONTENT],
             "assistant": [_CONTENT, *end],
+            "observation": template.format_user.slots if template.format_user else [_CONTENT],
             "system": [_CONTENT],
             "function": ["Action: {{name}}\nAction Input: {{arguments}}", *end],
             "separator": [],
             "prefix": [],
         }
-        slots = {
-            role: own.slots if (own := getattr(template, f"format_{role}")) else each
-            for role, each in defaults.items()
-        }
-        slots["observation"] = (
-            template.format_observation.slots if template.format_observation else slots["user"]
-        )
-        resolved = {
-            role: [s if isinstance(s, str) else token_id(s) for s in each] for role, each in slots.items()
-        }
-        self._slots = {role: [slot for slot in each if slot is not None] for role, each in resolved.items()}
+        self._slots: dict[str, list[Fragment]] = {}
+        for role, default in defaults.items():
+            own = getattr(template, f"format_{role}")
+            slots = own.slots if own else default
+            resolved = (slot if isinstance(slot, str) else token_id(slot) for slot in slots)
+            self._slots[role] = [slot for slot in resolved if slot is not None]
 
-    def _fill(self, role: str, values: Mapping[str, str]) -> list[Piece]:
-        pieces = list(self._slots[role])
-        for (
-            name,
-            value,
-        ) in values.items():  # one after another, so a later name is found inside an earlier value
-            pieces = [p.replace(f"{{{{{name}}}}}", value, 1) if isinstance(p, str) else p for p in pieces]
-        return pieces
+    def _fill(self, role: str, values: Mapping[str, str]) -> list[Fragment]:
+        fragments = list(self._slots[role])
+        # As in the original, names are filled in turn, so a later name is also found inside an earlier value.
+        for name, value in values.items():
+            fragments = [
+                p.replace(f"{{{{{name}}}}}", value, 1) if isinstance(p, str) else p for p in fragments
+            ]
+        return fragments
 
     def _check_tools(self) -> None:
-        if self._template.format_tools and (style := self._template.format_tools.tool_format) not in (
-            "default",
-            "qwen",
-            "qwen3",
-        ):
+        style = (self._template.format_tools or RoleFormat()).tool_format
+        if style not in ("default", "qwen", "qwen3"):
             raise UsageError(f"The tool_format {style!r} of {self._template.name} is not supported.")
 
-    def _message(self, number: int, turn: Turn, system: str, damage: Counter[str]) -> list[Piece]:
+    def _message(self, number: int, turn: Utterance, system: str, damage: Counter[str]) -> list[Fragment]:
         llama2, content = self._template.template_class == "Llama2Template", turn.content
-        pieces = self._fill("prefix" if number == 0 else "separator", {}) if number % 2 == 0 else []
+        fragments = self._fill("prefix" if number == 0 else "separator", {}) if number % 2 == 0 else []
         if number == 0 and system and llama2:
             content = str(self._fill("system", {"content": system})[0]) + content
         elif number == 0 and system:
-            pieces += self._fill("system", {"content": system})
+            fragments += self._fill("system", {"content": system})
         values = {"content": content}
         if turn.role == "function":
             self._check_tools()
-            values = (
-                {"content": tools.qwen3_calls(content)}
-                if self._template.qwen3_tools
-                else tools.plain_call(content, damage)
-            )
+            qwen3 = self._template.qwen3_tools
+            values = {"content": tools.qwen3_calls(content)} if qwen3 else tools.plain_call(content, damage)
         elif turn.role == "user" and not llama2:
             values["idx"] = str(number // 2)
             damage["idx_replaced"] |= "{{idx}}" in content
-        return pieces + self._fill(turn.role, values)
+        return fragments + self._fill(turn.role, values)
 
-    def render(self, example: Example, answer: Turn, damage: Counter[str]) -> list[list[Piece]]:
+    def render(self, example: Example, answer: Utterance, damage: Counter[str]) -> list[list[Fragment]]:
         """Sources and targets in turn. `damage` gets a 1 for each way in which the original spoils the record."""
         turns, pairwise = [*example.prompt, answer], len(example.answers) > 1
         reasons = self._template.template_class == "ReasoningTemplate"
-        for number in range(1, len(turns), 2) if reasons else ():
-            if self._thinking is False or (pairwise and number < len(turns) - 1):
-                turns[number] = Turn(turns[number].role, _THOUGHT.sub("", turns[number].content).lstrip("\n"))
+        for number in range(1, len(turns), 2):
+            role, content = turns[number]
+            if reasons and (self._thinking is False or (pairwise and number < len(turns) - 1)):
+                turns[number] = Utterance(role, _THOUGHT.sub("", content).lstrip("\n"))
         system = example.system or self._template.default_system
         if example.tools:
             self._check_tools()
             system += tools.tool_text(example.tools, self._template.qwen3_tools, damage)
         messages = [self._message(number, turn, system, damage) for number, turn in enumerate(turns)]
-        for number in range(len(turns) - 1 if pairwise else 1, len(turns), 2) if reasons else ():
-            if _OPEN not in turns[number].content and _CLOSE not in turns[number].content:
-                messages[number].insert(0, _OPEN + _CLOSE) if self._thinking else messages[number - 1].append(
-                    _OPEN + _CLOSE
-                )
+        # A reasoning template gives an empty thought to an answer without one. It is trained only with thinking on.
+        first = len(turns) - 1 if pairwise else 1
+        for number in range(first, len(turns), 2):
+            if not reasons or _OPEN in turns[number].content or _CLOSE in turns[number].content:
+                continue
+            if self._thinking:
+                messages[number].insert(0, _OPEN + _CLOSE)
+            else:
+                messages[number - 1].append(_OPEN + _CLOSE)
         return messages

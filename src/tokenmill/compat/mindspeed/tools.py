@@ -52,9 +52,8 @@ def tool_text(source: str, qwen3: bool, damage: Counter[str]) -> str:
         return _DEFAULT % ("".join(map(_described, tools)), ", ".join(tool["name"] for tool in tools))
     except _FAILURES as error:
         if qwen3:
-            raise BadChat(
-                "bad_chat", f"Its tools are not a JSON list of objects ({error}). Mend them."
-            ) from None
+            problem = f"Its tools are not a JSON list of objects ({error}). Mend them."
+            raise BadChat("bad_chat", problem) from None
         damage["tools_lost"] = 1
         return ""
 
@@ -69,15 +68,13 @@ def plain_call(content: str, damage: Counter[str]) -> dict[str, str]:
 
 
 def qwen3_calls(content: str) -> str:
-    thought = found[0] if (found := re.search("<think>.*</think>", content, re.DOTALL)) else ""
+    found = re.search("<think>.*</think>", content, re.DOTALL)
+    thought = found[0] if found else ""
     try:
-        calls = json.loads(content.replace(thought, ""))
-        calls = [
-            {"name": c["name"], "arguments": c["arguments"]}
-            for c in (calls if isinstance(calls, list) else [calls])
-        ]
+        given = json.loads(content.replace(thought, ""))
+        listed = given if isinstance(given, list) else [given]
+        calls = [{"name": call["name"], "arguments": call["arguments"]} for call in listed]
     except _FAILURES as error:
-        raise BadChat(
-            "bad_chat", f"A function call is not JSON with a name and arguments ({error}). Mend it."
-        ) from None
+        problem = f"A function call is not JSON with a name and arguments ({error}). Mend it."
+        raise BadChat("bad_chat", problem) from None
     return thought + "\n".join(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)

@@ -21,16 +21,15 @@ ENDS_DOCUMENT = 1 << 31
 
 
 class Handler(ABC):
-    """A kind of record that also knows how its staged sequences become pairs."""
+    """Reads and encodes one kind of record for the encode stage, and then writes the sequences as pairs."""
 
     fields: tuple[str, ...] | None
     required: tuple[str, ...]
     dtype: str
     encoder: Callable[[], Encoder]
-    names: list[str]  # of the pairs, after the prefix and an underscore
-    advice: ClassVar[
-        dict[str, str]
-    ]  # for each kind of loss or damage that the original passes over in silence
+    names: list[str]  # Each pair's name, which follows the prefix and an underscore.
+    # What to tell the user of each kind of loss or damage that the original passes over in silence.
+    advice: ClassVar[dict[str, str]]
 
     def check(self) -> None:
         return None

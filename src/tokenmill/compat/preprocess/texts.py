@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -47,17 +48,13 @@ class Texts(Handler):
                 if type(value) is str:
                     values[at] = [value]
                 elif value is MISSING:
-                    verdicts[number] = (
-                        "missing_field",
-                        f"It has no field {key!r}. Name the text's field with --json-keys.",
-                    )
+                    problem = f"It has no field {key!r}. Name the text's field with --json-keys."
+                    verdicts[number] = "missing_field", problem
                 elif value is None or value == []:
                     values[at] = [None]
                 elif not isinstance(value, list) or not all(type(each) is str for each in value):
-                    verdicts[number] = (
-                        "not_text",
-                        f"Its {key!r} is neither text nor a list of texts. Check --json-keys.",
-                    )
+                    problem = f"Its {key!r} is neither text nor a list of texts. Check --json-keys."
+                    verdicts[number] = "not_text", problem
         batch.reject(verdicts)
 
     def _integers(self, texts: list[str], rows: list[int]) -> tuple[Array, Array]:
@@ -65,27 +62,24 @@ class Texts(Handler):
         parsed = []
         for text, row in zip(texts, rows):
             try:
-                parsed.append(ids := np.array(text.split(), np.int64))
+                ids = np.array(text.split(), np.int64)
                 if ids.min(initial=0) < 0 or ids.max(initial=0) > self.integers_below:
                     raise OverflowError
             except (ValueError, OverflowError):
-                raise RecordError(
-                    row, "NullTokenizer needs ids from 0 to --vocab-size, with spaces between."
-                ) from None
-        return np.concatenate([np.empty(0, np.int64), *parsed]).astype(np.uint32), offsets_of(
-            [len(p) for p in parsed]
-        )
+                problem = "NullTokenizer needs ids from 0 to --vocab-size, with spaces between."
+                raise RecordError(row, problem) from None
+            parsed.append(ids.astype(np.uint32))
+        return np.concatenate([np.empty(0, np.uint32), *parsed]), offsets_of([len(ids) for ids in parsed])
 
     def encode(self, batch: RecordBatch) -> Documents:
         width = len(self.keys)
         given = [text for row in batch.rows for value in row for text in value]
-        cells = np.repeat(
-            np.arange(len(batch.rows) * width), [len(value) for row in batch.rows for value in row]
-        )
+        # A cell is one key of one record, and may hold several texts. `cells` has each text's cell.
+        counts = [len(value) for row in batch.rows for value in row]
+        cells = np.repeat(np.arange(len(counts)), counts)
         texts, rows = [text or "" for text in given], (cells // width).tolist()
-        ids, offsets = (
-            self._integers(texts, rows) if self.integers_below else encode_all(self.encoder(), texts, rows)
-        )
+        tokenize = self._integers if self.integers_below else partial(encode_all, self.encoder())
+        ids, offsets = tokenize(texts, rows)
         for before in reversed(self.wraps[0]):
             ids, offsets = frame(ids, offsets, before, None)
         for after in self.wraps[1]:
@@ -114,21 +108,20 @@ class Texts(Handler):
         rows, keys = np.divmod(cells, len(self.keys))
         starts = offsets_of(lengths)[:-1]
         totals = np.bincount(cells, lengths, len(batch.rows) * len(self.keys)).reshape(-1, len(self.keys))
-        empty = np.flatnonzero(
-            (totals == 0).any(axis=1) if self.keep_empty else (totals == 0).all(axis=1)
-        ).tolist()
+        empty = (totals == 0).any(axis=1) if self.keep_empty else (totals == 0).all(axis=1)
         if self.longest:
             overlong = np.unique(rows[lengths >= self.longest])
             batch.repaired["overlong"] += len(overlong)
             lengths = np.where(np.isin(rows, overlong), 0, lengths)
-        batch.repaired["empty_document"] += len(empty) * self.keep_empty
         # A key with no text has no document in MindSpeed-LLM, even if another key of the record has one.
         listed = self.keep_empty | (totals.reshape(-1)[cells] > 0)
         rows, keys, starts, lengths = rows[listed], keys[listed], starts[listed], lengths[listed]
-        documents = as_sequences(
-            batch, gather(ids, starts, starts + lengths), offsets_of(lengths), rows, keys
-        )
-        batch.reject({} if self.keep_empty else dict.fromkeys(empty, ("empty", "")))
+        ids = gather(ids, starts, starts + lengths)
+        documents = as_sequences(batch, ids, offsets_of(lengths), rows, keys)
+        if self.keep_empty:
+            batch.repaired["empty_document"] += int(empty.sum())
+        else:
+            batch.reject(dict.fromkeys(np.flatnonzero(empty).tolist(), ("empty", "")))
         return documents
 
     def export(self, shards: Sequence[OwnShard], builders: Sequence[IndexedDatasetBuilder]) -> None:
