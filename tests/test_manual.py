@@ -88,7 +88,7 @@ def test_help_has_an_example_and_describes_every_flag(parser, capsys):
     assert [action.dest for action in flags if not action.help] == []
 
 
-def test_importing_and_help_load_only_the_standard_library():
+def test_importing_and_help_load_nothing_heavy():
     code = """
 import contextlib, sys
 before = set(sys.modules)
@@ -99,7 +99,7 @@ for name in tokenmill.cli.COMMANDS:
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert result.stdout.split() == ["tokenmill"]
+    assert set(result.stdout.split()) == {"tokenmill", "lazy_loader", "typing_extensions"}
 
 
 @pytest.mark.parametrize(

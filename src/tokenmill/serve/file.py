@@ -24,12 +24,16 @@ _SYNONYMS = {"sources": "source", "stages": "stage"}
 _SOURCE_KEYS = [field.name for field in fields(Source)]
 
 
+def _one_or_several(given: object) -> list[Any]:
+    return given if isinstance(given, list) else [given]
+
+
 def _sources(given: object, directory: str) -> list[Source]:
     """Read sources from [[source]] tables, a list of paths, or one table from paths to weights."""
     if isinstance(given, dict) and "path" not in given:
         given = [{"path": path, "weight": weight} for path, weight in given.items()]
     sources = []
-    for entry in given if isinstance(given, list) else [given]:
+    for entry in _one_or_several(given):
         keys = table_of({"path": entry} if isinstance(entry, str) else entry, "[[source]]", _SOURCE_KEYS)
         path = text(keys.get("path"), "A source's `path`")
         keys["path"] = path if is_url(path) else os.path.join(directory, os.path.expanduser(path))
@@ -95,7 +99,7 @@ def load(mix_class: type[AnyMix], path: PathLike, split: str | None) -> AnyMix:
         stages, first = settings.pop("stage", []), _sources(settings.pop("source"), directory)
         later = [
             table_of(stage, "[[stage]]", ["at_sample", "at_tokens", "source"], _SYNONYMS)
-            for stage in (stages if isinstance(stages, list) else [stages])
+            for stage in _one_or_several(stages)
         ]
         seq_len = parse_count(settings["seq_len"], "seq_len")
         starts = [_start(stage, seq_len) for stage in later]

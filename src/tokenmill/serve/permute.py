@@ -22,7 +22,7 @@ def subkey(keys: Array, numbers: Array | int) -> Array:
 
 def _once(values: Array, sides: tuple[Array, Array], keys: Array, inverse: bool) -> Array:
     halves = list(np.divmod(values, sides[1]))
-    for number in reversed(range(_ROUNDS)) if inverse else range(_ROUNDS):
+    for number in sorted(range(_ROUNDS), reverse=inverse):
         own, side = number % 2, sides[number % 2]
         noise = scramble(scramble(halves[1 - own] + np.uint64(_GOLDEN * (number + 1) % 2**64)) ^ keys)
         step = (noise >> np.uint64(32)) * side >> np.uint64(32)

@@ -81,7 +81,8 @@ def listed(sources: Sources, split: str) -> list[Source]:
         found = [_as_source(source, weight, split) for source, weight in sources.items()]
     else:
         one = isinstance(sources, str | Dataset) or not isinstance(sources, Iterable)
-        found = [_as_source(source, None, split) for source in ([sources] if one else sources)]
+        several = [sources] if one else sources
+        found = [_as_source(source, None, split) for source in several]
     if not found:
         raise UsageError("A mix needs at least one source.")
     weights = [exact(s.weight, f"The weight of {s.name or s.path}") for s in found if s.weight is not None]

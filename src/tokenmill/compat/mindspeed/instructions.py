@@ -57,7 +57,8 @@ class Instructions(Handler):
         self, records: ExampleReader, template: PromptTemplate, renderer: Renderer, settings: InstructionFlags
     ) -> None:
         self._records, self._template, self._renderer, self._settings = records, template, renderer, settings
-        self.names = [f"packed_{key}_document" for key in (_PAIR_KEYS if settings.pairwise else _KEYS)]
+        keys = _PAIR_KEYS if settings.pairwise else _KEYS
+        self.names = [f"packed_{key}_document" for key in keys]
         self.fields: tuple[str, ...] | None = None
         self.required = records.fields
 

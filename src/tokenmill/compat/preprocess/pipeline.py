@@ -120,7 +120,11 @@ class Preprocess(Pipeline[dict[str, Any]]):
 
     @cached_property
     def handler(self) -> Handler:
-        tokenizer, handler, recipe, _ = _conversion(*self.request)
+        tokenizer, handler, recipe, _ = conversion = _conversion(*self.request)
+        if _versions(conversion) != self.plan.versions:
+            raise TokenmillError(
+                "The file of templates changed after this work began. Run the command again."
+            )
         handler.encoder = cache(partial(engines.choose, tokenizer, recipe.special_text, self.options.engine))
         return handler
 
@@ -154,6 +158,15 @@ def _conversion(flags: dict[str, Any], tokenizer: Tokenizer) -> Conversion:
     return project.conversion(Namespace(**flags), tokenizer)
 
 
+def _versions(conversion: Conversion) -> dict[str, str]:
+    tokenizer, handler, _, settings = conversion
+    return {
+        "preprocess": digest(
+            [settings, handler.names, tokenizer.named_tokens, tokenizer.eos_id, tokenizer.wraps]
+        )
+    }
+
+
 def write_pairs(
     inputs: Sequence[str], flags: dict[str, Any], tokenizer: Tokenizer, options: RunOptions
 ) -> dict[str, Any]:
@@ -162,14 +175,13 @@ def write_pairs(
         raise UsageError("--output-prefix must be a local path. `tokenmill build` writes to S3.")
     directory, name = os.path.split(prefix)
     folder, executor = open_folder(f"{directory}/.{name}.tokenmill"), executor_for(options)
-    final, handler, recipe, settings = _conversion(flags, tokenizer)
-    versions = {
-        "preprocess": digest([settings, handler.names, final.named_tokens, final.eos_id, final.wraps])
-    }
+    final, handler, recipe, _ = conversion = _conversion(flags, tokenizer)
     with explain_os_errors():
         contents = Contents("nanogpt", handler.dtype, TokenizerInfo.of(final))  # type: ignore[arg-type]
         files = discover(inputs, recipe, lambda url: False)
-        plan = Plan(with_piece_size(recipe, files), Arrangement(), contents, files, versions=versions)
+        plan = Plan(
+            with_piece_size(recipe, files), Arrangement(), contents, files, versions=_versions(conversion)
+        )
         pipeline = Preprocess(folder, with_pieces(plan, plan.piece_size), options)
         pipeline.request = flags, tokenizer
         result = run(pipeline, executor)
