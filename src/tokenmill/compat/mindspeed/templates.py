@@ -99,7 +99,7 @@ def _built_in() -> list[PromptTemplate]:
 def find_template(name: str, path: str | None) -> PromptTemplate:
     try:
         entries = msgspec.json.decode(read_text(path), type=list[dict[str, Any]]) if path else []
-        given = {str(entry.get("name")): entry for entry in entries}
+        given: dict[str, Any] = {str(entry.get("name")): entry for entry in entries}
         known: dict[str, Any] = given or {template.name: template for template in _built_in()}
         if name not in known:
             raise UsageError(
