@@ -41,6 +41,7 @@ class ConvertKeywords(_SharedKeywords, total=False):
 
 
 class BuildKeywords(_SharedKeywords, total=False):
+    append: bool
     subset: str | None
     hub_split: str | None
     text_key: str

@@ -134,6 +134,9 @@ class RunOptions:
     )
     max_bad: int | float = option(0, "N|N%", count_or_percent, "how many unreadable records may be skipped")
     update: bool = option(False, None, switch, "follow changed inputs, redoing only what changed")
+    append: bool = option(
+        False, None, switch, "add the inputs that the dataset lacks, and keep all that it has"
+    )
     overwrite: bool = option(False, None, switch, "replace whatever dataset is there, and start afresh")
     keep_pieces: bool = option(
         False, None, switch, "keep the tokenized pieces of a regrouped dataset, for a later --update"

@@ -1,5 +1,6 @@
 """The records that are stored as JSON: inputs, pieces, shards, accounts and receipts."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, TypeVar
@@ -23,11 +24,14 @@ class Input(Struct, frozen=True, omit_defaults=True):
     version: str
     commit: str = ""  # For a file on the Hub, the commit that has this version.
     ranges: bool = True  # Whether its server can send a range of it.
+    # The URL and the version under which a dataset took in this very content, if they were others.
+    known_as: tuple[str, str] | None = None
 
     @property
     def identity(self) -> "Input":
         """A commit that leaves the file alone does not change it."""
-        return Input(self.url, self.size, self.version)
+        url, version = self.known_as or (self.url, self.version)
+        return Input(url, self.size, version)
 
 
 class InputSpan(Struct, frozen=True, array_like=True):
@@ -125,6 +129,7 @@ class Receipt(Struct, frozen=True):
     rejected: list[Rejected]
     shards: list[Shard]
     cutting: Count = 0  # The value of CUTTING when `end` was counted.
+    content: list[str] = []  # In a piece's last part, a hash of the input's bytes for each of its spans.
 
     @property
     def bad(self) -> int:
@@ -146,6 +151,22 @@ def load(data: bytes, shape: type[T], where: str) -> T:
         raise TokenmillError(
             f"{where} is damaged: {error}. Restore it from a copy, or build again with --overwrite."
         ) from None
+
+
+def sealed(value: object) -> bytes:
+    """An object as JSON, with a last key that holds a checksum of all the others."""
+    data = dump(value)
+    return b'%s,"seal":"%s"}' % (data[:-1], xxhash.xxh3_64_hexdigest(data).encode())
+
+
+def check_seal(data: bytes, where: str) -> None:
+    """`data` is valid JSON. White space is no part of the seal, and files of the first release have none."""
+    compact = msgspec.json.format(data, indent=-1)
+    found = re.search(rb',"seal":"(\w*)"}\Z', compact[-64:])
+    if found and xxhash.xxh3_64_hexdigest(compact[: -len(found[0])] + b"}").encode() != found[1]:
+        raise TokenmillError(
+            f"{where} is damaged: it does not match its seal. Restore it from a copy, or build again with --overwrite."
+        )
 
 
 def digest(value: object) -> str:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tokenmill.core.arrays import Fingerprint
 from tokenmill.core.paths import MANIFEST
-from tokenmill.core.schema import Accounts, Count, Digest, Shard, digest, dump, load
+from tokenmill.core.schema import Accounts, Count, Digest, Shard, digest, load, sealed
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import FORMATS
 from tokenmill.storage.folder import Folder
@@ -63,7 +63,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     versions: dict[str, str] = {}  # of the software that made it, which is no part of its identity
 
     def dump(self) -> bytes:
-        return msgspec.json.format(dump(self)) + b"\n"
+        return msgspec.json.format(sealed(self)) + b"\n"
 
 
 class _Version(Struct):

@@ -14,8 +14,9 @@ from tokenmill.core.arrays import Array, Documents, Fingerprint, offsets_of
 from tokenmill.core.paths import INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK
 from tokenmill.core.schema import Accounts, Input, load
 from tokenmill.dataset.foreign import open_foreign
+from tokenmill.dataset.journal import find_dataset
 from tokenmill.dataset.lengths import length_statistics
-from tokenmill.dataset.manifest import Contents, Manifest, combine, read_manifest
+from tokenmill.dataset.manifest import Contents, Manifest, combine
 from tokenmill.dataset.shard import OwnShard, ShardReader
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.storage import PathLike, open_folder
@@ -262,7 +263,8 @@ def open_dataset(path: PathLike, split: str = "train", **options: Any) -> Datase
     check_names(options, Foreign)
     with explain_os_errors():
         folder = open_folder(text(path, "A dataset's path"))
-        if manifest := read_manifest(folder):
+        folder, manifest = find_dataset(folder)
+        if manifest:
             return open_own(folder, manifest, split)
         if folder.sizes(WORK):
             raise TokenmillError(

@@ -1,19 +1,23 @@
 """The build pipeline: encode the pieces, arrange them if an option asks for that, and publish."""
 
 import logging
+from collections.abc import Iterable
 from functools import cache, cached_property, partial
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
 
 from tokenmill import engines
 from tokenmill.config.options import RunOptions
-from tokenmill.core.paths import BUILT, INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK_TOKENIZER
+from tokenmill.core.paths import BUILT, DOCUMENTS, INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK_TOKENIZER
 from tokenmill.core.schema import dump
+from tokenmill.dataset.bookkeeping import check_bookkeeping
 from tokenmill.dataset.reading import Dataset
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Stage
 from tokenmill.mill.arrange import budget
+from tokenmill.mill.arrange.fates import HeldDocuments
 from tokenmill.mill.arrange.select import SelectStage
 from tokenmill.mill.arrange.stages import WriteStage
 from tokenmill.mill.build_plan import plan_build
@@ -24,13 +28,15 @@ from tokenmill.mill.encode.filters import filter_version
 from tokenmill.mill.encode.parts import Parts, placed_shards, rejected_lines
 from tokenmill.mill.encode.stage import EncodeStage
 from tokenmill.mill.encode.text import TextKind
+from tokenmill.mill.growing import grown_record
 from tokenmill.mill.plan.differences import refusal
+from tokenmill.mill.plan.held import content_read
 from tokenmill.mill.plan.model import Built, Plan
 from tokenmill.mill.plan.request import Request
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.states import Finding, State
-from tokenmill.storage import open_folder
+from tokenmill.storage import is_url, open_folder
 from tokenmill.storage.folder import Folder
 from tokenmill.tokenizer import Tokenizer
 
@@ -43,7 +49,7 @@ class Build(DatasetPipeline):
     def __init__(self, folder: Folder, plan: Plan, options: RunOptions) -> None:
         super().__init__(folder, plan, options)
         self.encode = EncodeStage(self.workspace, plan, options, self._record_kind)
-        self._write = WriteStage(SelectStage(self.workspace, plan, self.encode))
+        self._write = WriteStage(SelectStage(self.workspace, plan, self.encode, self._held))
 
     @classmethod
     def requested(cls, request: Request, tokenizer: Tokenizer) -> "Build":
@@ -79,6 +85,17 @@ class Build(DatasetPipeline):
 
         return ChatKind(self.plan, self.tokenizer, encoder)
 
+    def _held(self) -> HeldDocuments | None:
+        if not self.grown or not self.plan.arrangement.dedup:
+            return None
+        folder, manifest, built = self.grown
+        unkeyed = self.grown.open().all_shards[: built.unkeyed_shards if built.keys else len(manifest.shards)]
+        if unkeyed:
+            self.grown.check()
+        else:
+            check_bookkeeping(folder)
+        return HeldDocuments([folder.blob(file.path) for file in built.keys], unkeyed)
+
     def check(self) -> None:
         self.encode.pieces.kind.check()
         check_where(self.encode)
@@ -93,7 +110,7 @@ class Build(DatasetPipeline):
         if finding := super().obstacle(unfinished):
             return finding
         # Mending the line that stopped a build needs no --update, unless finished work would be lost.
-        if isinstance(unfinished, Build):
+        if isinstance(unfinished, Build) and not self.grown:
             keys = {piece.key for piece in self.plan.pieces}
             if any(receipts and key not in keys for key, receipts in unfinished.encode.receipts.items()):
                 what = f"The unfinished build in {self.output.url} began"
@@ -122,15 +139,24 @@ class Build(DatasetPipeline):
         accounts, pieces = self.encode.accounts(parts), placed_shards(parts)
         encoder = self.encode.pieces.kind.encoder()
         versions = [engines.versions_used(self.tokenizer, encoder.engine, self.plan.contents.kind != "text")]
-        if self.plan.arrangement.regroups:
-            staged, accounts = arranged(self._write, accounts)
-            manifest = self.manifest(staged, accounts, versions)
+        old = self.grown.built if self.grown else Built(self.plan, [])
+        regroups, shards_before = (
+            self.plan.arrangement.regroups,
+            len(self.grown.manifest.shards) if self.grown else 0,
+        )
+        staged, accounts = arranged(self._write, accounts) if regroups else (pieces, accounts)
+        manifest = self.manifest(staged, accounts, versions)
+        kept_parts, kept = parts, manifest.shards[shards_before:]
+        moves, others = list(zip(staged, kept)), {}
+        if regroups:
             kept_parts = parts if self.options.keep_pieces else []
-            kept = [renamed(shard, f"piece_{n}", {}) for n, shard in enumerate(placed_shards(kept_parts))]
-            moves = [*zip(staged, manifest.shards), *zip(pieces, kept)]
-        else:
-            manifest = self.manifest(pieces, accounts, versions)
-            kept_parts, kept, moves = parts, manifest.shards, list(zip(pieces, manifest.shards))
+            numbered = enumerate(
+                placed_shards(kept_parts), sum(len(receipt.shards) for receipt in old.receipts)
+            )
+            kept = [renamed(shard, f"piece_{number}", {}) for number, shard in numbered]
+            moves += zip(pieces, kept)
+            if keys := self._write.select.selected.keys:
+                others[keys.path] = replace(keys, path=f"{DOCUMENTS}/keys_{len(old.keys)}")
         for reason, count in accounts.repaired.items():
             if reason.endswith("_not_rendered"):
                 what = reason.removesuffix("_not_rendered").replace("_", " ")
@@ -140,13 +166,19 @@ class Build(DatasetPipeline):
         receipts = [
             replace(receipt, shards=[next(named) for _ in receipt.shards]) for _, receipt in kept_parts
         ]
-        extras = {
-            INPUTS: [dump(self.plan.inputs)],
-            TOKENIZER: [self.tokenizer.dump()],
-            REJECTED: rejected_lines(self.plan, parts),
-            BUILT: [dump(Built(self.plan, receipts))],
-        }
-        return self.dataset_publication(manifest, moves, extras)
+        built = Built(self.plan, receipts, content_read(self.plan, parts), keys=list(others.values()))
+        rejected: Iterable[bytes] = rejected_lines(self.plan, parts)
+        if self.grown:
+            if is_url(
+                self.output.url
+            ):  # Its shards keep their checksums, and reading them would be a download.
+                check_bookkeeping(self.output)
+            else:
+                self.grown.check()
+            built = grown_record(old if old.keys else replace(old, unkeyed_shards=shards_before), built)
+            rejected = chain(map(bytes, self.output.blob(REJECTED).chunks()), rejected)
+        extras = {INPUTS: [dump(built.plan.inputs)], TOKENIZER: [self.tokenizer.dump()], REJECTED: rejected}
+        return self.dataset_publication(manifest, moves, extras, built, others)
 
     def result(self) -> Dataset | None:
         if (dataset := super().result()) is not None:

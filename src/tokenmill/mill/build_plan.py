@@ -1,44 +1,52 @@
-"""From a request to the plan of its build: the inputs are listed and cut into pieces. Nothing is written."""
+"""From a request to the plan of its build, given what the output folder already holds. Nothing is written."""
 
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from msgspec.structs import replace as amend
+
+from tokenmill.config.options import Recipe
+from tokenmill.config.units import plural
 from tokenmill.core.paths import PENDING
 from tokenmill.core.schema import Input, digest, load
 from tokenmill.dataset.shard_files import is_shard_file
+from tokenmill.errors import TokenmillError
 from tokenmill.inputs.discover import discover
 from tokenmill.mill.arrange.budget import part_size
 from tokenmill.mill.encode.filters import filter_version
+from tokenmill.mill.existing import find_existing
+from tokenmill.mill.growing import plan_append, tell_losses
 from tokenmill.mill.plan.contents import describe_contents
+from tokenmill.mill.plan.differences import changed_settings
+from tokenmill.mill.plan.held import as_held, match_held
 from tokenmill.mill.plan.model import Plan
 from tokenmill.mill.plan.pieces import with_piece_size, with_pieces
 from tokenmill.mill.plan.request import Request
 from tokenmill.pipeline.workspace import Pending
-from tokenmill.storage import is_url
+from tokenmill.storage import is_url, locate
 from tokenmill.storage.folder import Folder
+from tokenmill.storage.remote.retry import without_retries
 from tokenmill.storage.secrets import hide
 from tokenmill.tokenizer import Tokenizer
 
-
-def _listed_by_another_share(request: Request, folder: Folder, named: str) -> list[Input] | None:
-    """Shares go by the first one's listing of remote inputs, so that all of them read the same versions."""
-    options = request.options
-    if not options.task or options.update or not all(map(is_url, request.inputs)):
-        return None
-    pending = folder.read_json(PENDING, Pending)
-    if not pending or pending.pipeline != "build" or (options.overwrite and not pending.afresh):
-        return None
-    plan = load(bytes(pending.plan), Plan, folder.path(PENDING))
-    return plan.inputs if plan.request == named else None
+log = logging.getLogger(__name__)
 
 
-def plan_build(request: Request, tokenizer: Tokenizer, folder: Folder) -> Plan:
+def _place(names: Sequence[str], recipe: Recipe, folder: Folder) -> str:
+    relative = [
+        n if is_url(n) or is_url(folder.url) else os.path.relpath(n, folder.url) for n in map(locate, names)
+    ]
+    return digest([relative, recipe.subset, recipe.hub_split])
+
+
+def _settings(request: Request, tokenizer: Tokenizer, folder: Folder) -> Plan:
+    """The plan with no input listed yet."""
     recipe, taken = request.recipe, set[str]()
     names = [hide(name, taken) if is_url(name) else name for name in request.inputs]
     contents = describe_contents(recipe, request.arrangement, tokenizer)
-    named = digest([names, recipe.subset, recipe.hub_split, recipe.input_format])
-    inside = folder.path("")  # The output may lie among the inputs, and its shards are not input.
-    files = _listed_by_another_share(request, folder, named)
-    files = files or discover(
-        names, recipe, lambda url: url.startswith(inside) and is_shard_file(url.removeprefix(inside))
-    )
     versions = {"filter": filter_version(recipe.filter)} if recipe.filter else {}
     templates = {}
     if recipe.kind != "text":
@@ -46,6 +54,98 @@ def plan_build(request: Request, tokenizer: Tokenizer, folder: Folder) -> Plan:
 
         templates = find_templates(recipe, tokenizer)
         versions["template"] = digest([templates, tokenizer.named_tokens, recipe.bos_token, recipe.eos_token])
-    recipe = with_piece_size(recipe, files)
-    plan = Plan(recipe, request.arrangement, contents, files, [], versions, templates, named)
+    named = digest([names, recipe.subset, recipe.hub_split, recipe.input_format])
+    return Plan(
+        recipe,
+        request.arrangement,
+        contents,
+        [],
+        [],
+        versions,
+        templates,
+        named,
+        names=names,
+        place=_place(names, recipe, folder),
+    )
+
+
+def _list(recipe: Recipe, names: Sequence[str], folder: Folder) -> list[Input]:
+    inside = folder.path("")  # The output may lie among the inputs, and its shards are not input.
+    return discover(names, recipe, lambda url: url.startswith(inside) and is_shard_file(url[len(inside) :]))
+
+
+def _list_what_is_left(plan: Plan, folder: Folder) -> list[Input]:
+    """The inputs of a finished dataset, which may have been deleted or be out of reach."""
+    files: dict[str, Input] = {}
+    for name in plan.names:
+        recipe = (
+            plan.recipe if name.startswith("hf://") else replace(plan.recipe, subset=None, hub_split=None)
+        )
+        try:
+            with without_retries():
+                files |= {file.url: file for file in _list(recipe, [name], folder)}
+        except (TokenmillError, OSError) as error:
+            log.warning("%s cannot be listed, so it is taken to be unchanged. %s", name, error)
+    return list(files.values())
+
+
+def _listed_by_another_share(request: Request, plan: Plan, folder: Folder) -> list[Input] | None:
+    """Shares go by the first one's listing of remote inputs, so that all of them read the same versions."""
+    options = request.options
+    if not options.task or options.update or not all(map(is_url, request.inputs)):
+        return None
+    pending = folder.read_json(PENDING, Pending)
+    if not pending or pending.pipeline != "build" or (options.overwrite and not pending.afresh):
+        return None
+    shared = load(bytes(pending.plan), Plan, folder.path(PENDING))
+    return shared.inputs if shared.request == plan.request else None
+
+
+def _cut(plan: Plan, files: list[Input]) -> Plan:
+    plan = amend(plan, recipe=with_piece_size(plan.recipe, files), inputs=files)
     return with_pieces(plan, part_size(plan))
+
+
+def plan_build(request: Request, tokenizer: Tokenizer, folder: Folder) -> Plan:
+    plan, options, existing = _settings(request, tokenizer, folder), request.options, None
+    if options.append:
+        existing = find_existing(folder)
+    elif not options.overwrite:
+        with suppress(TokenmillError):  # The runner names the damage, or mends it.
+            existing = find_existing(folder)
+    if existing is None or (existing.built.plan.converts and not options.append):
+        return _cut(
+            plan, _listed_by_another_share(request, plan, folder) or _list(plan.recipe, plan.names, folder)
+        )
+
+    old = existing.built.plan
+    # The pieces stay as they were when the input grows, or --update would have to redo all of them.
+    plan = amend(
+        plan, recipe=replace(plan.recipe, piece_size=plan.recipe.piece_size or old.recipe.piece_size)
+    )
+    same_request = bool({plan.request, plan.place} & {old.request, old.place, *existing.built.requests})
+    may_be_gone = same_request and not options.update
+    files = _list_what_is_left(plan, folder) if may_be_gone else _list(plan.recipe, plan.names, folder)
+    matches = match_held(files, existing.built)
+    if options.append:
+        new = [file for file, match in zip(files, matches) if match is None]
+        grown = plan_append(plan, new, existing)
+        return _cut(grown, new) if new else old
+    if may_be_gone and None not in matches and not changed_settings(old, plan):
+        if files and (gone := len(old.inputs) - len(files)):
+            log.warning(
+                "%s of %s cannot be found. The dataset keeps their documents.",
+                plural(gone, "input"),
+                folder.url,
+            )
+        return old
+    files = files or _list(plan.recipe, plan.names, folder)  # This raises, and says why there are none.
+    files = [
+        file if match is None else as_held(file, old.inputs[match]) for file, match in zip(files, matches)
+    ]
+    tell_losses(files, matches, existing, options.update)
+    if options.update and not existing.built.receipts and _cut(plan, files).id != old.id:
+        log.warning(
+            "The dataset was regrouped without --keep-pieces, so --update tokenizes everything again."
+        )
+    return _cut(plan, files)

@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 
 from tokenmill.config.keywords import BuildKeywords, show_keywords
 from tokenmill.config.values import PathLike, Paths
-from tokenmill.errors import explain_os_errors
+from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.executors import fresh
 from tokenmill.mill.plan.request import Request, make_requests
 
@@ -75,7 +75,17 @@ def _needs_this_process(request: Request) -> bool:
 
 def _pipeline(request: Request) -> "Build":
     # The tokenizer comes first and the heavy imports after, so that they overlap the loading of its engine.
-    tokenizer = request.resolve_tokenizer()
+    try:
+        tokenizer = request.resolve_tokenizer()
+    except TokenmillError:
+        from tokenmill.mill.existing import kept_tokenizer
+
+        if (
+            request.options.overwrite
+            or (kept := kept_tokenizer(request.output, request.recipe.tokenizer)) is None
+        ):
+            raise
+        tokenizer = kept
     from tokenmill.mill.build_pipeline import Build
 
     return Build.requested(request, tokenizer)

@@ -5,12 +5,15 @@ from functools import cached_property
 from typing import Any
 
 from tokenmill.config.options import Arrangement, Foreign, Recipe, RunOptions, parse
-from tokenmill.core.paths import BUILT, INPUTS, REJECTED, TOKENIZER
-from tokenmill.core.schema import Accounts, File, dump
+from tokenmill.core.paths import INPUTS, RECEIPTS, REJECTED, TOKENIZER
+from tokenmill.core.schema import Accounts, File, Shard, dump
+from tokenmill.dataset.bookkeeping import check_bookkeeping
+from tokenmill.dataset.manifest import fingerprint
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.executors.stage import Advance, Item, Stage
+from tokenmill.mill.arrange.check import check_blob
 from tokenmill.mill.arrange.fates import KeyedShard
 from tokenmill.mill.arrange.select import SelectStage
 from tokenmill.mill.arrange.stages import WriteStage
@@ -64,6 +67,8 @@ class HashStage(ListedStage[File]):
         return [receipt]
 
     def work(self, item: Item, advance: Advance) -> File:
+        for blob in self.shards[item.number].files.values():
+            check_blob(blob)
         output = self.workspace.new_file()
         for batch in self.shards[item.number].batches():
             output.write(batch.hashes())
@@ -71,7 +76,7 @@ class HashStage(ListedStage[File]):
         return output.finish()
 
     def sources(self) -> Sequence[KeyedShard]:
-        keys = [self.workspace.folder.blob(file.path) for file in self.results()]
+        keys = [self.workspace.folder.recorded(file) for file in self.results()]
         return [KeyedShard(shard, keys[n] if keys else None) for n, shard in enumerate(self.shards)]
 
 
@@ -87,9 +92,16 @@ class Convert(DatasetPipeline):
     def requested(cls, paths: Sequence[str], output: str, given: Mapping[str, Any]) -> "Convert":
         folder, foreign = open_folder(output), parse(Foreign, given)
         arrangement = parse(Arrangement, {**given, "dtype": None})
+        if given.get("append"):
+            raise UsageError(
+                "convert cannot append. Name the old dataset and the new ones together, with a new -o."
+            )
         datasets = [open_dataset(path, **vars(foreign)) for path in paths]
         if any(dataset.folder.url == folder.url for dataset in datasets):
             raise UsageError(f"{folder.url} is an input, and nothing is rewritten in place. Give another -o.")
+        for dataset in datasets:
+            if dataset.manifest:
+                check_bookkeeping(dataset.folder)
         if all(map(records_width, datasets)):  # Then --dtype can only mean the output's.
             arrangement = parse(Arrangement, given)
         contents, inputs = merged_contents(datasets, arrangement), list(map(as_input, datasets))
@@ -116,17 +128,28 @@ class Convert(DatasetPipeline):
             if dataset.manifest:
                 yield from map(bytes, dataset.folder.blob(REJECTED).chunks())
 
+    def _check_fingerprint(self, staged: Sequence[Shard]) -> None:
+        sources = [shard for d in self.hash.datasets if d.manifest for shard in d.manifest.shards]
+        if fingerprint(staged) != fingerprint(sources):
+            self.workspace.folder.remove(RECEIPTS)  # What was written is wrong, and must not be resumed.
+            for shard in self.hash.shards:
+                check_blob(shard.files["tokens"])
+            raise TokenmillError(
+                "The documents that were read are not those of the inputs' manifests. Verify each input."
+            )
+
     def publication(self) -> Publication:
         datasets = self.hash.datasets
         staged, accounts = arranged(self._write, Accounts.total(dataset.records for dataset in datasets))
+        if self._write.keeps_fingerprint:
+            self._check_fingerprint(staged)
         extras: dict[str, Iterable[bytes]] = {
             INPUTS: [dump([file for dataset in datasets for file in dataset.inputs])],
             REJECTED: self._rejected(),
-            BUILT: [dump(Built(self.plan, []))],
             TOKENIZER: [],
         }
         if (info := self.plan.contents.tokenizer) and info.hash:
             extras[TOKENIZER] = [next(d for d in datasets if d.contents.tokenizer).tokenizer.dump()]
         # The ids are the inputs', so the versions that made them are listed too.
         manifest = self.manifest(staged, accounts, [d.manifest.versions for d in datasets if d.manifest])
-        return self.dataset_publication(manifest, zip(staged, manifest.shards), extras)
+        return self.dataset_publication(manifest, zip(staged, manifest.shards), extras, Built(self.plan, []))

@@ -5,12 +5,13 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
 
 from tokenmill.core.paths import BUILT, DOCUMENTS, MANIFEST
-from tokenmill.core.schema import Accounts, Shard
+from tokenmill.core.schema import Accounts, File, Shard, sealed
 from tokenmill.dataset.manifest import VERSION, Manifest, fingerprint, merge_versions, read_manifest
 from tokenmill.dataset.reading import Dataset, open_own
 from tokenmill.dataset.shard_files import shard_files
@@ -18,6 +19,7 @@ from tokenmill.engines.versions import version_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
 from tokenmill.mill.arrange.stages import WriteStage
+from tokenmill.mill.existing import Existing, find_existing
 from tokenmill.mill.plan.differences import refusal
 from tokenmill.mill.plan.model import Built, Plan
 from tokenmill.pipeline.base import Pipeline
@@ -31,22 +33,53 @@ class DatasetPipeline(Pipeline[Dataset]):
     plan: Plan
     plan_type = Plan
 
+    @cached_property
+    def grown(self) -> Existing | None:
+        """With --append, the dataset that is added to."""
+        existing = find_existing(self.output) if self.plan.grows else None
+        if self.plan.grows and (existing is None or existing.id != self.plan.grows):
+            raise TokenmillError(
+                f"{self.output.url} changed before this could be added. Run the command again."
+            )
+        return existing
+
+    @cached_property
+    def damage(self) -> str:
+        """Only --update reads every byte, since it alone can mend what it finds."""
+        try:
+            if self.options.update and (existing := find_existing(self.output)):
+                existing.check()
+        except TokenmillError as error:
+            return str(error)
+        return ""
+
     def result(self) -> Dataset | None:
         with suppress(TokenmillError):  # `obstacle` names the damage.
             built = self.output.read_json(BUILT, Built)
-            if built and built.plan.id == self.plan.id and (manifest := read_manifest(self.output)):
+            if (
+                built
+                and self.plan.id in (built.plan.id, *built.appends)
+                and (manifest := read_manifest(self.output))
+            ):
                 return open_own(self.output, manifest)
         return None
 
     def obstacle(self, unfinished: Pipeline[Any] | None) -> Finding | None:
         folder = self.output
+        if self.grown:
+            return None
         try:
             manifest = read_manifest(folder)
             built = folder.read_json(BUILT, Built) if manifest else None
         except TokenmillError as error:
             return Finding(State.UNREADABLE, str(error))
         if manifest and built and built.plan.id != self.plan.id:
-            return Finding(State.OTHER_RESULT, refusal(f"{folder.url} was built", built.plan, self.plan))
+            advice = "tokenmill.open() reads it as it is. "
+            if not self.plan.converts:
+                advice += "--append keeps all its documents, and adds the new inputs.\n"
+            return Finding(
+                State.OTHER_RESULT, refusal(f"{folder.url} was built", built.plan, self.plan, advice)
+            )
         if manifest and built:
             try:
                 open_own(folder, manifest)
@@ -62,9 +95,11 @@ class DatasetPipeline(Pipeline[Dataset]):
     ) -> Manifest:
         """The manifest of some staged shards, with the paths that they will have once published."""
         format, prefix = find_format(self.plan.contents.format), self.plan.arrangement.name
-        counts: Counter[str] = Counter()
-        digits = max(5, len(str(len(shards) - 1)))  # The names must always sort into data order.
-        named = []
+        old = self.grown.manifest if self.grown else None
+        named = list(old.shards) if old else []
+        counts = Counter(shard.split for shard in named)
+        digits = max(5, len(str(len(named or shards) - 1)))  # The names must always sort into data order.
+        inputs_before = len(self.grown.built.plan.inputs) if self.grown else 0
         for shard in shards:
             stem = f"{prefix + '_' if prefix else ''}{shard.split}_{counts[shard.split]:0{digits}}"
             counts[shard.split] += 1
@@ -72,22 +107,52 @@ class DatasetPipeline(Pipeline[Dataset]):
             visible = {
                 role: posixpath.join(directory, stem + suffix) for role, suffix in format.suffixes.items()
             }
-            named.append(renamed(shard, stem, visible))
+            named.append(
+                renamed(replace(shard, first_input=shard.first_input + inputs_before), stem, visible)
+            )
         for warning in format.warnings(named):
             log.warning("%s", warning)
-        plan, software = self.plan, merge_versions([{"tokenmill": version_of("tokenmill")}, *versions])
-        return Manifest(VERSION, plan.contents, fingerprint(named), plan.settings, accounts, named, software)
+        settings = self.plan.settings
+        if old:
+            settings, accounts, versions = (
+                old.recipe,
+                Accounts.total([old.records, accounts]),
+                [*versions, old.versions],
+            )
+        software = merge_versions([{"tokenmill": version_of("tokenmill")}, *versions])
+        return Manifest(
+            VERSION,
+            old.contents if old else self.plan.contents,
+            fingerprint(named),
+            settings,
+            accounts,
+            named,
+            software,
+        )
 
     def dataset_publication(
-        self, manifest: Manifest, shards: Iterable[tuple[Shard, Shard]], extras: Mapping[str, Iterable[bytes]]
+        self,
+        manifest: Manifest,
+        shards: Iterable[tuple[Shard, Shard]],
+        extras: Mapping[str, Iterable[bytes]],
+        built: Built,
+        others: Mapping[str, File] = {},
     ) -> Publication:
-        """`shards` has each shard as it lies now and as it is to lie. `extras` are other files' contents."""
+        """`shards` has each shard as it lies now and as it is to lie. `extras` are the contents of other files.
+
+        `others` are files that are already written: from each one's present path to its published form.
+        """
         moves = {file.path: final.files[role] for now, final in shards for role, file in now.files.items()}
+        moves |= others
+        bookkeeping = list(built.keys)
         for name, chunks in extras.items():
             file = self.workspace.new_file().write_all(chunks)
             moves[file.path] = replace(file, path=name)
+            bookkeeping.append(moves[file.path])
+        record = self.workspace.new_file().write_all([sealed(replace(built, files=bookkeeping))])
+        moves[record.path] = replace(record, path=BUILT)
         hidden = [f"{DOCUMENTS}/{name}" for name in self.output.sizes(DOCUMENTS)]
-        return Publication(moves, [*shard_files(self.output), *hidden], manifest)
+        return Publication(moves, [] if self.grown else [*shard_files(self.output), *hidden], manifest)
 
 
 def renamed(shard: Shard, stem: str, visible: Mapping[str, str]) -> Shard:

@@ -16,7 +16,8 @@ from tokenmill.storage.output import Output
 class _Draft:
     """One shard that is being written, with the hidden files that describe its documents."""
 
-    def __init__(self, folder: Folder, contents: Contents) -> None:
+    def __init__(self, folder: Folder, contents: Contents, lasting: bool) -> None:
+        self._lasting = lasting
         self._folder, self._stem = folder, f"{STAGED}/{unique()}"
         self._outputs: dict[str, Output] = {}
         name = contents.tokenizer.name if contents.tokenizer else ""
@@ -26,7 +27,7 @@ class _Draft:
 
     def _open(self, role: str) -> Output:
         if role not in self._outputs:
-            self._outputs[role] = Output(self._folder, f"{self._stem}-{role}")
+            self._outputs[role] = Output(self._folder, f"{self._stem}-{role}", self._lasting)
         return self._outputs[role]
 
     def write(self, documents: Documents) -> None:
@@ -52,7 +53,10 @@ class _Draft:
 class ShardWriter:
     """Makes no shard of no documents, and more than one only where the format's size limit calls for it."""
 
-    def __init__(self, folder: Folder, contents: Contents, split: str = "train") -> None:
+    def __init__(
+        self, folder: Folder, contents: Contents, split: str = "train", lasting: bool = True
+    ) -> None:
+        self._lasting = lasting  # False for shards that are only there to be regrouped.
         self._folder, self._contents, self._split = folder, contents, split
         self._limit = find_format(contents.format).shard_limit(contents.dtype)
         self._draft: _Draft | None = None
@@ -60,7 +64,7 @@ class ShardWriter:
 
     def write(self, documents: Documents) -> None:
         while len(documents):
-            self._draft = self._draft or _Draft(self._folder, self._contents)
+            self._draft = self._draft or _Draft(self._folder, self._contents, self._lasting)
             room = self._limit - self._draft.tokens
             if len(documents.ids) <= room:
                 return self._draft.write(documents)

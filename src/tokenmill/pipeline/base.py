@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -52,6 +53,11 @@ class Pipeline(ABC, Generic[Result]):
     @abstractmethod
     def result(self) -> Result | None:
         """What the caller gets, if the output holds exactly what the plan would make."""
+
+    @cached_property
+    def damage(self) -> str:
+        """What a thorough look finds wrong with a result that seems whole. It is empty if nothing is."""
+        return ""
 
     def check(self) -> None:
         """Refuse what can be refused before any work, and say what the work will need."""

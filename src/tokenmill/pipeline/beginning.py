@@ -6,11 +6,12 @@ from typing import Any
 from msgspec import Raw
 
 from tokenmill.core.paths import JOURNAL, PENDING, WORK
-from tokenmill.core.schema import dump
+from tokenmill.core.schema import dump, sealed
+from tokenmill.dataset.journal import Journal
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.slurm import queue
 from tokenmill.pipeline.base import Pipeline, restore
-from tokenmill.pipeline.publishing import Journal, finish_publishing
+from tokenmill.pipeline.publishing import finish_publishing
 from tokenmill.pipeline.states import Action, Finding, State, action_for
 from tokenmill.pipeline.workspace import Pending
 
@@ -33,7 +34,7 @@ def _survey(pipeline: Pipeline[Any], just_published: bool) -> Finding:
     begun = unfinished is not None and unfinished.plan.id == pipeline.plan.id
     if begun and afresh:
         return Finding(State.BEGUN_AFRESH)
-    if pipeline.result() is not None:
+    if pipeline.result() is not None and not pipeline.damage:
         return Finding(State.JUST_PUBLISHED if just_published and not unfinished else State.THIS_RESULT)
     if begun:
         return Finding(State.BEGUN)
@@ -60,9 +61,9 @@ def begin(pipeline: Pipeline[Any], just_published: bool) -> bool:
     if action is Action.RESUME:
         return True
     if action is Action.KEEP:
-        unfinished, _ = find_unfinished(pipeline)
-        # Another plan's work is the result's replacement, which merely asking for the result must not destroy.
-        if not unfinished or unfinished.plan.id == pipeline.plan.id:
+        # What a stopped run left is not wanted. But tasks may still be at work on the result's replacement.
+        pending = folder.read_json(PENDING, Pending)
+        if not pending or not pending.shared:
             folder.remove(WORK)
         return False
     queue.abandon(folder)
@@ -70,5 +71,7 @@ def begin(pipeline: Pipeline[Any], just_published: bool) -> bool:
         pipeline.carry_over()
     else:
         folder.remove(WORK)
-    folder.write(PENDING, dump(Pending(Raw(dump(pipeline.plan)), pipeline.options.overwrite, pipeline.name)))
+    options = pipeline.options
+    shared = bool(options.task) or options.executor == "slurm"
+    folder.write(PENDING, sealed(Pending(Raw(dump(pipeline.plan)), options.overwrite, pipeline.name, shared)))
     return True

@@ -4,18 +4,20 @@ Every move is put in a journal before the first is made, and each can be repeate
 journal can finish the job.
 """
 
+import posixpath
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from tokenmill.core.paths import JOURNAL, MANIFEST, PENDING, PUBLISHED, RECEIPTS, STAGED, WORK
-from tokenmill.core.schema import File, Inside, dump
+from tokenmill.core.schema import File, sealed
+from tokenmill.dataset.journal import Journal
 from tokenmill.dataset.manifest import Manifest
 from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.workspace import Workspace
+from tokenmill.storage.checking import check_files
 from tokenmill.storage.folder import Folder, unique
 
 
@@ -28,13 +30,6 @@ class Publication(NamedTuple):
     markers: Mapping[str, str] = {}  # Small files, by path, that say that a result with no manifest is whole.
 
 
-class Journal(Struct):
-    manifest: Manifest | None
-    clear: list[tuple[Inside, Inside | None]]  # Each old file moves aside, or is removed.
-    place: list[tuple[Inside, File]]
-    markers: dict[Inside, str] = {}
-
-
 def publish(workspace: Workspace, output: Folder, publication: Publication) -> None:
     moves, markers = dict(publication.moves), dict(publication.markers)
     clear: list[tuple[str, str | None]] = []
@@ -45,16 +40,19 @@ def publish(workspace: Workspace, output: Folder, publication: Publication) -> N
             aside = within(output, workspace, f"{STAGED}/{unique()}")
             clear.append((old, aside))
             moves[aside] = final
-    if not publication.manifest:
+    if publication.manifest:  # A manifest must never vouch for a shard that a power cut could still take.
+        output.sync([*(path for path in publication.moves if path.startswith(STAGED)), STAGED])
+    else:
         markers[within(output, workspace, PUBLISHED)] = ""
     journal = Journal(publication.manifest, clear, list(moves.items()), markers)
-    workspace.folder.write(JOURNAL, dump(journal))
+    workspace.folder.write(JOURNAL, sealed(journal))
     _carry_out(workspace, output, journal)
 
 
 def finish_publishing(workspace: Workspace, output: Folder) -> None:
     if journal := workspace.folder.read_json(JOURNAL, Journal):
         _carry_out(workspace, output, journal)
+        check_files(output, [final for _, final in journal.place])  # They may have waited for a long time.
 
 
 def within(output: Folder, workspace: Workspace, name: str) -> str:
@@ -80,7 +78,7 @@ def _carry_out(workspace: Workspace, output: Folder, journal: Journal) -> None:
     output.each(output.remove, markers)
     output.each(move, journal.clear)
     if journal.clear:  # From here on, those names belong to new files.
-        workspace.folder.write(JOURNAL, dump(replace(journal, clear=[])))
+        workspace.folder.write(JOURNAL, sealed(replace(journal, clear=[])))
     output.each(move, [(source, final.path) for source, final in journal.place])
     for file, whole in zip(expected, output.intact([file] for file in expected)):
         if not whole:
@@ -88,11 +86,13 @@ def _carry_out(workspace: Workspace, output: Folder, journal: Journal) -> None:
             raise TokenmillError(
                 f"{output.path(file.path)} did not arrive whole. Run the same command again."
             )
+    output.sync({posixpath.dirname(final.path) for _, final in journal.place})
     for path, content in markers.items():
         # They go by way of the workspace, so that a crash leaves no temporary file among the results.
         draft = within(output, workspace, f"{STAGED}/{unique()}")
         output.write(draft, content)
         output.move(draft, path)
+    output.sync([""])
     # The journal goes last, because it tells a rerun to tidy up.
     for name in (STAGED, PENDING, WORK):
         workspace.folder.remove(name)

@@ -10,6 +10,8 @@ from tokenmill.core.paths import RUN_OPTIONS, WORK
 from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.base import Executor, Job
+from tokenmill.executors.slurm import queue
+from tokenmill.pipeline.audit import audit
 from tokenmill.pipeline.base import Pipeline, Result
 from tokenmill.pipeline.beginning import begin, find_unfinished
 from tokenmill.pipeline.publishing import publish
@@ -37,7 +39,7 @@ def _start(pipeline: Pipeline[Any], executor: Executor) -> _Started:
     folder = pipeline.workspace.folder
     # A finished result needs no lease, so a read-only folder serves too.
     may_be_finished = not pipeline.options.overwrite and not folder.sizes(WORK)
-    if may_be_finished and (result := pipeline.result()) is not None:
+    if may_be_finished and (result := pipeline.result()) is not None and not pipeline.damage:
         return _Started(result)
     unfinished = None
     with suppress(TokenmillError):  # `begin` deals with a damaged plan.
@@ -46,6 +48,8 @@ def _start(pipeline: Pipeline[Any], executor: Executor) -> _Started:
         pipeline.check()
     with Lease(folder) as lease:
         if begin(pipeline, just_published=lease.waited):
+            if not pipeline.options.task and not queue.is_busy(folder):
+                audit(folder)
             if executor.remote:
                 folder.write(RUN_OPTIONS, dump(pipeline.options))
                 pipeline.hand_over()

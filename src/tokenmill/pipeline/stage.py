@@ -4,12 +4,20 @@ from abc import abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
+from msgspec import Struct
+
 from tokenmill.core.schema import File, digest
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Advance, Item, Spread, Stage, Tally
 from tokenmill.pipeline.workspace import Workspace
 
 Receipt = TypeVar("Receipt")
+
+
+class _Stored(Struct, Generic[Receipt]):
+    """Only a JSON object can be sealed, and a receipt may be a list."""
+
+    receipt: Receipt
 
 
 class ListedStage(Stage, Generic[Receipt]):
@@ -33,9 +41,10 @@ class ListedStage(Stage, Generic[Receipt]):
 
     @cached_property
     def _done(self) -> dict[int, Receipt]:
-        found = self.workspace.receipts([self._key], self.receipt_type)
+        stored = self.workspace.receipts([self._key], _Stored[self.receipt_type])  # type: ignore[name-defined]
+        found = {number: each.receipt for (_, number), each in stored.items()}
         intact = self.workspace.folder.intact(map(self.files, found.values()))
-        return {number: receipt for ((_, number), receipt), whole in zip(found.items(), intact) if whole}
+        return {number: receipt for (number, receipt), whole in zip(found.items(), intact) if whole}
 
     def refresh(self) -> None:
         vars(self).pop("_done", None)
@@ -50,7 +59,7 @@ class ListedStage(Stage, Generic[Receipt]):
 
     def run(self, item: Item, advance: Advance, spread: Spread | None = None) -> tuple[int, Receipt]:
         receipt = self.work(item, advance)
-        self.workspace.save_receipt(self._key, item.number, receipt)
+        self.workspace.save_receipt(self._key, item.number, _Stored(receipt))
         return item.number, receipt
 
     def accept(self, result: tuple[int, Receipt]) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec import Raw, Struct
 
 from tokenmill.core.paths import RECEIPTS, STAGED
-from tokenmill.core.schema import dump
+from tokenmill.core.schema import sealed
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder, unique
 from tokenmill.storage.output import Output
@@ -23,6 +23,7 @@ class Pending(Struct):
     plan: Raw
     afresh: bool  # Whether it began with --overwrite, so that the same command again resumes it.
     pipeline: str = "build"
+    shared: bool = False  # Whether processes that hold no lease may be at work on it.
 
 
 class Workspace:
@@ -39,7 +40,7 @@ class Workspace:
         return Output(self.folder, f"{STAGED}/{unique()}")
 
     def save_receipt(self, key: str, number: int, receipt: object) -> None:
-        self.folder.write(f"{RECEIPTS}/{key}.{number}.json", dump(receipt))
+        self.folder.write(f"{RECEIPTS}/{key}.{number}.json", sealed(receipt))
 
     def receipts(self, keys: Iterable[str], shape: type[T]) -> dict[tuple[str, int], T]:
         """By key and number. A damaged receipt is left out, so that its item is done again."""

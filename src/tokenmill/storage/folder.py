@@ -6,12 +6,13 @@ import io
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TypeVar
 
-from tokenmill.core.schema import File, load
+from tokenmill.core.schema import File, check_seal, load
 from tokenmill.storage.blob import Blob, LocalBlob
 
 T = TypeVar("T")
@@ -51,11 +52,13 @@ def cache_directory(name: str) -> str:
 class Folder(ABC):
     """Names are relative to the folder. A missing file raises FileNotFoundError."""
 
+    elsewhere: Mapping[str, str] = {}  # Where files still lie that a journal has yet to put in place.
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/") or "/"
 
     def path(self, name: str) -> str:
-        return f"{self.url}/{name}"
+        return f"{self.url}/{self.elsewhere.get(name, name)}"
 
     def find(self, name: str) -> bytes | None:
         try:
@@ -66,7 +69,20 @@ class Folder(ABC):
     def read_json(self, name: str, shape: type[T]) -> T | None:
         """None if there is no such file."""
         data = self.find(name)
-        return None if data is None else load(data, shape, self.path(name))
+        if data is None:
+            return None
+        value = load(data, shape, self.path(name))
+        check_seal(data, self.path(name))
+        return value
+
+    def recorded(self, file: File) -> Blob:
+        """The file's blob, which knows the checksum that it should have."""
+        blob = self.blob(file.path)
+        blob.checksum = file.checksum
+        return blob
+
+    def sync(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Return once these files or directories would survive a power cut. In an object store they always do."""
 
     def intact(self, groups: Iterable[Iterable[File]]) -> list[bool]:
         """For each group of files, whether all of them are there at their full size."""
@@ -173,11 +189,23 @@ class LocalFolder(Folder):
         return self.path(name)
 
     def commit(self, draft: str, name: str) -> None:
-        """A local draft is already in place, and it is not flushed, since that would slow every build.
+        """The draft is already in place. Publishing forces it to disk, if it is still wanted by then."""
 
-        Journaling file systems record a size only after the data, so a power cut leaves a short file,
-        and every reader checks sizes.
-        """
+    def sync(self, names: Iterable[str]) -> None:
+        def force(name: str) -> None:
+            descriptor = os.open(self.path(name), os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems have no such call.
+                    raise OSError(error.errno, error.strerror, self.path(name)) from None
+            finally:
+                os.close(descriptor)
+
+        with ThreadPoolExecutor(
+            16
+        ) as threads:  # Calls that wait together share one write of the disk's journal.
+            list(threads.map(force, names))
 
     def move(self, source: str, target: str) -> None:
         os.replace(self.path(source), self.draft(target))

@@ -75,3 +75,11 @@ def abandon(folder: Folder) -> None:
         live = {task.job.partition("_")[0] for task in tasks(folder, submissions) if task.live}
         commands.cancel([submission for submission in submissions if submission.job in live])
     folder.remove(SUBMITTED)
+
+
+def is_busy(folder: Folder) -> bool:
+    """Whether a task is queued or running. A machine that cannot ask Slurm must assume that one is."""
+    try:
+        return any(task.live for task in tasks(folder, submitted(folder)))
+    except TokenmillError:
+        return True

@@ -9,6 +9,7 @@ import numpy as np
 from tokenmill.config.options import Arrangement
 from tokenmill.core.arrays import Array
 from tokenmill.mill.arrange.fates import AT_A_TIME, Fates
+from tokenmill.mill.arrange.held_copies import find_held_copies
 
 _MOST_BUCKETS = 256  # Each is an open file.
 
@@ -17,6 +18,8 @@ def find_duplicates(fates: Fates, arrangement: Arrangement) -> Iterator[Array]:
     """Equal keys meet in one bucket on disk, in input order. A stable sort then puts the earliest first."""
     if not arrangement.dedup:
         return
+    if fates.held:
+        yield from find_held_copies(fates, fates.held)
     count = min(len(fates.array) // AT_A_TIME + 1, _MOST_BUCKETS)
     with ExitStack() as stack:
         buckets = [stack.enter_context(tempfile.TemporaryFile(dir=fates.scratch)) for _ in range(count)]

@@ -37,10 +37,30 @@ class Slice(NamedTuple):
         return self.source.keys.read("<u8", 16 * self.first, 2 * len(self.numbers)).reshape(-1, 2)
 
 
+class HeldDocuments(NamedTuple):
+    """With --append, the documents that the dataset has already."""
+
+    keys: Sequence[Blob]  # Hashes of the documents' texts, which each build with --dedup leaves.
+    unkeyed: Sequence[ShardReader]  # The shards that those do not cover. Their ids are compared instead.
+
+    def text_keys(self) -> Iterator[Array]:
+        for blob in self.keys:
+            for chunk in blob.chunks(16 * AT_A_TIME):
+                yield chunk.view("<u8").reshape(-1, 2)
+
+    def id_keys(self) -> Iterator[Array]:
+        for shard in self.unkeyed:
+            for batch in shard.batches():
+                yield batch.hashes()
+
+
 class Fates:
     """One byte for each document, in a temporary file under `scratch`. Each begins in its shard's split."""
 
-    def __init__(self, sources: Sequence[KeyedShard], scratch: str) -> None:
+    def __init__(
+        self, sources: Sequence[KeyedShard], scratch: str, held: HeldDocuments | None = None
+    ) -> None:
+        self.held = held
         self.sources, self.scratch = sources, scratch
         # By reason, the number of the first document that it dropped.
         self.first_dropped: dict[str, int] = {}

@@ -59,6 +59,7 @@ class Selected(Struct, frozen=True):
     buckets: int  # The ranges of keys in each split. There are none without a shuffle.
     sizes: list[list[tuple[int, int]]]  # By split and group, the counts of documents and tokens.
     in_place: bool  # Whether runs point into the sources instead of holding ids.
+    keys: File | None = None  # With --dedup, the keys of the kept documents, for a later --append.
 
 
 def can_read_in_place(sources: Sequence[KeyedShard], contents: Contents) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 
 from tokenmill.config.options import Arrangement
-from tokenmill.mill.arrange.fates import SPLITS, Fates, KeyedShard
+from tokenmill.mill.arrange.fates import SPLITS, Fates, HeldDocuments, KeyedShard
 from tokenmill.mill.arrange.validation import hold_out
 from tokenmill.mill.ranks import threshold
 
@@ -16,8 +16,10 @@ REASONS = {
 }
 
 
-def apply_reasons(sources: Sequence[KeyedShard], arrangement: Arrangement, scratch: str) -> Fates:
-    fates = Fates(sources, scratch)
+def apply_reasons(
+    sources: Sequence[KeyedShard], arrangement: Arrangement, scratch: str, held: HeldDocuments | None = None
+) -> Fates:
+    fates = Fates(sources, scratch, held)
     if isinstance(arrangement.val, float):  # A share does not depend on what is dropped, so it comes first.
         hold_out(fates, arrangement.seed, threshold(arrangement.val))
     for fate, (name, finder) in enumerate(REASONS.items(), len(SPLITS)):

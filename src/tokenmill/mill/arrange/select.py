@@ -1,10 +1,11 @@
 """The select stage: decide every document's fate, and measure the groups that the kept ones make."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenmill.config.options import Arrangement
 from tokenmill.core.arrays import Array
@@ -12,7 +13,8 @@ from tokenmill.core.schema import File
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Advance, Item
 from tokenmill.mill.arrange import budget
-from tokenmill.mill.arrange.fates import SPLITS, TRAIN, VAL, Fates, KeyedShard
+from tokenmill.mill.arrange.check import check_blob
+from tokenmill.mill.arrange.fates import SPLITS, TRAIN, VAL, Fates, HeldDocuments, KeyedShard
 from tokenmill.mill.arrange.groups import (
     Selected,
     Stretch,
@@ -40,7 +42,14 @@ class Tokenized(Protocol):
 class SelectStage(ListedStage[Selected]):
     name, single, receipt_type = "select", True, Selected
 
-    def __init__(self, workspace: Workspace, plan: Plan, tokenized: Tokenized) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        plan: Plan,
+        tokenized: Tokenized,
+        held: Callable[[], HeldDocuments | None] = lambda: None,
+    ) -> None:
+        self._held = held
         super().__init__(workspace)
         self.plan, self._tokenized = plan, tokenized
 
@@ -58,14 +67,21 @@ class SelectStage(ListedStage[Selected]):
         return Stretches(self.sources, self.selected, fates, self.plan.contents)
 
     def files(self, receipt: Selected) -> list[File]:
-        return [receipt.fates]
+        return [receipt.fates, receipt.keys] if receipt.keys else [receipt.fates]
 
     def work(self, item: Item, advance: Advance) -> Selected:
         arrangement = self.plan.arrangement
-        fates = apply_reasons(self.sources, arrangement, self.workspace.scratch)
+        for shard, keys in self.sources:  # These are all that this stage reads.
+            for blob in filter(None, [shard.files.get("ends"), keys]):
+                check_blob(blob)
+        fates = apply_reasons(self.sources, arrangement, self.workspace.scratch, self._held())
         if isinstance(arrangement.val, int):
             hold_out(fates, arrangement.seed, rank_that_holds(fates, arrangement.seed, arrangement.val))
-        return self._measure(fates, self.sources if self.plan.converts else budget.sources_read(fates))
+        selected = self._measure(fates, self.sources if self.plan.converts else budget.sources_read(fates))
+        if not arrangement.dedup or self.plan.converts:
+            return selected
+        kept_keys = (part.keys()[fates.array[part.numbers] < len(SPLITS)] for part in fates.slices())
+        return replace(selected, keys=self.workspace.new_file().write_all(kept_keys))
 
     def _measure(self, fates: Fates, sources: Sequence[KeyedShard]) -> Selected:
         arrangement, output = self.plan.arrangement, self.workspace.new_file()
@@ -91,10 +107,15 @@ class SelectStage(ListedStage[Selected]):
                 own = [lengths[fate[kept] == split] for split in (TRAIN, VAL)]
                 by_stretch.append([(len(part), part.sum()) for part in own])
         had_val = any(shard.split == "val" and shard.documents for shard, _ in sources)
-        _refuse_empty_splits(counts.tolist(), arrangement, had_val)
+        if not self.plan.grows:  # A dataset that grows has its splits already.
+            _refuse_empty_splits(counts.tolist(), arrangement, had_val)
         dropped = dict(zip(REASONS, counts[len(SPLITS) :].tolist()))
         in_place = bool(buckets) and can_read_in_place(sources, self.plan.contents)
-        sizes: Array = by_bucket if buckets else np.array(by_stretch).swapaxes(0, 1)
+        sizes: Array = (
+            by_bucket
+            if buckets
+            else np.array(by_stretch, np.int64).reshape(-1, len(SPLITS), 2).swapaxes(0, 1)
+        )
         return Selected(len(sources), output.finish(), dropped, stretches, buckets, sizes.tolist(), in_place)
 
 

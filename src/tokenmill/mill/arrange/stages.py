@@ -8,8 +8,11 @@ import numpy as np
 
 from tokenmill.core.arrays import Array, Documents
 from tokenmill.core.schema import File, Shard, files_of
+from tokenmill.dataset.shard import OwnShard
 from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.formats import find_format
+from tokenmill.mill.arrange.budget import Budget
+from tokenmill.mill.arrange.check import CheckStage
 from tokenmill.mill.arrange.fates import SPLITS
 from tokenmill.mill.arrange.groups import Buckets, Groups, Scattered, in_batches
 from tokenmill.mill.arrange.layout import Cut, lay_out
@@ -17,6 +20,7 @@ from tokenmill.mill.arrange.select import SelectStage
 from tokenmill.mill.plan.pieces import power_of_two_for
 from tokenmill.mill.shard_writer import ShardWriter
 from tokenmill.pipeline.stage import ListedStage, Receipt
+from tokenmill.storage.blob import Blob
 
 _SMALLEST_SHARD, _LARGEST_SHARD = 1 << 24, 1 << 30  # In tokens, where --shard-tokens does not say.
 
@@ -45,6 +49,9 @@ class ScatterStage(_AfterSelect[Scattered]):
         documents, tokens = self.select.stretches.scatter(item.detail, self.plan.arrangement.seed, output)
         advance(item.size, tokens)
         return Scattered(output.finish(), documents, tokens)
+
+    def written(self) -> list[list[Blob]]:
+        return [[self.workspace.folder.recorded(each.file)] for each in self.results()]
 
 
 class LayoutStage(_AfterSelect[list[Cut]]):
@@ -79,11 +86,27 @@ class WriteStage(_AfterSelect[list[Shard]]):
     def __init__(self, select: SelectStage) -> None:
         super().__init__(select)
         self._layout = LayoutStage(select)
+        # Every stage of the arrangement, in order.
+        self.with_earlier: list[Stage] = [select, CheckStage("check", self.workspace, self._source_files)]
+        if scatter := self._layout.scatter:
+            self.with_earlier += [scatter, CheckStage("recheck", self.workspace, scatter.written)]
+        self.with_earlier += [self._layout, self]
 
     @property
-    def with_earlier(self) -> list[Stage]:
-        """Every stage of the arrangement, in order."""
-        return [stage for stage in (self.select, self._layout.scatter, self._layout, self) if stage]
+    def keeps_fingerprint(self) -> bool:
+        """Whether the result must have its sources' fingerprint. That checks their ids at no cost."""
+        arrangement, own = self.plan.arrangement, all(isinstance(s, OwnShard) for s, _ in self.select.sources)
+        selects = arrangement.compares or Budget.of(arrangement)
+        return self.plan.converts and own and not selects and not arrangement.shuffle
+
+    def _source_files(self) -> list[list[Blob]]:
+        selected, covered = self.select.selected, {"tokens"} if self.keeps_fingerprint else set()
+        shards = [shard for shard, _ in self.select.sources[: selected.sources]]
+        groups = [
+            [blob for role, blob in shard.files.items() if blob.checksum and role not in covered]
+            for shard in shards
+        ]
+        return [*groups, [self.workspace.folder.recorded(selected.fates)]]
 
     def items(self) -> list[Item]:
         return [

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from tokenmill.config.options import RunOptions
 from tokenmill.core.schema import CUTTING, Accounts, Cursor, Receipt, Rejected
 from tokenmill.dataset.shard import OwnShard
@@ -17,6 +19,7 @@ from tokenmill.mill.encode.bad_records import BadRecordLimit
 from tokenmill.mill.encode.batch import RecordKind
 from tokenmill.mill.encode.parts import Parts, is_finished, load_receipts, placed_shards
 from tokenmill.mill.encode.piece import Chunk, EncodedChunk, PieceEncoder, place_of
+from tokenmill.mill.plan.held import content_hash
 from tokenmill.mill.plan.model import Plan
 from tokenmill.mill.shard_writer import ShardWriter
 from tokenmill.pipeline.workspace import Workspace
@@ -109,7 +112,9 @@ class EncodeStage(Stage):
         cursor, bad = receipts[-1].end if receipts else Cursor(), sum(receipt.bad for receipt in receipts)
         stream, last = self.pieces.encode(piece, cursor, spread), False
         while not last and (enough is None or sum(r.tokens for r in receipts[len(earlier) :]) < enough):
-            writer = ShardWriter(self._workspace.folder, self.plan.staged_contents)
+            writer = ShardWriter(
+                self._workspace.folder, self.plan.staged_contents, lasting=not self.plan.arrangement.regroups
+            )
             accounts, progress, last = [], 0, True
             rejected: list[Rejected] = []
             for documents, chunk in stream:
@@ -128,6 +133,9 @@ class EncodeStage(Stage):
             receipts.append(
                 Receipt(piece.key, part, last, cursor, progress, total, rejected, writer.finish(), CUTTING)
             )
+            if last:
+                content = [content_hash(self.plan.inputs[s.input], s.start, s.end) for s in piece.spans]
+                receipts[-1] = replace(receipts[-1], content=content)
             self._workspace.save_receipt(piece.key, part, receipts[-1])
         return receipts
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace as amend
 
 from tokenmill.config.options import Arrangement, Foreign, Recipe
 from tokenmill.config.units import plural
-from tokenmill.core.schema import Input, Piece, Receipt, digest
+from tokenmill.core.schema import File, Input, Piece, Receipt, digest
 from tokenmill.dataset.manifest import Contents
 
 SMALLEST_PIECE = 32 << 20
@@ -26,6 +26,9 @@ class Plan(Struct, frozen=True, dict=True):
     request: str = ""  # A hash of the inputs as they were named.
     converts: bool = False  # Whether the inputs are datasets. Then there are no pieces.
     foreign: Foreign = Foreign()  # How those datasets were opened.
+    names: list[str] = []  # The inputs as they were named.
+    place: str = ""  # A hash of those names that stays the same if the inputs move together with the output.
+    grows: str = ""  # With --append, the id of the dataset that the inputs are added to.
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -55,7 +58,8 @@ class Plan(Struct, frozen=True, dict=True):
 
     @cached_property
     def id(self) -> str:
-        return digest([self.settings, [file.identity for file in self.inputs]])
+        own = digest([self.settings, [file.identity for file in self.inputs]])
+        return digest([own, self.grows]) if self.grows else own
 
     @property
     def piece_size(self) -> int:
@@ -74,3 +78,10 @@ class Built(Struct):
 
     plan: Plan
     receipts: list[Receipt]
+    # By the number of an input, hashes of the ranges of its bytes that were read: start, end and hash.
+    content: dict[int, list[tuple[int, int, str]]] = {}
+    files: list[File] = []  # Every other file of the dataset that its manifest does not list.
+    keys: list[File] = []  # Those among them that hold the hashes of documents that --dedup kept.
+    unkeyed_shards: int = 0  # How many of the first shards those hashes do not cover.
+    appends: list[str] = []  # The ids of the plans that were added since the first.
+    requests: list[str] = []  # Their `request` and `place`.

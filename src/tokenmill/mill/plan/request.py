@@ -46,6 +46,10 @@ def _checked(inputs: Paths, output: PathLike, **given: Any) -> Request:
         raise UsageError("--template, --template-arg, --map and --train-on are for chats. Give --kind chat.")
     if options.update and options.overwrite:
         raise UsageError("--update keeps what it can and --overwrite keeps nothing. Give one of them.")
+    if options.append and (options.update or options.overwrite):
+        raise UsageError(
+            "--append keeps every document, which --update and --overwrite do not. Give one of them."
+        )
     return Request(as_list(inputs, "input"), text(output, "-o"), recipe, parse(Arrangement, given), options)
 
 

@@ -57,7 +57,7 @@ class RemoteFolder(Folder):
 
     def blob(self, name: str) -> RemoteBlob:
         """One listing serves all the files of a directory."""
-        directory, _, base = name.rpartition("/")
+        directory, _, base = self.elsewhere.get(name, name).rpartition("/")
         if file := self._listings.get(directory, {}).get(base) or self._list(directory).get(base):
             return RemoteBlob(file)
         raise FileNotFoundError(2, "No such file", self.path(name))

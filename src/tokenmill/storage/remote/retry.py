@@ -3,10 +3,12 @@
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
-from tokenmill.config.units import show_time
+from tokenmill.config.units import plural, show_time
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.secrets import scrub
 
@@ -17,6 +19,7 @@ Fetch = Callable[[int, int], bytes]  # exactly the bytes from start to end, of t
 ATTEMPTS = 8
 FIRST_WAIT = 0.25  # seconds; it doubles each time
 _LONGEST_WAIT = 900
+_patient = ContextVar("patient", default=True)
 
 
 class Transient(Exception):
@@ -39,9 +42,20 @@ def _wait(attempt: int, asked: float | None) -> float:
     return backoff if asked is None else min(max(asked, FIRST_WAIT), _LONGEST_WAIT)
 
 
+@contextmanager
+def without_retries() -> Iterator[None]:
+    """For a caller that has something to fall back on, and should not be kept waiting."""
+    token = _patient.set(False)
+    try:
+        yield
+    finally:
+        _patient.reset(token)
+
+
 def with_retries(what: str, call: Callable[[], T]) -> T:
     """Call again after each Transient error, with growing waits. `what` begins each message."""
-    for attempt in range(ATTEMPTS - 1):
+    attempts = ATTEMPTS if _patient.get() else 1
+    for attempt in range(attempts - 1):
         try:
             return call()
         except Transient as error:
@@ -52,6 +66,6 @@ def with_retries(what: str, call: Callable[[], T]) -> T:
         return call()
     except Transient as error:
         raise TokenmillError(
-            f"{what}: {error}, {ATTEMPTS} times running. Run the same command later: finished work is kept. "
+            f"{what}: {error}, {plural(attempts, 'time')} running. Run the same command later: finished work is kept. "
             "If a build meets a rate limit, lower --max-downloads."
         ) from None

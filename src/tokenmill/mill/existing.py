@@ -1,0 +1,63 @@
+"""The dataset that is already in a build's output folder."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.core.paths import BUILT
+from tokenmill.core.schema import digest, files_of
+from tokenmill.dataset.bookkeeping import check_bookkeeping
+from tokenmill.dataset.journal import find_dataset
+from tokenmill.dataset.manifest import Manifest
+from tokenmill.dataset.reading import Dataset, open_own
+from tokenmill.errors import TokenmillError
+from tokenmill.mill.plan.model import Built
+from tokenmill.storage import open_folder
+from tokenmill.storage.checking import check_files
+from tokenmill.storage.folder import Folder
+from tokenmill.tokenizer import Tokenizer
+
+
+class Existing(NamedTuple):
+    folder: Folder
+    manifest: Manifest
+    built: Built
+
+    @property
+    def id(self) -> str:
+        return digest([self.manifest, self.built.plan.id])
+
+    def open(self) -> Dataset:
+        return open_own(self.folder, self.manifest)
+
+    def check(self) -> None:
+        """Read every file, and raise if one does not match its checksum."""
+        check_bookkeeping(self.folder)
+        check_files(self.folder, files_of(self.manifest.shards))
+
+    def documents_from(self, inputs: Collection[int]) -> int:
+        """How many documents came from these inputs. A shard that cannot be read has none left to lose."""
+        count = 0
+        with suppress(TokenmillError):
+            for shard in self.open().all_shards:
+                for first, last in shard.ranges():
+                    count += int(np.isin(shard.origins(first, last)["input"], list(inputs)).sum())
+        return count
+
+
+def find_existing(folder: Folder) -> Existing | None:
+    """None if there is no dataset with a record of its making. A damaged manifest or record is an error."""
+    folder, manifest = find_dataset(folder)
+    built = folder.read_json(BUILT, Built) if manifest else None
+    return Existing(folder, manifest, built) if manifest and built else None
+
+
+def kept_tokenizer(output: str, name: str | None) -> Tokenizer | None:
+    """The dataset's own copy of the tokenizer of that name, for when the original cannot be reached."""
+    existing = find_existing(open_folder(output))
+    if existing is None or existing.built.plan.recipe.tokenizer != name:
+        return None
+    check_bookkeeping(existing.folder)
+    return existing.open().tokenizer

@@ -1,0 +1,98 @@
+"""The rules for changing a finished dataset: what --append may add, and what --update would lose."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec.structs import replace as amend
+
+from tokenmill.config.units import plural
+from tokenmill.core.schema import Input
+from tokenmill.errors import TokenmillError
+from tokenmill.mill.arrange.budget import Budget
+from tokenmill.mill.existing import Existing
+from tokenmill.mill.plan.differences import changed_settings
+from tokenmill.mill.plan.model import Built, Plan
+
+log = logging.getLogger(__name__)
+
+# These say how the new files are read or laid out. Any other would make the new documents unlike the old.
+_FREE_SETTINGS = {
+    *("text_key", "text_unit", "input_format", "encoding", "records_key", "map"),
+    *("piece_size", "shard_tokens", "shuffle"),
+}
+
+
+def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
+    """The settings for adding some files to a dataset. What would not fit it is refused."""
+    old, where = existing.built.plan, existing.folder.url
+    if old.converts:
+        raise TokenmillError(
+            f"{where} was made by convert. Build the new inputs beside it, and convert both together."
+        )
+    if Budget.of(plan.arrangement) or Budget.of(old.arrangement):
+        raise TokenmillError(
+            f"A dataset with a token budget cannot grow. Build the new inputs beside {where}."
+        )
+    changed = changed_settings(old, plan)
+    if lines := [line for name, line in changed.items() if name not in _FREE_SETTINGS]:
+        advice = "Give --append the options that built it, which `tokenmill inspect` shows."
+        raise TokenmillError("\n  ".join([f"{where} was built with other settings:", *lines]) + f"\n{advice}")
+    held = {file.url for file in old.inputs}
+    for file in new:
+        if file.url in held and not plan.arrangement.dedup:
+            raise TokenmillError(
+                f"{file.url} has changed since {where} took it in, so adding it could repeat documents. "
+                "If it is a new file, give it a new name. To replace its old documents, give --update."
+            )
+        if file.url in held:
+            log.warning(
+                "%s has changed since it was added. Its old documents stay, and its new ones join them.",
+                file.url,
+            )
+    if not new:
+        log.info("%s already holds every input.", where)
+    elif plan.arrangement.shuffle:
+        log.warning("--shuffle shuffles only the new documents, which follow the old ones.")
+    if new and isinstance(plan.arrangement.val, int):
+        log.warning("--val is a number of tokens, so the validation split stays as it is.")
+        plan = amend(plan, arrangement=replace(plan.arrangement, val=None))
+    return amend(plan, grows=existing.id)
+
+
+def tell_losses(
+    files: Sequence[Input], matches: Sequence[int | None], existing: Existing, update: bool
+) -> None:
+    """Say how many documents would go with the inputs that are gone. If the rest is not worth that, refuse."""
+    old, listed = existing.built.plan.inputs, {file.url for file in files}
+    grown = bool(existing.built.appends)
+    # An edited file is simply redone. But a dataset that grows may have had several files of one name.
+    gone = {n for n, file in enumerate(old) if grown or file.url not in listed} - set(matches)
+    if not gone or not (lost := existing.documents_from(gone)):
+        return
+    message = (
+        f"--update {'loses' if update else 'would lose'} {plural(lost, 'document')} of {existing.folder.url}, "
+        f"from {plural(len(gone), 'input')} that it no longer has, such as {old[min(gone)].url}. "
+        "--append keeps them, and adds what is new."
+    )
+    if update and (grown or len(gone) == len(old)):
+        raise TokenmillError(f"{message.replace('loses', 'would lose', 1)} --overwrite gives them up.")
+    log.warning("%s", message)
+
+
+def grown_record(old: Built, new: Built) -> Built:
+    """The record of a dataset once `new` is added. It is that of one build over all the inputs."""
+    before = len(old.plan.inputs)
+    pieces = [
+        amend(piece, spans=[amend(span, input=span.input + before) for span in piece.spans])
+        for piece in new.plan.pieces
+    ]
+    return amend(
+        old,
+        plan=amend(old.plan, inputs=old.plan.inputs + new.plan.inputs, pieces=old.plan.pieces + pieces),
+        receipts=old.receipts + new.receipts,
+        content=old.content | {number + before: ranges for number, ranges in new.content.items()},
+        keys=old.keys + new.keys,
+        appends=[*old.appends, new.plan.id],
+        requests=sorted({*old.requests, new.plan.request, new.plan.place}),
+    )

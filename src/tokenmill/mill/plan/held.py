@@ -1,0 +1,89 @@
+"""Telling whether an input is one that a dataset already holds, whatever became of its name and its times."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+
+import xxhash
+from msgspec.structs import replace
+
+from tokenmill.core.schema import Input, Piece, Receipt
+from tokenmill.errors import TokenmillError
+from tokenmill.mill.plan.model import Built, Plan
+from tokenmill.storage import is_url
+from tokenmill.storage.sources import open_input
+
+_READ = 1 << 18  # Small enough to stay in the processor's cache until it is hashed.
+_LARGEST_READ_AGAIN = 256 << 20
+
+
+def content_hash(file: Input, start: int, end: int) -> str:
+    """A hash of a range of a local file. A remote one has none, since its version already follows its content."""
+    if is_url(file.url):
+        return ""
+    hasher = xxhash.xxh3_128()
+    with open_input(file) as stream:
+        stream.seek(start)
+        for offset in range(start, end, _READ):
+            hasher.update(stream.read(min(_READ, end - offset)))
+    return hasher.hexdigest()
+
+
+def match_held(files: Sequence[Input], built: Built) -> list[int | None]:
+    """For each file, the number of the dataset's input that has the same content, if any.
+
+    A file is compared with the inputs of its own name and then with those whose names are no longer
+    listed. It is read only if its size is the same and its version is not.
+    """
+    held, listed, hashed = built.plan.inputs, {file.url for file in files}, cache(content_hash)
+    by_name: dict[str, list[int]] = defaultdict(list)
+    gone_by_size: dict[int, dict[int, None]] = defaultdict(dict)
+    for number, old in enumerate(held):
+        by_name[old.url].append(number)
+        if old.url not in listed:
+            gone_by_size[old.size][number] = None
+
+    def same(file: Input, number: int) -> bool:
+        old = held[number]
+        if (file.url, file.size, file.version) == (old.url, old.size, old.version):
+            return True
+        if file.size != old.size:
+            return False
+        if (ranges := built.content.get(number)) is None or is_url(file.url):
+            # Moving a whole folder leaves the names and the versions of its files as they were.
+            return (file.url.rpartition("/")[2], file.version) == (old.url.rpartition("/")[2], old.version)
+        return all(hashed(file, start, end) == known for start, end, known in ranges)
+
+    matches = []
+    for file in files:
+        gone = gone_by_size[file.size]
+        match = next((n for group in (by_name[file.url], gone) for n in group if same(file, n)), None)
+        gone.pop(match, None)  # type: ignore[arg-type]
+        matches.append(match)
+    return matches
+
+
+def as_held(file: Input, old: Input) -> Input:
+    """The file as it is now, under the identity by which the dataset and its pieces know it."""
+    known = old.identity
+    return file if file.identity == known else replace(file, known_as=(known.url, known.version))
+
+
+def content_read(plan: Plan, parts: Sequence[tuple[Piece, Receipt]]) -> dict[int, list[tuple[int, int, str]]]:
+    """For `Built.content`. An input is left out if only some of its bytes have a hash."""
+    ranges: dict[int, list[tuple[int, int, str]]] = {number: [] for number in range(len(plan.inputs))}
+    for piece, receipt in parts:
+        for span, known in zip(piece.spans, receipt.content):
+            if known:
+                ranges[span.input].append((span.start, span.end, known))
+    # A token budget can stop the reading anywhere in the last piece. Files past it play no part at all.
+    last = {span.input for span in parts[-1][0].spans}
+    for number in {span.input for piece, _ in parts for span in piece.spans}:
+        file = plan.inputs[number]
+        if sum(end - start for start, end, _ in ranges[number]) < file.size:
+            del ranges[number]
+            if number in last and file.size <= _LARGEST_READ_AGAIN and not is_url(file.url):
+                with suppress(OSError, TokenmillError):  # It is no longer needed for anything else.
+                    ranges[number] = [(0, file.size, content_hash(file, 0, file.size))]
+    return ranges
