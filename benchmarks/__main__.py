@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import tokenmill
-from benchmarks import arrange, build, chats, compat, engines, remote, serve
+from benchmarks import arrange, build, chats, compat, engines, growing, remote, serve
 from benchmarks.harness import Bench, call
 
 BENCHMARKS = {
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "shuffle": arrange.shuffle,
     "merge": arrange.merge,
     "split": arrange.split,
+    "append": growing.append,
     "overlap": remote.overlap,
     "planning": remote.planning,
     "serve": serve.rates,

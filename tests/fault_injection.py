@@ -9,12 +9,15 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 import warnings
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from tokenmill import cli
+from tokenmill.executors.pool import OwnThread
 from tokenmill.lines import pipeline as splitting
 from tokenmill.storage.output import Output
 
@@ -148,6 +151,43 @@ def every_fault(arguments, fault, folder):
             shutil.rmtree(folder, ignore_errors=True)
             if existed:
                 shutil.copytree(f"{spare}/copy", folder)
+
+
+def every_kill(arguments, folder):
+    """As `every_fault` with SIGKILL, for a command that forks no worker, at the cost of one run.
+
+    A kill leaves the disk as it was just before the change, so a copy made at that moment stands for it.
+    """
+    with tempfile.TemporaryDirectory() as spare:
+        numbers, copying = itertools.count(), threading.RLock()
+        busy = False
+
+        def copy_folder(operation, path):
+            nonlocal busy
+            with copying:
+                if not busy:  # Copying changes the disk too.
+                    busy = True
+                    os.mkdir(target := f"{spare}/{next(numbers):05}")
+                    if folder.exists():
+                        shutil.copytree(folder, f"{target}/copy")
+                    busy = False
+
+        result = Child(arguments, copy_folder).wait()
+        assert result.returncode == 0, result.stderr
+        assert os.listdir(spare), "the command changed nothing"
+        for moment in sorted(Path(spare).iterdir()):
+            shutil.rmtree(folder, ignore_errors=True)
+            if (moment / "copy").exists():
+                shutil.move(moment / "copy", folder)
+            print("SIGKILL", moment.name)
+            yield subprocess.CompletedProcess(arguments, -signal.SIGKILL, "", "")
+
+
+def spare_the_start_up(monkeypatch):
+    """For sweeps of tiny runs, whose time would otherwise go to forking workers and declaring options."""
+    monkeypatch.setattr("tokenmill.executors.local.start_pool", lambda size, work: OwnThread(1, work))
+    parser_for = cache(cli.make_parser)
+    monkeypatch.setattr(cli, "make_parser", lambda wanted: parser_for(tuple(wanted)))
 
 
 class Gate:

@@ -2,16 +2,19 @@
 
 import json
 import random
+import re
+import shutil
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import pytest
-from fault_injection import FAULTS, command, every_fault, preprocess_command
-from read_back import published, results
+from fault_injection import FAULTS, command, every_fault, every_kill, preprocess_command, spare_the_start_up
+from read_back import documents, published, results
 from run_command import run
 from sample_data import texts, write_jsonl
 
+import tokenmill as tm
 from tokenmill.mill.arrange import duplicates, fates, groups
 from tokenmill.pipeline.base import PIPELINES
 
@@ -21,6 +24,7 @@ class Case(NamedTuple):
     marker: str  # The file that tells a reader that the result is whole.
     pieces: int = 0  # If given, a rerun after a fault in publishing must reuse this many.
     atomic_files: bool = False  # Whether old and new files may never lie side by side, marker or not.
+    forks: bool = False  # Whether the broken runs have workers. Every pipeline forks them the same way.
 
 
 def succeed(*arguments):
@@ -39,7 +43,19 @@ def build(folder, out, mode=None):
         (source / "c.jsonl").unlink()
     write_jsonl(source / "a.jsonl", ["a" * 50])
     options = ["--workers", 2, "--json", *([mode] if mode else [])]
-    return Case(lambda out: command(source, out, *options), "tokenmill.json", pieces=2)
+    return Case(lambda out: command(source, out, *options), "tokenmill.json", pieces=2, forks=not mode)
+
+
+def append(folder, out):
+    def arguments(out):
+        return command(folder / "in", out, "--append", "--dedup", "--workers", 1)
+
+    old = write_jsonl(folder / "in/a.jsonl", ["a", "b"])
+    succeed(*arguments(out))
+    old.unlink()
+    write_jsonl(folder / "in/b.jsonl", ["b", "c"])
+    shutil.copytree(out, folder / "clean")
+    return Case(arguments, "tokenmill.json")
 
 
 def arranged_build(folder, out):
@@ -79,6 +95,7 @@ CASES = {
     ("build", "plain"): build,
     ("build", "update"): partial(build, mode="--update"),
     ("build", "overwrite"): partial(build, mode="--overwrite"),
+    ("build", "append"): append,
     ("build", "arranged"): arranged_build,
     ("convert", "plain"): partial(convert, options=["--format", "parquet"]),
     ("convert", "arranged"): partial(convert, options=["--format", "npy", "--shuffle", "--dedup"]),
@@ -102,22 +119,51 @@ def test_every_pipeline_has_a_case():
     assert {pipeline for pipeline, _ in CASES} == set(PIPELINES)
 
 
+def state_of(folder):
+    """What a folder holds, but for random names, the hashes that cover them, and who held the lease."""
+    by_chance = re.compile(rb'[0-9a-f]{16}|"pid":\d+|"started":"\d*"|"beats":\d+|"failure":".*"')
+    files = [(str(path).encode(), path.read_bytes()) for path in folder.rglob("*") if path.is_file()]
+    return tuple(sorted((by_chance.sub(b"", name), by_chance.sub(b"", data)) for name, data in files))
+
+
+def served(folder):
+    """The documents of each split, or None if no dataset opens."""
+    try:
+        splits = {shard.split for shard in tm.open(folder).manifest.shards}
+    except tm.TokenmillError:
+        return None
+    return {split: documents(tm.open(folder, split)) for split in splits}
+
+
+def broken_runs(case, out, fault):
+    if fault == "SIGKILL" and not case.forks:
+        return every_kill(case.command(out), out)
+    return every_fault(case.command(out), fault, out)
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("name", CASES, ids="-".join)
-def test_a_fault_at_every_change_to_the_disk(tmp_path, name, fault):
-    out = tmp_path / "out"
+def test_a_fault_at_every_change_to_the_disk(tmp_path, monkeypatch, name, fault):
+    out, seen = tmp_path / "out", set()
     case = CASES[name](tmp_path, out)
+    if not case.forks:
+        spare_the_start_up(monkeypatch)
     succeed(*case.command(tmp_path / "clean"))
     before, after = results(out), results(tmp_path / "clean")
     assert case.marker in after and before != after
-    for broken in every_fault(case.command(out), fault, out):
+    is_dataset = case.marker == "tokenmill.json"
+    old_or_new = (served(out), served(tmp_path / "clean")) if is_dataset else ()
+    for broken in broken_runs(case, out, fault):
         left = results(out)
         if broken.returncode == 0:
             assert left == after
         elif case.marker in left:
             assert left in (before, after)
-        elif case.marker == "tokenmill.json":
-            assert run("inspect", out).returncode == 1
+        if (state := state_of(out)) in seen:  # Many changes leave no trace, such as forcing a file to disk.
+            continue
+        seen.add(state)
+        if is_dataset:
+            assert served(out) in old_or_new
         if case.atomic_files:
             assert left.items() <= before.items() or left.items() <= after.items()
             # The trainer's glob looks in hidden folders too.

@@ -51,7 +51,7 @@ def comparable(name, data, is_parquet):
     if name != "tokenmill.json":
         return data
     manifest = json.loads(data)
-    del manifest["versions"]
+    del manifest["versions"], manifest["seal"]  # The seal covers the versions too.
     if is_parquet:
         del manifest["fingerprint"]
         for shard in manifest["shards"]:
@@ -75,6 +75,10 @@ def hash_of(request):
     carry_out(request)
     digest = hashlib.sha256()
     for name, data in sorted(results("out").items()):
+        if name.startswith(
+            ".tokenmill/documents/keys_"
+        ):  # Only --append reads these, and its tests cover them.
+            continue
         digest.update(name.encode() + hashlib.sha256(comparable(name, data, "parquet" in request)).digest())
     return digest.hexdigest()[:16]
 

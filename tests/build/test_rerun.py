@@ -49,12 +49,15 @@ def test_the_same_command_again_writes_nothing(source, out):
 
 
 @pytest.mark.parametrize(("change", "reused"), [("added", 5), ("removed", 4), ("changed", 4)])
-def test_changed_inputs_are_refused_until_update(source, out, change, reused):
+def test_changed_inputs_change_nothing_until_update(source, out, change, reused):
     before = published(out)
     CHANGES[change](source)
-    refusal = run(*command(source, out))
-    assert refusal.returncode == 1
-    assert f"{change}: {source}/" in refusal.stderr and "--update" in refusal.stderr
+    again = run(*command(source, out))
+    if change == "removed":  # A dataset outlives its inputs.
+        assert again.returncode == 0 and "1 input of" in again.stderr and "cannot be found" in again.stderr
+    else:
+        assert again.returncode == 1
+        assert f"{change}: {source}/" in again.stderr and "--update" in again.stderr
     assert before.items() <= published(out).items()
     assert build(source, out, "--update")["reused"] == reused
     assert published(out) == clean(source)

@@ -10,7 +10,8 @@ def test_asking_for_the_dataset_keeps_an_unfinished_update(tmp_path):
     write_jsonl(old, [{"text": text} for text in texts(5)])
     write_jsonl(new, [{"text": text} for text in texts(7, seed=1)])
     tm.build(old, out, tokenizer="bytes")
-    tm.build(new, out, tokenizer="bytes", update=True, task="0/1")
+    tm.build([old, new], out, tokenizer="bytes", update=True, task="0/1")
     assert len(tm.build(old, out, tokenizer="bytes")) == 5
-    assert tm.build(new, out, tokenizer="bytes", update=True).report["pieces"] == {"total": 1, "reused": 1}
-    assert len(tm.open(out)) == 7
+    updated = tm.build([old, new], out, tokenizer="bytes", update=True)
+    assert updated.report["pieces"] == {"total": 1, "reused": 1}
+    assert len(tm.open(out)) == 12

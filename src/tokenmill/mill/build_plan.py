@@ -10,14 +10,15 @@ from msgspec.structs import replace as amend
 
 from tokenmill.config.options import Recipe
 from tokenmill.config.units import plural
+from tokenmill.config.values import each_of
 from tokenmill.core.paths import PENDING
 from tokenmill.core.schema import Input, digest, load
 from tokenmill.dataset.shard_files import is_shard_file
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs.discover import discover
 from tokenmill.mill.arrange.budget import part_size
-from tokenmill.mill.encode.filters import filter_version
 from tokenmill.mill.existing import find_existing
+from tokenmill.mill.filtering.loading import joint_version, load_filters
 from tokenmill.mill.growing import plan_append, tell_losses
 from tokenmill.mill.plan.contents import describe_contents
 from tokenmill.mill.plan.differences import changed_settings
@@ -47,7 +48,7 @@ def _settings(request: Request, tokenizer: Tokenizer, folder: Folder) -> Plan:
     recipe, taken = request.recipe, set[str]()
     names = [hide(name, taken) if is_url(name) else name for name in request.inputs]
     contents = describe_contents(recipe, request.arrangement, tokenizer)
-    versions = {"filter": filter_version(recipe.filter)} if recipe.filter else {}
+    versions = {"filter": joint_version(load_filters(each_of(recipe.filter)))} if recipe.filter else {}
     templates = {}
     if recipe.kind != "text":
         from tokenmill.mill.encode.chats import find_templates
@@ -139,7 +140,9 @@ def plan_build(request: Request, tokenizer: Tokenizer, folder: Folder) -> Plan:
                 folder.url,
             )
         return old
-    files = files or _list(plan.recipe, plan.names, folder)  # This raises, and says why there are none.
+    if not files:
+        files = _list(plan.recipe, plan.names, folder)  # This says why there are none, unless they are back.
+        matches = match_held(files, existing.built)
     files = [
         file if match is None else as_held(file, old.inputs[match]) for file, match in zip(files, matches)
     ]

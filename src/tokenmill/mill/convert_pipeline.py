@@ -8,6 +8,7 @@ from tokenmill.config.options import Arrangement, Foreign, Recipe, RunOptions, p
 from tokenmill.core.paths import INPUTS, RECEIPTS, REJECTED, TOKENIZER
 from tokenmill.core.schema import Accounts, File, Shard, dump
 from tokenmill.dataset.bookkeeping import check_bookkeeping
+from tokenmill.dataset.journal import find_dataset
 from tokenmill.dataset.manifest import fingerprint
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import ShardReader
@@ -80,6 +81,14 @@ class HashStage(ListedStage[File]):
         return [KeyedShard(shard, keys[n] if keys else None) for n, shard in enumerate(self.shards)]
 
 
+def _open_checked(path: str, foreign: Foreign) -> Dataset:
+    # The check comes first, since a damaged manifest would put the blame on the files that it lists.
+    folder, manifest = find_dataset(open_folder(path))
+    if manifest:
+        check_bookkeeping(folder)
+    return open_dataset(path, **vars(foreign))
+
+
 class Convert(DatasetPipeline):
     name = "convert"
 
@@ -96,12 +105,9 @@ class Convert(DatasetPipeline):
             raise UsageError(
                 "convert cannot append. Name the old dataset and the new ones together, with a new -o."
             )
-        datasets = [open_dataset(path, **vars(foreign)) for path in paths]
+        datasets = [_open_checked(path, foreign) for path in paths]
         if any(dataset.folder.url == folder.url for dataset in datasets):
             raise UsageError(f"{folder.url} is an input, and nothing is rewritten in place. Give another -o.")
-        for dataset in datasets:
-            if dataset.manifest:
-                check_bookkeeping(dataset.folder)
         if all(map(records_width, datasets)):  # Then --dtype can only mean the output's.
             arrangement = parse(Arrangement, given)
         contents, inputs = merged_contents(datasets, arrangement), list(map(as_input, datasets))

@@ -35,7 +35,8 @@ class Existing(NamedTuple):
     def check(self) -> None:
         """Read every file, and raise if one does not match its checksum."""
         check_bookkeeping(self.folder)
-        check_files(self.folder, files_of(self.manifest.shards))
+        kept_pieces = [shard for receipt in self.built.receipts for shard in receipt.shards]
+        check_files(self.folder, files_of([*self.manifest.shards, *kept_pieces]))
 
     def documents_from(self, inputs: Collection[int]) -> int:
         """How many documents came from these inputs. A shard that cannot be read has none left to lose."""

@@ -41,9 +41,10 @@ def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
     held = {file.url for file in old.inputs}
     for file in new:
         if file.url in held and not plan.arrangement.dedup:
+            redo = "--overwrite" if existing.built.appends else "--update"
             raise TokenmillError(
                 f"{file.url} has changed since {where} took it in, so adding it could repeat documents. "
-                "If it is a new file, give it a new name. To replace its old documents, give --update."
+                f"If it is a new file, give it a new name. To build from today's inputs alone, give {redo}."
             )
         if file.url in held:
             log.warning(

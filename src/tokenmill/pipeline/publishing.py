@@ -80,12 +80,12 @@ def _carry_out(workspace: Workspace, output: Folder, journal: Journal) -> None:
     if journal.clear:  # From here on, those names belong to new files.
         workspace.folder.write(JOURNAL, sealed(replace(journal, clear=[])))
     output.each(move, [(source, final.path) for source, final in journal.place])
-    for file, whole in zip(expected, output.intact([file] for file in expected)):
-        if not whole:
-            workspace.folder.remove(JOURNAL)
-            raise TokenmillError(
-                f"{output.path(file.path)} did not arrive whole. Run the same command again."
-            )
+    intact = output.intact([file] for file in expected)
+    lost = [file for file, whole in zip(expected, intact) if not whole]
+    # Shards that stayed in place may be the only copy of their tokens, so they must get their manifest back.
+    if lost and set(expected) <= {final for _, final in journal.place}:
+        workspace.folder.remove(JOURNAL)
+        raise TokenmillError(f"{output.path(lost[0].path)} did not arrive whole. Run the same command again.")
     output.sync({posixpath.dirname(final.path) for _, final in journal.place})
     for path, content in markers.items():
         # They go by way of the workspace, so that a crash leaves no temporary file among the results.
@@ -96,3 +96,7 @@ def _carry_out(workspace: Workspace, output: Folder, journal: Journal) -> None:
     # The journal goes last, because it tells a rerun to tidy up.
     for name in (STAGED, PENDING, WORK):
         workspace.folder.remove(name)
+    if lost:
+        raise TokenmillError(
+            f"{output.path(lost[0].path)} did not arrive whole. Restore it, or build again with --update."
+        )

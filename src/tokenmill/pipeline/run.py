@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from tokenmill.core.paths import RUN_OPTIONS, WORK
+from tokenmill.core.paths import JOURNAL, RUN_OPTIONS, WORK
 from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.base import Executor, Job
@@ -37,17 +37,22 @@ def job_of(pipeline: Pipeline[Any]) -> Job:
 
 def _start(pipeline: Pipeline[Any], executor: Executor) -> _Started:
     folder = pipeline.workspace.folder
-    # A finished result needs no lease, so a read-only folder serves too.
-    may_be_finished = not pipeline.options.overwrite and not folder.sizes(WORK)
-    if may_be_finished and (result := pipeline.result()) is not None and not pipeline.damage:
+    result = None if pipeline.options.overwrite else pipeline.result()
+    finished = result is not None and not pipeline.damage
+    if finished and not folder.sizes(WORK):  # This needs no lease, so a read-only folder serves too.
         return _Started(result)
     unfinished = None
     with suppress(TokenmillError):  # `begin` deals with a damaged plan.
         unfinished, _ = find_unfinished(pipeline)
-    if not unfinished or unfinished.plan.id != pipeline.plan.id:
+    is_new = not unfinished or unfinished.plan.id != pipeline.plan.id
+    # Tidying up may be all that is left. That needs no input, so the check waits until there is work.
+    may_only_tidy = finished or folder.find(JOURNAL) is not None
+    if is_new and not may_only_tidy:
         pipeline.check()
     with Lease(folder) as lease:
         if begin(pipeline, just_published=lease.waited):
+            if is_new and may_only_tidy:
+                pipeline.check()
             if not pipeline.options.task and not queue.is_busy(folder):
                 audit(folder)
             if executor.remote:
