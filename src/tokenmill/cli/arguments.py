@@ -6,15 +6,39 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from tokenmill.config.options import flag
+from tokenmill.config.values import one_or_more
 from tokenmill.errors import UsageError, choices
+
+
+class _Store(argparse.Action):
+    """Keep an option's value. Left to itself, argparse would let a repeat replace the first without a word."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if option_string and self.nargs in ("+", "*"):
+            parser.given[self] = list(dict.fromkeys([*parser.given.get(self, []), *values]))
+            values = parser.given[self]
+        elif option_string and parser.given.setdefault(self, values) != values:
+            parser.error(f"{option_string} is given twice, with different values. Give it once.")
+        setattr(namespace, self.dest, values)
+
+
+class _OnOrOff(argparse.BooleanOptionalAction):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if parser.given.setdefault(self, option_string) != option_string:
+            parser.error(f"{parser.given[self]} and {option_string} contradict each other. Give one of them.")
+        super().__call__(parser, namespace, values, option_string)
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # With abbreviations, any new flag could break someone's script.
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+        self.given: dict[argparse.Action, Any] = {}  # What the command line has said so far.
+        for name in (None, "store"):
+            self.register("action", name, _Store)  # type: ignore[arg-type]
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self.given = {}
         parsed, extra = super().parse_known_args(args, namespace)
         if unknown := [word.partition("=")[0] for word in extra if word.startswith("-")]:
             self.error(f"there is no option {unknown[0]}. {choices(unknown[0], self._option_string_actions)}")
@@ -35,9 +59,10 @@ def add_options(
         if declared.name in leave_out or (only and declared.name not in only):
             continue
         metavar, help = declared.metadata["metavar"], declared.metadata["help"].replace("%", "%%")
-        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        how: dict[str, Any] = {"action": _OnOrOff}
         if metavar:
-            how = {"metavar": metavar, "action": "append" if "=" in metavar else "store"}
+            repeatable = "=" in metavar or declared.metadata["parse"] is one_or_more
+            how = {"metavar": metavar, "action": "append" if repeatable else "store"}
             help += f" ({declared.default})" if declared.default not in (None, ()) else ""
         elif declared.default is False:
             how = {"action": "store_true"}

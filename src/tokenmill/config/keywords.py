@@ -8,6 +8,7 @@ from tokenmill.config.values import PathLike
 
 Quantity = int | float | str | None  # A number, or its spelling with a unit, such as "10B", "64MiB" or "1%".
 Pairs = Mapping[str, Any] | Sequence[str] | str | None  # A mapping, or KEY=VALUE texts.
+Filter = str | Callable[..., object]  # A name such as "module:function", or the object itself.
 
 
 class _SharedKeywords(TypedDict, total=False):
@@ -57,8 +58,8 @@ class BuildKeywords(_SharedKeywords, total=False):
     template_arg: Pairs
     map: Pairs
     train_on: Literal["assistant", "last", "all"]
-    where: str | None
-    filter: str | None
+    where: str | Sequence[str] | None
+    filter: Filter | Sequence[Filter] | None
     sample: Quantity
     piece_size: Quantity
 

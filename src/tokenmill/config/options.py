@@ -17,6 +17,7 @@ from tokenmill.config.values import (
     name_pairs,
     name_prefix,
     one_of,
+    one_or_more,
     parse_task,
     share_or_count,
     sorted_pairs,
@@ -74,8 +75,12 @@ class Recipe:
         (), "OURS=THEIRS", name_pairs, "another name for a chat's field or role"
     )
     train_on: str = option("assistant", "TURNS", one_of("assistant", "last", "all"), "assistant, last or all")
-    where: str | None = option(None, "EXPR", text, "keep records for which this holds: 'score>=3'")
-    filter: str | None = option(None, "MODULE:FUNCTION", text, "keep records for which this returns true")
+    where: str | tuple[str, ...] | None = option(
+        None, "EXPR", one_or_more, "keep records for which this holds: 'score>=3'; repeatable"
+    )
+    filter: str | tuple[str, ...] | None = option(
+        None, "MODULE:FUNCTION", one_or_more, "keep records for which this returns true; repeatable"
+    )
     sample: float | None = option(None, "SHARE", fraction, "keep this share of documents, by their hash")
     piece_size: int | None = option(
         None, "SIZE", parse_size, "input bytes in one unit of work (32MiB to 2GiB, by the input's size)"

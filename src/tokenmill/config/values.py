@@ -26,6 +26,19 @@ def text(value: object, name: str) -> str:
     return value
 
 
+def one_or_more(value: object, name: str) -> str | tuple[str, ...] | None:
+    """The texts of an option that may be repeated. One alone is stored as itself, not as a list of one."""
+    texts = tuple(dict.fromkeys(text(item, name) for item in each_of(value)))
+    return texts if len(texts) > 1 else next(iter(texts), None)
+
+
+def each_of(value: Any) -> tuple[Any, ...]:
+    """The values of an option that may be absent, single or repeated."""
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
 def lower_case(value: object, name: str) -> str:
     return text(value, name).strip().lower()
 
@@ -97,25 +110,37 @@ def pairs(value: object, name: str) -> tuple[tuple[str, Any], ...]:
     return tuple(text(item, name).partition("=")[::2] for item in items)
 
 
+def _each_key_once(given: Iterable[tuple[str, Any]], name: str) -> tuple[tuple[str, Any], ...]:
+    found: dict[str, Any] = {}
+    for key, value in given:
+        if key in found and found[key] != value:
+            raise UsageError(f"{name} gives {key} twice, with different values. Give it once.")
+        found[key] = value
+    return tuple(found.items())
+
+
 def sorted_pairs(value: object, name: str) -> tuple[tuple[str, Any], ...]:
-    bare = [key for key, _ in pairs(value, name) if f"{key}=" not in str(value)]
-    if bare and not isinstance(value, Mapping):
-        raise UsageError(f"{name} takes KEY=VALUE, not {bare[0]!r}.")
-    return tuple(sorted(dict(pairs(value, name)).items()))
+    if not isinstance(value, Mapping):
+        for item in each_of(value):
+            key, sign, _ = text(item, name).partition("=")
+            if not key or not sign:
+                raise UsageError(f"{name} takes KEY=VALUE, not {item!r}.")
+    return tuple(sorted(_each_key_once(pairs(value, name), name)))
 
 
 def name_pairs(value: object, name: str) -> tuple[tuple[str, str], ...]:
     """Several may come in one text, with commas between."""
     if not isinstance(value, Mapping):
         value = [part.strip() for item in as_list(value, name) for part in item.split(",")]  # type: ignore[arg-type]
-    return tuple((ours.lower(), theirs and text(theirs, name)) for ours, theirs in sorted_pairs(value, name))
+    given = [(ours.lower(), theirs and text(theirs, name)) for ours, theirs in sorted_pairs(value, name)]
+    return _each_key_once(given, name)
 
 
 def text_pairs(value: object, name: str) -> tuple[tuple[str, str], ...]:
     given = [
         (key, "" if each is True else str(each)) for key, each in pairs(value, name) if each is not False
     ]
-    return tuple((key.removeprefix("--"), each and text(each, name)) for key, each in given)
+    return _each_key_once([(key.removeprefix("--"), each and text(each, name)) for key, each in given], name)
 
 
 def parse_task(value: object, name: str) -> tuple[int, int]:

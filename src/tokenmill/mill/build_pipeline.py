@@ -24,7 +24,6 @@ from tokenmill.mill.build_plan import plan_build
 from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged, renamed
 from tokenmill.mill.encode.batch import RecordKind
 from tokenmill.mill.encode.estimates import announce, check_where, preview, sample
-from tokenmill.mill.encode.filters import filter_version
 from tokenmill.mill.encode.parts import Parts, placed_shards, rejected_lines
 from tokenmill.mill.encode.stage import EncodeStage
 from tokenmill.mill.encode.text import TextKind
@@ -65,9 +64,7 @@ class Build(DatasetPipeline):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """`requested` sets this. A task reads the copy that was handed over."""
-        recipe, info = self.plan.recipe, self.plan.contents.tokenizer
-        if recipe.filter and filter_version(recipe.filter) != self.plan.versions["filter"]:
-            raise TokenmillError(f"--filter {recipe.filter} is not the code that the build began with.")
+        info = self.plan.contents.tokenizer
         assert info
         return Tokenizer.load(self.output.read(WORK_TOKENIZER), info.name)
 
@@ -137,6 +134,7 @@ class Build(DatasetPipeline):
         parts = self._parts_to_publish()
         self.encode.bad_records.check_all(parts)
         accounts, pieces = self.encode.accounts(parts), placed_shards(parts)
+        accounts = self.encode.pieces.filters.with_few_reasons(accounts)
         encoder = self.encode.pieces.kind.encoder()
         versions = [engines.versions_used(self.tokenizer, encoder.engine, self.plan.contents.kind != "text")]
         old = self.grown.built if self.grown else Built(self.plan, [])

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from typing_extensions import Unpack
 
 from tokenmill.config.keywords import BuildKeywords, show_keywords
-from tokenmill.config.values import PathLike, Paths
-from tokenmill.errors import TokenmillError, explain_os_errors
+from tokenmill.config.values import PathLike, Paths, each_of
+from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.executors import fresh
+from tokenmill.mill.filtering.names import parse_name
 from tokenmill.mill.plan.request import Request, make_requests
 
 if TYPE_CHECKING:
     from tokenmill.dataset.reading import Dataset
     from tokenmill.mill.build_pipeline import Build
+    from tokenmill.mill.filtering.loading import LoadedFilter
 
 _SCHEME = re.compile(r"([\w+.-]+)://")
 _SCHEMES_OF_ANY_PROCESS = {"file", "hf", "http", "https", *fresh.FSSPEC_SCHEMES}
@@ -54,8 +56,16 @@ def build(
     dict of estimates. With `config=FILE` the result is a list if the file describes several datasets.
     With `detach=True` or `task=`, it is the build's status.
     """
-    requests = make_requests(inputs, output, config, {**options, "detach": detach, "task": task})
-    stay = any(map(_needs_this_process, requests))
+    filters, adopted = _name_filters(options.get("filter"))
+    given = {**options, "filter": filters or None, "detach": detach, "task": task}
+    requests = make_requests(inputs, output, config, given)
+    for request in requests:
+        if adopted and request.options.executor in ("slurm", "ray"):
+            raise UsageError(
+                f"The filter {adopted[0].label} is an object of this process, which --executor "
+                f"{request.options.executor} cannot reach. Put it in a module, and give filter='module:name'."
+            )
+    stay = bool(adopted) or any(map(_needs_this_process, requests))
     results = fresh.call_for(requests[0].options, build_here, requests, dry_run, stay=stay)
     return results if len(results) > 1 else results[0]
 
@@ -63,14 +73,26 @@ def build(
 show_keywords(build, BuildKeywords)
 
 
+def _name_filters(given: object) -> "tuple[list[object], list[LoadedFilter]]":
+    """The filters with a name in place of each callable, and what must be held for those names to work."""
+    names, adopted = [], []
+    for each in each_of(given):
+        if callable(each):
+            from tokenmill.mill.filtering.loading import adopt
+
+            adopted.append(adopt(each))
+        names.append(adopted[-1].name if callable(each) else each)
+    return names, adopted
+
+
 def _needs_this_process(request: Request) -> bool:
     """Whether the request names something that a new process would not have, or not in the same state."""
-    filter_module = str(request.recipe.filter).rpartition(":")[0].removesuffix(".py")
+    imported = any(parse_name(name).module in sys.modules for name in each_of(request.recipe.filter))
     schemes = {scheme for name in request.inputs for scheme in _SCHEME.findall(name)}
     by_descriptor = any(
         name.startswith(("/dev/", "/proc/self/")) and "/shm/" not in name for name in request.inputs
     )
-    return filter_module in sys.modules or by_descriptor or not schemes <= _SCHEMES_OF_ANY_PROCESS
+    return imported or by_descriptor or not schemes <= _SCHEMES_OF_ANY_PROCESS
 
 
 def _pipeline(request: Request) -> "Build":
@@ -95,9 +117,13 @@ def build_here(requests: list[Request], dry_run: bool) -> "list[Dataset | dict[s
     """Carry out the requests in this process, which forks the workers."""
     from tokenmill.engines.loading import finish_loading
     from tokenmill.executors.choice import executor_for
+    from tokenmill.mill.filtering.loading import load_anew
 
+    filters: list[LoadedFilter] = []  # While they are held, each is loaded only once.
     try:
         with explain_os_errors():
+            names = dict.fromkeys(name for request in requests for name in each_of(request.recipe.filter))
+            filters += map(load_anew, names)
             work = [(_pipeline(request), executor_for(request.options)) for request in requests]
             if dry_run:
                 return [pipeline.preview() for pipeline, _ in work]
@@ -105,4 +131,5 @@ def build_here(requests: list[Request], dry_run: bool) -> "list[Dataset | dict[s
 
             return run_all(work)
     finally:
+        filters.clear()
         finish_loading()  # An engine that turned out not to be needed must leave no thread behind.

@@ -78,14 +78,27 @@ class _Evaluation:
         self._columns = {name: np.fromiter(column(rows, name), object, len(rows)) for name in fields}
         self.problems: dict[int, str] = {}
 
-    def _values(self, operand: Field | Literal) -> tuple[Array, Array]:
+    def _values(self, operand: Field | Literal, matters: Array) -> tuple[Array, Array]:
         """The values, and which of them are neither absent, null nor NaN."""
         if isinstance(operand, Field):
             values = self._columns[operand.name]
-            return values, (values != MISSING) & (values != None) & (values == values)  # noqa: E711
+            known = (values != MISSING) & (values != None) & (values == values)  # noqa: E711
+            return self._lengths(operand, values, known & matters) if operand.length else (values, known)
         values = np.empty(self._count, object)
         values.fill(operand.value)
         return values, np.full(self._count, operand.value is not None)
+
+    def _lengths(self, field: Field, values: Array, known: Array) -> tuple[Array, Array]:
+        lengths = np.empty(self._count, object)
+        for row in np.flatnonzero(known).tolist():
+            try:
+                lengths[row] = len(values[row])
+            except TypeError:
+                known[row] = False
+                self.problems[row] = (
+                    f"--where cannot take len({field.name}) of {values[row]!r:.80}. Text and lists have a length."
+                )
+        return lengths, known
 
     def truth(self, node: Node, matters: Array) -> Truth:
         """Only the rows in `matters` are looked at, so `kind == 'a' and size > 3` can guard a field."""
@@ -101,7 +114,8 @@ class _Evaluation:
         return (settled, unanimous)[::step]  # type: ignore[return-value]
 
     def _compare(self, name: str, left: Field | Literal, right: Field | Literal, matters: Array) -> Truth:
-        (lefts, left_known), (rights, right_known) = self._values(left), self._values(right)
+        lefts, left_known = self._values(left, matters)
+        rights, right_known = self._values(right, matters)
         if Literal(None) in (left, right):
             true = (left_known | right_known) == (name == "!=")
             return true & matters, ~true & matters
@@ -129,9 +143,11 @@ class _Evaluation:
 
 
 class Where:
-    def __init__(self, source: str) -> None:
-        parser = ExpressionParser(source)
-        self._tree, self.fields = parser.tree, tuple(parser.fields)
+    def __init__(self, source: str, *more: str) -> None:
+        """Several expressions must all hold."""
+        parsers = [ExpressionParser(each) for each in (source, *more)]
+        self._tree = Node("and", [parser.tree for parser in parsers]) if more else parsers[0].tree
+        self.fields = tuple(dict.fromkeys(name for parser in parsers for name in parser.fields))
 
     def evaluate(self, rows: Sequence[dict[str, Any]]) -> tuple[Array, dict[int, str]]:
         """Which rows to keep, and the problem of each row whose values cannot be compared."""

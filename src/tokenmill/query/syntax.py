@@ -3,7 +3,8 @@
 any     = all ("or" all)*
 all     = test ("and" test)*
 test    = "not" test | "(" any ")" | value (operator value)*
-value   = field | `field` | number | string | true | false | null | "(" value, ... ")" | "[" value, ... "]"
+value   = field | "len" "(" field ")" | number | string | true | false | null | "(" value, ... ")" | "[" value, ... "]"
+field   = name | `name`
 """
 
 import re
@@ -28,6 +29,7 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
 
 class Field(NamedTuple):
     name: str
+    length: bool = False  # Whether it stands for the field's length.
 
 
 class Literal(NamedTuple):
@@ -96,6 +98,8 @@ class ExpressionParser:
             test = Node(operator, [left, right])
             tests.append(Node("not", [test]) if negated else test)
             left = right
+        if not tests and isinstance(left, Field) and left.length:
+            self._fail("a comparison, as in len(text) > 0")
         return Node("and", tests or [Node("==", [left, Literal(True)])])
 
     def _list(self) -> Literal:
@@ -112,6 +116,15 @@ class ExpressionParser:
                 self._fail(f"`,` or `{closing}`")
         return Literal(values)
 
+    def _length(self) -> Field:
+        kind = self._tokens[self._at].lastgroup if self._peek() else None
+        if kind not in ("word", "quoted"):
+            self._fail("a field")
+        name = self._tokens[self._at][0].strip("`")
+        self._at += 1
+        self.fields[name] = None
+        return Field(name, length=True) if self._take(")") else self._fail("`)`")
+
     def _value(self) -> Field | Literal:
         word = self._peek()
         if not word or word in _KEYWORDS or self._tokens[self._at].lastgroup == "sign":
@@ -124,5 +137,7 @@ class ExpressionParser:
             return Literal(re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text[1:-1]))
         if word in _CONSTANTS:
             return Literal(_CONSTANTS[word])
+        if word == "len" and self._take("("):
+            return self._length()
         self.fields[text.strip("`")] = None
         return Field(text.strip("`"))

@@ -1,85 +1,124 @@
 """Choosing among records one batch at a time: --where, --filter and --sample."""
 
 import inspect
-import os
-import sys
-from collections.abc import Callable
-from functools import reduce
-from importlib import import_module
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
-from tokenmill.errors import UsageError
+from tokenmill.config.values import each_of
+from tokenmill.core.dotted import column
+from tokenmill.core.schema import Accounts
+from tokenmill.errors import TokenmillError
 from tokenmill.mill.encode.batch import RecordBatch, RecordError
+from tokenmill.mill.filtering.datatrove import for_records
+from tokenmill.mill.filtering.loading import joint_version, load_filters
+from tokenmill.mill.filtering.names import is_datatrove_filter
 from tokenmill.mill.plan.model import Plan
 from tokenmill.mill.ranks import ranks, threshold
 
-Filter = Callable[[dict[str, Any]], object]
+# A reason may have a record's own values in it. Those past this many count under the filter's bare name.
+MOST_REASONS = 32
+_LONGEST_LABEL = 60
 
 
-def load_filter(name: str) -> Filter:
-    """The module is looked for on Python's path and then in the working directory."""
-    module, _, function = name.rpartition(":")
-    if not module or not function:
-        raise UsageError(f"--filter takes module:function, such as filters:is_english, not {name!r}.")
-    here = os.getcwd()
-    sys.path.append(here)
-    try:
-        found: Any = reduce(getattr, function.split("."), import_module(module.removesuffix(".py")))
-        if not callable(found):
-            raise TypeError(f"{function} is not a function")
-        return found
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"--filter {name} cannot be loaded: {type(error).__name__}: {error}") from None
-    finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(here)]
+class _Filter(NamedTuple):
+    name: str
+    counted_as: str
+    judge: Callable[[dict[str, Any]], object]
 
 
-def filter_version(name: str) -> str:
-    """A hash of the source file of the filter, so that an edit does not reuse what the old one chose."""
-    function = load_filter(name)
-    # A notebook has no file, but its cells have source.
-    for source in (inspect.getmodule(function), function):
-        try:
-            return xxhash.xxh3_64_hexdigest(inspect.getsource(source).encode())  # type: ignore[arg-type]
-        except (OSError, TypeError):
-            continue
-    return ""
+def _tidy(label: object) -> str:
+    """A label or a reason as one short, printable line. Colons are kept for joining them."""
+    printable = "".join(c if c.isprintable() and c != ":" else " " for c in str(label)[: 2 * _LONGEST_LABEL])
+    return " ".join(printable.split())[:_LONGEST_LABEL]
+
+
+def _count_names(option: str, labels: Sequence[str]) -> list[str]:
+    if len(labels) == 1:
+        return [option]
+    names = [f"{option}:{_tidy(label)}" for label in labels]
+    return [f"{name}#{at}" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
+
+
+def _reason_to_drop(verdict: object) -> str | None:
+    """None if the record is kept. The reason is empty if the filter gave none."""
+    reason = None
+    if isinstance(verdict, tuple) and verdict and isinstance(verdict[0], int | np.bool_ | None):
+        verdict, reason = verdict[0], verdict[1] if len(verdict) > 1 else None
+    # These are always true, so they would keep every record.
+    if inspect.isfunction(verdict) or inspect.isgenerator(verdict) or inspect.iscoroutine(verdict):
+        raise TypeError(f"it returned a {type(verdict).__name__}, not true or false")
+    if verdict:
+        return None
+    return "" if reason is None else _tidy(reason)
 
 
 class Filters:
     def __init__(self, plan: Plan) -> None:
         self._recipe, self._arrangement = plan.recipe, plan.arrangement
-        self._filter = load_filter(plan.recipe.filter) if plan.recipe.filter else None
-        self.where = None
-        if plan.recipe.where:
+        names, expressions = each_of(plan.recipe.filter), each_of(plan.recipe.where)
+        loaded = load_filters(names)
+        if joint_version(loaded) != plan.versions.get("filter", ""):
+            raise TokenmillError(
+                f"--filter {', '.join(names)} is not the code that the build began with, or its files changed."
+            )
+        self._filters = []
+        for each, counted_as in zip(loaded, _count_names("filter", [each.label for each in loaded])):
+            judge = each.judge
+            if is_datatrove_filter(type(judge)):
+                judge = for_records(judge, each.name, plan.recipe)
+            self._filters.append(_Filter(each.name, counted_as, judge))
+        self.where, self._conditions = None, {}
+        if expressions:
             from tokenmill.query import Where
 
-            self.where = Where(plan.recipe.where)
+            self.where = Where(*expressions)
+            self._conditions = dict(zip(_count_names("where", expressions), map(Where, expressions)))
 
     def fields_with(self, own: tuple[str, ...] | None) -> tuple[str, ...] | None:
         """The fields to read. A filter sees the whole record."""
-        if own is None or self._filter:
+        if own is None or self._filters:
             return None
         return tuple(dict.fromkeys([*own, *(self.where.fields if self.where else ())]))
 
     def by_record(self, batch: RecordBatch) -> None:
-        if self.where:
-            keep, problems = self.where.evaluate(batch.rows)
+        for counted_as, condition in self._conditions.items():
+            keep, problems = condition.evaluate(batch.rows)
             comparable = batch.reject({row: ("bad_field", problem) for row, problem in problems.items()})
-            batch.select(keep[comparable], "where")
-        if self._filter:
-            verdicts: list[bool] = []
-            try:
-                verdicts.extend(bool(self._filter(row)) for row in batch.rows)
-            except (Exception, SystemExit) as error:
-                problem = (
-                    f"--filter {self._recipe.filter} raised {type(error).__name__}: {error}. Mend the filter."
-                )
-                raise RecordError(len(verdicts), problem) from None
-            batch.select(np.array(verdicts, bool), "filter")
+            batch.select(keep[comparable], counted_as)
+        for each in self._filters:
+            self._apply(each, batch)
+
+    def _apply(self, rule: _Filter, batch: RecordBatch) -> None:
+        texts_before = column(batch.rows, self._recipe.text_key)
+        reasons: list[str | None] = []
+        try:
+            reasons.extend(_reason_to_drop(rule.judge(row)) for row in batch.rows)
+        except (Exception, SystemExit) as error:
+            problem = f"--filter {rule.name} raised {type(error).__name__}: {error}. Mend the filter."
+            raise RecordError(len(reasons), problem) from None
+        for before, after, reason in zip(texts_before, column(batch.rows, self._recipe.text_key), reasons):
+            if reason is None and isinstance(after, str) and after != before:
+                batch.repaired[f"{rule.counted_as}:rewritten"] += 1
+        left = np.array(reasons, object)
+        for reason, _ in Counter(filter(None, reasons)).most_common(MOST_REASONS):
+            keep = left != reason
+            batch.select(keep, f"{rule.counted_as}:{reason}")
+            left = left[keep]
+        batch.select(np.array([reason is None for reason in left], bool), rule.counted_as)
+
+    def with_few_reasons(self, accounts: Accounts) -> Accounts:
+        """Each batch has its own commonest reasons, so their total is bounded once more."""
+        dropped = Counter(accounts.dropped)
+        for rule in self._filters:
+            own = [name for name, _ in dropped.most_common() if name.startswith(f"{rule.counted_as}:")]
+            for name in own[MOST_REASONS:]:
+                dropped[rule.counted_as] += dropped.pop(name)
+        return replace(accounts, dropped=dict(sorted(dropped.items())))
 
     def by_content(self, batch: RecordBatch, content: Callable[[Any], bytes]) -> None:
         if not (self._recipe.sample or self._arrangement.compares):

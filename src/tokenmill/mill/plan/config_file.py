@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from tokenmill.config.options import Arrangement, Recipe, RunOptions, parse
-from tokenmill.config.values import text
+from tokenmill.config.options import Arrangement, Recipe, RunOptions, flag, parse
+from tokenmill.config.values import each_of, name_pairs, pairs, sorted_pairs, text
 from tokenmill.errors import UsageError
 from tokenmill.storage import PathLike, is_url, locate
 from tokenmill.storage.toml import read_toml, table_of
@@ -16,6 +16,8 @@ _SYNONYMS = {"input": "inputs", "out": "output", "datasets": "dataset"}
 _GROUPS = (Recipe, Arrangement, RunOptions)
 _KEYS = ["inputs", "output", *(field.name for group in _GROUPS for field in fields(group))]
 _PATHS = ("inputs", "output", "tokenizer", "template")
+_CONDITIONS = ("where", "filter")
+_TABLES = {"template_arg": sorted_pairs, "map": name_pairs, "slurm": pairs}
 
 
 def _anchor(key: str, value: Any, directory: str) -> Any:
@@ -30,10 +32,23 @@ def _anchor(key: str, value: Any, directory: str) -> Any:
     return path if key != "tokenizer" or os.path.exists(path) else value
 
 
+def _combine(general: Mapping[str, Any], specific: Mapping[str, Any]) -> dict[str, Any]:
+    """The more specific value wins. But conditions add up, and KEY=VALUE options are merged key by key."""
+    combined = {**general, **specific}
+    for key in general.keys() & specific.keys():
+        if key in _CONDITIONS:
+            combined[key] = each_of(general[key]) + each_of(specific[key])
+        elif read := _TABLES.get(key):
+            combined[key] = dict(read(general[key], flag(key))) | dict(read(specific[key], flag(key)))
+    return combined
+
+
 def read_config(path: PathLike, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The arguments of each build. Every one is checked before the first can start."""
     document, directory = read_toml(path), os.path.dirname(locate(path))
     given = {key: value for key, value in overrides.items() if value is not None}
+    for group in _GROUPS:
+        parse(group, given)
     requests: list[dict[str, Any]] = []
     try:
         shared = table_of(document, "the top level", [*_KEYS, "dataset"], _SYNONYMS)
@@ -41,13 +56,13 @@ def read_config(path: PathLike, overrides: Mapping[str, Any]) -> list[dict[str, 
         if not isinstance(tables, list):
             tables = [tables]
         for table in tables:
-            keys = shared | table_of(table, "[[dataset]]", _KEYS, _SYNONYMS)
+            keys = _combine(shared, table_of(table, "[[dataset]]", _KEYS, _SYNONYMS))
             own = {key: _anchor(key, value, directory) for key, value in keys.items()}
             for group in _GROUPS:
                 parse(group, own)
             if absent := {"inputs", "output", "tokenizer"} - {k for k, v in (own | given).items() if v}:
                 raise UsageError(f"Dataset {len(requests) + 1} has no `{min(absent)}`.")
-            requests.append(own | given)
+            requests.append(_combine(own, given))
         if len({locate(request["output"]) for request in requests}) < len(requests):
             raise UsageError("Two datasets have the same `output`. Give each its own.")
     except UsageError as error:
