@@ -29,11 +29,12 @@ def parsers(groups):
 
 @INTERFACES
 def test_every_option_is_a_keyword_in_the_signature(function, keywords, groups):
+    options = parsers(groups).keys() - ({"append"} if function is tm.convert else set())  # It refuses that.
     # These two change the type of the result, so the overloads name them.
-    assert get_type_hints(keywords).keys() == parsers(groups).keys() - {"detach", "task"}
+    assert get_type_hints(keywords).keys() == options - {"detach", "task"}
     parameters = inspect.signature(function).parameters
     named = {name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
-    assert named - {"config", "dry_run"} == parsers(groups).keys()
+    assert named - {"config", "dry_run"} == options
 
 
 @INTERFACES

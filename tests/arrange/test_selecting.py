@@ -143,7 +143,7 @@ def test_where_agrees_with_three_valued_logic(values):
     ("option", "value", "cause"),
     [
         ("--where", "score >", "found the end"),
-        ("--where", "len(text) > 3", "character 4"),
+        ("--where", "abs(text) > 3", "character 4"),
         ("--where", "(" * 5000, "nested"),
         ("--where", "lang in ('en', null)", "compare with null"),
         ("--where", "scor > 3", "Did you mean 'score'"),

@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
         self.given: dict[argparse.Action, Any] = {}  # What the command line has said so far.
         for name in (None, "store"):
-            self.register("action", name, _Store)  # type: ignore[arg-type]
+            self.register("action", name, _Store)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self.given = {}

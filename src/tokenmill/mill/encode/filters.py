@@ -47,8 +47,11 @@ def _count_names(option: str, labels: Sequence[str]) -> list[str]:
 def _reason_to_drop(verdict: object) -> str | None:
     """None if the record is kept. The reason is empty if the filter gave none."""
     reason = None
-    if isinstance(verdict, tuple) and verdict and isinstance(verdict[0], int | np.bool_ | None):
-        verdict, reason = verdict[0], verdict[1] if len(verdict) > 1 else None
+    match verdict:
+        case [bool() | np.bool_() as first, second, *_] | tuple([first, str() | None as second]):
+            verdict, reason = first, second
+        case [bool() | np.bool_() as first]:
+            verdict = first
     # These are always true, so they would keep every record.
     if inspect.isfunction(verdict) or inspect.isgenerator(verdict) or inspect.iscoroutine(verdict):
         raise TypeError(f"it returned a {type(verdict).__name__}, not true or false")
@@ -101,9 +104,10 @@ class Filters:
         except (Exception, SystemExit) as error:
             problem = f"--filter {rule.name} raised {type(error).__name__}: {error}. Mend the filter."
             raise RecordError(len(reasons), problem) from None
-        for before, after, reason in zip(texts_before, column(batch.rows, self._recipe.text_key), reasons):
+        texts_after = column(batch.rows, self._recipe.text_key)
+        for row, (before, after, reason) in enumerate(zip(texts_before, texts_after, reasons)):
             if reason is None and isinstance(after, str) and after != before:
-                batch.repaired[f"{rule.counted_as}:rewritten"] += 1
+                batch.repair(row, f"{rule.counted_as}:rewritten")
         left = np.array(reasons, object)
         for reason, _ in Counter(filter(None, reasons)).most_common(MOST_REASONS):
             keep = left != reason

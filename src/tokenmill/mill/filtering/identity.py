@@ -84,8 +84,10 @@ def _class_parts(kind: type) -> list[Any]:
 
 def _object_parts(value: Any) -> list[Any]:
     """An object's state, as it would hand it to `copy`."""
-    if is_datatrove_filter(type(value)):  # Its statistics change as it runs, and decide nothing.
-        return [type(value), {name: each for name, each in vars(value).items() if name != "stats"}]
+    if is_datatrove_filter(type(value)):
+        # Its statistics decide nothing, and FineWeb's stop characters have another order in each process.
+        stops = frozenset(getattr(value, "stop_chars", None) or ())
+        return [type(value), {**vars(value), "stats": None, "stop_chars": stops}]
     reducer = copyreg.dispatch_table.get(type(value))
     reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):  # It is known by a name. A cached function is, and wraps the real one.

@@ -22,22 +22,22 @@ log = logging.getLogger(__name__)
 _START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import watch; watch(*sys.argv[1:3])"
 
 
-class Opened(NamedTuple):
+class FilesOpened(NamedTuple):
     at_import: list[str]
     at_construction: list[str]
 
 
-def files_opened(name: str) -> Opened:
+def files_opened(name: str) -> FilesOpened:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "opened.json")
         command = [sys.executable, "-c", _START, name, str(report), *map(str, sys.path), os.getcwd()]
         subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         if report.exists():
-            return Opened(*json.loads(report.read_text()))
+            return FilesOpened(*json.loads(report.read_text()))
     log.warning(
         "--filter %s does not load in a new process, so a change to a file it reads goes unseen.", name
     )
-    return Opened([], [])
+    return FilesOpened([], [])
 
 
 def _package_being_imported() -> str | None:
