@@ -93,7 +93,7 @@ def test_status_of_a_failed_build_and_then_a_finished_one():
         ([*BUILD, "--encoding", "base64"], 2, "utf-8"),
         ([*BUILD, "--update", "--overwrite"], 2, "one of them"),
         (["build", "--config", "none.toml"], 2, "none.toml"),
-        ([*BUILD, "-o", "a.jsonl"], 1, "a.jsonl"),
+        (["build", "a.jsonl", "-o", "a.jsonl", "--tokenizer", "bytes"], 1, "a.jsonl"),
         (["inspect", "out"], 1, "no dataset"),
         (["verify", "out"], 1, "no dataset"),
         (["status", "out"], 1, "No build"),
