@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import tokenmill
-from benchmarks import arrange, build, chats, compat, engines, growing, remote, serve
+from benchmarks import arrange, build, chats, compat, dropped, engines, growing, remote, serve
 from benchmarks.harness import Bench, call
 
 BENCHMARKS = {
@@ -21,6 +21,7 @@ BENCHMARKS = {
     "merge": arrange.merge,
     "split": arrange.split,
     "append": growing.append,
+    "dropped": dropped.memory,
     "overlap": remote.overlap,
     "planning": remote.planning,
     "serve": serve.rates,

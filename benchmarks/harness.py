@@ -89,9 +89,10 @@ class Bench:
                 seconds[name].append(time.perf_counter() - started)
         return {name: statistics.median(times) for name, times in seconds.items()}
 
-    def memory(self, command: Command) -> tuple[float, float]:
+    def memory(self, command: Command, clear: bool = True) -> tuple[float, float]:
         """Peak MB: resident in the largest process, and in all together with shared pages counted once."""
-        self._clear()
+        if clear:
+            self._clear()
         root = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         largest = together = 0
         while root.poll() is None:

@@ -79,6 +79,8 @@ def hash_of(request):
             ".tokenmill/documents/keys_"
         ):  # Only --append reads these, and its tests cover them.
             continue
+        if name.startswith(".tokenmill/documents/notes"):  # Their bytes depend on the version of zlib.
+            continue
         digest.update(name.encode() + hashlib.sha256(comparable(name, data, "parquet" in request)).digest())
     return digest.hexdigest()[:16]
 

@@ -6,8 +6,10 @@ INPUTS = ".tokenmill/inputs.json"
 TOKENIZER = ".tokenmill/tokenizer"
 REJECTED = ".tokenmill/rejected.jsonl"
 DOCUMENTS = ".tokenmill/documents"
+NOTES = f"{DOCUMENTS}/notes"  # The records that were filtered out or repaired.
 BUILT = ".tokenmill/built.json"
 PUBLISHED = ".tokenmill/published"  # An empty file that marks a finished result which has no manifest.
+LEASES = ".tokenmill/lease"
 # Unfinished work. All of it is removed once the result is published.
 WORK = ".tokenmill/work"
 PENDING = f"{WORK}/plan.json"

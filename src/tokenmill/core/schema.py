@@ -18,6 +18,14 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Inside = Annotated[str, Meta(pattern=r"\A(?!/)(?!(.*/)?\.\.(/|\Z))[^\x00-\x1f]+\Z")]
 
 
+class Member(Struct, frozen=True):
+    """Where a file lies in a tar archive."""
+
+    archive: "Input"
+    offset: Count  # In the archive once it is decompressed.
+    compressed: bool  # Then the members are read in one pass, and their versions follow their content.
+
+
 class Input(Struct, frozen=True, omit_defaults=True):
     url: str
     size: Count
@@ -26,6 +34,7 @@ class Input(Struct, frozen=True, omit_defaults=True):
     ranges: bool = True  # Whether its server can send a range of it.
     # The URL and the version under which a dataset took in this very content, if they were others.
     known_as: tuple[str, str] | None = None
+    member: Member | None = None
 
     @property
     def identity(self) -> "Input":
@@ -126,14 +135,21 @@ class Receipt(Struct, frozen=True):
     end: Cursor
     progress: Count  # The bytes of input that the part covers.
     accounts: Accounts
+    # The first rejected record and the first at fault. A receipt that has no `notes` lists them all.
     rejected: list[Rejected]
     shards: list[Shard]
     cutting: Count = 0  # The value of CUTTING when `end` was counted.
     content: list[str] = []  # In a piece's last part, a hash of the input's bytes for each of its spans.
+    notes: File | None = None  # Every record of the part that was rejected, filtered out or repaired.
+    at_fault: Count = 0  # How many of those count against --max-bad.
 
     @property
     def bad(self) -> int:
-        return sum(bool(record.problem) for record in self.rejected)
+        return self.at_fault if self.notes else sum(bool(record.problem) for record in self.rejected)
+
+    @property
+    def files(self) -> list[File]:
+        return files_of(self.shards) + ([self.notes] if self.notes else [])
 
     @property
     def tokens(self) -> int:

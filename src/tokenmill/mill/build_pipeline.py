@@ -10,11 +10,20 @@ from msgspec.structs import replace
 
 from tokenmill import engines
 from tokenmill.config.options import RunOptions
-from tokenmill.core.paths import BUILT, DOCUMENTS, INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK_TOKENIZER
+from tokenmill.core.paths import (
+    BUILT,
+    DOCUMENTS,
+    INPUTS,
+    MANIFEST,
+    NOTES,
+    REJECTED,
+    TOKENIZER,
+    WORK_TOKENIZER,
+)
 from tokenmill.core.schema import dump
 from tokenmill.dataset.bookkeeping import check_bookkeeping
+from tokenmill.dataset.noted import stored_notes
 from tokenmill.dataset.reading import Dataset
-from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Stage
 from tokenmill.mill.arrange import budget
 from tokenmill.mill.arrange.fates import HeldDocuments
@@ -24,7 +33,9 @@ from tokenmill.mill.build_plan import plan_build
 from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged, renamed
 from tokenmill.mill.encode.batch import RecordKind
 from tokenmill.mill.encode.estimates import announce, check_where, preview, sample
-from tokenmill.mill.encode.parts import Parts, placed_shards, rejected_lines
+from tokenmill.mill.encode.hopeless import refuse_hopeless_share
+from tokenmill.mill.encode.listing import other_notes, rejected_lines, with_stored_notes
+from tokenmill.mill.encode.parts import Parts, placed_shards
 from tokenmill.mill.encode.stage import EncodeStage
 from tokenmill.mill.encode.text import TextKind
 from tokenmill.mill.growing import grown_record
@@ -99,6 +110,9 @@ class Build(DatasetPipeline):
         if self.plan.arrangement.regroups and not self.options.quiet:
             announce(sample(self.encode, quick=True).sizes)
 
+    def check_limits(self) -> None:
+        refuse_hopeless_share(self.encode, self.options.workers)
+
     def preview(self) -> dict[str, Any]:
         """What a dry run shows. Nothing is written."""
         return preview(self.encode, self.tokenizer, self.output.url, self.options.workers)
@@ -162,10 +176,16 @@ class Build(DatasetPipeline):
                 log.warning(message, what, count)
         named = iter(kept)
         receipts = [
-            replace(receipt, shards=[next(named) for _ in receipt.shards]) for _, receipt in kept_parts
+            with_stored_notes(self.workspace, replace(receipt, shards=[next(named) for _ in receipt.shards]))
+            for _, receipt in kept_parts
         ]
         built = Built(self.plan, receipts, content_read(self.plan, parts), keys=list(others.values()))
-        rejected: Iterable[bytes] = rejected_lines(self.plan, parts)
+        for number, receipt in enumerate(receipts):
+            if receipt.notes:  # --update needs each part's own notes.
+                final = replace(receipt.notes, path=f"{NOTES}_{len(old.receipts) + number}")
+                others[receipt.notes.path], receipts[number] = final, replace(receipt, notes=final)
+        rejected: Iterable[bytes] = rejected_lines(self.output, self.plan, parts)
+        notes: Iterable[bytes] = other_notes(self.output, self.plan, parts)
         if self.grown:
             if is_url(
                 self.output.url
@@ -175,8 +195,9 @@ class Build(DatasetPipeline):
                 self.grown.check()
             built = grown_record(old if old.keys else replace(old, unkeyed_shards=shards_before), built)
             rejected = chain(map(bytes, self.output.blob(REJECTED).chunks()), rejected)
+            notes = chain(stored_notes(self.output), notes)
         extras = {INPUTS: [dump(built.plan.inputs)], TOKENIZER: [self.tokenizer.dump()], REJECTED: rejected}
-        return self.dataset_publication(manifest, moves, extras, built, others)
+        return self.dataset_publication(manifest, moves, extras | {NOTES: notes}, built, others)
 
     def result(self) -> Dataset | None:
         if (dataset := super().result()) is not None:

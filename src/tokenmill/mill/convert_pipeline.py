@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import Any
 
 from tokenmill.config.options import Arrangement, Foreign, Recipe, RunOptions, parse
-from tokenmill.core.paths import INPUTS, RECEIPTS, REJECTED, TOKENIZER
+from tokenmill.core.paths import INPUTS, NOTES, RECEIPTS, REJECTED, TOKENIZER
 from tokenmill.core.schema import Accounts, File, Shard, dump
 from tokenmill.dataset.bookkeeping import check_bookkeeping
 from tokenmill.dataset.journal import find_dataset
 from tokenmill.dataset.manifest import fingerprint
+from tokenmill.dataset.noted import stored_notes
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.errors import TokenmillError, UsageError
@@ -131,7 +132,7 @@ class Convert(DatasetPipeline):
 
     def _rejected(self) -> Iterator[bytes]:
         for dataset in self.hash.datasets:
-            if dataset.manifest:
+            if dataset.manifest and not dataset.missing:
                 yield from map(bytes, dataset.folder.blob(REJECTED).chunks())
 
     def _check_fingerprint(self, staged: Sequence[Shard]) -> None:
@@ -152,6 +153,7 @@ class Convert(DatasetPipeline):
         extras: dict[str, Iterable[bytes]] = {
             INPUTS: [dump([file for dataset in datasets for file in dataset.inputs])],
             REJECTED: self._rejected(),
+            NOTES: (chunk for d in datasets if d.manifest for chunk in stored_notes(d.folder)),
             TOKENIZER: [],
         }
         if (info := self.plan.contents.tokenizer) and info.hash:

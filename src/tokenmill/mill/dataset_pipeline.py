@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokenmill.core.paths import BUILT, DOCUMENTS, MANIFEST
+from tokenmill.core.paths import BUILT, DOCUMENTS, MANIFEST, NOTES
 from tokenmill.core.schema import Accounts, File, Shard, sealed
 from tokenmill.dataset.manifest import VERSION, Manifest, fingerprint, merge_versions, read_manifest
 from tokenmill.dataset.reading import Dataset, open_own
@@ -144,11 +144,12 @@ class DatasetPipeline(Pipeline[Dataset]):
         """
         moves = {file.path: final.files[role] for now, final in shards for role, file in now.files.items()}
         moves |= others
-        bookkeeping = list(built.keys)
+        bookkeeping = [*built.keys, *(receipt.notes for receipt in built.receipts if receipt.notes)]
         for name, chunks in extras.items():
             file = self.workspace.new_file().write_all(chunks)
-            moves[file.path] = replace(file, path=name)
-            bookkeeping.append(moves[file.path])
+            if file.size or name != NOTES:
+                moves[file.path] = replace(file, path=name)
+                bookkeeping.append(moves[file.path])
         record = self.workspace.new_file().write_all([sealed(replace(built, files=bookkeeping))])
         moves[record.path] = replace(record, path=BUILT)
         hidden = [f"{DOCUMENTS}/{name}" for name in self.output.sizes(DOCUMENTS)]

@@ -62,6 +62,9 @@ class Pipeline(ABC, Generic[Result]):
     def check(self) -> None:
         """Refuse what can be refused before any work, and say what the work will need."""
 
+    def check_limits(self) -> None:
+        """Refuse work that cannot end within this run's limits. Unlike `check`, it also precedes a resumption."""
+
     def obstacle(self, unfinished: "Pipeline[Any] | None") -> Finding | None:
         """What going ahead would destroy, given the other plan that was begun in the folder, if any."""
         return None

@@ -42,7 +42,9 @@ class Budget:
             return 0
         missing = self.room + 1 - sum(int(part.lengths()[own].sum()) for part, own in fates.training())
         # Where much is dropped, much more must be read for each token that is missing.
-        return missing * read // max(self.tokens - missing, read // 8, 1) + 1
+        estimate = missing * read // max(self.tokens - missing, read // 8, 1) + 1
+        # Each round decides on all that was read, so rounds must be few even if they bring nothing new.
+        return max(estimate, int(read - self.with_validation) // 2)
 
 
 def part_size(plan: Plan) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tokenmill.core.notes import Notes
 from tokenmill.core.schema import Piece, Rejected
 from tokenmill.errors import TokenmillError
 from tokenmill.mill.encode.parts import Parts
@@ -14,18 +15,21 @@ class BadRecordLimit:
     plan: Plan
     limit: int | float  # A count, or a share of the records that were read.
 
-    def check_piece(self, piece: Piece, bad: list[Rejected], before: int) -> None:
-        """Stop as soon as one piece passes a count. A share can be judged only at the end."""
+    def check_piece(self, piece: Piece, bad: Notes, before: int) -> None:
+        """Stop as soon as one piece passes a count. A share needs the number of all records."""
         if (isinstance(self.limit, int) or not self.limit) and before + len(bad) > self.limit:
-            raise self._too_many(piece, bad[max(int(self.limit) - before, 0)], "")
+            raise self.too_many(piece, bad.record(max(int(self.limit) - before, 0)), "")
+
+    def allowed(self, read: float) -> float:
+        return self.limit if isinstance(self.limit, int) else self.limit * read * (1 + 1e-12)
 
     def check_all(self, parts: Parts) -> None:
         bad, read = sum(r.bad for _, r in parts), sum(r.accounts.read for _, r in parts)
-        if bad > (self.limit if isinstance(self.limit, int) else self.limit * read * (1 + 1e-12)):
+        if bad > self.allowed(read):
             piece, first = next((p, x) for p, receipt in parts for x in receipt.rejected if x.problem)
-            raise self._too_many(piece, first, f"{bad:,} of {read:,} records are unreadable. ")
+            raise self.too_many(piece, first, f"{bad:,} of {read:,} records are unreadable. ")
 
-    def _too_many(self, piece: Piece, record: Rejected, tally: str) -> TokenmillError:
+    def too_many(self, piece: Piece, record: Rejected, tally: str) -> TokenmillError:
         limit = self.limit if isinstance(self.limit, int) else f"{self.limit * 100:g}%"
         advice = (
             f"That is more than --max-bad {limit} allows: fix the input, or raise the limit."

@@ -1,6 +1,6 @@
 """A batch of records on its way to becoming documents. Whatever leaves it is counted."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any, Protocol
@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tokenmill.core.arrays import ORIGIN, Array, Documents
+from tokenmill.core.notes import Notes, Remark
 from tokenmill.core.schema import Accounts, Rejected
 from tokenmill.engines import Encoder
 from tokenmill.inputs import Block, Reading
@@ -31,6 +32,8 @@ class RecordBatch:
         self.consumed: Counter[int] = Counter()  # By input, the count of lines or rows.
         self._blocks: list[tuple[int, int, Block]] = []
         self._described = 0
+        self._filtered: list[tuple[Remark, Array]] = []
+        self._repairs: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
         self.keys: Array | None = None
         numbers: list[int] = []
         counts = []
@@ -41,8 +44,9 @@ class RecordBatch:
             self.rows += records.rows
             numbers += records.numbers
             counts.append(len(records.rows))
-            if records.repaired:
-                self.repaired.update(records.repaired)
+            for kind, places in records.repaired.items():
+                self.repaired[kind] += len(places)
+                self._repairs[kind] += [(span, before + place + 1) for place in places]
             for reject in records.rejects:
                 self._note(span, before + reject.number + 1, reject.reason, reject.detail)
         self.read = len(self.rows) + len(self.rejected)
@@ -61,6 +65,8 @@ class RecordBatch:
                 kinds = [kind for kind, telling in _TELLING_FIELDS.items() if telling & {*fields}]
                 if kinds and "--text-key" in problem:
                     problem += f" For records like this one, give --kind {kinds[0]}."
+            if reason in ("missing_field", "not_text"):
+                problem += block.advice(record - before - 1)
         self.dropped[reason] += 1
         self.rejected.append(Rejected(span, record, reason, problem[:_RAW_KEPT], raw[:_RAW_KEPT]))
 
@@ -79,14 +85,28 @@ class RecordBatch:
         return keep
 
     def select(self, keep: Array, reason: str) -> None:
-        """Drop the rows that the user does not want. They are counted, but not listed."""
-        self.dropped[reason] += len(keep) - int(np.count_nonzero(keep))
-        self._keep(keep)
+        """Drop the rows that the user does not want."""
+        if len(origins := self.origins[~keep]):
+            self.dropped[reason] += len(origins)
+            self._filtered.append((Remark("filtered", reason), origins))
+            self._keep(keep)
+
+    def repair(self, row: int, kind: str) -> None:
+        """Count and list a row that was changed, or of which something was left out."""
+        self.repaired[kind] += 1
+        self._repairs[kind].append((int(self.origins["input"][row]), int(self.origins["record"][row])))
 
     def _keep(self, keep: Array) -> None:
         if not keep.all():
             self.keys = None if self.keys is None else self.keys[keep]
             self.rows, self.origins = list(compress(self.rows, keep.tolist())), self.origins[keep]
+
+    def notes(self) -> Notes:
+        repairs = [
+            (Remark("repaired", kind), np.array(places, [("input", int), ("record", int)]))
+            for kind, places in self._repairs.items()
+        ]
+        return Notes.of(self.rejected, [*self._filtered, *repairs])
 
     def accounts(self) -> Accounts:
         return Accounts(self.read, len(self.rows), dict(self.dropped), dict(self.repaired))

@@ -81,7 +81,7 @@ class ChatKind:
             if self._recipe.train_on != "all" and not self._turns["default"].stops_at_a_marker():
                 log.warning("The template does not end the assistant's turn with a special token to stop at.")
 
-    def _render(self, chat: Chat, batch: RecordBatch) -> Rendered:
+    def _render(self, chat: Chat, batch: RecordBatch, row: int) -> Rendered:
         wanted = [
             learn for message, learn in zip(chat.messages, chat.learn) if message["role"] == "assistant"
         ]
@@ -104,7 +104,8 @@ class ChatKind:
             problem = "The template acts on a control token that it spells out. Give --special-text token."
             raise BadChat("uncertain_mask", problem)
         if chat.tools or any(len(message) > 2 for message in chat.messages):
-            batch.repaired.update(_left_out(chat, text.replace(ESCAPE, "")))
+            for kind in _left_out(chat, text.replace(ESCAPE, "")):
+                batch.repair(row, kind)
         return Rendered(text, spans)
 
     def extract(self, batch: RecordBatch) -> None:
@@ -115,7 +116,7 @@ class ChatKind:
                     row = {key: without_nulls(value) for key, value in row.items()}
                 row = any_case(row)
                 chats = self._reader.pair(row) if self._sides == 2 else (self._reader.chat(row),)
-                batch.rows[number] = [self._render(chat, batch) for chat in chats]
+                batch.rows[number] = [self._render(chat, batch, number) for chat in chats]
             except BadChat as error:
                 verdicts[number] = error.reason, error.problem
             except RecursionError:

@@ -75,10 +75,11 @@ def _estimate(plan: Plan, stage: EncodeStage, quick: bool) -> Estimate:
             piece = Piece(piece.key, piece.spans[:_REMOTE_FILES_FROM_EACH])
         read = bad = 0
         for documents, chunk in stage.pieces.encode(piece, Cursor()):
-            if not quick and (at_fault := [record for record in chunk.rejected if record.problem]):
+            if not quick and (at_fault := chunk.notes.at_fault()):
                 stage.bad_records.check_piece(piece, at_fault, bad)
                 bad += len(at_fault)
-                problem = problem or f"{place_of(plan, piece, at_fault[0])}: {at_fault[0].problem}"
+                example = at_fault.record(0)
+                problem = problem or f"{place_of(plan, piece, example)}: {example.problem}"
             if not first and not quick and len(documents):
                 origin = documents.origins[0]
                 place = place_of(plan, piece, Rejected(int(origin["input"]), int(origin["record"]), ""))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from tokenmill.core.schema import CUTTING, Piece, Receipt, Shard, dump, files_of
+from tokenmill.core.schema import CUTTING, Piece, Receipt, Shard
 from tokenmill.mill.plan.model import Plan
 from tokenmill.pipeline.workspace import Workspace
 
@@ -21,7 +21,7 @@ def load_receipts(workspace: Workspace, plan: Plan) -> dict[str, list[Receipt]]:
     """By each piece's key, the receipts of its parts, from the first up to any gap."""
     by_piece: dict[str, list[Receipt]] = {piece.key: [] for piece in plan.pieces}
     found = sorted(workspace.receipts(by_piece, Receipt).values(), key=lambda receipt: receipt.part)
-    for receipt, intact in zip(found, workspace.folder.intact(files_of(each.shards) for each in found)):
+    for receipt, intact in zip(found, workspace.folder.intact(each.files for each in found)):
         if intact and receipt.key in by_piece:
             before = by_piece[receipt.key]
             if receipt.part == len(before) and (not before or before[0].cutting == receipt.cutting):
@@ -33,7 +33,7 @@ def load_receipts(workspace: Workspace, plan: Plan) -> dict[str, list[Receipt]]:
     }
 
 
-def _records_before(parts: Parts) -> Iterator[int]:
+def records_before(parts: Parts) -> Iterator[int]:
     """For each part, the lines or rows of its file that come before its piece."""
     seen: Counter[int] = Counter()
     for piece, receipt in parts:
@@ -46,17 +46,6 @@ def placed_shards(parts: Parts) -> list[Shard]:
     """The staged shards, each knowing where in the inputs its origins count from."""
     return [
         replace(shard, first_input=piece.spans[0].input, records_before=before)
-        for (piece, receipt), before in zip(parts, _records_before(parts))
+        for (piece, receipt), before in zip(parts, records_before(parts))
         for shard in receipt.shards
     ]
-
-
-def rejected_lines(plan: Plan, parts: Parts) -> Iterator[bytes]:
-    """The content of rejected.jsonl, a part at a time."""
-    for (piece, receipt), before in zip(parts, _records_before(parts)):
-        lines = []
-        for record in receipt.rejected:
-            file = plan.inputs[piece.spans[record.input].input].url
-            line = {"file": file, "record": before + record.record, "reason": record.reason}
-            lines.append(line | ({"problem": record.problem, "raw": record.raw} if record.problem else {}))
-        yield b"".join(dump(line) + b"\n" for line in lines)

@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 from msgspec.structs import replace
 
 from tokenmill.core.arrays import Documents
+from tokenmill.core.notes import Notes
 from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Spread
@@ -35,9 +36,9 @@ class Chunk(NamedTuple):
 
 
 class EncodedChunk(NamedTuple):
-    documents: Documents | None  # None if the last of `rejected` stops the build.
+    documents: Documents | None  # None if the one record in `notes` stops the build.
     accounts: Accounts
-    rejected: list[Rejected]
+    notes: Notes
     end: Cursor  # Its records count from the chunk's start.
     progress: int
     ends_part: bool
@@ -51,7 +52,8 @@ def place_of(plan: Plan, piece: Piece, record: Rejected) -> str:
     if span.start:
         with open_input(file) as stream:
             number += positions_before(stream, kind, span.start)
-    return f"{file.url}, {unit_name(kind)} {number}"
+    unit = "record" if plan.recipe.records_key else unit_name(kind)
+    return f"{file.url}, {unit} {number}"
 
 
 class PieceEncoder:
@@ -59,11 +61,10 @@ class PieceEncoder:
         self._plan, self.kind, self._downloads = plan, kind, max_downloads
         self._part_size = part_size(plan)
         self.filters = Filters(plan)
-        self.reading = Reading(
+        self.reading = Reading.of(
+            plan.recipe,
             fields=self.filters.fields_with(kind.fields),
             required=kind.required,
-            encoding=plan.recipe.encoding,
-            text_unit=plan.recipe.text_unit,  # type: ignore[arg-type]
             block_size=min(_BLOCK, plan.piece_size, max(self._part_size, _BLOCK >> 4)),
         )
 
@@ -103,12 +104,14 @@ class PieceEncoder:
             self.kind.extract(batch)
             self.filters.by_content(batch, self.kind.content)
             documents = dataclasses.replace(self.kind.encode(batch), keys=batch.keys)
+            notes = batch.notes()
         except RecordError as error:
             documents = None
             batch.reject({error.row: ("fatal", str(error))})
+            notes = Notes.of(batch.rejected[-1:])
         span, progress = chunk.blocks[-1][0], sum(block.progress for _, block in chunk.blocks)
         end = Cursor(span, chunk.blocks_read, batch.consumed[span])
-        return EncodedChunk(documents, batch.accounts(), batch.rejected, end, progress, chunk.ends_part)
+        return EncodedChunk(documents, batch.accounts(), notes, end, progress, chunk.ends_part)
 
     def encode(
         self, piece: Piece, cursor: Cursor, spread: Spread | None = None
@@ -117,16 +120,12 @@ class PieceEncoder:
         with closing(self.chunks(piece, cursor)) as chunks:
             encoded = spread(chunks) if spread else map(self.encode_chunk, chunks)
             for chunk in encoded:
-                rejected = [
-                    replace(r, record=r.record + cursor.records) if r.input == cursor.span else r
-                    for r in chunk.rejected
-                ]
+                chunk.notes.rows["record"][chunk.notes.rows["input"] == cursor.span] += cursor.records
                 documents = chunk.documents
                 if documents is None:
-                    fatal = rejected[-1]
+                    fatal = chunk.notes.record(0)
                     raise TokenmillError(f"{place_of(self._plan, piece, fatal)}: {fatal.problem}")
                 documents.origins["record"][documents.origins["input"] == cursor.span] += cursor.records
                 before = cursor.records if chunk.end.span == cursor.span else 0
                 cursor = replace(chunk.end, records=before + chunk.end.records)
-                rejected.sort(key=lambda record: (record.input, record.record))
-                yield documents, chunk._replace(rejected=rejected, end=cursor)
+                yield documents, chunk._replace(end=cursor)

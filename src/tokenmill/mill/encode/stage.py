@@ -6,7 +6,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from tokenmill.config.options import RunOptions
-from tokenmill.core.schema import CUTTING, Accounts, Cursor, Receipt, Rejected
+from tokenmill.core.schema import CUTTING, Accounts, Cursor, Receipt
 from tokenmill.dataset.shard import OwnShard
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Advance, Item, Spread, Stage, Tally
@@ -17,6 +17,7 @@ from tokenmill.mill.arrange.fates import KeyedShard
 from tokenmill.mill.arrange.reasons import apply_reasons
 from tokenmill.mill.encode.bad_records import BadRecordLimit
 from tokenmill.mill.encode.batch import RecordKind
+from tokenmill.mill.encode.listing import NoteWriter
 from tokenmill.mill.encode.parts import Parts, is_finished, load_receipts, placed_shards
 from tokenmill.mill.encode.piece import Chunk, EncodedChunk, PieceEncoder, place_of
 from tokenmill.mill.plan.held import content_hash
@@ -110,29 +111,29 @@ class EncodeStage(Stage):
         piece, (earlier, enough) = self.plan.pieces[item.number], item.detail
         receipts: list[Receipt] = list(earlier)
         cursor, bad = receipts[-1].end if receipts else Cursor(), sum(receipt.bad for receipt in receipts)
-        stream, last = self.pieces.encode(piece, cursor, spread), False
-        while not last and (enough is None or sum(r.tokens for r in receipts[len(earlier) :]) < enough):
+        stream, last, tokens = self.pieces.encode(piece, cursor, spread), False, 0
+        while not last and (enough is None or tokens < enough):
             writer = ShardWriter(
                 self._workspace.folder, self.plan.staged_contents, lasting=not self.plan.arrangement.regroups
             )
             accounts, progress, last = [], 0, True
-            rejected: list[Rejected] = []
+            notes = NoteWriter(self._workspace)
             for documents, chunk in stream:
-                if at_fault := [record for record in chunk.rejected if record.problem]:
+                if at_fault := chunk.notes.at_fault():
                     self.bad_records.check_piece(piece, at_fault, bad)
                     bad += len(at_fault)
                 writer.write(documents)
                 accounts.append(chunk.accounts)
-                rejected += chunk.rejected
+                notes.write(chunk.notes)
                 cursor, progress = chunk.end, progress + chunk.progress
                 advance(chunk.progress, len(documents.ids))
                 if chunk.ends_part:
                     last = False
                     break
             part, total = len(receipts), Accounts.total(accounts)
-            receipts.append(
-                Receipt(piece.key, part, last, cursor, progress, total, rejected, writer.finish(), CUTTING)
-            )
+            receipt = Receipt(piece.key, part, last, cursor, progress, total, [], writer.finish(), CUTTING)
+            receipts.append(notes.finish(receipt))
+            tokens += receipt.tokens
             if last:
                 content = [content_hash(self.plan.inputs[s.input], s.start, s.end) for s in piece.spans]
                 receipts[-1] = replace(receipts[-1], content=content)
