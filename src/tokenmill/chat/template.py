@@ -8,8 +8,8 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import CallBlock
 from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tokenmill.chat.limits import TIMER, LimitedSandbox, Timer
 from tokenmill.chat.messages import BadChat, Message
 from tokenmill.core.dates import parse_moment
 from tokenmill.errors import TokenmillError, UsageError
@@ -17,7 +17,6 @@ from tokenmill.errors import TokenmillError, UsageError
 # Noncharacters, which Unicode keeps for a program's own use.
 OPEN, CLOSE = "\ufdd0\ufdd1\ufdd0", "\ufdd0\ufdd2\ufdd0"
 _DATE = "2025-01-01"  # the clock would make no two builds alike
-_LARGEST_PRODUCT = 1 << 24
 _LOOP_VALUES = frozenset(["first", "last", "index", "index0", "length"])
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
@@ -36,9 +35,7 @@ class _Generation(Extension):
         return f"{OPEN}{caller()}{CLOSE}"
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(["*", "**"])
-
+class _Sandbox(LimitedSandbox):
     def getattr(self, obj: Any, attribute: str) -> Any:
         # `message.role` would otherwise fail as an attribute first, which is most of a template's time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
@@ -46,12 +43,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if type(obj) is LoopContext and attribute in _LOOP_VALUES:  # plain numbers, which need no checks
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        first, second = (abs(x) if isinstance(x, int | float) else len(x) for x in (left, right))
-        if (first * second if operator == "*" else min(first, 2**10) ** min(second, 64)) > _LARGEST_PRODUCT:
-            raise OverflowError(f"a template may not use {operator} for anything so large")
-        return super().call_binop(context, operator, left, right)
 
 
 def _raise(message: str) -> NoReturn:
@@ -97,10 +88,13 @@ class Template:
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         """Render the messages. Each generation block, if the template has any, is put between OPEN and CLOSE."""
         variables = self._variables | {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        variables[TIMER] = Timer()
         try:
             # As `render` does, but without copying and merging the variables twice more.
             context = self._template.new_context(variables, shared=True)
-            return "".join(self._template.root_render_func(context))
+            return LimitedSandbox.concat(self._template.root_render_func(context))
+        except TokenmillError:  # It ran out of time, as it would on every other chat.
+            raise
         except Exception as error:
             kind = "" if type(error) is jinja2.TemplateError else f"{type(error).__name__}: "
             advice = "Mend the record, or give another --template."
