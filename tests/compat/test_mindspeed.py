@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from collections import Counter
 from itertools import accumulate
 from types import SimpleNamespace
 
@@ -21,6 +22,8 @@ from tokenmill.compat.mindspeed import (
     build_blended_mtf_dataset,
     train_valid_test_datasets_provider,
 )
+from tokenmill.compat.mindspeed.records import Example, Utterance
+from tokenmill.compat.mindspeed.templates import Renderer, find_template
 from tokenmill.errors import TokenmillError, UsageError
 
 ALPACA = "--handler-name", "AlpacaStyleInstructionHandler", "--prompt-type", "empty"
@@ -261,3 +264,31 @@ def test_conversations_in_parquet(mill):
     pyarrow.parquet.write_table(pa.table({"conversations": [turns]}), path := mill.folder / "in.parquet")
     mill(path, *SHAREGPT)
     assert mill.rows(IDS) == [mill.ids("q") + mill.ids("a")]
+
+
+@pytest.mark.parametrize(
+    ("template", "block"),
+    [
+        ("chatml", "<|im_start|>system\n<|im_end|>\n"),
+        ("default", "\nHuman"),
+        ("llama2", "<<SYS>>\n\n<</SYS>>"),
+    ],
+)
+def test_an_empty_list_of_tools_opens_an_empty_system_block(template, block):
+    chosen = find_template(template, None)
+    renderer, answer = Renderer(chosen, None, lambda slot: None), Utterance("assistant", "a")
+    with_tools, without = (
+        "".join(renderer.render(Example([Utterance("user", "q")], [answer], "", tools), answer, Counter())[0])
+        for tools in ("[]", "")
+    )
+    assert block in with_tools and block not in without
+
+
+def test_overlong_records_are_counted_and_listed_as_dropped(mill):
+    records = [{"text": "a"}, {"text": "one two three " * 40}, {"text": "b"}]
+    mill(records, "--seq-length", 16, name="long")
+    hidden = mill.folder / ".long.tokenmill"
+    accounts = json.loads((hidden / "done.json").read_text())["records"]
+    assert accounts == {"read": 3, "written": 2, "dropped": {"overlong": 1}, "repaired": {}}
+    (listed,) = map(json.loads, (hidden / "rejected.jsonl").read_text().splitlines())
+    assert listed["reason"] == "overlong"

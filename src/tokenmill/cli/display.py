@@ -89,6 +89,7 @@ def show_summary(summary: Mapping[str, Any]) -> None:
             ("lengths", trained and percentiles(summary["lengths"])),
             ("repaired", tally(records["repaired"])),
             ("rejected", summary["rejected"] and f"listed in {summary['rejected']}"),
+            ("missing", ", ".join(summary.get("missing", []))),
             ("fingerprint", summary["fingerprint"]),
         ]
     )
@@ -132,9 +133,9 @@ def show_status(found: Mapping[str, Any]) -> None:
     show_pairs(
         [
             ("builder", found.get("builder")),
-            ("pieces", "{done:,} of {total:,} done".format(**found["pieces"])),
+            ("pieces", found["pieces"]["total"] and "{done:,} of {total:,} done".format(**found["pieces"])),
             ("input", size and f"{show_size(size['done'])} of {show_size(size['total'])}"),
-            ("tokens", f"{found['tokens']:,}"),
+            ("tokens", found["tokens"] and f"{found['tokens']:,}"),
             ("stages", ", ".join(stages)),
             *((stage, f"Slurm tasks: {tally(states)}") for stage, states in task_states.items()),
             ("cause", not failed and found.get("cause")),

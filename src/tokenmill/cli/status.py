@@ -9,7 +9,9 @@ from tokenmill.cli.display import show, show_json, show_status
 
 
 def configure(parser: Parser) -> None:
-    parser.add_argument("output", metavar="OUT", help="the build's output folder")
+    parser.add_argument(
+        "output", metavar="OUT", help="the output folder, or the --output-prefix of preprocess"
+    )
     add_json(parser)
 
 

@@ -31,4 +31,7 @@ def run(json: bool, **options: Any) -> None:
     if json:
         return show_json(summary)
     counts = {"shard": len(summary["shards"]), "document": summary["documents"], "token": summary["tokens"]}
-    show(f"{summary['path']} is whole: {', '.join(plural(count, noun) for noun, count in counts.items())}.")
+    verdict = "is whole" if summary["checksums"] else "is well formed"
+    show(f"{summary['path']} {verdict}: {', '.join(plural(count, noun) for noun, count in counts.items())}.")
+    if not summary["checksums"]:
+        show("No checksum was checked for files that no manifest lists, so changed ids would go unnoticed.")

@@ -5,22 +5,24 @@ It is read and never mapped, because touching the map of a file that was cut sho
 
 from array import array
 from bisect import bisect_right
-from functools import lru_cache
 
 import numpy as np
 
+from tokenmill.core.caching import owned_cache
 from tokenmill.storage.blob import Blob
 
 _BLOCK = 512  # ends, which fill one page
 _BLOCKS_KEPT = 4096  # over all shards
 
 
-@lru_cache(_BLOCKS_KEPT)
-def _block(blob: Blob, number: int) -> "array[int]":
+def _read_block(blob: Blob, number: int) -> "array[int]":
     first = number * _BLOCK
     ends = blob.read("<i8", 8 * first, min(_BLOCK, blob.size // 8 - first))
     blob.check()  # now, since other batches will trust what is kept
     return array("q", ends.tobytes())
+
+
+_block = owned_cache(_BLOCKS_KEPT, _read_block)
 
 
 class Ends:

@@ -11,8 +11,10 @@ import numpy as np
 
 from tokenmill.config.options import Foreign
 from tokenmill.core.arrays import Array
+from tokenmill.core.schema import Shard
+from tokenmill.dataset.beside import find_listing
 from tokenmill.dataset.manifest import Contents, TokenizerInfo
-from tokenmill.dataset.shard import ShardReader
+from tokenmill.dataset.shard import ShardReader, listed_blob
 from tokenmill.dataset.shard_files import files_set_apart
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.formats import FORMATS, find_format
@@ -109,6 +111,16 @@ def _identify(
     raise TokenmillError(f"{folder.path(name)} is not in the {formats[0].name} format, or lacks its index.")
 
 
+def _as_listed(folder: Folder, shard: Shard, contents: Contents) -> tuple[Format, dict[str, Blob], np.dtype]:
+    """Our own shard's files with their checksums. A hidden mask comes too, or prompts would be trained on."""
+    format = find_format(contents.format)
+    roles = {*format.suffixes, "mask"}
+    files = {role: file for role, file in shard.files.items() if role in roles}
+    if contents.format == "parquet":  # Its labels are its mask.
+        files.pop("mask", None)
+    return format, {role: listed_blob(folder, file) for role, file in files.items()}, np.dtype(contents.dtype)
+
+
 def open_foreign(path: Folder, options: Foreign) -> tuple[Folder, Contents, list[ForeignShard]] | None:
     """`path` is a folder, a file, a prefix such as Megatron's, or a glob of file names."""
     formats = [find_format(options.input_format)] if options.input_format else list(FORMATS.values())
@@ -118,8 +130,19 @@ def open_foreign(path: Folder, options: Foreign) -> tuple[Folder, Contents, list
     dtype = np.dtype(options.dtype) if options.dtype else None
     opened = []
     for name in sorted(found, key=_natural):
-        format, files = _identify(folder, names, name, formats)
-        opened.append((name, format, files, format.read(files, dtype)))
+        width = dtype
+        if listing := find_listing(folder, name):
+            format, files, width = _as_listed(*listing)
+            if format not in formats or (
+                options.dtype and dtype != width and not format.records_width(files)
+            ):
+                raise UsageError(
+                    f"The manifest beside {folder.path(name)} says that it is {format.name}, {width}. "
+                    "Leave out --input-format and --dtype."
+                )
+        else:
+            format, files = _identify(folder, names, name, formats)
+        opened.append((name, format, files, format.read(files, width)))
     kinds = {(format.name, reader.dtype.name, reader.tokenizer): name for name, format, _, reader in opened}
     if len(kinds) > 1:
         two = " and ".join(

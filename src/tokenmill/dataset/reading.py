@@ -1,5 +1,6 @@
 """A dataset, open for reading: documents by number, with their text and their origin."""
 
+import logging
 import operator
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -13,6 +14,7 @@ from tokenmill.config.values import text
 from tokenmill.core.arrays import Array, Documents, Fingerprint, offsets_of
 from tokenmill.core.paths import INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK
 from tokenmill.core.schema import Accounts, Input, load
+from tokenmill.dataset.bare import BOUNDARIES, BareShard, describe_loss, lost_hidden_folder
 from tokenmill.dataset.foreign import open_foreign
 from tokenmill.dataset.journal import find_dataset
 from tokenmill.dataset.lengths import length_statistics
@@ -24,6 +26,8 @@ from tokenmill.storage.folder import Folder
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 class Origin(NamedTuple):
@@ -83,6 +87,7 @@ class Dataset:
         self.num_tokens = sum(shard.tokens for shard in self.shards)
         self.options: dict[str, Any] = {}  # The options that another tool's files were opened with.
         self.report: dict[str, Any] = {}  # What the build that made the dataset adds to `summary`.
+        self.missing: list[str] = []  # What a copy has lost with its hidden folder.
         if not self.shards:
             splits = " and ".join(sorted({shard.split for shard in shards})) or "no documents"
             raise TokenmillError(
@@ -150,7 +155,7 @@ class Dataset:
         from tokenmill.dataset.hf import import_datasets, to_hf
 
         import_datasets()  # Fail now, because the fingerprint of another tool's files takes long to read.
-        if not self.knows_documents:
+        if not self.knows_documents and not self.missing:
             raise UsageError(f"{self.path} has no index, so its documents are unknown. Open it with eos_id=.")
         with explain_os_errors():
             return to_hf(self.path, self.contents, self.shards, self.fingerprint, cache_dir)
@@ -173,7 +178,7 @@ class Dataset:
 
     @cached_property
     def inputs(self) -> list[Input]:
-        if self.manifest is None:
+        if self.manifest is None or self.missing:
             files = (shard.files["tokens"] for shard in self.all_shards)
             return [Input(file.url, file.size, file.version) for file in files]
         with explain_os_errors():
@@ -187,12 +192,19 @@ class Dataset:
             raise TokenmillError(f"{self.path} does not say which tokenizer made it. Give --tokenizer.")
         if self.manifest is None or not info.hash:
             return resolve(info.name)
+        if self.missing:
+            tokenizer = resolve(self.options.get("tokenizer") or info.name)
+            if tokenizer.hash != info.hash and tokenizer.vocabulary_hash != info.vocabulary:
+                raise TokenmillError(f"{tokenizer.name} did not make {self.path}. Give --tokenizer.")
+            return tokenizer
         with explain_os_errors():
             return Tokenizer.load(self.folder.read(TOKENIZER), info.name)
 
     @property
     def knows_documents(self) -> bool:
         """False for another tool's files that have neither an index nor a known separator."""
+        if BOUNDARIES in self.missing:
+            return False
         has_separator = (self.contents.bos, self.contents.eos) != (None, None)
         return self.manifest is not None or has_separator or self.shards[0].reader.ends() is not None
 
@@ -215,7 +227,7 @@ class Dataset:
         return self.manifest.records if self.manifest else Accounts(documents, documents)
 
     def _chat_figures(self) -> dict[str, Any]:
-        if not (self.manifest and self.contents.masked):
+        if not (self.manifest and self.contents.masked) or self.missing:
             return {}
         trained = sum(shard.trained for shard in self.manifest.shards)
         return {"trained_tokens": trained, "lengths": length_statistics(self.lengths())}
@@ -244,6 +256,7 @@ class Dataset:
                 }
                 for shard in self.all_shards
             ],
+            **({"missing": self.missing} if self.missing else {}),
             **self._chat_figures(),
             **self.report,
         }
@@ -252,6 +265,15 @@ class Dataset:
 def open_own(folder: Folder, manifest: Manifest, split: str = "train") -> Dataset:
     shards = [OwnShard(folder, shard, manifest.contents) for shard in manifest.shards]
     return Dataset(folder, manifest.contents, shards, split, manifest)
+
+
+def _open_bare(folder: Folder, manifest: Manifest, split: str, options: dict[str, Any]) -> Dataset:
+    shards = [BareShard(folder, shard, n, manifest.contents) for n, shard in enumerate(manifest.shards)]
+    dataset = Dataset(folder, manifest.contents, shards, split, manifest)
+    dataset.options = options
+    dataset.missing = [*shards[0].missing, "origins", "the tokenizer's copy", "the record of the build"]
+    log.warning("%s", describe_loss(folder.url, dataset.missing))
+    return dataset
 
 
 def open_dataset(path: PathLike, split: str = "train", **options: Any) -> Dataset:
@@ -265,7 +287,12 @@ def open_dataset(path: PathLike, split: str = "train", **options: Any) -> Datase
         folder = open_folder(text(path, "A dataset's path"))
         folder, manifest = find_dataset(folder)
         if manifest:
-            return open_own(folder, manifest, split)
+            try:
+                return open_own(folder, manifest, split)
+            except TokenmillError:
+                if not lost_hidden_folder(folder):
+                    raise
+            return _open_bare(folder, manifest, split, options)
         if folder.sizes(WORK):
             raise TokenmillError(
                 f"The build in {folder.url} has not finished. `tokenmill status` shows how far it is; "

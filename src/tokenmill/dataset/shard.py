@@ -111,7 +111,7 @@ class OwnShard(ShardReader):
         needed = {"ends", "origins", *find_format(contents.format).suffixes} - {"mask"}
         if absent := needed - shard.files.keys():
             raise TokenmillError(f"The manifest in {folder.url} is damaged: a shard has no {min(absent)}.")
-        self.files = {role: _listed(folder, file) for role, file in shard.files.items()}
+        self.files = {role: listed_blob(folder, file) for role, file in shard.files.items()}
         if self.files["ends"].size != 8 * shard.documents:
             raise self.files["ends"].damaged(f"the manifest gives its shard {shard.documents:,} documents")
 
@@ -161,14 +161,13 @@ class OwnShard(ShardReader):
         return origins
 
 
-def _listed(folder: Folder, file: File) -> Blob:
+def listed_blob(folder: Folder, file: File) -> Blob:
     try:
-        blob = folder.blob(file.path)
+        blob = folder.recorded(file)
     except FileNotFoundError:
         raise TokenmillError(
-            f"{folder.path(file.path)} is missing. Restore it from a copy, or build again with --update."
+            f"{folder.path(file.path)} is missing. Restore it from a copy, or mend it with `tokenmill build --update`."
         ) from None
     if blob.size != file.size:
         raise blob.damaged(f"it has {blob.size:,} bytes, and the manifest says {file.size:,}")
-    blob.checksum = file.checksum
     return blob

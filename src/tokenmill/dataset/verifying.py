@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.arrays import Fingerprint
-from tokenmill.core.paths import MANIFEST
+from tokenmill.core.paths import BUILT, MANIFEST
+from tokenmill.dataset.bare import describe_loss
+from tokenmill.dataset.bookkeeping import check_bookkeeping
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import OwnShard, ShardReader
 from tokenmill.dataset.shard_files import shard_files
@@ -24,10 +26,12 @@ _PROBLEMS_SHOWN = 20
 
 def _check_shard(shard: ShardReader, dataset: Dataset) -> None:
     tokens, tokenizer = shard.files["tokens"], dataset.contents.tokenizer
+    for blob in shard.files.values():
+        if blob.checksum is not None and checksum(blob.chunks()) != blob.checksum:
+            raise blob.damaged("its checksum is not the one in the manifest")
+    if dataset.missing:  # The checksums vouch for all that is left.
+        return
     if isinstance(shard, OwnShard):
-        for role, file in shard.shard.files.items():
-            if checksum(shard.files[role].chunks()) != file.checksum:
-                raise shard.files[role].damaged("its checksum is not the one in the manifest")
         recorded = shard.reader.ends()
         if recorded is not None and not np.array_equal(recorded, shard.ends):
             raise tokens.damaged("its index disagrees with the document boundaries")
@@ -47,12 +51,26 @@ def _check_shard(shard: ShardReader, dataset: Dataset) -> None:
 def _check_manifest(dataset: Dataset) -> None:
     if (manifest := dataset.manifest) is None:
         return
+    check_bookkeeping(dataset.folder)
     where, records = dataset.folder.path(MANIFEST), manifest.records
     documents = sum(shard.documents for shard in manifest.shards)
     if records.written != documents or records.read != documents + sum(records.dropped.values()):
         raise TokenmillError(f"{where} is damaged: its accounts do not balance.")
+    if dataset.missing:
+        raise TokenmillError(describe_loss(dataset.path, dataset.missing))
+    directory, _, name = dataset.folder.elsewhere.get(BUILT, BUILT).rpartition("/")
+    if name not in dataset.folder.sizes(directory):
+        raise TokenmillError(
+            f"{dataset.folder.path(BUILT)} is missing, so --update and --append cannot work. Restore it from a copy."
+        )
     if (info := manifest.contents.tokenizer) and info.hash and dataset.tokenizer.hash != info.hash:
         raise TokenmillError(f"The tokenizer kept in {dataset.path} is not the one that {where} names.")
+    if dataset.folder.elsewhere:  # The old dataset's shards may not have been cleared away yet.
+        log.warning(
+            "Publishing in %s was cut short. Run the same command again before a trainer reads the shards.",
+            dataset.path,
+        )
+        return
     listed = {file.path for shard in manifest.shards for file in shard.files.values()}
     if stray := sorted(set(shard_files(dataset.folder)) - listed):
         raise TokenmillError(
@@ -64,7 +82,7 @@ def _check_manifest(dataset: Dataset) -> None:
 def verify(path: PathLike, **options: Any) -> dict[str, Any]:
     """Return the dataset's summary if it is whole, or raise a TokenmillError that names what is not.
 
-    The options are those of `tokenmill.open`.
+    `checksums` is false if some shard had none to check. The options are those of `tokenmill.open`.
     """
     dataset = open_dataset(path, **options)
 
@@ -83,9 +101,12 @@ def verify(path: PathLike, **options: Any) -> dict[str, Any]:
         threads.shutdown(wait=False, cancel_futures=True)
     if len(problems) > _PROBLEMS_SHOWN:
         problems[_PROBLEMS_SHOWN:] = [f"And {len(problems) - _PROBLEMS_SHOWN:,} more."]
+    if dataset.missing and len(problems) == 1:
+        problems.append("Every shard matches its checksum.")
     if problems:
         raise TokenmillError("\n".join(problems))
     if dataset.manifest:
         for warning in find_format(dataset.contents.format).warnings(dataset.manifest.shards):
             log.warning("%s", warning)
-    return {"ok": True, **dataset.summary()}
+    checksums = all(shard.files["tokens"].checksum is not None for shard in dataset.all_shards)
+    return {"ok": True, "checksums": checksums, **dataset.summary()}

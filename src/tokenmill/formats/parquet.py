@@ -4,12 +4,12 @@ import io
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tokenmill.core.arrays import Array, Documents, offsets_of
+from tokenmill.core.caching import owned_cache
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.base import Format, Reader, Target, Writer
 from tokenmill.storage.blob import Blob, LocalBlob
@@ -158,7 +158,7 @@ class _ParquetReader(Reader):
         return np.concatenate([self._starts[:0], *ends])
 
 
-_group = lru_cache(16)(_ParquetReader.decode)
+_group = owned_cache(16, _ParquetReader.decode)
 
 
 class Parquet(Format):

@@ -8,6 +8,7 @@ from msgspec.structs import replace as amend
 
 from tokenmill.config.units import plural
 from tokenmill.core.schema import Input
+from tokenmill.dataset.making import Addition
 from tokenmill.errors import TokenmillError
 from tokenmill.mill.arrange.budget import Budget
 from tokenmill.mill.existing import Existing
@@ -88,12 +89,14 @@ def grown_record(old: Built, new: Built) -> Built:
         amend(piece, spans=[amend(span, input=span.input + before) for span in piece.spans])
         for piece in new.plan.pieces
     ]
+    addition = Addition(new.plan.names, len(new.plan.inputs), new.plan.recipe, new.plan.arrangement)
     return amend(
         old,
         plan=amend(old.plan, inputs=old.plan.inputs + new.plan.inputs, pieces=old.plan.pieces + pieces),
         receipts=old.receipts + new.receipts,
         content=old.content | {number + before: ranges for number, ranges in new.content.items()},
         keys=old.keys + new.keys,
+        additions=[*old.additions, addition],
         appends=[*old.appends, new.plan.id],
         requests=sorted({*old.requests, new.plan.request, new.plan.place}),
     )

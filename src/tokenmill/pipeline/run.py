@@ -18,7 +18,7 @@ from tokenmill.pipeline.publishing import publish
 from tokenmill.pipeline.remote import run_item
 from tokenmill.pipeline.status import Status, status
 from tokenmill.storage.folder import unique
-from tokenmill.storage.lease import Lease
+from tokenmill.storage.lease import Lease, current_holder
 
 
 class _Started(NamedTuple):
@@ -46,13 +46,17 @@ def _start(pipeline: Pipeline[Any], executor: Executor) -> _Started:
         unfinished, _ = find_unfinished(pipeline)
     is_new = not unfinished or unfinished.plan.id != pipeline.plan.id
     # Tidying up may be all that is left. That needs no input, so the check waits until there is work.
-    may_only_tidy = finished or folder.find(JOURNAL) is not None
+    # The same goes while another process builds, since the check may load an engine that a waiter never uses.
+    holder = current_holder(folder)
+    is_held = holder is not None and holder.alive() is not False
+    may_only_tidy = finished or is_held or folder.find(JOURNAL) is not None
     if is_new and not may_only_tidy:
         pipeline.check()
     with Lease(folder) as lease:
         if begin(pipeline, just_published=lease.waited):
             if is_new and may_only_tidy:
                 pipeline.check()
+            pipeline.check_limits()
             if not pipeline.options.task and not queue.is_busy(folder):
                 audit(folder)
             if executor.remote:

@@ -6,16 +6,16 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from tokenmill.config.options import RunOptions
-from tokenmill.core.paths import BUILT, PENDING, PUBLISHED
+from tokenmill.core.paths import BUILT, LEASES, PENDING, PUBLISHED, WORK
 from tokenmill.dataset.manifest import read_manifest
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.executors.slurm import queue
 from tokenmill.executors.stage import Tally
 from tokenmill.pipeline.base import restore
 from tokenmill.pipeline.workspace import Pending
-from tokenmill.storage import PathLike, open_folder
+from tokenmill.storage import PathLike, is_url, open_folder
 from tokenmill.storage.folder import Folder
-from tokenmill.storage.lease import current_holder
+from tokenmill.storage.lease import current_holder, is_running
 
 Status = dict[str, Any]
 
@@ -40,13 +40,29 @@ def _tallies(folder: Folder, pending: Pending) -> dict[str, Tally]:
     return tallies
 
 
+def prefix_folder(prefix: str) -> Folder:
+    """The hidden folder in which the work for a prefix of file names is done."""
+    directory, _, name = prefix.rpartition("/")
+    return open_folder(f"{directory}/.{name}.tokenmill")
+
+
+def _work_folder(output: PathLike) -> Folder:
+    def is_used(folder: Folder) -> bool:
+        return any(map(folder.sizes, (".tokenmill", WORK, LEASES)))
+
+    folder = open_folder(output)
+    if is_url(folder.url) or is_used(folder) or not is_used(hidden := prefix_folder(folder.url)):
+        return folder
+    return hidden
+
+
 def status(output: PathLike) -> Status:
-    """`state` is "done", "running", "failed" (with its `cause`) or "stopped".
+    """`state` is "done", "running", "failed" or "stopped". The last two have a `cause`, where it is known.
 
     `pieces`, `bytes` and `tokens` describe the first stage, and `stages` counts the items of each.
     """
     with explain_os_errors():
-        folder = open_folder(output)
+        folder = _work_folder(output)
         pending, manifest = folder.read_json(PENDING, Pending), read_manifest(folder)
         if not pending and (manifest or folder.find(PUBLISHED) is not None):
             built = folder.read_json(BUILT, _BuiltOutline)
@@ -63,10 +79,12 @@ def status(output: PathLike) -> Status:
         tallies = _tallies(folder, pending) if pending else {}
         first = next(iter(tallies.values()), Tally(0, 0, 0, 0))
         tasks = queue.tasks(folder, queue.submitted(folder))
-        running = holder is not None and holder.alive() is not False
+        running = holder is not None and is_running(folder, holder)
         causes = [holder.failure if holder else None, *(task.cause for task in tasks)]
         cause = next(filter(None, causes), None)
         idle_state = "failed" if cause else "stopped"
+        if holder and not running:
+            cause = cause or holder.cause() or None
         return {
             "path": folder.url,
             "state": "running" if running or any(task.live for task in tasks) else idle_state,

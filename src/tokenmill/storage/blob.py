@@ -6,7 +6,6 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import xxhash
 from numpy.typing import DTypeLike
 
 from tokenmill.core.arrays import Array
+from tokenmill.core.caching import owned_cache
 from tokenmill.errors import TokenmillError
 
 # Together well under the usual limit of 1,024 descriptors; a map holds one too.
@@ -67,7 +67,8 @@ class Blob(ABC):
         """As `check`, but inside `CheckedTogether` it waits for the end of the block."""
 
     def damaged(self, why: str) -> TokenmillError:
-        return TokenmillError(f"{self.url} is damaged: {why}. Restore it from a copy, or build it again.")
+        remedy = "mend it with `tokenmill build --update`" if self.checksum else "make it again"
+        return TokenmillError(f"{self.url} is damaged: {why}. Restore it from a copy, or {remedy}.")
 
 
 class _Descriptor:
@@ -179,7 +180,7 @@ class LocalBlob(Blob):
         return descriptor
 
 
-_descriptor = lru_cache(_OPEN_FILES)(LocalBlob.reopen)
+_descriptor = owned_cache(_OPEN_FILES, LocalBlob.reopen)
 
 
 def read_rows(out: Array, places: list[tuple[int, LocalBlob, int]]) -> None:
@@ -197,7 +198,9 @@ def read_rows(out: Array, places: list[tuple[int, LocalBlob, int]]) -> None:
         blob._check(_descriptor(blob))
 
 
-@lru_cache(_OPEN_MAPS)
-def _map(blob: LocalBlob) -> Array:
+def _new_map(blob: LocalBlob) -> Array:
     descriptor = blob.reopen()
     return np.frombuffer(mmap.mmap(descriptor.number, 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+_map = owned_cache(_OPEN_MAPS, _new_map)

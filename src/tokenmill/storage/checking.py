@@ -30,7 +30,7 @@ def damaged_files(folder: Folder, files: Iterable[File]) -> list[File]:
 def damage_error(folder: Folder, file: File) -> TokenmillError:
     return TokenmillError(
         f"{folder.path(file.path)} is missing or damaged: it does not match its checksum. Restore it from a "
-        "copy, or run the command that made it again with --update."
+        "copy, or mend it with `tokenmill build --update` (or `convert --update`, if that made it)."
     )
 
 

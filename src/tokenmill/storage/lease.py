@@ -15,14 +15,17 @@ from pathlib import Path
 import msgspec
 from typing_extensions import Self
 
+from tokenmill.core.paths import LEASES
 from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError
+from tokenmill.storage import is_url
 from tokenmill.storage.folder import Folder, unique
 
 log = logging.getLogger(__name__)
 
 EXPIRY = 30.0
-_DIRECTORY = ".tokenmill/lease"
+_CLOCKS_AGREE_WITHIN = 900.0  # Seconds. Object stores refuse a machine whose clock is further off.
+_SPARE = f"{LEASES}/spare"  # It holds the room in which a full disk can still be given as the cause.
 _ended: set[str] = set()  # Leases that this process has ended, even if a failing disk kept it from saying so.
 
 
@@ -37,6 +40,8 @@ class Holder(msgspec.Struct):
     beats: int = 0
     ended: bool = False
     failure: str = ""
+    interrupted: bool = False
+    beat_at: float = 0.0  # By the holder's own clock.
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
@@ -56,6 +61,14 @@ class Holder(msgspec.Struct):
                 pass
         return None
 
+    def cause(self) -> str:
+        """Why a holder that no longer runs has stopped. It is empty if that is not known."""
+        if self.interrupted:
+            return "It was interrupted, by Ctrl-C or a request to stop."
+        if self.ended or self.id in _ended:
+            return self.failure
+        return f"Its {self} was killed, or that machine went down."
+
 
 def _pid_space() -> str:
     """What a pid is relative to. Containers can share a host name and see different processes."""
@@ -72,12 +85,12 @@ def _started(pid: int) -> str:
 
 
 def _numbers(folder: Folder) -> list[int]:
-    return sorted(int(name) for name in folder.sizes(_DIRECTORY) if name.isdecimal())
+    return sorted(int(name) for name in folder.sizes(LEASES) if name.isdecimal())
 
 
 def _read(folder: Folder, number: int) -> Holder:
     try:
-        return msgspec.json.decode(folder.find(f"{_DIRECTORY}/{number}") or b"", type=Holder)
+        return msgspec.json.decode(folder.find(f"{LEASES}/{number}") or b"", type=Holder)
     except (msgspec.DecodeError, UnicodeError):  # created but not yet written
         return Holder()
 
@@ -85,6 +98,22 @@ def _read(folder: Folder, number: int) -> Holder:
 def current_holder(folder: Folder) -> Holder | None:
     numbers = _numbers(folder)
     return _read(folder, numbers[-1]) if numbers else None
+
+
+def is_running(folder: Folder, holder: Holder) -> bool:
+    """One that this machine cannot see is judged by its last beat. In doubt, this waits for the next beat."""
+    if (alive := holder.alive()) is not None:
+        return alive
+    silence = time.time() - holder.beat_at
+    if abs(silence) <= EXPIRY:
+        return True
+    if holder.beat_at and silence > _CLOCKS_AGREE_WITHIN:
+        return False
+    for _ in range(10):  # Its clock may simply differ from ours.
+        time.sleep(EXPIRY / 40)
+        if current_holder(folder) != holder:
+            return True
+    return False
 
 
 class Lease:
@@ -123,7 +152,8 @@ class Lease:
     def _take(self, before: list[int]) -> bool:
         """Try to create the number after those in `before`, and say whether that won the lease."""
         self._number = before[-1] + 1 if before else 0
-        self._name = f"{_DIRECTORY}/{self._number}"
+        self._name = f"{LEASES}/{self._number}"
+        self._me.beat_at = time.time()
         try:
             if not self._folder.create(self._name, dump(self._me)):
                 self.waited = True
@@ -137,14 +167,16 @@ class Lease:
         if others:  # their holder died, so waiting for it brought no result
             self.waited = False
         with suppress(OSError):  # only the highest number counts
-            for name in self._folder.sizes(_DIRECTORY):
+            for name in self._folder.sizes(LEASES):
                 if not name.isdecimal() or int(name) in others:
-                    self._folder.remove(f"{_DIRECTORY}/{name}")
+                    self._folder.remove(f"{LEASES}/{name}")
+            if not is_url(self._folder.url):
+                self._folder.write(_SPARE, os.urandom(8192))
         return True
 
     def _beat(self) -> None:
         while not self._released.wait(EXPIRY / 6):
-            self._me.beats += 1
+            self._me.beats, self._me.beat_at = self._me.beats + 1, time.time()
             with suppress(OSError, TokenmillError):  # `check` finds out whether it mattered
                 self.check()
                 self._folder.write(self._name, dump(self._me))
@@ -169,8 +201,13 @@ class Lease:
     def _release(self, error: BaseException | None) -> None:
         with suppress(OSError, TokenmillError):
             self.check()
-            if isinstance(error, Exception):  # after Ctrl-C a waiter takes over instead
-                self._me.ended, self._me.failure = True, str(error) or ascii(error)
+            if not is_url(self._folder.url):
+                with suppress(OSError):
+                    self._folder.remove(_SPARE)
+            if error is not None:
+                self._me.ended, self._me.interrupted = True, not isinstance(error, Exception)
+                if not self._me.interrupted:  # After Ctrl-C a waiter takes over, instead of failing too.
+                    self._me.failure = str(error) or ascii(error)
                 with suppress(OSError, UnicodeError):  # A full disk must not leave the lease held.
                     return self._folder.write(self._name, dump(self._me))
             self._folder.remove(self._name)

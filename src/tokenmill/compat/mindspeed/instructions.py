@@ -119,16 +119,19 @@ class Instructions(Handler):
             return _joined([encoded.get(fragment, [fragment]) for fragment in message])
 
         sequences: list[Array] = []
-        for row in batch.rows:
+        overlong = {}
+        for number, row in enumerate(batch.rows):
             sides = [[message_ids(message) for message in side] for side in row]
             arrays = self._pair(*sides) if self._settings.pairwise else self._instruction(sides[0], batch)
             if self._settings.seq_length and max(map(len, arrays)) >= self._settings.seq_length:
-                batch.repaired["overlong"] += 1
+                overlong[number] = "overlong", ""
                 arrays = [array[:0] for array in arrays]
             sequences += arrays
         rows, keys = np.divmod(np.arange(len(sequences)), len(self.names))
         offsets = offsets_of([len(each) for each in sequences])
-        return as_sequences(batch, _joined(sequences), offsets, rows, keys)
+        documents = as_sequences(batch, _joined(sequences), offsets, rows, keys)
+        batch.reject(overlong)  # Each still leaves an empty document, as in the original.
+        return documents
 
     def export(self, shards: Sequence[OwnShard], builders: Sequence[IndexedDatasetBuilder]) -> None:
         settings = self._settings

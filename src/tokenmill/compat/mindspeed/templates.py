@@ -153,12 +153,14 @@ class Renderer:
         if style not in ("default", "qwen", "qwen3"):
             raise UsageError(f"The tool_format {style!r} of {self._template.name} is not supported.")
 
-    def _message(self, number: int, turn: Utterance, system: str, damage: Counter[str]) -> list[Fragment]:
+    def _message(
+        self, number: int, turn: Utterance, system: str | None, damage: Counter[str]
+    ) -> list[Fragment]:
         llama2, content = self._template.template_class == "Llama2Template", turn.content
         fragments = self._fill("prefix" if number == 0 else "separator", {}) if number % 2 == 0 else []
-        if number == 0 and system and llama2:
+        if number == 0 and system is not None and llama2:
             content = str(self._fill("system", {"content": system})[0]) + content
-        elif number == 0 and system:
+        elif number == 0 and system is not None:
             fragments += self._fill("system", {"content": system})
         values = {"content": content}
         if turn.role == "function":
@@ -182,7 +184,9 @@ class Renderer:
         if example.tools:
             self._check_tools()
             system += tools.tool_text(example.tools, self._template.qwen3_tools, damage)
-        messages = [self._message(number, turn, system, damage) for number, turn in enumerate(turns)]
+        # As in the original, tools that come to no text, such as "[]", still open a system block.
+        block = system if system or example.tools else None
+        messages = [self._message(number, turn, block, damage) for number, turn in enumerate(turns)]
         # A reasoning template gives an empty thought to an answer without one. It is trained only with thinking on.
         first = len(turns) - 1 if pairwise else 1
         for number in range(first, len(turns), 2):

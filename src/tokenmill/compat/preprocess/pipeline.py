@@ -28,7 +28,8 @@ from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.executors.choice import executor_for
 from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.inputs.discover import discover
-from tokenmill.mill.encode.parts import placed_shards, rejected_lines
+from tokenmill.mill.encode.listing import rejected_lines
+from tokenmill.mill.encode.parts import placed_shards
 from tokenmill.mill.encode.stage import EncodeStage
 from tokenmill.mill.plan.model import Plan
 from tokenmill.mill.plan.pieces import with_piece_size, with_pieces
@@ -36,6 +37,7 @@ from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication, within
 from tokenmill.pipeline.run import run
 from tokenmill.pipeline.stage import ListedStage
+from tokenmill.pipeline.status import prefix_folder
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage import is_url, locate, open_folder
 from tokenmill.storage.folder import Folder, unique
@@ -79,9 +81,17 @@ class ExportStage(ListedStage[list[File]]):
         shards = [OwnShard(folder, shard, self._encode.plan.contents) for shard in placed_shards(parts)]
         dtype = np.dtype(handler.dtype).type
         builders = [IndexedDatasetBuilder(folder.draft(f"{stem}.bin"), dtype) for stem in stems]
-        handler.export(shards, builders)
-        for builder, stem, name in zip(builders, stems, handler.names):
-            builder.finalize(folder.path(f"{stem}.idx"))
+        try:
+            handler.export(shards, builders)
+            for builder, stem in zip(builders, stems):
+                builder.finalize(folder.path(f"{stem}.idx"))
+        except OSError as error:  # A failed write does not say which file it was for.
+            raise OSError(error.errno, error.strerror, error.filename or folder.path(STAGED)) from None
+        finally:
+            for builder in builders:
+                with suppress(OSError):
+                    builder.data_file.close()
+        for stem, name in zip(stems, handler.names):
             if not os.path.getsize(folder.path(f"{stem}.bin")):
                 accounts = self._encode.accounts(parts)
                 why = ", ".join(f"{n:,} {what}" for what, n in (accounts.dropped | accounts.repaired).items())
@@ -136,7 +146,8 @@ class Preprocess(Pipeline[dict[str, Any]]):
         moves = {inside(file.path): replace(file, path=name) for name, file in staged.items()}
         stamps = {name: _stamp(self.workspace.folder.path(file.path)) for name, file in staged.items()}
         done = Done(self.plan.id, stamps, self._encode.accounts(parts))
-        rejected = self.workspace.new_file().write_all(rejected_lines(self.plan, parts))
+        lines = rejected_lines(self.workspace.folder, self.plan, parts)
+        rejected = self.workspace.new_file().write_all(lines)
         moves[inside(rejected.path)] = replace(rejected, path=inside(_REJECTED))
         # A pair needs its index to open. Indices are removed first and placed last, so old and new never mix.
         return Publication(moves, reversed(names), markers={inside(_DONE): dump(done).decode()})
@@ -173,8 +184,7 @@ def write_pairs(
     """Make the pairs unless they are up to date. `flags` are those of `flags["project"]`'s script."""
     if is_url(prefix := locate(flags["output_prefix"])):
         raise UsageError("--output-prefix must be a local path. `tokenmill build` writes to S3.")
-    directory, name = os.path.split(prefix)
-    folder, executor = open_folder(f"{directory}/.{name}.tokenmill"), executor_for(options)
+    folder, executor = prefix_folder(prefix), executor_for(options)
     final, handler, recipe, _ = conversion = _conversion(flags, tokenizer)
     with explain_os_errors():
         contents = Contents("nanogpt", handler.dtype, TokenizerInfo.of(final))  # type: ignore[arg-type]

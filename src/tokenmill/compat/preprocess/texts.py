@@ -109,9 +109,10 @@ class Texts(Handler):
         starts = offsets_of(lengths)[:-1]
         totals = np.bincount(cells, lengths, len(batch.rows) * len(self.keys)).reshape(-1, len(self.keys))
         empty = (totals == 0).any(axis=1) if self.keep_empty else (totals == 0).all(axis=1)
+        verdicts = {}
         if self.longest:
             overlong = np.unique(rows[lengths >= self.longest])
-            batch.repaired["overlong"] += len(overlong)
+            verdicts = dict.fromkeys(overlong.tolist(), ("overlong", ""))
             lengths = np.where(np.isin(rows, overlong), 0, lengths)
         # A key with no text has no document in MindSpeed-LLM, even if another key of the record has one.
         listed = self.keep_empty | (totals.reshape(-1)[cells] > 0)
@@ -121,7 +122,8 @@ class Texts(Handler):
         if self.keep_empty:
             batch.repaired["empty_document"] += int(empty.sum())
         else:
-            batch.reject(dict.fromkeys(np.flatnonzero(empty).tolist(), ("empty", "")))
+            verdicts |= dict.fromkeys(np.flatnonzero(empty).tolist(), ("empty", ""))
+        batch.reject(verdicts)
         return documents
 
     def export(self, shards: Sequence[OwnShard], builders: Sequence[IndexedDatasetBuilder]) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace as amend
 from tokenmill.config.options import Arrangement, Foreign, Recipe
 from tokenmill.config.units import plural
 from tokenmill.core.schema import File, Input, Piece, Receipt, digest
+from tokenmill.dataset.making import Addition
 from tokenmill.dataset.manifest import Contents
 
 SMALLEST_PIECE = 32 << 20
@@ -85,3 +86,4 @@ class Built(Struct):
     unkeyed_shards: int = 0  # How many of the first shards those hashes do not cover.
     appends: list[str] = []  # The ids of the plans that were added since the first.
     requests: list[str] = []  # Their `request` and `place`.
+    additions: list[Addition] = []  # What they asked for, which `inspect` shows.

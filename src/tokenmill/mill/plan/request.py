@@ -1,12 +1,13 @@
 """A request for one build: its inputs, its output and its options, each checked. Nothing has been read yet."""
 
+import glob
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill.config.options import Arrangement, Recipe, RunOptions, check_names, parse
 from tokenmill.config.values import PathLike, Paths, as_list, text
-from tokenmill.core.paths import MANIFEST
+from tokenmill.core.paths import LEASES, MANIFEST
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,15 +22,16 @@ class Request(NamedTuple):
     options: RunOptions
 
     def resolve_tokenizer(self) -> "Tokenizer":
-        """The engine begins to load as well, unless the dataset is probably built already."""
+        """The engine begins to load as well, unless the dataset is probably built, or is being built by another."""
         from tokenmill.engines.loading import resolve_and_load
 
         recipe, options = self.recipe, self.options
         rebuilding = options.overwrite or options.update
         built = not rebuilding and os.path.exists(os.path.join(self.output, MANIFEST))
+        leased = not options.task and glob.glob("[0-9]*", root_dir=os.path.join(self.output, LEASES))
         return resolve_and_load(
             str(recipe.tokenizer),
-            None if built else options.engine,
+            None if built or leased else options.engine,
             plain=recipe.kind == "text" and recipe.special_text == "plain",
             # A model should be tuned on the ids that it gets at inference.
             as_transformers=recipe.kind != "text",

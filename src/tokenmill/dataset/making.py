@@ -1,0 +1,79 @@
+"""The request that made a dataset, as `inspect` shows it."""
+
+import re
+from dataclasses import fields
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tokenmill.config.options import Arrangement, Recipe
+from tokenmill.core.paths import BUILT
+from tokenmill.core.schema import Input
+from tokenmill.storage.folder import Folder
+from tokenmill.storage.secrets import scrub
+
+_ADDRESS = re.compile(r"""https?://[^\s'"]+""")
+_SECRET_ARGUMENT = re.compile(
+    r"""(\b\w*(?:api_?key|token|secret|password)\s*=\s*)(['"]).*?\2""", re.IGNORECASE
+)
+
+
+class Addition(Struct):
+    """The request of one --append."""
+
+    names: list[str]
+    files: int
+    recipe: Recipe
+    arrangement: Arrangement
+
+
+class _PlanAsked(Struct):
+    recipe: Recipe
+    arrangement: Arrangement
+    inputs: list[Input]
+    names: list[str] = []  # A conversion has none, and neither has a dataset of the first release.
+    converts: bool = False
+
+
+class _BuiltAsked(Struct):
+    plan: _PlanAsked
+    additions: list[Addition] = []
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_secrets(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_secrets, value))
+    if isinstance(value, str):
+        return _SECRET_ARGUMENT.sub(r"\1\2...\2", _ADDRESS.sub(lambda found: scrub(found[0]), value))
+    return value
+
+
+def _describe(request: Addition) -> dict[str, Any]:
+    options = {
+        declared.name: getattr(group, declared.name)
+        for group in (request.recipe, request.arrangement)
+        for declared in fields(group)
+        if getattr(group, declared.name) != declared.default
+    }
+    for repeatable in options.keys() & {"where", "filter"}:
+        if isinstance(options[repeatable], str):
+            options[repeatable] = [options[repeatable]]
+    described = {"inputs": request.names, "files": request.files, "options": msgspec.to_builtins(options)}
+    return _without_secrets(described)
+
+
+def describe_request(folder: Folder) -> dict[str, Any] | None:
+    """The command, its inputs as they were named, each option that is not the default, and the appends."""
+    if (built := folder.read_json(BUILT, _BuiltAsked)) is None:
+        return None
+    plan = built.plan
+    files = plan.inputs[: len(plan.inputs) - sum(addition.files for addition in built.additions)]
+    first = Addition(plan.names or [file.url for file in files], len(files), plan.recipe, plan.arrangement)
+    return {
+        "command": "convert" if plan.converts else "build",
+        **_describe(first),
+        "appends": list(map(_describe, built.additions)),
+    }
