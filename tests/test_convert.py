@@ -81,6 +81,7 @@ def test_dedup_does_not_drop_a_whole_validation_split_in_silence(tmp_path, sourc
 def test_the_versions_that_made_the_ids_are_merged(tmp_path, sources):
     for name, versions in [("a", {"tokenizers": "0.1", "jinja2": "3.0"}), ("b", {"tokenizers": "0.2"})]:
         manifest = json.loads((path := tmp_path / name / "tokenmill.json").read_text())
+        del manifest["seal"]  # As in the first release, so that the edit is not damage.
         path.write_text(json.dumps(manifest | {"versions": versions}))
     merged = tm.convert([tmp_path / name for name in "aba"], tmp_path / "merged", workers=1)
     assert merged.manifest.versions == {
