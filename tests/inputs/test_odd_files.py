@@ -66,6 +66,7 @@ def test_data_is_not_taken_for_a_licence(tmp_path, caplog):
         ("a.txt", b"a\r\nb\r\n\r\nc\r\n", {"text_unit": "paragraph"}, ["a\nb", "c"]),
         ("a.txt", b"a\r\nb\r\n", {}, ["a\r\nb\r\n"]),
         ("a.arrow", STREAM, {}, ["a", "b"]),
+        ("a.txt.zst", LONG_WINDOW, {}, ["a"]),
     ],
 )
 def test_read_cleanly(tmp_path, caplog, name, data, options, expected):
@@ -85,7 +86,6 @@ def test_read_cleanly(tmp_path, caplog, name, data, options, expected):
         ("a.arrow", saved(TWINS), {}, "two columns are named 'text'"),
         ("a.parquet", saved(TWINS, "parquet"), {}, "two columns are named 'text'"),
         ("a.parquet", saved(pa.table({}), "parquet"), {}, "no record in the input"),
-        ("a.txt.zst", LONG_WINDOW, {}, "zstd -d --long=31"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )

@@ -67,6 +67,18 @@ def files_under(folder):
     return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
 
 
+def test_a_repository_that_a_script_makes_is_refused(hub, tmp_path):
+    files = {"d.py": b"import datasets", "urls/v1.txt": b"https://example.org/1.json.gz"}
+    hub.add("o/d", files, {"license": "mit"})
+    with pytest.raises(tm.TokenmillError, match=r"o/d is made by a loading script, d\.py"):
+        list_files(URL)
+    assert [file.url for file in list_files(f"{URL}/urls").files] == [f"{URL}/urls/v1.txt"]
+    hub.add(
+        "o/d", files | {"a.jsonl": jsonl("a")}, {"configs": [{"config_name": "x", "data_files": "a.jsonl"}]}
+    )
+    assert [file.url for file in list_files(URL).files] == [f"{URL}/a.jsonl"]
+
+
 def test_the_real_client_reads_the_stand_in(hub, tmp_path):
     hub.page, files = 2, {f"a/b c/{n}.txt": b"file %d" % n for n in range(5)}
     commit = hub.add("o/d", files, {"configs": [{"config_name": "x"}]})

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tokenmill.core.dotted import MISSING, lookup
+from tokenmill.core.dotted import MISSING, Verbatim, lookup
 from tokenmill.errors import UsageError, choices
 
 Message = dict[str, Any]
@@ -92,7 +92,7 @@ def as_list(value: Any) -> list[Any]:
 
 def without_nulls(value: Any) -> Any:
     """A table gives every object all the keys that any other has, filling them with nulls."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not isinstance(value, Verbatim):
         return {key: without_nulls(each) for key, each in value.items() if each is not None}
     return [without_nulls(each) for each in value] if isinstance(value, list) else value
 

@@ -45,6 +45,7 @@ class BuildKeywords(_SharedKeywords, total=False):
     append: bool
     subset: str | None
     hub_split: str | None
+    records_key: str | None
     text_key: str
     text_unit: Literal["file", "line", "paragraph"]
     encoding: str

@@ -50,7 +50,8 @@ class Recipe:
         "a Hub name, a folder, a tokenizer.json, a SentencePiece .model, gpt2, tiktoken:NAME or bytes",
     )
     subset: str | None = option(None, "NAME", text, "a Hub dataset's configuration, such as sample-10BT")
-    hub_split: str | None = option(None, "NAME", text, "a Hub dataset's split (train)")
+    hub_split: str | None = option(None, "NAME", text, "the split of a Hub dataset or DatasetDict (train)")
+    records_key: str | None = option(None, "FIELD", text, "the dotted key of a JSON file's list of records")
     text_key: str = option("text", "FIELD", text, "the field that holds the text, dotted for a nested one")
     text_unit: str = option(
         "file", "UNIT", one_of("file", "line", "paragraph"), "a document in plain text: file, line, paragraph"

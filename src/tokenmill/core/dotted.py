@@ -6,6 +6,10 @@ from typing import Any, Final
 MISSING: Final[Any] = object()
 
 
+class Verbatim(dict[str, Any]):
+    """An object from a table's JSON column. Its nulls were written, where a table's own are only filled in."""
+
+
 def lookup(value: Any, dotted: str) -> Any:
     if not isinstance(value, dict):
         return None if value is None else MISSING

@@ -21,6 +21,7 @@ from tokenmill.inputs.base import Kind as Kind
 from tokenmill.inputs.base import Reading as Reading
 from tokenmill.inputs.base import Records as Records
 from tokenmill.inputs.base import Reject as Reject
+from tokenmill.storage.compression import COMPRESSIONS
 
 
 class InputFormat(NamedTuple):
@@ -41,7 +42,6 @@ FORMATS = {
     "tsv-unquoted": InputFormat("delimited", "line", ()),
     "text": InputFormat("text", "line", ("txt", "text")),
 }
-COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 
 BY_SUFFIX = {suffix: name for name, entry in FORMATS.items() for suffix in entry.suffixes}
 _NUMBERING = re.compile(r"(shard|part)?[_-]?\d+")

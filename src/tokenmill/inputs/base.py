@@ -1,11 +1,13 @@
 """What every reader takes and gives."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, AnyStr, BinaryIO, ClassVar, Literal, NamedTuple
 
+from tokenmill.config.options import Recipe
 from tokenmill.errors import TokenmillError
+from tokenmill.storage.compression import decompress
 
 MAX_RECORD = 256 << 20
 
@@ -21,6 +23,22 @@ class Reading:
     encoding: str = "utf-8"
     text_unit: Literal["file", "line", "paragraph"] = "file"
     block_size: int = 1 << 20
+    records_key: str | None = None
+    text_key: str = "text"  # the field that a bare string becomes
+    chats: bool = False  # whether records are chats, and not texts
+    names: tuple[tuple[str, Any], ...] = ()  # other names for a chat's fields
+
+    @staticmethod
+    def of(recipe: Recipe, **others: Any) -> "Reading":
+        return Reading(
+            encoding=recipe.encoding,
+            text_unit=recipe.text_unit,  # type: ignore[arg-type]
+            records_key=recipe.records_key,
+            text_key=recipe.text_key,
+            chats=recipe.kind != "text",
+            names=recipe.map,
+            **others,
+        )
 
     @property
     def utf8(self) -> bool:
@@ -50,7 +68,7 @@ class Records:
     numbers: Sequence[int]  # each row's position in its block, from 0
     count: int  # positions consumed, blank and header lines included
     rejects: list[Reject] = field(default_factory=list)
-    repaired: dict[str, int] = field(default_factory=dict)  # counts of records, by what was repaired
+    repaired: dict[str, list[int]] = field(default_factory=dict)  # positions, by what was repaired
 
 
 def gather(outcomes: Iterable[tuple[int, Row | Reject]], count: int) -> Records:
@@ -81,6 +99,10 @@ class Block:
         """One record's top-level fields and raw text, for an error report."""
         return [], ""
 
+    def advice(self, number: int) -> str:
+        """What else might help with a record that lacks the field that is wanted."""
+        return ""
+
 
 @dataclass
 class Gap(Block):
@@ -108,6 +130,9 @@ class FileRange:
     @property
     def whole(self) -> bool:
         return not self.start and self.end >= self.size
+
+    def decompressed(self) -> Iterator[bytes]:
+        return decompress(self.file, self.name, self.size, self.kind.compression, self.reading.block_size)
 
 
 def too_large(number: int, advice: str = "Split it, or check --input-format.") -> Reject:

@@ -1,22 +1,26 @@
 """What Parquet and Arrow share: record batches as blocks."""
 
+import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 import pyarrow as pa
 
+from tokenmill.core.dotted import Verbatim
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import base
 from tokenmill.inputs.base import Block, FileRange, Gap, Reading, Records, Reject, Row
-from tokenmill.inputs.compression import decompressed
+
+Converter = Callable[[Any], Any]
 
 _BINARY = (pa.binary(), pa.large_binary())
 # By name, since pyarrow 15 has no such types.
 _VIEWS = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
-_FAILURES = (ValueError, OverflowError, KeyError, pa.ArrowException)
+_FAILURES = (ValueError, OverflowError, KeyError, RecursionError, pa.ArrowException)
 
 
 @dataclass
@@ -30,9 +34,9 @@ def opened(source: FileRange) -> Iterator[Opened]:
     """Give the file uncompressed and seekable, and turn Arrow's errors into ones that name the row."""
     state = Opened(source.file)
     try:
-        if source.kind.compression:
+        if source.kind.compression or not source.file.seekable():
             with tempfile.TemporaryFile() as state.file:
-                state.file.writelines(decompressed(source))
+                state.file.writelines(source.decompressed())
                 yield state
         else:
             yield state
@@ -83,7 +87,9 @@ def _plain(batch: Any) -> Any:
             values = values.dictionary_decode() if pa.types.is_dictionary(kind) else values
             columns = batch.columns
             columns[at] = values.cast(plain)
-            batch = pa.RecordBatch.from_arrays(columns, names=batch.schema.names)
+            batch = pa.RecordBatch.from_arrays(
+                columns, schema=batch.schema.set(at, batch.schema.field(at).with_type(plain))
+            )
     return batch
 
 
@@ -99,29 +105,53 @@ def _halved(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
         yield ColumnBlock(size, batch, names)
 
 
-def _with_dicts(value: Any, kind: Any) -> Any:
-    """Arrow gives a map as a list of pairs, and only from version 20 as a dict."""
-    if value is None:
-        return None
-    if pa.types.is_map(kind):
-        mapping = {key: _with_dicts(item, kind.item_type) for key, item in value}
-        if len(mapping) < len(value):
-            raise KeyError("a map has the same key twice")
-        return mapping
-    if pa.types.is_struct(kind):
-        return {field.name: _with_dicts(value[field.name], field.type) for field in kind}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_with_dicts(item, kind.value_type) for item in value]
+def _is_json(field: Any) -> bool:
+    """Before version 19, pyarrow has no JSON type, and leaves its name among the field's metadata."""
+    named = (field.metadata or {}).get(b"ARROW:extension:name", b"")
+    return named == b"arrow.json" or getattr(field.type, "extension_name", "") == "arrow.json"
+
+
+def _from_json(text: str) -> Any:
+    value = json.loads(text, object_hook=lambda found: Verbatim(found) if None in found.values() else found)
+    if "\\ud" in text or "\\uD" in text:
+        json.dumps(value, ensure_ascii=False).encode()  # This fails for half of a surrogate pair.
     return value
+
+
+def _as_dict(pairs: list[tuple[Any, Any]], convert: Converter | None) -> dict[Any, Any]:
+    mapping = {key: _converted(item, convert) for key, item in pairs}
+    if len(mapping) < len(pairs):
+        raise KeyError("a map has the same key twice")
+    return mapping
+
+
+def _converted(value: Any, convert: Converter | None) -> Any:
+    return value if value is None or convert is None else convert(value)
+
+
+def _converter(field: Any) -> Converter | None:
+    """What a field's values still need, if anything. Arrow gives JSON as text, and a map as a list of pairs."""
+    kind = field.type
+    if _is_json(field):
+        return _from_json
+    if pa.types.is_map(kind):
+        return partial(_as_dict, convert=_converter(kind.item_field))
+    if pa.types.is_struct(kind):
+        inner = {child.name: convert for child in kind if (convert := _converter(child))}
+        if inner:
+            return lambda value: {name: _converted(item, inner.get(name)) for name, item in value.items()}
+    elif hasattr(kind, "value_field") and (each := _converter(kind.value_field)):
+        return lambda items: [_converted(item, each) for item in items]
+    return None
 
 
 def _rows(batch: Any, reading: Reading) -> list[Row]:
     rows: list[Row] = [{} for _ in range(batch.num_rows)]
     texts = (reading.fields or ()) + reading.required
-    for name, values in zip(batch.schema.names, batch.columns):
-        items = values.to_pylist()
-        if "map<" in str(values.type):
-            items = [_with_dicts(item, values.type) for item in items]
+    for field, values in zip(batch.schema, batch.columns):
+        name, items = field.name, values.to_pylist()
+        if convert := _converter(field):
+            items = [_converted(item, convert) for item in items]
         if values.type in _BINARY and name in texts:
             items = [None if item is None else item.decode() for item in items]
         for row, item in zip(rows, items):

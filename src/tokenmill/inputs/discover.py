@@ -11,7 +11,9 @@ from tokenmill.config.units import plural
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import BY_SUFFIX, FORMATS, Kind, identify
-from tokenmill.storage.sources import Listing, list_files
+from tokenmill.inputs.saved import as_saved
+from tokenmill.storage.sources import Listing, in_archive_order, list_archive, list_files
+from tokenmill.storage.tar import is_tar
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ _COMPANION = re.compile(
     rf"[.-](?!{_DATA_SUFFIXES})[a-z-]+)(\.(md|txt|rst))?",
     re.IGNORECASE,
 )
+_CACHE = re.compile(r"/cache-[0-9a-f]{16}[_0-9of]*\.arrow\Z")
 _PROSE_OR_CODE = re.compile(
     r".*\.(md|markdown|rst|tex|html?|py|pyi|c|h|cc|cpp|hpp|rs|go|java|js|ts|sh|rb|sql)(\.(gz|zst|bz2|xz))?",
     re.IGNORECASE,
@@ -42,59 +45,104 @@ def kind_of(url: str, forced: str | None) -> Kind:
     return kind
 
 
-def _data_files(
-    source: str, listing: Listing, forced: str | None, ours: Callable[[str], bool]
-) -> list[Input]:
-    if listing.how == "file":
-        return listing.files
-    ordered = listing.files
-    if listing.how != "card":
-        ordered = sorted(ordered, key=lambda file: file.url.split("/"))
-    root = listing.root.partition("::")[0]
-    paths = {file: file.url.partition("::")[0] for file in ordered}  # inside any archive
-    # `datasets` saves a state.json beside its dataset_info.json. Any other may be data.
-    infos = [path for path in paths.values() if path.endswith("/dataset_info.json")]
-    states = {f"{posixpath.dirname(path)}/state.json" for path in infos}
-    files = [
-        file
-        for file, path in paths.items()
-        if not (
-            "/." in path.removeprefix(root)
-            or "/__MACOSX/" in path
-            or _COMPANION.fullmatch(posixpath.basename(path))
-            or path in states
-            or ours(file.url)
-        )
-    ]
-    prose = {file for file in files if _PROSE_OR_CODE.fullmatch(paths[file])}
-    data = {file for file in files if file not in prose and identify(paths[file], None)}
-    if listing.how == "card" and data:
+def _recognized(files: dict[str, Input], how: str) -> set[str]:
+    """The paths of the files whose names say that they are data."""
+    prose = {path for path in files if _PROSE_OR_CODE.fullmatch(path)}
+    formats = {path: kind.format for path in files if path not in prose and (kind := identify(path, None))}
+    data = formats.keys() | {path for path, file in files.items() if is_tar(file)}
+    if how == "card" and formats:
         # As `datasets` does: a repository may hold the same records in a second format.
-        formats = {file: kind_of(file.url, None).format for file in data}
         counts = Counter(formats.values())
         main = max(counts, key=lambda name: (counts[name], FORMATS[name].preference, name))
-        data = {file for file in data if formats[file] == main}
+        data = {path for path in formats if formats[path] == main}
     # Notes and scripts beside a folder's data are not data; a glob asks for what it matches.
-    recognized = data | prose if listing.how == "glob" else data or prose
-    wanted = set(files) if forced else recognized
-    if not wanted:
-        found = f", only files such as {files[0].url}" if files else ""
-        advice = "Give their format with --input-format." if files else "Check the path."
-        raise TokenmillError(f"{source} has no data files{found}. {advice}")
-    if skipped := [file.url for file in files if file not in wanted]:
-        message = "Not reading %s in %s, such as %s. To read other files, name them or give --input-format."
-        log.warning(message, plural(len(skipped), "file"), source, skipped[0])
-    return [file for file in files if file in wanted]
+    return data | prose if how == "glob" else data or prose
+
+
+class _NoData(TokenmillError):
+    """A folder, glob or archive has nothing to read."""
+
+
+class Finder:
+    """Finds the data files of one input after another. `ours` says whether a URL belongs to the output."""
+
+    def __init__(self, recipe: Recipe, ours: Callable[[str], bool]) -> None:
+        self._recipe, self._ours = recipe, ours
+        self.met_splits = False
+
+    def files(self, source: str) -> list[Input]:
+        listing = list_files(source, subset=self._recipe.subset, split=self._recipe.hub_split)
+        chosen = listing.files if listing.how == "file" else self._data_files(source, listing)
+        files: list[Input] = []
+        empty: list[_NoData] = []
+        for file in chosen:
+            try:
+                files += self._members(file) if is_tar(file) else [file]
+            except _NoData as error:
+                empty.append(error)
+        if not files:
+            raise empty[0]
+        if empty:
+            log.warning("Not reading %s in %s. %s", plural(len(empty), "archive"), source, empty[0])
+        return files
+
+    def _members(self, archive: Input) -> list[Input]:
+        return in_archive_order(self._data_files(archive.url, list_archive(archive)))
+
+    def _data_files(self, source: str, listing: Listing) -> list[Input]:
+        ordered = listing.files
+        if listing.how != "card":
+            ordered = sorted(ordered, key=lambda file: file.url.split("/"))
+        root = listing.root.partition("::")[0]
+        paths = {file.url.partition("::")[0]: file for file in ordered}  # inside any archive
+        visible = {
+            path: file
+            for path, file in paths.items()
+            if not ("/." in path.removeprefix(root) or "/__MACOSX/" in path or self._ours(file.url))
+        }
+        saved = as_saved(visible, self._recipe.hub_split)
+        self.met_splits |= saved.has_splits
+        files = {
+            p: file for p, file in saved.files.items() if not _COMPANION.fullmatch(posixpath.basename(p))
+        }
+        wanted = set(files) if self._recipe.input_format else _recognized(files, listing.how)
+        skipped = [file.url for path, file in files.items() if path not in wanted]
+        if not wanted:
+            found = f", only files such as {skipped[0]}" if skipped else ""
+            advice = "Give their format with --input-format." if skipped else "Check the path."
+            raise _NoData(f"{source} has no data files{found}. {advice}")
+        if skipped:
+            message = (
+                "Not reading %s in %s, such as %s. To read other files, name them or give --input-format."
+            )
+            log.warning(message, plural(len(skipped), "file"), source, skipped[0])
+        if caches := [path for path in files if _CACHE.search(path)]:
+            log.warning(
+                "%s is a cache of `datasets`, and may repeat rows. Name its folder instead.", caches[0]
+            )
+        return [file for path, file in files.items() if path in wanted]
+
+
+def _check_records_key(files: Sequence[Input], recipe: Recipe) -> None:
+    for file in files:
+        if (format := kind_of(file.url, recipe.input_format).format) not in ("json", "jsonl"):
+            raise UsageError(
+                f"--records-key is for JSON, and {file.url} is {format}. Leave out the one or the other."
+            )
 
 
 def discover(sources: Sequence[str], recipe: Recipe, ours: Callable[[str], bool]) -> list[Input]:
     """Each file once. `ours` says whether a URL belongs to the dataset that is being built."""
-    if (recipe.subset or recipe.hub_split) and not any(source.startswith("hf://") for source in sources):
+    on_hub, finder = any(source.startswith("hf://") for source in sources), Finder(recipe, ours)
+    if recipe.subset and not on_hub:
         raise UsageError("--subset and --hub-split choose among the files of an hf://datasets/... input.")
-    listed = []
-    for source in sources:
-        listing = list_files(source, subset=recipe.subset, split=recipe.hub_split)
-        listed += _data_files(source, listing, recipe.input_format, ours)
+    listed = [file for source in sources for file in finder.files(source)]
+    if recipe.hub_split and not on_hub and not finder.met_splits:
+        raise UsageError(
+            "--hub-split chooses among the files of an hf://datasets/... input, or of a saved DatasetDict."
+        )
+    if recipe.records_key:
+        _check_records_key(listed, recipe)
     files = {file.url: file for file in listed}
     if len(files) < len(listed):
         log.warning("%s named more than once, and read once.", plural(len(listed) - len(files), "file"))

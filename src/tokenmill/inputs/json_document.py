@@ -5,26 +5,35 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, choices
 from tokenmill.inputs import base
-from tokenmill.inputs.base import FileRange, Gap, Reject
+from tokenmill.inputs.base import FileRange, Gap, Reading, Reject
+from tokenmill.inputs.json_shapes import begins_chat
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _INSIDE_STRING = re.compile(r'[^"\\]*(?:\\.[^"\\]*){0,1000}', re.DOTALL)
 # Only the end is wanted: objects are not kept, and int() has a size limit.
 _scan = json.JSONDecoder(parse_int=len, object_pairs_hook=len).raw_decode
+_KEYS_SHOWN = 50
 _MARGIN = 16  # a literal, number or escape this near the buffer's end may only be cut short
+_TOO_LARGE = base.too_large(
+    0, "If it holds the records, give their key with --records-key. Or else split it."
+)
 
 
 def too_deep(number: int) -> Reject:
     return Reject(number, "too_deep", "The record is nested too deeply. Flatten it or remove it.")
 
 
-def is_document(head: bytes, format: str) -> bool:
+def is_document(head: bytes, format: str, reading: Reading) -> bool:
     """Whether a file with this beginning is an array or pretty-printed, and so is not JSON Lines."""
     first, _, rest = head.lstrip().partition(b"\n")
     first, rest = first.rstrip(), rest.lstrip()
+    if reading.records_key:
+        return True
     if first.startswith(b"["):
+        if begins_chat(first, reading) or (reading.chats and first == b"[]" and rest):
+            return False  # a bare chat on each line
         if rest and first.endswith(b"]") and rest.startswith(b"{"):
             return False  # one bad line, at the top of JSON Lines
         return format == "json" or bool(re.match(rb"\[\s*(\{|\]|\Z)", first))
@@ -85,7 +94,7 @@ class _Scanner:
             # Scanning such a string again would copy it.
             while string is not None and _never_closes(self.text, self.at + string):
                 if len(self.text) - self.at > base.MAX_RECORD:
-                    raise _Refused(base.too_large(0))
+                    raise _Refused(_TOO_LARGE)
                 if not self.fill():
                     break
             try:
@@ -97,31 +106,107 @@ class _Scanner:
                 string = where - self.at if problem.startswith("Unterminated") else None
                 reached = where if string is None else len(self.text)
             if reached - self.at > base.MAX_RECORD:
-                raise _Refused(base.too_large(0))
+                raise _Refused(_TOO_LARGE)
             if reached + _MARGIN <= len(self.text) or not self.fill():
                 break
         if problem:
             raise self.broken(f"The JSON is broken or cut short ({problem.removesuffix(' at')}).", where)
         raw, self.at = self.text[self.at : where], where
-        self.count += 1
         # Valid JSON has line ends only between tokens.
         return raw.encode("latin-1").replace(b"\n", b" ")
 
+    def entries(self, closing: str) -> Iterator[None]:
+        """Stop at each entry of the array or object that was just opened, for the caller to read it."""
+        if self.take(closing):
+            return
+        yield
+        while self.take(","):
+            yield
+        if not self.take(closing):
+            what = "array" if closing == "]" else "object"
+            raise self.broken(f"The JSON {what} is broken or cut short (Expecting , or {closing}).", self.at)
+
+    def key(self) -> str:
+        raw = self.value() if self.peek() == '"' else b""
+        if not raw or not self.take(":"):
+            raise self.broken("The JSON object is broken or cut short (Expecting a key and :).", self.at)
+        return str(json.loads(raw.decode(errors="replace")))
+
+    def skip(self) -> None:
+        """Pass over a value, which may be another list of records and too large to hold."""
+        if self.take("["):
+            for _ in self.entries("]"):
+                self.value()
+        elif self.take("{"):
+            for _ in self.entries("}"):
+                self.key()
+                self.skip()
+        else:
+            self.value()
+
+    def elements(self) -> Iterator[bytes]:
+        """The records of the array that was just opened. An array of messages is itself one record."""
+        elements = (self.value() for _ in self.entries("]"))
+        if (first := next(elements, None)) is None:
+            return
+        if not first.startswith(b"{") or not begins_chat(first, self.source.reading):
+            yield first
+            yield from elements
+            return
+        chat = bytearray(b"[" + first)
+        for message in elements:
+            chat += b"," + message
+            if len(chat) > base.MAX_RECORD:
+                raise _Refused(base.too_large(0))
+        yield bytes(chat + b"]")
+
+    def under(self, dotted: str) -> Iterator[bytes]:
+        """The records under a dotted key of the next value. A list on the way is followed into each element."""
+        if self.take("["):
+            for _ in self.entries("]"):
+                yield from self.under(dotted)
+            return
+        if not self.take("{"):
+            raise self.misnamed(f"{dotted!r} is looked for in a value that is not an object.")
+        keys, found = [], False
+        for _ in self.entries("}"):
+            key = self.key()
+            if key == dotted:
+                if not self.take("["):
+                    raise self.misnamed(f"{key!r} is not a list.")
+                found = True
+                yield from self.elements()
+            elif dotted.startswith(f"{key}."):
+                found = True
+                yield from self.under(dotted[len(key) + 1 :])
+            else:
+                self.skip()
+            if len(keys) < _KEYS_SHOWN:
+                keys.append(key)
+        if not found:
+            raise self.misnamed(f"there is no key {dotted!r}. {choices(dotted, keys)}")
+
     def values(self) -> Iterator[bytes]:
         while self.peek():
-            if not self.take("["):
+            if key := self.source.reading.records_key:
+                yield from self.under(key)
+            elif self.take("["):
+                yield from self.elements()
+            else:
                 yield self.value()
-            elif not self.take("]"):
-                yield self.value()
-                while self.take(","):
-                    yield self.value()
-                if not self.take("]"):
-                    raise self.broken("The JSON array is broken or cut short (Expecting , or ]).", self.at)
+
+    def line(self, where: int) -> int:
+        return self.lines + self.text.count("\n", 0, where) + 1
+
+    def misnamed(self, problem: str) -> TokenmillError:
+        option = f"--records-key {self.source.reading.records_key}"
+        return TokenmillError(
+            f"{self.source.name}, line {self.line(self.at)}: {option} does not fit: {problem}"
+        )
 
     def broken(self, problem: str, where: int) -> TokenmillError:
-        line = self.lines + self.text.count("\n", 0, where) + 1
         return TokenmillError(
-            f"{self.source.name}, line {line}, record {self.count + 1}: {problem} Nothing after it can be "
+            f"{self.source.name}, line {self.line(where)}, record {self.count + 1}: {problem} Nothing after it can be "
             "read. Repair the file, or write it as JSON Lines, where a bad record can be skipped."
         )
 
@@ -132,6 +217,7 @@ def as_lines(source: FileRange, chunks: Iterator[bytes]) -> Iterator[bytes | Gap
     size, reject = 0, None
     try:
         for value in scanner.values():
+            scanner.count += 1
             held.append(value)
             size += len(value)
             if size >= source.reading.block_size:
@@ -139,6 +225,8 @@ def as_lines(source: FileRange, chunks: Iterator[bytes]) -> Iterator[bytes | Gap
                 held, size = [], 0
     except _Refused as refused:
         reject = refused.args[0]
+    except RecursionError:
+        reject = too_deep(0)
     if held:
         yield b"\n".join(held)
     if reject:

@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypedDict, cast
 
 import msgspec
 
-from tokenmill.inputs import base, json_document, stream
+from tokenmill.inputs import base, json_document, json_shapes, stream
 from tokenmill.inputs.base import Block, FileRange, Kind, Reading, Records, Reject, Row
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -19,11 +19,12 @@ _FAILURES = (ValueError, msgspec.DecodeError, RecursionError)
 
 
 def splittable(kind: Kind, reading: Reading) -> bool:
-    return kind.format == "jsonl" and reading.utf8
+    return kind.format == "jsonl" and reading.utf8 and not reading.records_key
 
 
 def read(source: FileRange) -> Iterator[Block]:
-    chunks, document = stream.lines(source, lambda head: json_document.is_document(head, source.kind.format))
+    is_document = partial(json_document.is_document, format=source.kind.format, reading=source.reading)
+    chunks, document = stream.lines(source, is_document)
     runs = json_document.as_lines(source, chunks) if document else stream.cut(chunks)
     for run in runs:
         yield JsonLines(len(run), run) if isinstance(run, bytes) else run
@@ -50,13 +51,16 @@ class JsonLines(Block):
         except _FAILURES:
             pass
         outcomes: dict[int, Row | Reject] = {}
-        repaired: dict[str, int] = {}
+        repaired: dict[str, list[int]] = {}
         for number, line in enumerate(lines):
             # Joining files with `cat` leaves byte-order marks in the middle.
             line = line.removeprefix(codecs.BOM_UTF8)
             if line and not line.isspace():
                 try:
-                    outcomes[number] = fast(line)
+                    if line.startswith((b'"', b"[")):
+                        outcomes[number] = json_shapes.as_row(msgspec.json.decode(line), number, reading)
+                    else:
+                        outcomes[number] = fast(line)
                 except _FAILURES:
                     outcomes[number] = _lenient(line, number, reading, repaired)
         return replace(base.gather(outcomes.items(), len(lines)), repaired=repaired)
@@ -69,19 +73,26 @@ class JsonLines(Block):
             return [], raw
         return (_repair(list(value)) if isinstance(value, dict) else []), raw
 
+    def advice(self, number: int) -> str:
+        try:
+            value = json.loads(self.describe(number)[1])
+        except _FAILURES:
+            return ""
+        key = json_shapes.key_of_records(value, alone=b"\n" not in self.data.strip())
+        return f" If the records are the list in {key!r}, give that as --records-key." if key else ""
 
-def _lenient(line: bytes, number: int, reading: Reading, repaired: dict[str, int]) -> Row | Reject:
+
+def _lenient(line: bytes, number: int, reading: Reading, repaired: dict[str, list[int]]) -> Row | Reject:
     """Take what Python writes and msgspec refuses (NaN, lone surrogates), or say what is wrong."""
     try:
-        value = json.loads(line.decode().rstrip("\n"))
-        if not isinstance(value, dict):
-            detail = 'The record is not a JSON object. Write it as {"text": ...}, or check --input-format.'
-            return Reject(number, "not_an_object", detail)
+        value = json_shapes.as_row(json.loads(line.decode().rstrip("\n")), number, reading)
+        if isinstance(value, Reject):
+            return value
         if reading.fields is not None:
             value = {key: value[key] for key in base.top_level(reading.fields) if key in value}
         if _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
             value = _repair(value)
-            repaired["lone_surrogate"] = repaired.get("lone_surrogate", 0) + 1
+            repaired.setdefault("lone_surrogate", []).append(number)
         return cast(Row, value)
     except UnicodeDecodeError:
         return base.bad_encoding(number, reading)

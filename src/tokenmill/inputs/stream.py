@@ -10,7 +10,6 @@ from itertools import chain
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import base
 from tokenmill.inputs.base import FileRange, Gap
-from tokenmill.inputs.compression import decompressed
 
 # Where the first and the last record of a chunk end; 0 if none does.
 Ends = Callable[[bytes], tuple[int, int]]
@@ -19,6 +18,8 @@ HeadTest = Callable[[bytes], bool]
 _HEAD = 1 << 16
 _WIDE = re.compile(rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|\0[^\0]\0[^\0]|[^\0]\0[^\0]\0")
 _BINARY = re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY|PAR1\x15|ARROW1\0|PK\x03\x04")
+_TAR = re.compile(rb".{257}ustar[\0 ][0 ][0\0]", re.DOTALL)
+_TAR_HEADER = 512
 
 # Undecodable bytes stay invalid in UTF-8, so that they cost their own record and no other.
 codecs.register_error("tokenmill.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -34,7 +35,7 @@ def take(chunks: Iterator[bytes], count: int) -> bytes:
 
 def whole_file(source: FileRange) -> Iterator[bytes]:
     """The whole file as chunks of UTF-8, whatever its compression and encoding."""
-    chunks = decompressed(source)
+    chunks = _not_an_archive(source, source.decompressed())
     return _checked(source, chunks if source.reading.utf8 else _transcoded(source, chunks))
 
 
@@ -83,6 +84,18 @@ def _range(source: FileRange) -> Iterator[bytes]:
         rest, newline, _ = chunk.partition(b"\n")
         ended = bool(newline)
         yield rest + newline
+
+
+def _not_an_archive(source: FileRange, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    first: list[bytes] = []  # They are passed on as they came, so that blocks end where they would have.
+    while sum(map(len, first)) < _TAR_HEADER and (chunk := next(chunks, None)) is not None:
+        first.append(chunk)
+    if _TAR.match(b"".join(chunk[:_TAR_HEADER] for chunk in first)):
+        raise TokenmillError(
+            f"{source.name} is a tar archive, not {source.kind.format}. To have its members read, end its "
+            "name with .tar, or with .tar.gz or the like. Unpack an archive that lies inside another."
+        )
+    return chain(first, chunks)
 
 
 def _transcoded(source: FileRange, chunks: Iterator[bytes]) -> Iterator[bytes]:

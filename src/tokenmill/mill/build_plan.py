@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from tokenmill.core.paths import PENDING
 from tokenmill.core.schema import Input, digest, load
 from tokenmill.dataset.shard_files import is_shard_file
 from tokenmill.errors import TokenmillError
-from tokenmill.inputs.discover import discover
+from tokenmill.inputs.discover import Finder, discover
 from tokenmill.mill.arrange.budget import part_size
 from tokenmill.mill.existing import find_existing
 from tokenmill.mill.filtering.loading import joint_version, load_filters
@@ -70,21 +70,23 @@ def _settings(request: Request, tokenizer: Tokenizer, folder: Folder) -> Plan:
     )
 
 
-def _list(recipe: Recipe, names: Sequence[str], folder: Folder) -> list[Input]:
+def _is_output(folder: Folder) -> Callable[[str], bool]:
     inside = folder.path("")  # The output may lie among the inputs, and its shards are not input.
-    return discover(names, recipe, lambda url: url.startswith(inside) and is_shard_file(url[len(inside) :]))
+    return lambda url: url.startswith(inside) and is_shard_file(url[len(inside) :])
+
+
+def _list(recipe: Recipe, names: Sequence[str], folder: Folder) -> list[Input]:
+    return discover(names, recipe, _is_output(folder))
 
 
 def _list_what_is_left(plan: Plan, folder: Folder) -> list[Input]:
     """The inputs of a finished dataset, which may have been deleted or be out of reach."""
     files: dict[str, Input] = {}
+    finder = Finder(plan.recipe, _is_output(folder))
     for name in plan.names:
-        recipe = (
-            plan.recipe if name.startswith("hf://") else replace(plan.recipe, subset=None, hub_split=None)
-        )
         try:
             with without_retries():
-                files |= {file.url: file for file in _list(recipe, [name], folder)}
+                files |= {file.url: file for file in finder.files(name)}
         except (TokenmillError, OSError) as error:
             log.warning("%s cannot be listed, so it is taken to be unchanged. %s", name, error)
     return list(files.values())

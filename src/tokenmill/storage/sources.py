@@ -6,6 +6,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import groupby
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from tokenmill.core.schema import Input
@@ -13,6 +14,12 @@ from tokenmill.errors import TokenmillError
 from tokenmill.storage import is_url, locate
 from tokenmill.storage.blob import local_version
 from tokenmill.storage.remote import transport
+from tokenmill.storage.tar import MemberStream, list_members, unpacked
+
+# Given a file's number and its stream, the ranges of it that will be read.
+Wanted = Callable[[int, BinaryIO], Iterable[tuple[int, int]]]
+
+_LISTING_AHEAD = 8 << 20
 
 
 class Listing(NamedTuple):
@@ -67,13 +74,77 @@ def list_files(source: str, **hub_options: str | None) -> Listing:
     return Listing("glob", os.path.commonpath([file.url for file in files] or ["/"]), files)
 
 
+def list_archive(archive: Input) -> Listing:
+    """The files in a tar archive, as if it were a folder."""
+    with _open_archive(archive, lambda _: [(0, archive.size)], 1, _LISTING_AHEAD) as stream:
+        return Listing("folder", archive.url, list_members(stream, archive))
+
+
+def in_archive_order(files: Iterable[Input]) -> list[Input]:
+    """Members of one archive as they are stored, which is the only order that needs a single pass."""
+    return sorted(files, key=lambda file: file.member.offset if file.member else 0)
+
+
 def open_inputs(
-    files: Sequence[Input],
-    wanted: Callable[[int, BinaryIO], Iterable[tuple[int, int]]],
-    slots: int,
-    ahead: int,
+    files: Sequence[Input], wanted: Wanted, slots: int, ahead: int
 ) -> Iterator[AbstractContextManager[BinaryIO]]:
     """Each file in turn. Remote ones download the `wanted` ranges up to `ahead` bytes early, across files."""
+    done = 0
+
+    def wanted_here(number: int, stream: BinaryIO, before: int) -> Iterable[tuple[int, int]]:
+        return wanted(before + number, stream)
+
+    for archive, group in groupby(files, lambda file: file.member and file.member.archive):
+        run, ranges = list(group), partial(wanted_here, before=done)
+        if archive:
+            yield from _open_members(archive, run, ranges, slots, ahead)
+        else:
+            yield from _open_files(run, ranges, slots, ahead)
+        done += len(run)
+
+
+@contextmanager
+def _open_archive(
+    archive: Input, ranges: Callable[[BinaryIO], Iterable[tuple[int, int]]], slots: int, ahead: int
+) -> Iterator[BinaryIO]:
+    if not is_url(archive.url):
+        with open_input(archive) as stream:
+            yield stream
+        return
+    from tokenmill.storage.remote.stream import RemoteStream
+
+    with RemoteStream(archive, slots, ahead) as remote:
+        remote.expect(ranges)
+        remote.ready()
+        yield cast(BinaryIO, remote)
+
+
+def _open_members(
+    archive: Input, files: Sequence[Input], wanted: Wanted, slots: int, ahead: int
+) -> Iterator[AbstractContextManager[BinaryIO]]:
+    """Some members of one archive, which is opened once for all of them."""
+    members = [file.member for file in files if file.member]
+
+    def member(stream: BinaryIO, number: int) -> BinaryIO:
+        return cast(BinaryIO, MemberStream(stream, members[number].offset, files[number].size))
+
+    def ranges(stream: BinaryIO) -> list[tuple[int, int]]:
+        first = members[0].offset
+        if not files[0].ranges:
+            return [(0, archive.size)]
+        if len(files) > 1:
+            return [(first, members[-1].offset + files[-1].size)]
+        return [(first + start, first + end) for start, end in wanted(0, member(stream, 0))]
+
+    with _open_archive(archive, ranges, slots, ahead) as stored:
+        stream = unpacked(stored, archive)
+        for number in range(len(files)):
+            yield _unchanged(archive, stored, member(stream, number))
+
+
+def _open_files(
+    files: Sequence[Input], wanted: Wanted, slots: int, ahead: int
+) -> Iterator[AbstractContextManager[BinaryIO]]:
     early: dict[int, Any] = {}
     try:
         for number, file in enumerate(files):
@@ -98,23 +169,36 @@ def open_inputs(
 @contextmanager
 def open_input(file: Input) -> Iterator[BinaryIO]:
     """The file as it was listed. It is checked before reading and after, so versions never mix."""
+    if file.member:
+        with open_input(file.member.archive) as stored:
+            stream = unpacked(stored, file.member.archive)
+            yield cast(BinaryIO, MemberStream(stream, file.member.offset, file.size))
+        return
     if is_url(file.url):
         from tokenmill.storage.remote.stream import RemoteStream
 
         with RemoteStream(file, 1, 1 << 20) as remote:
             yield cast(BinaryIO, remote)
         return
-    with open(file.url, "rb") as stream:
-        _check(file, stream)
-        try:
-            yield stream
-        except TokenmillError:  # a change explains any damage better
-            _check(file, stream)
-            raise
-        _check(file, stream)
+    with open(file.url, "rb") as stream, _unchanged(file, stream, stream):
+        yield stream
+
+
+@contextmanager
+def _unchanged(file: Input, stored: BinaryIO, content: BinaryIO) -> Iterator[BinaryIO]:
+    """Give `content`, which comes from the open file `stored`, and check that file before and after."""
+    _check(file, stored)
+    try:
+        yield content
+    except TokenmillError:  # a change explains any damage better
+        _check(file, stored)
+        raise
+    _check(file, stored)
 
 
 def _check(file: Input, stream: BinaryIO) -> None:
+    if is_url(file.url):  # Each request names the version.
+        return
     status = os.fstat(stream.fileno())
     if (status.st_size, local_version(status)) != (file.size, file.version):
         raise TokenmillError(

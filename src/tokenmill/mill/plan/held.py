@@ -18,9 +18,13 @@ _READ = 1 << 18  # Small enough to stay in the processor's cache until it is has
 _LARGEST_READ_AGAIN = 256 << 20
 
 
+def _version_follows_content(file: Input) -> bool:
+    return is_url(file.url) or bool(file.member and file.member.compressed)
+
+
 def content_hash(file: Input, start: int, end: int) -> str:
-    """A hash of a range of a local file. A remote one has none, since its version already follows its content."""
-    if is_url(file.url):
+    """A hash of a range of a file. It has none if its version already follows its content."""
+    if _version_follows_content(file):
         return ""
     hasher = xxhash.xxh3_128()
     with open_input(file) as stream:
@@ -50,7 +54,7 @@ def match_held(files: Sequence[Input], built: Built) -> list[int | None]:
             return True
         if file.size != old.size:
             return False
-        if (ranges := built.content.get(number)) is None or is_url(file.url):
+        if (ranges := built.content.get(number)) is None or _version_follows_content(file):
             # Moving a whole folder leaves the names and the versions of its files as they were.
             return (file.url.rpartition("/")[2], file.version) == (old.url.rpartition("/")[2], old.version)
         return all(hashed(file, start, end) == known for start, end, known in ranges)
@@ -83,7 +87,7 @@ def content_read(plan: Plan, parts: Sequence[tuple[Piece, Receipt]]) -> dict[int
         file = plan.inputs[number]
         if sum(end - start for start, end, _ in ranges[number]) < file.size:
             del ranges[number]
-            if number in last and file.size <= _LARGEST_READ_AGAIN and not is_url(file.url):
+            if number in last and file.size <= _LARGEST_READ_AGAIN and not _version_follows_content(file):
                 with suppress(OSError, TokenmillError):  # It is no longer needed for anything else.
                     ranges[number] = [(0, file.size, content_hash(file, 0, file.size))]
     return ranges

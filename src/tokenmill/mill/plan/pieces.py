@@ -29,7 +29,7 @@ def power_of_two_for(total: int, smallest: int, largest: int) -> int:
 
 def _starts(file: Input, plan: Plan) -> Sequence[int]:
     kind = kind_of(file.url, plan.recipe.input_format)
-    reading = Reading(encoding=plan.recipe.encoding, text_unit=plan.recipe.text_unit)  # type: ignore[arg-type]
+    reading = Reading.of(plan.recipe)
     if file.size <= plan.piece_size or not file.ranges or not splittable(kind, reading):
         return [0]
     starts = range(0, file.size, plan.piece_size)
@@ -44,12 +44,18 @@ def _starts(file: Input, plan: Plan) -> Sequence[int]:
         return sorted({0, *(start - start % plan.piece_size for start in row_group_starts(stream))})
 
 
+def _in_one_pass(inputs: Sequence[Input], number: int) -> bool:
+    """Whether an input and the next are in one compressed archive. Each piece would read it from its start."""
+    members = [file.member for file in inputs[number : number + 2] if file.member and file.member.compressed]
+    return len(members) == 2 and members[0].archive == members[1].archive
+
+
 def _cut(plan: Plan) -> Iterator[list[InputSpan]]:
     group: list[InputSpan] = []
     held, limit = 0, plan.piece_size
     for number, file in enumerate(plan.inputs):
         starts, cost = _starts(file, plan), file.size + _COST_OF_A_FILE
-        if group and held + cost > limit:
+        if group and held + cost > limit and not _in_one_pass(plan.inputs, number - 1):
             yield group
             group, held = [], 0
         if len(starts) > 1:
@@ -61,7 +67,7 @@ def _cut(plan: Plan) -> Iterator[list[InputSpan]]:
         # A file's name decides whether it ends a half-full group. So a file added to one group soon
         # stops shifting the groups after it, and --update redoes little.
         luck = xxhash.xxh3_64_intdigest(posixpath.basename(file.url).encode()) / 2**64
-        if held >= limit / 2 and luck < 4 * cost / limit:
+        if held >= limit / 2 and luck < 4 * cost / limit and not _in_one_pass(plan.inputs, number):
             yield group
             group, held = [], 0
     if group:

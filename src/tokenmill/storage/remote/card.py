@@ -129,6 +129,21 @@ def _by_name(entries: list[Entry], directory: str) -> dict[str, list[Entry]]:
     return splits or {"train": entries}
 
 
+def refuse_script(repository: str, card: dict[str, Any], matching: Callable[[str], list[Entry]]) -> None:
+    """Where a script and not the card says what the data is, the files beside it may be only lists of URLs."""
+    script = f"{repository.rpartition('/')[2]}.py"
+    configs = card.get("configs")
+    lists_files = isinstance(configs, list) and any(
+        isinstance(config, dict) and config.keys() & {"data_files", "data_dir"} for config in configs
+    )
+    if not lists_files and matching(script):
+        raise TokenmillError(
+            f"{repository} is made by a loading script, {script}, and tokenmill runs no code from the Hub. "
+            f"If the repository holds the data too, name those files by path. Otherwise try the Hub's copy, "
+            f"hf://datasets/{repository}@refs/convert/parquet/SUBSET/train, or download what the script would."
+        )
+
+
 def choose(
     repository: str,
     card: dict[str, Any],

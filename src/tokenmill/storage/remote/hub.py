@@ -132,7 +132,9 @@ def list_files(url: str, subset: str | None = None, split: str | None = None) ->
     with _explained(url, repository):
         snapshot, how = _Snapshot(root, repository, revision), "folder"
         if not path:
-            chosen = card.choose(repository, snapshot.card_data(), subset, split, snapshot.matching)
+            card_data = snapshot.card_data()
+            card.refuse_script(repository, card_data, snapshot.matching)
+            chosen = card.choose(repository, card_data, subset, split, snapshot.matching)
             by_path = {entry.path: entry for entry in chosen}
             entries, how = list(by_path.values()), "card"
         elif glob.has_magic(path):

@@ -1,16 +1,17 @@
 """A stored file as chunks of its uncompressed bytes."""
 
+import sys
 from collections.abc import Iterator
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, BinaryIO, cast
 
 from tokenmill.errors import TokenmillError
-from tokenmill.inputs.base import FileRange
+
+COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
+_LONGEST_WINDOW = 31  # As a power of two. It is the most that `zstd --long` can ask for.
 
 
-def decompressed(source: FileRange) -> Iterator[bytes]:
-    file, compression, step = source.file, source.kind.compression, source.reading.block_size
+def decompress(file: BinaryIO, name: str, size: int, compression: str | None, step: int) -> Iterator[bytes]:
     file.seek(0)
     if compression is None:
         yield from iter(partial(file.read, step), b"")
@@ -22,11 +23,14 @@ def decompressed(source: FileRange) -> Iterator[bytes]:
         damage += (isal_zlib.error,)
         chunks = iter(partial(cast(Any, igzip).IGzipFile(fileobj=file, mode="rb").read, step), b"")
     elif compression == "zstd":
-        import pyarrow as pa
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
 
-        # Arrow closes what it wraps, and the file is the caller's.
-        lent = pa.PythonFile(SimpleNamespace(read=file.read, close=lambda: None, closed=False), "r")
-        chunks = iter(partial(pa.CompressedInputStream(lent, "zstd").read, step), b"")
+        damage += (zstd.ZstdError,)
+        options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _LONGEST_WINDOW}
+        chunks = iter(partial(zstd.ZstdFile(file, options=options).read, step), b"")
     elif compression == "bz2":
         import bz2
 
@@ -37,19 +41,14 @@ def decompressed(source: FileRange) -> Iterator[bytes]:
         damage += (lzma.LZMAError,)
         chunks = _streams(file, lzma.LZMADecompressor, step)
     try:
-        if not source.size:
+        if not size:
             raise EOFError("the file is empty")
         yield from chunks
     except damage as error:
         if getattr(error, "errno", None):  # the disk's fault, not the data's
             raise
-        if "requires too much memory" in str(error):
-            raise TokenmillError(
-                f"{source.name} was compressed with a window of over 128 MiB. Unpack it with "
-                "`zstd -d --long=31`, or compress it again without --long."
-            ) from error
         raise TokenmillError(
-            f"{source.name}: the {compression} data is damaged or cut short by byte {file.tell():,} "
+            f"{name}: the {compression} data is damaged or cut short by byte {file.tell():,} "
             f"({error}). Fetch the file again or, if it is not {compression}, correct its suffix."
         ) from error
 
