@@ -168,7 +168,8 @@ class _Scanner:
             return
         if not self.take("{"):
             raise self.misnamed(f"{dotted!r} is looked for in a value that is not an object.")
-        keys, found = [], False
+        keys: list[str] = []
+        found = False
         for _ in self.entries("}"):
             key = self.key()
             if key == dotted:
