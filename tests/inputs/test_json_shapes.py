@@ -64,6 +64,12 @@ def test_texts(tmp_path, name, content, key, piece_size):
             {"records_key": "data"},
             "record 2: The record is not a JSON object",
         ),
+        (
+            "a.json",
+            '// note\n{"data": ["a"]}',
+            {"records_key": "data"},
+            "line 1, record 1: The JSON is broken",
+        ),
         ("a.csv", "text\na\n", {"records_key": "data"}, "--records-key is for JSON"),
         ("a.json", json.dumps(CHATS), {}, "give --kind chat"),
     ],

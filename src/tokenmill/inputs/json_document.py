@@ -167,6 +167,7 @@ class _Scanner:
                 yield from self.under(dotted)
             return
         if not self.take("{"):
+            self.value()  # If this is not JSON at all, the file is at fault and not the key.
             raise self.misnamed(f"{dotted!r} is looked for in a value that is not an object.")
         keys: list[str] = []
         found = False
