@@ -139,7 +139,7 @@ def test_lone_surrogate():
     data += b'{"text": "\\ude00\\ud83d\\u0041"}\n'
     records = next(blocks("x.jsonl", data)).decode(Reading())
     assert inputs.column(records.rows, "text") == ["a\ufffd", "😀", "\ufffd\ufffdA"]
-    assert records.repaired == {"lone_surrogate": 2}
+    assert records.repaired == {"lone_surrogate": [0, 2]}
 
 
 @pytest.mark.parametrize("name", ["x.json", "x.jsonl"])
