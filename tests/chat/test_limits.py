@@ -6,7 +6,7 @@ import byte_chats
 import pytest
 
 from tokenmill.chat import limits
-from tokenmill.chat.messages import BadChat
+from tokenmill.chat.base import BadChat, Chat
 from tokenmill.chat.template import Template
 from tokenmill.errors import TokenmillError
 
@@ -29,7 +29,7 @@ def small_limits(monkeypatch):
 )
 def test_endless_work_is_stopped_in_any_thread(source):
     with ThreadPoolExecutor(1) as thread, pytest.raises(TokenmillError, match="template was stopped"):
-        thread.submit(Template(source, {}).render, []).result()
+        thread.submit(Template(source, {}).render, Chat([], [])).result()
 
 
 @pytest.mark.parametrize(
@@ -50,12 +50,12 @@ def test_endless_work_is_stopped_in_any_thread(source):
 )
 def test_a_huge_result_is_refused_before_it_is_made(source):
     with pytest.raises(BadChat, match="may not"):
-        Template(source, {}).render([])
+        Template(source, {}).render(Chat([], []))
 
 
 def test_the_same_operations_work_at_ordinary_sizes():
     source = "{{ 'x'.ljust(2) }}{{ '%02d' % 1 }}{{ 7 % 2 }}{{ [1, 2] | join('-') | replace('-', '+') }}"
-    assert Template(source + "{{ '{:>2}'.format(3) }}", {}).render([]) == "x 0111+2 3"
+    assert Template(source + "{{ '{:>2}'.format(3) }}", {}).render(Chat([], [])) == "x 0111+2 3"
 
 
 def test_a_build_ends_with_that_error(tmp_path):

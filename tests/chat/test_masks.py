@@ -107,7 +107,8 @@ def test_an_uncertain_mask_is_refused(tmp_path):
     template = "{{ messages[-1].content | length }}" + untagged(TEMPLATES["llama"])
     done = attempt(tmp_path, template, [chat("q", "a long answer")])
     assert done.returncode
-    assert all(words in done.stderr for words in ("chats.jsonl", "not certain", "--train-on all"))
+    assert all(words in done.stderr for words in ("chats.jsonl", "not certain", "{% generation %}", "trl"))
+    assert "--train-on all" not in done.stderr
 
 
 def test_a_template_that_hides_an_answer_is_not_guessed_at(tmp_path):

@@ -1,6 +1,7 @@
 """A message that spells out a control token must not become one.
 
 Such text is broken with an escape before rendering, so that the template's own markers can be told from it.
+The tokens around a thought are exempt in the assistant's messages: the model does write those.
 """
 
 import json
@@ -8,35 +9,64 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tokenmill.chat.messages import BadChat, Chat
+from tokenmill.chat.base import BadChat, Chat, Message
 from tokenmill.tokenizer.base import any_of
 
 ESCAPE = "\ufdd0\ufdd5\ufdd0"
-# The assistant does write these, and templates look for them.
-_THOUGHT = ("<think>", "</think>")
+_OF_THOUGHT = re.compile("think|thought|reason", re.IGNORECASE)
+_CLOSES = re.compile("/|end", re.IGNORECASE)
+_USUAL_THOUGHT_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<thought>", "</thought>")
+_TAG = r"</?\w+>|\[/?[A-Z_]+\]"
 
 
-def refuse_private_marks(chat: Chat) -> None:
-    """Our own marks in a rendering all hold U+FDD0, so a message with it could move its mask."""
-    texts = [message["content"] for message in chat.messages]
-    rest = [message for message in chat.messages if len(message) > 2] + (chat.tools or [])
-    if "\ufdd0" in "".join(texts) or (rest and "\ufdd0" in json.dumps(rest, ensure_ascii=False, default=str)):
-        raise BadChat("bad_chat", "It holds the noncharacter U+FDD0, which masks are made with. Remove it.")
+def _said(chat: Chat) -> str:
+    """All the text that a chat holds, in no particular form."""
+    texts = []
+    for message in chat.messages:
+        content = message["content"]
+        texts.append(content if len(message) == 2 and type(content) is str else _as_json(message))
+    if chat.tools or chat.variables:
+        texts.append(_as_json([chat.tools, chat.variables]))
+    return "\n".join(texts)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _closer_of(opener: str, markers: Collection[str]) -> str | None:
+    """As `[/X]` closes `[X]`, `<|/x|>` closes `<|x|>`, and `<x|>` closes `<|x>`."""
+    guesses = [f"{opener[:at]}/{opener[at:]}" for at in (1, 2)] + [f"<{opener[2:-1]}|>"]
+    return next((guess for guess in guesses if guess in markers and guess != opener), None)
 
 
 class Markers:
-    def __init__(self, markers: Collection[str]) -> None:
+    def __init__(self, markers: Collection[str], source: str = "", named: Collection[str] = ()) -> None:
+        """`source` is the template's, and `named` are the tokens that it gets as variables, such as the EOS."""
+        self.all = markers
         words = [marker for marker in markers if len(marker) > 1]
         self._pattern = re.compile(any_of(words))
         self._first_characters = {word[0] for word in words}
+        self.tags = re.compile(f"({any_of(markers)}|{_TAG})")
+        self._of_thought = {word for word in words if _OF_THOUGHT.search(word)}
+        # A pair that the template has no other use for holds a thought when an answer begins with it.
+        self._pairs = {}
+        for opener in words:
+            closer = _closer_of(opener, markers)
+            is_free = opener not in source or f"{opener}thought" in source
+            if closer and is_free and opener not in named and closer not in named:
+                self._pairs[opener] = closer
+        tags = {*_USUAL_THOUGHT_TAGS, *self._of_thought}
+        self.thought_ends = {*filter(_CLOSES.search, tags), *self._pairs.values()}
+        self.thought_starts = (tags - self.thought_ends) | self._pairs.keys()
 
     def _occur_in(self, text: str) -> bool:
-        for character in self._first_characters:  # far quicker than the pattern, and usually enough
+        for character in self._first_characters:  # This is far quicker than the pattern, and usually enough.
             if character in text:
                 return self._pattern.search(text) is not None
         return False
 
-    def _escaped(self, value: Any, allowed: Collection[str]) -> Any:
+    def _escaped(self, value: Any, allowed: Collection[str] = ()) -> Any:
         if isinstance(value, str):
             return self._pattern.sub(
                 lambda m: m[0] if m[0] in allowed else m[0][0] + ESCAPE + m[0][1:], value
@@ -45,13 +75,28 @@ class Markers:
             return {self._escaped(key, allowed): self._escaped(each, allowed) for key, each in value.items()}
         return [self._escaped(each, allowed) for each in value] if isinstance(value, list) else value
 
-    def escape(self, chat: Chat) -> Chat:
-        """The chat with each spelled-out marker escaped. A chat that has none is returned as it is."""
-        texts = [message["content"] if len(message) == 2 else repr(message) for message in chat.messages]
-        if not self._occur_in("\n".join([*texts, repr(chat.tools)] if chat.tools else texts)):
+    def _allowed_in(self, message: Message) -> Collection[str]:
+        if message["role"] != "assistant":
+            return ()
+        content = message["content"]
+        if isinstance(content, str) and (first := self._pattern.match(content.lstrip())):
+            closer = self._pairs.get(first[0])
+            if closer and closer in content:
+                return {*self._of_thought, first[0], closer}
+        return self._of_thought
+
+    def escape(self, chat: Chat, keep_markers: bool = False) -> Chat:
+        """The chat with each spelled-out marker escaped. A chat that needs no escape is returned as it is."""
+        said = _said(chat)
+        if "\ufdd0" in said:  # Our own marks in a rendering all hold it, so it could move a mask.
+            raise BadChat(
+                "bad_chat", "It holds the noncharacter U+FDD0, which masks are made with. Remove it."
+            )
+        if keep_markers or not self._occur_in(said):
             return chat
-        messages = [self._escaped(m, _THOUGHT if m["role"] == "assistant" else ()) for m in chat.messages]
-        return Chat(messages, chat.learn, self._escaped(chat.tools, ()))
+        messages = [self._escaped(message, self._allowed_in(message)) for message in chat.messages]
+        escaped = Chat(messages, chat.learn, self._escaped(chat.tools), self._escaped(dict(chat.variables)))
+        return chat if escaped == chat else escaped
 
     def split(self, text: str) -> Iterator[tuple[str, bool]]:
         """The text without its escapes, in segments. Each says whether it is a real marker."""

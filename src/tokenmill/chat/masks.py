@@ -11,7 +11,7 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 
 from tokenmill.chat.markers import ESCAPE, Markers
-from tokenmill.chat.turns import Span
+from tokenmill.chat.rendering import Span
 from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.tokenizer import Tokenizer
 

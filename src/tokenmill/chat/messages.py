@@ -1,14 +1,22 @@
 """Messages in any of the usual spellings, as a chat template takes them."""
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
+from tokenmill.chat.base import THOUGHT_FIELDS, BadChat, Message, as_list, as_parts, from_json
+from tokenmill.chat.content import (
+    TRAIN_FLAGS,
+    Said,
+    as_text,
+    is_part,
+    read_call,
+    read_content,
+    read_function_call,
+    train_flag,
+)
 from tokenmill.core.dotted import MISSING, Verbatim, lookup
 from tokenmill.errors import UsageError, choices
-
-Message = dict[str, Any]
 
 # What --map can rename, with the names that are recognised without it.
 FIELDS = {
@@ -20,10 +28,18 @@ FIELDS = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
-    "chosen": ("chosen", "response_chosen", "chosen_response"),
-    "rejected": ("rejected", "response_rejected", "rejected_response"),
+    "chosen": ("chosen", "response_chosen", "chosen_response", "chosen_messages"),
+    "rejected": ("rejected", "response_rejected", "rejected_response", "rejected_messages"),
+    "documents": ("documents",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "label": ("label", "kto_tag"),
 }
-_PARTS = {"role": ("role", "from"), "content": ("content", "value", "text")}
+_PARTS = {
+    "role": ("role", "from"),
+    "content": ("content", "value", "text"),
+    "train": TRAIN_FLAGS,
+    "thought": THOUGHT_FIELDS[:4],
+}
 _ROLES = {
     "system": ("system",),
     "developer": ("developer",),
@@ -32,62 +48,14 @@ _ROLES = {
     "tool": ("tool", "observation", "function", "function_response", "ipython"),
     "function_call": ("function_call", "tool_call"),
 }
-_SYNONYMS = {"output": "completion", "response": "completion", "conversations": "messages", "query": "input"}
-
-
-class BadChat(Exception):
-    def __init__(self, reason: str, problem: str = "") -> None:
-        """An empty `problem` means that the record is not at fault, so it is only dropped and counted."""
-        self.reason, self.problem = reason, problem
-
-
-class Chat(NamedTuple):
-    messages: list[Message]
-    learn: list[bool]  # for each message, whether it may be trained on
-    tools: list[Any] | None
-
-
-def from_json(value: Any, what: str) -> Any:
-    """Lists and objects are often stored as JSON text, and always are in a CSV."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError) as error:
-        raise BadChat(
-            "bad_chat", f"Its {what} is text, but not JSON ({error}). Mend it, or check --map."
-        ) from None
-
-
-def as_text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, int | float) and not isinstance(content, bool):
-        return str(content)
-    parts = content if isinstance(content, list) else [content]
-    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(each, str) for each in texts):
-        raise BadChat(
-            "bad_chat", "A message has content that is not text, such as an image. Drop it with --filter."
-        )
-    return "".join(texts)
-
-
-def _call(call: Any) -> Message:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadChat("bad_chat", 'A tool call has no name. Write it as {"name": ..., "arguments": {...}}.')
-    arguments = from_json(function.get("arguments"), "tool call's `arguments`")
-    around = call if "function" in call else {"type": "function"}
-    return around | {"function": function | {"arguments": {} if arguments is None else arguments}}
-
-
-def _is_text_block(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("type") == "text"
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+_SYNONYMS = {
+    "output": "completion",
+    "response": "completion",
+    "conversations": "messages",
+    "query": "input",
+    "weight": "train",
+    "reasoning_content": "thought",
+}
 
 
 def without_nulls(value: Any) -> Any:
@@ -100,6 +68,18 @@ def without_nulls(value: Any) -> Any:
 def any_case(row: dict[str, Any]) -> dict[str, Any]:
     """Fields can be found whatever their letter case, as a spreadsheet's often need."""
     return row if "".join(row).islower() else {key.strip().lower(): value for key, value in row.items()} | row
+
+
+def _message(role: str, said: Said) -> Message:
+    content = as_parts(said.texts) if len(said.texts) > 1 or said.untrained else "".join(said.texts)
+    message: Message = {"role": role, "content": content or ""}
+    if said.calls:
+        message["tool_calls"] = said.calls
+    if said.thought:
+        message["reasoning_content"] = message["thinking"] = said.thought  # transformers fills both.
+    if said.untrained:
+        message["untrained"] = said.untrained
+    return message
 
 
 class MessageReader:
@@ -144,30 +124,37 @@ class MessageReader:
         if (role := self._roles.get(spelled.strip().lower())) is None:
             advice = f"Say what it stands for, such as --map user={spelled} or --map assistant={spelled}."
             raise BadChat("unknown_role", f"A message has the unknown role {spelled!r}. {advice}")
-        used = {*self._names["role"], *self._names["content"], "weight", "function_call"}
+        used = {name for part in _PARTS for name in self._names[part]} | {"function_call", "untrained"}
         message = {
             key: value
             for key, value in given.items()
             if key not in used and key.lower() not in used and value is not None
         }
-        calls = from_json(message.pop("tool_calls", None) or given.get("function_call"), "`tool_calls`")
-        if role == "function_call":
-            calls = from_json(None if content is MISSING else content, "function call")
-            role, content = "assistant", ""
-        if calls:
-            message["tool_calls"] = [_call(call) for call in as_list(calls)]
-        if reasoning := message.get("reasoning") or message.get("thinking"):
-            message.setdefault("reasoning_content", reasoning)
+        listed = from_json(message.pop("tool_calls", None) or given.get("function_call"), "`tool_calls`")
+        calls = [read_call(call) for call in as_list(listed)]
+        thought = self.get(given, "thought")
         if content is MISSING or content is None:
             if not calls:
                 advice = "Mend it, or give --map content=FIELD."
                 raise BadChat("missing_turn", f"A turn of the {role} has no content. {advice}")
             content = ""
-        elif role == "tool" and isinstance(content, dict):
-            content = json.dumps(content, ensure_ascii=False)
-        if (weight := given.get("weight")) not in (None, 0, 1):
-            raise BadChat("bad_chat", f"A message has the weight {weight!r}. A mask can only honour 0 or 1.")
-        return {"role": role, "content": as_text(content)} | message, weight != 0
+        flag = train_flag(given, self._names["train"])
+        if flag and role not in ("assistant", "function_call"):
+            message["train"] = True  # Only answers are trained, so this is counted later.
+        if (
+            role == "tool"
+            and isinstance(content, dict | list)
+            and not (content and all(map(is_part, as_list(content))))
+        ):
+            return {"role": role, "content": content} | message, True
+        if role == "function_call":
+            role, said = "assistant", read_function_call(content)
+        else:
+            said = read_content(content, self._names["train"])
+        if thought is not MISSING and thought:
+            said = said._replace(thought="\n".join(filter(None, [as_text(thought), said.thought])))
+        message = _message(role, said._replace(calls=[*calls, *said.calls])) | message
+        return message, said.learn and flag is not False
 
     def unpacked(self, value: Any) -> Any:
         """Parse messages that are stored as JSON text, as in a CSV. Any other text is returned as it is."""
@@ -181,7 +168,8 @@ class MessageReader:
     def turns(self, value: Any, role: str) -> list[tuple[Message, bool]]:
         """Read text as one turn of `role`, and anything else as messages. Each says if it may be trained on."""
         value = self.unpacked(value)
-        is_content = isinstance(value, list) and value and all(map(_is_text_block, value))
+        is_content = isinstance(value, list) and value and all(map(is_part, value))
         if is_content or not isinstance(value, list | dict):
-            return [({"role": role, "content": as_text(value)}, True)]
+            said = read_content(value, self._names["train"])
+            return [(_message(role, said), said.learn)]
         return [self.message(message) for message in as_list(value)]

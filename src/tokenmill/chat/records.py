@@ -4,11 +4,27 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.chat.messages import BadChat, Chat, Message, MessageReader, as_list, as_text, from_json
-from tokenmill.core.dotted import MISSING
+from tokenmill.chat.base import BadChat, Chat, Message, as_list, from_json
+from tokenmill.chat.content import as_text
+from tokenmill.chat.messages import MessageReader
+from tokenmill.core.dotted import MISSING, lookup
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 MOST_MESSAGES = 10_000
+_PROMPT = ("prompt", "instruction", "input", "history")
+_EXTRAS = ("system", "tools", "documents", "chat_template_kwargs", "label")
+
+
+def _variables(keywords: Any, documents: Any) -> dict[str, Any]:
+    variables = from_json(keywords, "`chat_template_kwargs`") or {}
+    if not isinstance(variables, dict) or {"messages", "add_generation_prompt"} & variables.keys():
+        advice = "Mend it, or give --map chat_template_kwargs= to do without."
+        raise BadChat(
+            "bad_chat", f"Its `chat_template_kwargs` are not an object of the template's variables. {advice}"
+        )
+    if isinstance(documents, str) and documents.lstrip().startswith(("[", "{")):
+        documents = from_json(documents, "list of documents")
+    return variables | ({"documents": as_list(documents)} if documents else {})
 
 
 class ChatReader(MessageReader):
@@ -16,7 +32,7 @@ class ChatReader(MessageReader):
 
     def __init__(self, mapping: Mapping[str, str]) -> None:
         super().__init__(mapping)
-        names = [*self._names["system"], *self._names["tools"]]
+        names = [name for field in _EXTRAS for name in self._names[field]]
         self._extras = names + [name.split(".")[0] for name in names]
 
     def _prompt(self, row: Mapping[str, Any]) -> list[tuple[Message, bool]] | None:
@@ -44,26 +60,61 @@ class ChatReader(MessageReader):
             return turns + [(message, message["role"] != "assistant") for message, _ in given]
         return turns + self.turns("\n".join(map(as_text, parts)), "user")
 
-    def _listed(self, row: Mapping[str, Any]) -> list[tuple[Message, bool]] | None:
-        listed = self.get(row, "messages")
+    def _has_list(self, row: Mapping[str, Any]) -> bool:
         prefers_prompt = "messages" not in self._mapped and {"prompt", "instruction"} & self._mapped
-        if listed is MISSING or listed in (None, "") or prefers_prompt:
+        return self.get(row, "messages") not in (MISSING, None, "") and not prefers_prompt
+
+    def _listed(self, row: Mapping[str, Any]) -> list[tuple[Message, bool]] | None:
+        if not self._has_list(row):
             return None
-        return [self.message(message) for message in as_list(from_json(listed, "list of messages"))]
+        listed = from_json(self.get(row, "messages"), "list of messages")
+        return [self.message(message) for message in as_list(listed)]
 
     def _chat(self, row: Mapping[str, Any], turns: list[tuple[Message, bool]]) -> Chat:
         if not turns:
             raise BadChat("empty")
         if len(turns) > MOST_MESSAGES:
             raise BadChat("too_large", f"It has over {MOST_MESSAGES:,} messages. Split it.")
-        tools = []
-        if not row.keys().isdisjoint(self._extras):  # Most records have no system prompt or tools.
-            system, listed = self.get(row, "system"), self.get(row, "tools")
-            if system is not MISSING and system and turns[0][0]["role"] != "system":
-                turns = self.turns(system, "system") + turns
-            if listed is not MISSING:
-                tools = [from_json(tool, "tool") for tool in as_list(from_json(listed, "list of tools"))]
-        return Chat([message for message, _ in turns], [learn for _, learn in turns], tools or None)
+        if row.keys().isdisjoint(self._extras):  # Most records have nothing but their turns.
+            return Chat([message for message, _ in turns], [learn for _, learn in turns])
+        given = {field: None if (value := self.get(row, field)) is MISSING else value for field in _EXTRAS}
+        if str(given["label"]).lower() == "false":  # KTO's mark for an answer to be avoided.
+            raise BadChat("label_false")
+        if given["system"] and turns[0][0]["role"] != "system":
+            turns = self.turns(given["system"], "system") + turns
+        variables = _variables(given["chat_template_kwargs"], given["documents"])
+        listed = as_list(from_json(given["tools"], "list of tools")) or as_list(variables.pop("tools", None))
+        tools = [from_json(tool, "tool") for tool in listed]
+        return Chat(
+            [message for message, _ in turns], [learn for _, learn in turns], tools or None, variables
+        )
+
+    def unused(self, row: Mapping[str, Any], chats: int, names: set[str]) -> set[str]:
+        """Those of some fields of a record that say something and are no part of its chat, or of its two chats."""
+        if not names:
+            return names
+        if chats == 2:
+            fields = ["chosen", "rejected", "messages", *_PROMPT]
+        else:
+            fields = ["messages"] if self._has_list(row) else [*_PROMPT, "completion"]
+        used = set()
+        for field in (*fields, *_EXTRAS):
+            given = [name for name in self._names[field] if lookup(row, name) not in (MISSING, None)]
+            if given and (field != "label" or str(lookup(row, given[0])).lower() in ("true", "false")):
+                used.add(given[0].split(".")[0].lower())
+        return {name for name in names if name.strip().lower() not in used and row[name] not in (None, "")}
+
+    def opening(self, row: Mapping[str, Any], chat: Chat) -> str:
+        """What is asked: the words before the first trained turn, apart from the system's."""
+        if isinstance(prompt := self.unpacked(row.get("prompt")), str) and prompt:
+            return prompt
+        said = []
+        for message, learn in zip(chat.messages, chat.learn):
+            if learn and message["role"] == "assistant":
+                break
+            if message["role"] not in ("system", "developer"):
+                said.append(str(message["content"]))
+        return "\0".join(said)
 
     def chat(self, row: Mapping[str, Any]) -> Chat:
         if (turns := self._listed(row)) is not None:

@@ -9,8 +9,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import CallBlock
 from jinja2.runtime import LoopContext
 
+from tokenmill.chat.base import BadChat, Chat
 from tokenmill.chat.limits import TIMER, LimitedSandbox, Timer
-from tokenmill.chat.messages import BadChat, Message
 from tokenmill.core.dates import parse_moment
 from tokenmill.errors import TokenmillError, UsageError
 
@@ -64,6 +64,7 @@ def _to_json(
 
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        self.source = source
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         environment.filters["tojson"] = _to_json
         try:
@@ -85,9 +86,10 @@ class Template:
             **variables,
         }
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+    def render(self, chat: Chat, prompt: bool = False) -> str:
         """Render the messages. Each generation block, if the template has any, is put between OPEN and CLOSE."""
-        variables = self._variables | {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        variables = {**self._variables, **chat.variables, "messages": chat.messages, "tools": chat.tools}
+        variables["add_generation_prompt"] = prompt
         variables[TIMER] = Timer()
         try:
             # As `render` does, but without copying and merging the variables twice more.

@@ -1,178 +1,198 @@
-"""Where in a rendered chat the assistant speaks: from the end of its header to the end of its terminator.
+"""Where in a rendered chat the assistant speaks: from the end of its header through its stop token.
 
-Generation tags say so outright. Without them, the chat is rendered again with a placeholder for each of the
-assistant's turns. What surrounds the placeholders is the template's and the user's, and whatever lies between
-those same stretches in the real text is the assistant's. Nothing is searched for that a message could imitate,
-and a template that rewrites earlier turns is judged by its final rendering.
+Generation tags say so outright. Without them, `anchors` finds each message's own words in the text, and `edges`
+finds how far a turn reaches into the template's text on either side of them.
 """
 
-import re
-from collections.abc import Collection
-from functools import cached_property, lru_cache
-from itertools import accumulate, compress, takewhile
-from typing import NamedTuple
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, groupby, pairwise
 
-from tokenmill.chat.messages import BadChat, Chat, Message
-from tokenmill.chat.template import CLOSE, OPEN, Template
-from tokenmill.tokenizer.base import any_of
+from tokenmill.chat.anchors import Anchor
+from tokenmill.chat.base import BadChat, Chat
+from tokenmill.chat.edges import Edges
+from tokenmill.chat.forms import FittedTemplate
+from tokenmill.chat.located import SLOT, TAGS, LocatedChat, say, uncertain
+from tokenmill.chat.markers import Markers
+from tokenmill.chat.rendering import Rendering, Run
+from tokenmill.chat.skeletons import Skeletons
+from tokenmill.chat.template import OPEN
 
-Span = tuple[int, int]  # characters
-
-_SLOT = "\ufdd0\ufdd3\ufdd0"
-_MOST_PREFIXES = 200  # The most turns for `_by_prefixes`, which renders the chat twice for each.
-
-
-def uncertain(why: str) -> BadChat:
-    advice = "Give a --template with {% generation %} tags around the assistant's turns, or --train-on all."
-    return BadChat("uncertain_mask", f"It is not certain which tokens are the assistant's: {why}. {advice}")
-
-
-def _say(role: str, content: str = _SLOT) -> Message:
-    return {"role": role, "content": content}
-
-
-class Habits(NamedTuple):
-    """What a template puts next to the assistant's words."""
-
-    lead_ins: list[str]  # after the header and before the words, such as an empty thought
-    prompted: str  # a lead-in that the generation prompt supplies, so the model never writes it
-    terminators: list[str]
+_KEPT = 4096  # How many findings about the template's own text are remembered.
 
 
 class Turns:
-    def __init__(self, template: Template, markers: Collection[str]) -> None:
-        self._template = template
-        self._marker = re.compile(rf"\s*{any_of(markers)}")
-        self._skeleton = lru_cache(1024)(self._make_skeleton)
+    def __init__(self, template: FittedTemplate, markers: Markers, eos: str | None = None) -> None:
+        self.template, self.markers, self._eos = template, markers, eos
+        self._skeletons = Skeletons(lambda chat: self._render_fully(chat, template.render(chat)))
+        self._edges_by_settings: dict[tuple[bool, str], Edges] = {}
+        self._known: dict[tuple[object, ...], int] = {}  # The edges that were found in gaps met before.
 
-    @cached_property
-    def habits(self) -> Habits:
-        render, question = self._template.render, [_say("user")]
-        prompt, bare = (render(question, prompt=flag).rpartition(_SLOT)[2] for flag in (True, False))
-        parts = self.text(Chat([*question, _say("assistant")] * 2, [], None)).split(_SLOT)
-        if len(parts) != 5:
-            raise uncertain("the template does not show each message once")
-        _, before_earlier, after_earlier, before_last, after_last = parts
-        columns = zip(prompt, before_earlier, before_last)
-        header = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-        lead_ins = [before_last[header:], before_earlier[header:]]
-        if prompt == bare:  # with no generation prompt, all but a space before the words is header
-            lead_ins = [lead_in[len(lead_in.rstrip(" ")) :] for lead_in in lead_ins]
-        last, earlier, users = (self._marker.match(gap) for gap in (after_last, after_earlier, before_last))
-        terminators = [last[0] if last else after_last.rstrip() or after_last]
-        if earlier and users and earlier[0] == users[0]:  # it closes turns; it does not open the next
-            terminators.append(earlier[0])
-        return Habits(sorted(lead_ins, key=len)[::-1], prompt[header:], terminators)
+    def text(self, chat: Chat, prompt: bool = False) -> str:
+        return TAGS.sub("", self.template.render(chat, prompt))
 
-    def _terminator(self, gap: str) -> str:
-        return next((each for each in self.habits.terminators if gap.startswith(each)), "")
+    def render(self, chat: Chat) -> Rendering:
+        tagged = self.template.render(chat)
+        if chat.is_plain:
+            text = TAGS.sub("", tagged) if OPEN in tagged else tagged
+            if rendering := self._skeletons.match(chat, text):
+                return rendering
+        return self._render_fully(chat, tagged)
 
-    def _after_prompt(self, text: str, start: int) -> int:
-        prompted = self.habits.prompted
-        return start + len(prompted) if text.startswith(prompted, start) else start
+    def render_last_turn(self, chat: Chat) -> Rendering:
+        """The last message, after the history that the model would be given when it is asked for that message.
 
-    def _by_placeholders(self, chat: Chat, text: str) -> list[Span] | None:
-        messages = [
-            _say("assistant") if message["role"] == "assistant" else message for message in chat.messages
+        Some templates write that history in another way once the answer is there: they drop the thought before a
+        call, or the system's message.
+        """
+        rendering, last = self.render(chat), len(chat.messages) - 1
+        if not last or rendering.text.startswith(self.text(chat.first(last), prompt=True)):
+            return rendering
+        located = LocatedChat(self.template, chat, rendering.text, self.markers)
+        own = [anchor for anchor in located.anchors if located.speaker(anchor) == last]
+        history, shown = located.render(located.marked.chat.first(last), prompt=True)
+        before = [
+            anchor for anchor in located.anchors if own and anchor.at <= own[0].at and anchor not in own
         ]
-        gaps = self._template.render(messages, chat.tools).split(_SLOT)
-        if len(gaps) - 1 != sum(message["role"] == "assistant" for message in messages):
-            return None
-        ends = ["", *map(self._terminator, gaps[1:])]
-        cores = [gap[len(end) :] for gap, end in zip(gaps, ends)]
-        for number, core in enumerate(cores[:-1]):
-            cores[number] = core.removesuffix(next((x for x in self.habits.lead_ins if core.endswith(x)), ""))
-        if not text.startswith(cores[0]) or not text.endswith(cores[-1]):
-            return None
-        # Matched from the left and from the right. If the two disagree, a turn imitates what follows it.
-        starts, stops, limit = [len(cores[0])], [], len(text) - len(cores[-1])
-        for core in cores[1:-1]:
-            if (at := text.find(core, starts[-1], limit)) < 0:
-                return None
-            stops.append(at)
-            starts.append(at + len(core))
-        stops.append(limit)
-        for core, stop, later in zip(cores[1:-1], stops, stops[1:]):
-            if text.rfind(core, 0, later) != stop:
-                return None
-        return [(self._after_prompt(text, start), stop) for start, stop in zip(starts, stops)]
-
-    def _by_prefixes(self, chat: Chat, text: str) -> list[Span] | None:
-        """Find turns by rendering ever longer prefixes. Some templates refuse a placeholder for a tool call."""
-        spans: list[Span] = []
-        render = self._template.render
-        for number, message in enumerate(chat.messages):
-            if message["role"] == "assistant":
-                before = render(chat.messages[:number], chat.tools, prompt=True)
-                through = render(chat.messages[: number + 1], chat.tools)
-                are_prefixes = text.startswith(through) and through.startswith(before)
-                if len(spans) == _MOST_PREFIXES or not are_prefixes:
-                    return None
-                if len(through.rstrip()) <= len(before):  # the turn is not shown
-                    return None
-                spans.append((len(before), len(through.rstrip())))
-        return spans
-
-    def _infer(self, chat: Chat, text: str) -> list[Span]:
-        for method in (self._by_placeholders, self._by_prefixes):
-            try:
-                if (spans := method(chat, text)) is not None:
-                    return spans
-            except BadChat:
-                continue
-        raise uncertain("the template changes other text according to what the assistant says")
-
-    def _make_skeleton(self, roles: tuple[str, ...]) -> tuple[list[str], list[tuple[int, int, int]]] | None:
-        """The template's own text for these roles, and how far each turn reaches around its words."""
-        fill = "\ufdd4"
-        chat = Chat([_say(role, f"{fill}{number}{fill}") for number, role in enumerate(roles)], [], None)
-        try:
-            text = self._template.render(chat.messages)
-            spans = self._infer(chat, text)
-        except BadChat:
-            return None
-        parts = text.split(fill)
-        if parts[1::2] != [str(number) for number in range(len(roles))]:
-            return None
-        reaches = []
-        for number, (start, stop) in zip((n for n, role in enumerate(roles) if role == "assistant"), spans):
-            at = text.index(words := chat.messages[number]["content"])
-            reaches.append((number, start - at, stop - at - len(words)))
-        return parts[::2], reaches
-
-    def _by_skeleton(self, chat: Chat, text: str) -> list[Span] | None:
-        """Most chats are a known skeleton with their contents put in, which saves a second rendering."""
-        roles = tuple([message["role"] for message in chat.messages])
-        skeleton = None if chat.tools else self._skeleton(roles)
-        if skeleton is None:
-            return None
-        contents = [message["content"] for message in chat.messages]
-        parts = [""] * (2 * len(contents) + 1)
-        parts[::2], reaches = skeleton
-        for trimmed in (False, True):
-            parts[1::2] = map(str.strip, contents) if trimmed else contents
-            if "".join(parts) == text:
-                ends = list(accumulate(map(len, parts)))
-                return [(ends[2 * n] + before, ends[2 * n + 1] + after) for n, before, after in reaches]
-        return None
+        if not before or not shown or before[-1][1:] != shown[-1][1:]:
+            return rendering
+        shift = shown[-1].at - before[-1].at
+        return Rendering(
+            history[: shown[-1].at] + rendering.text[before[-1].at :],
+            [
+                (number, start + shift, stop + shift)
+                for number, start, stop in rendering.runs
+                if number == last
+            ],
+            rendering.ending,
+            list(located.marked.left_out(shown + own)),
+            [(start + shift, stop + shift) for start, stop in rendering.untrained if start >= before[-1].at],
+        )
 
     def stops_at_a_marker(self) -> bool:
-        return any(map(self._marker.match, self.habits.terminators))
+        text, _ = self.render(Chat([say("user"), say("assistant")], [])).trained([1])
+        return any(marker in text.rpartition(SLOT)[2] for marker in self.markers.all)
 
-    def text(self, chat: Chat) -> str:
-        return self._template.render(chat.messages, chat.tools).replace(OPEN, "").replace(CLOSE, "")
+    def _render_fully(self, chat: Chat, tagged: str) -> Rendering:
+        text = TAGS.sub("", tagged)
+        try:
+            located = LocatedChat(self.template, chat, text, self.markers)
+        except BadChat:
+            if OPEN in tagged and (runs := _runs_by_order(chat, tagged)):
+                return Rendering(text, runs)
+            raise
+        runs, ending = (_tagged_runs(located, tagged), "") if OPEN in tagged else self._infer(located)
+        return Rendering(
+            text, runs, ending, list(located.marked.left_out(located.anchors)), list(located.untrained())
+        )
 
-    def render(self, chat: Chat, wanted: list[bool]) -> tuple[str, list[Span]]:
-        """The text, and the spans of those of the assistant's turns that are wanted."""
-        text = self._template.render(chat.messages, chat.tools)
-        if OPEN in text:
-            parts = re.split(f"{OPEN}|{CLOSE}", text)
-            text, ends = "".join(parts), list(accumulate(map(len, parts)))
-            spans = list(zip(ends[::2], ends[1::2]))
-            if all(wanted):
-                return text, spans
-            if len(spans) != len(wanted):
-                raise uncertain("its generation blocks are not one to a turn, so turns cannot be picked")
-        else:
-            spans = self._by_skeleton(chat, text) or self._infer(chat, text)
-        return text, list(compress(spans, wanted))
+    def _edges(self, chat: Chat) -> Edges:
+        """The stop tokens are learnt from how the template closes plain messages, under this chat's settings."""
+        if (key := (bool(chat.tools), chat.settings)) not in self._edges_by_settings:
+            if len(self._edges_by_settings) >= _KEPT:
+                self._edges_by_settings.clear()
+            gaps = self.text(chat._replace(messages=[say("user"), say("assistant")] * 2)).split(SLOT)
+            if len(gaps) < 4:
+                raise uncertain("the template does not show each message")
+            self._edges_by_settings[key] = Edges(self.markers, self._eos, *gaps[-3:])
+        return self._edges_by_settings[key]
+
+    def _remembered(self, key: tuple[object, ...], find: Callable[[], int]) -> int:
+        if key not in self._known:
+            if len(self._known) >= _KEPT:
+                self._known.clear()
+            self._known[key] = find()
+        return self._known[key]
+
+    def _infer(self, located: LocatedChat) -> tuple[list[Run], str]:
+        text, anchors, chat = located.text, located.anchors, located.chat
+        edges, settings = self._edges(chat), (bool(chat.tools), chat.settings)
+        runs: list[Run] = []
+        ending, index, begun = "", 0, set()
+        for number, group in groupby(anchors, located.speaker):
+            own = list(group)
+            before, index = anchors[index - 1] if index else None, index + len(own)
+            if located.role(number) != "assistant":
+                continue
+            low, high = before.at if before else 0, anchors[index].at if index < len(anchors) else len(text)
+            lead, trail = text[low : own[0].at], text[own[-1].at : high]
+            context = settings, located.role(number - 1), "tool_calls" in chat.messages[number]
+            if number in begun:  # The turn goes on after a tool's result.
+                start = own[0].at
+            else:
+                find_start = partial(_start, located, edges, number, before, lead)
+                start = low + self._remembered(("start", lead, *context), find_start)
+            begun.add(number)
+            is_last = number == len(chat.messages) - 1
+            find_end = partial(_end, located, edges, number, own[-1], trail)
+            stop = own[-1].at + self._remembered(("end", trail, is_last, *context), find_end)
+            if is_last and index == len(anchors) and edges.stops_at_next_role:
+                ending = _ending(located, edges, own[-1], trail)
+                stop = len(text) + len(ending) if ending else stop
+            start = max(start, runs[-1][2]) if runs else start
+            for left, right in pairwise(own):
+                if left.closes and (pause := edges.pause(text[left.at : right.at])):
+                    runs.append((number, start, left.at + pause[0]))
+                    start = left.at + pause[1]
+            runs.append((number, start, stop))
+        return runs, ending
+
+
+def _start(located: LocatedChat, edges: Edges, number: int, before: Anchor | None, gap: str) -> int:
+    prompted, bare = (located.tail(before, number, prompt) for prompt in (True, False))
+    if bare is not None and prompted == bare and edges.openers & set(edges.marker.findall(bare)):
+        return edges.shared(bare, gap)  # The template writes its prompt whether or not it is asked to.
+    if prompted is None or bare is None or prompted == bare:
+        # With no generation prompt, all that comes before a plain answer is its header, but for a space.
+        if (prompted := located.tail(before, number, then="assistant")) is None:
+            raise uncertain("the template cannot render the chat up to one of the assistant's turns")
+        return edges.shared(prompted.rstrip(" "), gap)
+    return edges.start(gap, prompted, prompted[edges.shared(prompted, bare) :])
+
+
+def _end(located: LocatedChat, edges: Edges, number: int, last: Anchor, gap: str) -> int:
+    # Some templates put a call's result between the call and the words beside it. The call is closed as if alone.
+    goes_on = any(anchor.at > last.at and located.speaker(anchor) == number for anchor in located.anchors)
+    if (closing := located.tail(last, number + 1, wordless=goes_on)) is None:
+        if stop := next((found for found in edges.marker.finditer(gap) if found[0] in edges.stops), None):
+            return stop.end()
+        raise uncertain("the template cannot render the chat through one of the assistant's turns")
+    if (end := edges.end(gap, closing)) is not None:
+        return end
+    closer = gap[: edges.shared(closing, gap)]
+    return len(closer.rstrip() or closer)
+
+
+def _ending(located: LocatedChat, edges: Edges, last: Anchor, gap: str) -> str:
+    """What the next message would add, up to its marker."""
+    messages = located.chat.messages
+    role = "tool" if messages[-1].get("tool_calls") else "user"
+    going_on = located.tail(last, len(messages), then=role) or ""
+    return going_on[len(gap) : edges.end(going_on, gap) or 0] if going_on.startswith(gap) else ""
+
+
+def _blocks(tagged: str) -> list[tuple[int, int]]:
+    ends = list(accumulate(map(len, TAGS.split(tagged))))
+    return list(zip(ends[::2], ends[1::2]))
+
+
+def _tagged_runs(located: LocatedChat, tagged: str) -> list[Run]:
+    """A generation block belongs to the last of the assistant's messages whose words begin before it ends."""
+    spoken = [anchor for anchor in located.anchors if located.role(located.speaker(anchor)) == "assistant"]
+    if not spoken:
+        return _runs_by_order(located.chat, tagged)
+    places = [anchor.at for anchor in spoken]
+    return [
+        (located.speaker(spoken[max(bisect_right(places, stop) - 1, 0)]), start, stop)
+        for start, stop in _blocks(tagged)
+    ]
+
+
+def _runs_by_order(chat: Chat, tagged: str) -> list[Run]:
+    """Where no words can be located, tags still serve if there is one block for each answer."""
+    answers = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    blocks = _blocks(tagged)
+    if len(answers) != len(blocks) or any("untrained" in message for message in chat.messages):
+        return []
+    return [(number, start, stop) for number, (start, stop) in zip(answers, blocks)]

@@ -59,6 +59,8 @@ class BuildKeywords(_SharedKeywords, total=False):
     template_arg: Pairs
     map: Pairs
     train_on: Literal["assistant", "last", "all"]
+    each_turn: bool
+    val_by: str | None
     where: str | Sequence[str] | None
     filter: Filter | Sequence[Filter] | None
     sample: Quantity

@@ -76,6 +76,10 @@ class Recipe:
         (), "OURS=THEIRS", name_pairs, "another name for a chat's field or role"
     )
     train_on: str = option("assistant", "TURNS", one_of("assistant", "last", "all"), "assistant, last or all")
+    each_turn: bool = option(False, None, switch, "make one document for each of the assistant's turns")
+    val_by: str | None = option(
+        None, "FIELD", text, "keep records with the same value on one side of --val; also: prompt"
+    )
     where: str | tuple[str, ...] | None = option(
         None, "EXPR", one_or_more, "keep records for which this holds: 'score>=3'; repeatable"
     )

@@ -1,6 +1,6 @@
 """Documents: the one value that travels from the encoder to the writer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -54,6 +54,11 @@ def scramble(values: Array) -> Array:
     return values ^ (values >> np.uint64(31))
 
 
+def hashes_of(contents: Iterable[bytes]) -> Array:
+    """Two uint64 for each."""
+    return np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8").reshape(-1, 2)
+
+
 def salt(*parts: object) -> np.uint64:
     """A key for one use of a seed, unrelated to the keys for its other uses and for nearby seeds."""
     return np.uint64(xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode()))
@@ -66,6 +71,7 @@ class Documents:
     origins: Array
     mask: Array | None = None  # True where a token is trained on. None means that all are.
     keys: Array | None = None  # For each document, a hash of what it says, as two uint64.
+    val_keys: Array | None = None  # The like of what it shares with others that --val must keep with it.
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -82,6 +88,7 @@ class Documents:
             self.origins[which],
             None if self.mask is None else gather(self.mask, starts, stops),
             None if self.keys is None else self.keys[which],
+            None if self.val_keys is None else self.val_keys[which],
         )
 
     def hashes(self) -> Array:

@@ -142,6 +142,7 @@ class Receipt(Struct, frozen=True):
     content: list[str] = []  # In a piece's last part, a hash of the input's bytes for each of its spans.
     notes: File | None = None  # Every record of the part that was rejected, filtered out or repaired.
     at_fault: Count = 0  # How many of those count against --max-bad.
+    unused: list[str] = []  # Fields of its chats' records that nothing read.
 
     @property
     def bad(self) -> int:

@@ -32,10 +32,11 @@ from tokenmill.mill.arrange.stages import WriteStage
 from tokenmill.mill.build_plan import plan_build
 from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged, renamed
 from tokenmill.mill.encode.batch import RecordKind
-from tokenmill.mill.encode.estimates import announce, check_where, preview, sample
+from tokenmill.mill.encode.estimates import announce, check_fields, preview, sample
 from tokenmill.mill.encode.hopeless import refuse_hopeless_share
 from tokenmill.mill.encode.listing import other_notes, rejected_lines, with_stored_notes
 from tokenmill.mill.encode.parts import Parts, placed_shards
+from tokenmill.mill.encode.repairs import warn_of_repairs, warn_of_unused_fields
 from tokenmill.mill.encode.stage import EncodeStage
 from tokenmill.mill.encode.text import TextKind
 from tokenmill.mill.growing import grown_record
@@ -106,7 +107,12 @@ class Build(DatasetPipeline):
 
     def check(self) -> None:
         self.encode.pieces.kind.check()
-        check_where(self.encode)
+        check_fields(self.encode)
+        if isinstance(self.plan.arrangement.val, int):
+            log.warning(
+                "--val is a number of tokens, so a build with other filters or inputs holds out other documents. "
+                "A share, such as --val 0.01, always holds out the same ones."
+            )
         if self.plan.arrangement.regroups and not self.options.quiet:
             announce(sample(self.encode, quick=True).sizes)
 
@@ -169,11 +175,8 @@ class Build(DatasetPipeline):
             moves += zip(pieces, kept)
             if keys := self._write.select.selected.keys:
                 others[keys.path] = replace(keys, path=f"{DOCUMENTS}/keys_{len(old.keys)}")
-        for reason, count in accounts.repaired.items():
-            if reason.endswith("_not_rendered"):
-                what = reason.removesuffix("_not_rendered").replace("_", " ")
-                message = "The template leaves out the %s of %d chat(s). Another --template may not."
-                log.warning(message, what, count)
+        warn_of_repairs(self.output.url, accounts)
+        warn_of_unused_fields(parts, self.encode.pieces.filters.named_fields)
         named = iter(kept)
         receipts = [
             with_stored_notes(self.workspace, replace(receipt, shards=[next(named) for _ in receipt.shards]))

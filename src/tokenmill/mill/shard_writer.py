@@ -39,6 +39,8 @@ class _Draft:
             self._trained -= len(documents.mask) - int(np.count_nonzero(documents.mask))
         if documents.keys is not None:
             self._open("keys").write(documents.keys)
+        if documents.val_keys is not None:
+            self._open("val_keys").write(documents.val_keys)
         self._fingerprint += Fingerprint.of(documents)
         self.tokens += len(documents.ids)
         self._trained += len(documents.ids)

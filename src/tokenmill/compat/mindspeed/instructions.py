@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from tokenmill.chat.messages import BadChat
+from tokenmill.chat.base import BadChat
 from tokenmill.compat.megatron.indexed import IndexedDatasetBuilder
 from tokenmill.compat.mindspeed.lengths import fit, fit_in_proportion, knapsacks
 from tokenmill.compat.mindspeed.records import ExampleReader

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from tokenmill.chat.messages import BadChat
+from tokenmill.chat.base import BadChat
 
 _FAILURES = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 _QWEN3 = (

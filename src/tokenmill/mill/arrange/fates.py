@@ -36,6 +36,12 @@ class Slice(NamedTuple):
         assert self.source.keys
         return self.source.keys.read("<u8", 16 * self.first, 2 * len(self.numbers)).reshape(-1, 2)
 
+    def val_keys(self) -> Array:
+        """Documents that have the same one of these are held out together."""
+        if (blob := self.source.shard.files.get("val_keys")) is None:
+            return self.keys()
+        return blob.read("<u8", 16 * self.first, 2 * len(self.numbers)).reshape(-1, 2)
+
 
 class HeldDocuments(NamedTuple):
     """With --append, the documents that the dataset has already."""

@@ -72,7 +72,7 @@ class SelectStage(ListedStage[Selected]):
     def work(self, item: Item, advance: Advance) -> Selected:
         arrangement = self.plan.arrangement
         for shard, keys in self.sources:  # These are all that this stage reads.
-            for blob in filter(None, [shard.files.get("ends"), keys]):
+            for blob in filter(None, [shard.files.get("ends"), shard.files.get("val_keys"), keys]):
                 check_blob(blob)
         fates = apply_reasons(self.sources, arrangement, self.workspace.scratch, self._held())
         if isinstance(arrangement.val, int):

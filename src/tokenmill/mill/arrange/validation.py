@@ -11,7 +11,7 @@ from tokenmill.mill.ranks import ranks
 
 def _ranked(fates: Fates, seed: int) -> Iterator[tuple[Slice, Array, Array]]:
     for part, training in fates.training():
-        yield part, training, ranks(part.keys(), seed, "val")
+        yield part, training, ranks(part.val_keys(), seed, "val")
 
 
 def hold_out(fates: Fates, seed: int, highest_rank: np.uint64) -> None:

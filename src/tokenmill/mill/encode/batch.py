@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,6 +35,8 @@ class RecordBatch:
         self._filtered: list[tuple[Remark, Array]] = []
         self._repairs: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
         self.keys: Array | None = None
+        self.val_keys: Array | None = None
+        self.unused: set[str] = set()  # Fields that records have, and that their kind has no use for.
         numbers: list[int] = []
         counts = []
         for span, block in blocks:
@@ -99,7 +101,15 @@ class RecordBatch:
     def _keep(self, keep: Array) -> None:
         if not keep.all():
             self.keys = None if self.keys is None else self.keys[keep]
+            self.val_keys = None if self.val_keys is None else self.val_keys[keep]
             self.rows, self.origins = list(compress(self.rows, keep.tolist())), self.origins[keep]
+
+    def flatten(self) -> None:
+        """Each row is a list of rows, which take its place. Each of those counts as a record that was read."""
+        counts = [len(rows) for rows in self.rows]
+        self.read += sum(counts) - len(counts)
+        self.rows, self.origins = list(chain.from_iterable(self.rows)), self.origins.repeat(counts)
+        self.val_keys = None if self.val_keys is None else self.val_keys.repeat(counts, axis=0)
 
     def notes(self) -> Notes:
         repairs = [

@@ -4,18 +4,18 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tokenmill.chat.markers import ESCAPE, Markers, refuse_private_marks
+from tokenmill.chat.base import BadChat, Chat
+from tokenmill.chat.markers import ESCAPE
 from tokenmill.chat.masks import encode_escaped, mask_batch
-from tokenmill.chat.messages import BadChat, Chat, any_case, without_nulls
+from tokenmill.chat.messages import any_case, without_nulls
 from tokenmill.chat.records import ChatReader
-from tokenmill.chat.template import Template
-from tokenmill.chat.turns import Span, Turns
+from tokenmill.chat.renderer import Rendered, Renderer
 from tokenmill.config.options import Recipe
-from tokenmill.core.arrays import Array, Documents, gather, offsets_of
+from tokenmill.core.arrays import Array, Documents, gather, hashes_of, offsets_of
 from tokenmill.engines import Encoder, EngineMismatch
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.mill.encode.batch import RecordBatch, RecordError
@@ -31,6 +31,10 @@ def find_templates(recipe: Recipe, tokenizer: Tokenizer) -> dict[str, str]:
     if recipe.bos is not None or recipe.eos is not None:
         raise UsageError(
             "A chat's template decides its BOS and EOS. Leave out --bos, --eos and their opposites."
+        )
+    if recipe.each_turn and (recipe.kind != "chat" or recipe.train_on != "assistant"):
+        raise UsageError(
+            "--each-turn trains one turn of a chat at a time. Leave out --train-on, and give --kind chat."
         )
     if tokenizer.kind == "pieces":
         raise UsageError("A loss mask needs offsets, so chats need a tokenizer.json rather than a .model.")
@@ -54,74 +58,60 @@ def _value(given: Any) -> Any:
     return given
 
 
-class Rendered(NamedTuple):
-    text: str
-    spans: list[Span]
-
-
 class ChatKind:
     fields: tuple[str, ...] | None = None  # Records are recognised by whichever fields they have.
 
     def __init__(self, plan: Plan, tokenizer: Tokenizer, encoder: Callable[[], Encoder]) -> None:
         self._recipe = recipe = plan.recipe
         self._tokenizer, self.encoder = tokenizer, encoder
-        self._reader, self._markers = ChatReader(dict(recipe.map)), Markers(tokenizer.special_tokens)
+        self._reader = ChatReader(dict(recipe.map))
         self.required = self._reader.fields
         self._sides = 2 if recipe.kind == "preference" else 1
         tokens = {"bos_token": recipe.bos_token, "eos_token": recipe.eos_token}
         variables = tokenizer.named_tokens | {name: token for name, token in tokens.items() if token}
         variables |= {name: _value(value) for name, value in recipe.template_arg}
-        self._turns = {
-            name: Turns(Template(source, variables), tokenizer.special_tokens)
-            for name, source in plan.templates.items()
-        }
+        self._renderer = Renderer(recipe, plan.templates, tokenizer.special_tokens, variables)
+        # The turns of one chat share its text, so they must all be on one side of --val.
+        self._keeps_turns_together = recipe.each_turn and bool(plan.arrangement.val) and not recipe.val_by
 
     def check(self) -> None:
-        with suppress(BadChat):  # Each record's own error will say what is wrong.
-            if self._recipe.train_on != "all" and not self._turns["default"].stops_at_a_marker():
-                log.warning("The template does not end the assistant's turn with a special token to stop at.")
+        if self._recipe.train_on != "all" and self._renderer.never_stops():
+            log.warning(
+                "No special token ends the assistant's turn, so the model would not learn to stop. Give a "
+                "--template that writes eos_token after each answer, or the tokenizer that this one was made for."
+            )
 
-    def _render(self, chat: Chat, batch: RecordBatch, row: int) -> Rendered:
-        wanted = [
-            learn for message, learn in zip(chat.messages, chat.learn) if message["role"] == "assistant"
-        ]
-        if self._recipe.train_on == "last":
-            wanted[:-1] = [False] * (len(wanted) - 1)
-        everything = self._recipe.train_on == "all"
-        if not everything and not any(wanted):
-            raise BadChat("nothing_to_learn")
-        refuse_private_marks(chat)
-        turns = self._turns.get("tool_use" if chat.tools else "default") or self._turns["default"]
-        escaped = chat if self._recipe.special_text == "token" else self._markers.escape(chat)
-        if everything:
-            text = turns.text(escaped)
-            spans = [(0, len(text))]
-        else:
-            text, spans = turns.render(escaped, wanted)
-        if not text:
-            raise BadChat("template_error", "The chat template renders it as nothing. Check --template.")
-        if escaped is not chat and text.replace(ESCAPE, "") != turns.text(chat):
-            problem = "The template acts on a control token that it spells out. Give --special-text token."
-            raise BadChat("uncertain_mask", problem)
-        if chat.tools or any(len(message) > 2 for message in chat.messages):
-            for kind in _left_out(chat, text.replace(ESCAPE, "")):
-                batch.repair(row, kind)
-        return Rendered(text, spans)
+    def _documents(self, chats: Sequence[Chat]) -> list[list[Rendered]]:
+        """A record's documents, each with its one or two sides."""
+        if self._recipe.each_turn:
+            return [[turn] for turn in self._renderer.each_turn(chats[0])]
+        return [[self._renderer.whole(chat) for chat in chats]]
 
     def extract(self, batch: RecordBatch) -> None:
-        verdicts, tables = {}, batch.from_tables()
-        for number, row in enumerate(batch.rows):
+        verdicts, tables, together = {}, batch.from_tables(), [b""] * len(batch.rows)
+        for number, given in enumerate(batch.rows):
             try:
-                if tables[number]:
-                    row = {key: without_nulls(value) for key, value in row.items()}
+                row = {key: without_nulls(value) for key, value in given.items()} if tables[number] else given
                 row = any_case(row)
                 chats = self._reader.pair(row) if self._sides == 2 else (self._reader.chat(row),)
-                batch.rows[number] = [self._render(chat, batch, number) for chat in chats]
+                batch.rows[number] = documents = self._documents(chats)
+                if len(given) > 1:
+                    batch.unused |= self._reader.unused(row, self._sides, given.keys() - batch.unused)
+                if self._recipe.val_by == "prompt":
+                    together[number] = self._reader.opening(row, chats[0]).encode(errors="replace")
+                elif self._keeps_turns_together:
+                    together[number] = self.content(documents[-1])
             except BadChat as error:
                 verdicts[number] = error.reason, error.problem
             except RecursionError:
                 verdicts[number] = "too_deep", "It is nested too deeply. Flatten it."
+        if self._recipe.val_by == "prompt" or self._keeps_turns_together:
+            batch.val_keys = hashes_of(together)
         batch.reject(verdicts)
+        batch.flatten()
+        for number, sides in enumerate(batch.rows):
+            for kind in dict.fromkeys([kind for side in sides for kind in side.repairs]):
+                batch.repair(number, kind)
 
     def content(self, row: Sequence[Rendered]) -> bytes:
         return "\0".join(side.text for side in row).encode(errors="replace")
@@ -137,7 +127,9 @@ class ChatKind:
             raise RecordError(error.index // self._sides, str(error)) from None
         mask = mask_batch(self._tokenizer, texts, [side.spans for side in sides], ids, offsets)
         if escaped:
-            own, masks = zip(*(encode_escaped(self._tokenizer, self._markers, *sides[n]) for n in escaped))
+            own, masks = zip(
+                *(encode_escaped(self._tokenizer, self._renderer.markers, *sides[n][:2]) for n in escaped)
+            )
             lengths = np.diff(offsets)
             lengths[escaped] = [len(each) for each in own]
             places = np.repeat(offsets[escaped], lengths[escaped])
@@ -160,15 +152,3 @@ class ChatKind:
         return Documents(
             gather(ids, starts, stops), offsets_of(stops - starts), batch.origins, gather(mask, starts, stops)
         )
-
-
-def _left_out(chat: Chat, text: str) -> list[str]:
-    """What the record has and the template does not show. Earlier reasoning is often left out on purpose."""
-    calls = [call["function"]["name"] for message in chat.messages for call in message.get("tool_calls", ())]
-    tools = [tool.get("function", tool) for tool in chat.tools or () if isinstance(tool, dict)]
-    parts = {
-        "tool_calls_not_rendered": calls,
-        "tools_not_rendered": [str(tool.get("name", "")) for tool in tools if isinstance(tool, dict)],
-        "reasoning_not_rendered": [str(chat.messages[-1].get("reasoning_content", "")).strip()],
-    }
-    return [reason for reason, words in parts.items() if not all(word in text for word in words)]

@@ -100,7 +100,7 @@ def _estimate(plan: Plan, stage: EncodeStage, quick: bool) -> Estimate:
 
 def preview(stage: EncodeStage, tokenizer: Tokenizer, path: str, workers: int | None) -> dict[str, Any]:
     """What a dry run shows: the first document, and estimates from a sample."""
-    check_where(stage)
+    check_fields(stage)
     found = sample(stage)
     if found.first is None:
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in found.records.dropped.items())
@@ -141,12 +141,11 @@ def _first_blocks(stage: EncodeStage) -> Generator[Block, None, None]:
                     return
 
 
-def check_where(stage: EncodeStage) -> None:
+def check_fields(stage: EncodeStage) -> None:
     """Refuse a field that no record has. Left alone, it would be null everywhere and select nothing."""
-    where = stage.pieces.filters.where
-    if not where or not where.fields:
+    if not (named := stage.pieces.filters.named_fields):
         return
-    unseen, present = set(where.fields), list[str]()
+    unseen, present = set(named), list[str]()
     with closing(_first_blocks(stage)) as blocks:
         for block in blocks:
             records = block.decode(stage.pieces.reading)
@@ -156,7 +155,9 @@ def check_where(stage: EncodeStage) -> None:
             if records.rows and not present:
                 present, _ = block.describe(records.numbers[0])
     if present:
+        field = min(unseen)
+        advice = " Text to compare with goes in quotes." if named[field] == "--where" else ""
         raise UsageError(
-            f"--where names the field {min(unseen)!r}, which the records at the start of {stage.plan.inputs[0].url} "
-            f"do not have. {choices(min(unseen), present)} Text to compare with goes in quotes."
+            f"{named[field]} names the field {field!r}, which the records at the start of "
+            f"{stage.plan.inputs[0].url} do not have. {choices(field, present)}{advice}"
         )

@@ -1,16 +1,17 @@
 """Choosing among records one batch at a time: --where, --filter and --sample."""
 
 import inspect
+import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from msgspec.structs import replace
 
 from tokenmill.config.values import each_of
-from tokenmill.core.dotted import column
+from tokenmill.core.arrays import hashes_of
+from tokenmill.core.dotted import MISSING, column
 from tokenmill.core.schema import Accounts
 from tokenmill.errors import TokenmillError
 from tokenmill.mill.encode.batch import RecordBatch, RecordError
@@ -23,6 +24,7 @@ from tokenmill.mill.ranks import ranks, threshold
 # A reason may have a record's own values in it. Those past this many count under the filter's bare name.
 MOST_REASONS = 32
 _LONGEST_LABEL = 60
+_NO_VALUE = hashes_of([b""])
 
 
 class _Filter(NamedTuple):
@@ -60,6 +62,14 @@ def _reason_to_drop(verdict: object) -> str | None:
     return "" if reason is None else _tidy(reason)
 
 
+def _spelled(value: object) -> bytes:
+    """A number is the same value whether it comes from JSON or, as text, from a CSV file."""
+    if value is None or value is MISSING:
+        return b""
+    text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
+    return text.encode(errors="replace")
+
+
 class Filters:
     def __init__(self, plan: Plan) -> None:
         self._recipe, self._arrangement = plan.recipe, plan.arrangement
@@ -75,6 +85,9 @@ class Filters:
             if is_datatrove_filter(type(judge)):
                 judge = for_records(judge, each.name, plan.recipe)
             self._filters.append(_Filter(each.name, counted_as, judge))
+        # A chat's prompt is found once the record is read as one.
+        by_prompt = plan.recipe.val_by == "prompt" and plan.recipe.kind != "text"
+        self._val_field = None if by_prompt else plan.recipe.val_by
         self.where, self._conditions = None, {}
         if expressions:
             from tokenmill.query import Where
@@ -82,11 +95,17 @@ class Filters:
             self.where = Where(*expressions)
             self._conditions = dict(zip(_count_names("where", expressions), map(Where, expressions)))
 
+    @property
+    def named_fields(self) -> dict[str, str]:
+        """The fields that options name, each with its option."""
+        named = dict.fromkeys(self.where.fields if self.where else (), "--where")
+        return named | ({self._val_field: "--val-by"} if self._val_field else {})
+
     def fields_with(self, own: tuple[str, ...] | None) -> tuple[str, ...] | None:
         """The fields to read. A filter sees the whole record."""
         if own is None or self._filters:
             return None
-        return tuple(dict.fromkeys([*own, *(self.where.fields if self.where else ())]))
+        return tuple(dict.fromkeys([*own, *self.named_fields]))
 
     def by_record(self, batch: RecordBatch) -> None:
         for counted_as, condition in self._conditions.items():
@@ -95,6 +114,8 @@ class Filters:
             batch.select(keep[comparable], counted_as)
         for each in self._filters:
             self._apply(each, batch)
+        if self._val_field:
+            batch.val_keys = hashes_of(map(_spelled, column(batch.rows, self._val_field)))
 
     def _apply(self, rule: _Filter, batch: RecordBatch) -> None:
         texts_before = column(batch.rows, self._recipe.text_key)
@@ -127,8 +148,11 @@ class Filters:
     def by_content(self, batch: RecordBatch, content: Callable[[Any], bytes]) -> None:
         if not (self._recipe.sample or self._arrangement.compares):
             return
-        digests = b"".join(map(xxhash.xxh3_128_digest, map(content, batch.rows)))
-        keys = np.frombuffer(digests, "<u8").reshape(-1, 2)
+        keys = hashes_of(map(content, batch.rows))
+        if batch.val_keys is not None:  # A record that shares no value with another is held out by itself.
+            batch.val_keys = np.where(
+                (batch.val_keys == _NO_VALUE).all(axis=1, keepdims=True), keys, batch.val_keys
+            )
         batch.keys = keys if self._arrangement.compares else None
         if self._recipe.sample:
             keep = ranks(keys, self._arrangement.seed, "sample") <= threshold(self._recipe.sample)

@@ -42,6 +42,7 @@ class EncodedChunk(NamedTuple):
     end: Cursor  # Its records count from the chunk's start.
     progress: int
     ends_part: bool
+    unused: set[str]  # Fields that its records have, and that nothing reads.
 
 
 def place_of(plan: Plan, piece: Piece, record: Rejected) -> str:
@@ -103,7 +104,7 @@ class PieceEncoder:
             self.filters.by_record(batch)
             self.kind.extract(batch)
             self.filters.by_content(batch, self.kind.content)
-            documents = dataclasses.replace(self.kind.encode(batch), keys=batch.keys)
+            documents = dataclasses.replace(self.kind.encode(batch), keys=batch.keys, val_keys=batch.val_keys)
             notes = batch.notes()
         except RecordError as error:
             documents = None
@@ -111,7 +112,7 @@ class PieceEncoder:
             notes = Notes.of(batch.rejected[-1:])
         span, progress = chunk.blocks[-1][0], sum(block.progress for _, block in chunk.blocks)
         end = Cursor(span, chunk.blocks_read, batch.consumed[span])
-        return EncodedChunk(documents, batch.accounts(), notes, end, progress, chunk.ends_part)
+        return EncodedChunk(documents, batch.accounts(), notes, end, progress, chunk.ends_part, batch.unused)
 
     def encode(
         self, piece: Piece, cursor: Cursor, spread: Spread | None = None

@@ -25,6 +25,7 @@ from tokenmill.mill.plan.model import Plan
 from tokenmill.mill.shard_writer import ShardWriter
 from tokenmill.pipeline.workspace import Workspace
 
+MOST_UNUSED_FIELDS = 50
 _RUNNING_AGAINST_THE_HUB = 16
 _ADVICE = {"nothing_to_learn": " A chat needs a turn of the assistant: see --map, or give --train-on all."}
 
@@ -116,7 +117,7 @@ class EncodeStage(Stage):
             writer = ShardWriter(
                 self._workspace.folder, self.plan.staged_contents, lasting=not self.plan.arrangement.regroups
             )
-            accounts, progress, last = [], 0, True
+            accounts, progress, last, unused = [], 0, True, set[str]()
             notes = NoteWriter(self._workspace)
             for documents, chunk in stream:
                 if at_fault := chunk.notes.at_fault():
@@ -125,6 +126,7 @@ class EncodeStage(Stage):
                 writer.write(documents)
                 accounts.append(chunk.accounts)
                 notes.write(chunk.notes)
+                unused = set(sorted(unused | chunk.unused)[:MOST_UNUSED_FIELDS])
                 cursor, progress = chunk.end, progress + chunk.progress
                 advance(chunk.progress, len(documents.ids))
                 if chunk.ends_part:
@@ -132,7 +134,7 @@ class EncodeStage(Stage):
                     break
             part, total = len(receipts), Accounts.total(accounts)
             receipt = Receipt(piece.key, part, last, cursor, progress, total, [], writer.finish(), CUTTING)
-            receipts.append(notes.finish(receipt))
+            receipts.append(notes.finish(replace(receipt, unused=sorted(unused))))
             tokens += receipt.tokens
             if last:
                 content = [content_hash(self.plan.inputs[s.input], s.start, s.end) for s in piece.spans]

@@ -44,15 +44,22 @@ def _checked(inputs: Paths, output: PathLike, **given: Any) -> Request:
     if recipe.tokenizer is None:
         raise UsageError("Say which tokenizer to use, such as --tokenizer gpt2.")
     for_chats = recipe.template or recipe.template_arg or recipe.map or recipe.train_on != Recipe.train_on
-    if recipe.kind == "text" and for_chats:
-        raise UsageError("--template, --template-arg, --map and --train-on are for chats. Give --kind chat.")
+    if recipe.kind == "text" and (for_chats or recipe.each_turn):
+        raise UsageError(
+            "--template, --template-arg, --map, --train-on and --each-turn are for chats. Give --kind chat."
+        )
+    arrangement = parse(Arrangement, given)
+    if recipe.val_by and not arrangement.val:
+        raise UsageError(
+            "--val-by says how to draw the validation split. Give its size too, as in --val 0.01."
+        )
     if options.update and options.overwrite:
         raise UsageError("--update keeps what it can and --overwrite keeps nothing. Give one of them.")
     if options.append and (options.update or options.overwrite):
         raise UsageError(
             "--append keeps every document, which --update and --overwrite do not. Give one of them."
         )
-    return Request(as_list(inputs, "input"), text(output, "-o"), recipe, parse(Arrangement, given), options)
+    return Request(as_list(inputs, "input"), text(output, "-o"), recipe, arrangement, options)
 
 
 def make_requests(
