@@ -1,9 +1,11 @@
 """A finished dataset outlives its inputs, and grows with --append."""
 
+import gzip
 import json
 import os
 import shutil
 import signal
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -209,7 +211,7 @@ def test_unreachable_inputs_are_warned_of(raw, out, monkeypatch):
     def unreachable(*_):
         raise OSError("Stale file handle")
 
-    monkeypatch.setattr("tokenmill.mill.build_plan.discover", unreachable)
+    monkeypatch.setattr("tokenmill.inputs.discover.Finder.files", unreachable)
     assert "Stale file handle" in build(raw, out).stderr
     assert attempt(raw, out, "--update").returncode == 1
     assert len(tm.open(out)) == 18
@@ -309,3 +311,30 @@ def test_going_back_needs_no_input(raw, out):
     shutil.rmtree(raw)
     build(raw, out)
     assert published(out) == before
+
+
+@pytest.mark.parametrize("name", ["d.jsonl", "d.tar"])
+def test_a_held_file_that_was_compressed_is_not_added_again(raw, out, name):
+    member = write_jsonl(out.with_name("d.jsonl"), texts(4, seed=8))
+    if name.endswith(".tar"):
+        with tarfile.open(raw / name, "w") as archive:
+            archive.add(member, member.name)
+    else:
+        shutil.copy(member, raw)
+    build(raw, out, "--append")
+    before = fingerprint(out)
+    (raw / f"{name}.gz").write_bytes(gzip.compress((raw / name).read_bytes()))
+    (raw / name).unlink()
+    result = attempt(raw, out, "--append")
+    assert result.returncode == 1 and f"took it in as {raw / name}" in result.stderr
+    assert fingerprint(out) == before
+
+
+def test_a_file_that_grew_after_a_move_is_not_added_again(tmp_path, raw, out):
+    home = raw.parent.rename(tmp_path / "moved")
+    write_jsonl(home / "raw/later/a.jsonl", texts(3, seed=8))
+    build(home / "raw", home / "out", "--append")
+    assert len(tm.open(home / "out")) == 5 + 6 + 7 + 3
+    write_jsonl(home / "raw/a.jsonl", [*texts(5, 0), "one more"])
+    result = attempt(home / "raw", home / "out", "--append")
+    assert result.returncode == 1 and f"took it in as {raw / 'a.jsonl'}" in result.stderr

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import byte_chats
 import numpy as np
 import pytest
+from fault_injection import Child
 from run_command import run
 from sample_data import write_jsonl
 from tiny_tokenizers import train
@@ -17,6 +19,7 @@ from tiny_tokenizers import train
 import tokenmill as tm
 from tokenmill.core.schema import dump
 from tokenmill.engines import loading
+from tokenmill.executors.local import LocalExecutor
 from tokenmill.formats import FORMATS
 from tokenmill.storage import lease, open_folder
 from tokenmill.storage.folder import LocalFolder
@@ -111,6 +114,36 @@ def test_chats_are_never_served_without_their_masks(tmp_path, format):
         tm.open(copy / Path(shard).name)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_pairs_are_never_served_without_the_places_where_they_divide(tmp_path, format):
+    pair = {"prompt": "q", "chosen": "yes", "rejected": "no"}
+    byte_chats.build(tmp_path, [pair] * 9, kind="preference", format=format)
+    copy = visible_copy(tmp_path)
+    assert "places where pairs divide" in json.loads(run("inspect", copy, "--json").stdout)["missing"]
+    with pytest.raises(tm.TokenmillError, match="places where pairs divide"):
+        tm.Mix(copy, seq_len=32)[0]
+    with pytest.raises(tm.TokenmillError, match="places where pairs divide"):
+        tm.convert(copy, tmp_path / "converted", workers=1)
+
+
+@pytest.mark.parametrize("option", [{}, {"update": True}, {"append": True}])
+def test_a_build_into_such_a_copy_says_what_it_lacks(tmp_path, option):
+    build(tmp_path)
+    with pytest.raises(tm.TokenmillError, match=r"copy the hidden \.tokenmill folder"):
+        tm.build(tmp_path / "a.jsonl", visible_copy(tmp_path), tokenizer="bytes", **option)
+    assert len(tm.open(tmp_path / "copy")) == len(TEXTS)
+
+
+def test_many_reasons_get_a_row_each(tmp_path):
+    build(tmp_path, [*TEXTS, "x", "y", "abc"], where=["len(text) > 1", "len(text) < 30"], dedup=True)
+    assert (
+        "  records      6 read, 2 written\n"
+        "  dropped      2 where:len(text) > 1\n"
+        "               1 duplicate\n"
+        "               1 where:len(text) < 30\n"
+    ) in run("inspect", tmp_path / "out").stdout
+
+
 def test_inspect_shows_the_request_and_no_secret(tmp_path):
     where = ["score>=4", "text!='https://me:hunter2@example.org/a?sig=hunter2'"]
     build(tmp_path, where=where, dedup=True)
@@ -172,6 +205,35 @@ def test_a_machine_with_a_slow_clock_is_still_running(tmp_path, monkeypatch):
     beat(0)
     monkeypatch.setattr(lease.time, "sleep", lambda _: beat(1))
     assert tm.status(tmp_path)["state"] == "running"
+
+
+def test_status_tells_a_live_share_from_a_finished_one(tmp_path, monkeypatch):
+    seen, finish = [], LocalExecutor.finish
+
+    def look_first(self, job):
+        seen.append(tm.status(tmp_path / "out"))
+        finish(self, job)
+
+    monkeypatch.setattr(LocalExecutor, "finish", look_first)
+    after = build(tmp_path, task="0/1")
+    assert seen[0]["state"] == "running" and f"process {os.getpid()} " in seen[0]["builder"]
+    assert (after["state"], after["cause"]) == ("stopped", None)
+
+
+def test_status_says_why_a_share_stopped(tmp_path):
+    source, out = write_jsonl(tmp_path / "a.jsonl", [{"text": "abc"}] * 200), tmp_path / "out"
+    share = ["build", source, "-o", out, "--tokenizer", "bytes", "--piece-size", 300, "--task", "0/1"]
+
+    def kill_at_a_receipt(operation, path):
+        if "/receipts/" in path:
+            os.killpg(0, signal.SIGKILL)
+
+    assert Child(share, kill_at_a_receipt).wait().returncode == -signal.SIGKILL
+    assert tm.status(out)["state"] == "stopped" and "was killed" in tm.status(out)["cause"]
+    assert run(*share).returncode == 0 and tm.status(out)["cause"] is None
+    source.write_text('{"text": "good"}\n{bad\n')
+    assert run(*share, "--overwrite").returncode == 1
+    assert tm.status(out)["state"] == "failed" and "a.jsonl, line 2" in tm.status(out)["cause"]
 
 
 def test_status_names_ctrl_c(tmp_path):

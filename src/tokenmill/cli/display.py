@@ -13,6 +13,7 @@ from tokenmill.core.progress import printable
 _SHOWN_AT_EACH_END = 8  # ids
 _TEXT_SHOWN = 1200  # characters
 _FAILURES_SHOWN = 10
+_LONGEST_TALLY = 50  # characters on one row
 
 
 def show(text: str = "") -> None:
@@ -53,6 +54,15 @@ def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
 
+def _tally_rows(name: str, counts: Mapping[str, int]) -> list[tuple[str, str]]:
+    """One row if that is short, and otherwise a row for each reason, the commonest first."""
+    if len(tally(counts)) <= _LONGEST_TALLY:
+        return [(name, tally(counts))]
+    width = len(f"{max(counts.values()):,}")
+    lines = [f"{count:>{width},} {reason}" for reason, count in Counter(counts).most_common()]
+    return [("" if number else name, line) for number, line in enumerate(lines)]
+
+
 def abridge(ids: Sequence[int]) -> str:
     ends = _SHOWN_AT_EACH_END
     return " ".join(map(str, ids if len(ids) <= 3 * ends else [*ids[:ends], "...", *ids[-ends:]]))
@@ -75,7 +85,11 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     records, shards, tokenizer = summary["records"], summary["shards"], summary["tokenizer"]
     show(f"{summary['path']}: {_totals([summary])}")
     framing = [f"{end.upper()} {summary[end]}" for end in ("bos", "eos") if summary[end] is not None]
-    dropped = f"; dropped {tally(records['dropped'])}" if records["dropped"] else ""
+    read, dropped = f"{records['read']:,} read, {records['written']:,} written", tally(records["dropped"])
+    if dropped and len(dropped) <= _LONGEST_TALLY:
+        accounts = [("records", f"{read}; dropped {dropped}")]
+    else:
+        accounts = [("records", read), *_tally_rows("dropped", records["dropped"])]
     held_out = [shard for shard in shards if shard["split"] == "val"]
     trained = summary.get("trained_tokens")
     show_pairs(
@@ -84,10 +98,10 @@ def show_summary(summary: Mapping[str, Any]) -> None:
             ("validation", held_out and _totals(held_out)),
             ("tokenizer", tokenizer and ", ".join([tokenizer["name"], *framing])),
             ("engine", engine(summary)),
-            ("records", f"{records['read']:,} read, {records['written']:,} written{dropped}"),
+            *accounts,
             ("trained", trained and f"{trained:,} tokens, {trained / summary['tokens']:.1%}"),
             ("lengths", trained and percentiles(summary["lengths"])),
-            ("repaired", tally(records["repaired"])),
+            *_tally_rows("repaired", records["repaired"]),
             ("rejected", summary["rejected"] and f"listed in {summary['rejected']}"),
             ("missing", ", ".join(summary.get("missing", []))),
             ("fingerprint", summary["fingerprint"]),

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokenmill.core.paths import BUILT, DOCUMENTS, MANIFEST, NOTES
+from tokenmill.core.paths import BUILT, DOCUMENTS, NOTES
 from tokenmill.core.schema import Accounts, File, Shard, sealed
 from tokenmill.dataset.manifest import VERSION, Manifest, fingerprint, merge_versions, read_manifest
 from tokenmill.dataset.reading import Dataset, open_own
@@ -85,7 +85,14 @@ class DatasetPipeline(Pipeline[Dataset]):
                 open_own(folder, manifest)
             except TokenmillError as error:
                 return Finding(State.DAMAGED_RESULT, str(error))
-        elif not unfinished and (there := [MANIFEST] if manifest else shard_files(folder)):
+        elif not unfinished and manifest:
+            lacking = (
+                f"{folder.url} holds a dataset, but not the record of its making, {BUILT}. "
+                "tokenmill.open() reads what is there. To update it or add to it, copy the hidden .tokenmill "
+                "folder from the original. Or give another -o, or --overwrite to give up its documents."
+            )
+            return Finding(State.FOREIGN_FILES, lacking)
+        elif not unfinished and (there := shard_files(folder)):
             advice = "Give --overwrite, or another -o."
             return Finding(State.FOREIGN_FILES, f"{folder.path(there[0])} is from another build. {advice}")
         return None

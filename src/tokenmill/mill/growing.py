@@ -1,6 +1,8 @@
 """The rules for changing a finished dataset: what --append may add, and what --update would lose."""
 
 import logging
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +16,8 @@ from tokenmill.mill.arrange.budget import Budget
 from tokenmill.mill.existing import Existing
 from tokenmill.mill.plan.differences import changed_settings
 from tokenmill.mill.plan.model import Built, Plan
+from tokenmill.storage import is_url
+from tokenmill.storage.compression import COMPRESSIONS
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +26,36 @@ _FREE_SETTINGS = {
     *("text_key", "text_unit", "input_format", "encoding", "records_key", "map"),
     *("piece_size", "shard_tokens", "shuffle"),
 }
+_COMPRESSED = re.compile(rf"\.({'|'.join(COMPRESSIONS)})(?=/|$)", re.IGNORECASE)
+
+
+def _uncompressed(url: str) -> str:
+    return _COMPRESSED.sub("", re.sub(r"\.tgz(?=/)", ".tar", url))
+
+
+def _namesakes(plan: Plan, new: Sequence[Input], existing: Existing) -> list[tuple[Input, Input]]:
+    """The new files that look like a later state of a held one, each with that one.
+
+    Such a file has the same name, apart from its compression. If the dataset was moved together with its
+    inputs, only the part of the name below their common folder counts.
+    """
+    old, output = existing.built.plan, existing.folder.url
+    held = {_uncompressed(file.url): file for file in old.inputs}
+    found = [held.get(_uncompressed(file.url)) for file in new]
+    local = [file.url for file in new if not is_url(file.url)]
+    if local and not is_url(output) and plan.place in (old.place, *existing.built.requests):
+        home = os.path.commonpath([output, *local]).rstrip("/") + "/"
+        by_ending = {
+            name[slash.end() :]: file
+            for name, file in held.items()
+            if not name.startswith(home) and not is_url(name)
+            for slash in re.finditer("/", name)
+        }
+        found = [
+            known or by_ending.get(_uncompressed(file.url.removeprefix(home)))
+            for file, known in zip(new, found)
+        ]
+    return [(file, known) for file, known in zip(new, found) if known]
 
 
 def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
@@ -39,19 +73,20 @@ def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
     if lines := [line for name, line in changed.items() if name not in _FREE_SETTINGS]:
         advice = "Give --append the options that built it, which `tokenmill inspect` shows."
         raise TokenmillError("\n  ".join([f"{where} was built with other settings:", *lines]) + f"\n{advice}")
-    held = {file.url for file in old.inputs}
-    for file in new:
-        if file.url in held and not plan.arrangement.dedup:
+    for file, known in _namesakes(plan, new, existing):
+        then = "" if file.url == known.url else f" as {known.url}"
+        if not plan.arrangement.dedup:
             redo = "--overwrite" if existing.built.appends else "--update"
             raise TokenmillError(
-                f"{file.url} has changed since {where} took it in, so adding it could repeat documents. "
-                f"If it is a new file, give it a new name. To build from today's inputs alone, give {redo}."
+                f"{file.url} has changed since {where} took it in{then}, so adding it could repeat documents. "
+                "If it is a new file, give it a new name, and if it holds nothing new, leave it out. "
+                f"To build from today's inputs alone, give {redo}."
             )
-        if file.url in held:
-            log.warning(
-                "%s has changed since it was added. Its old documents stay, and its new ones join them.",
-                file.url,
-            )
+        log.warning(
+            "%s has changed since it was added%s. Its old documents stay, and its new ones join them.",
+            file.url,
+            then,
+        )
     if not new:
         log.info("%s already holds every input.", where)
     elif plan.arrangement.shuffle:

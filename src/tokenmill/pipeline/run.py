@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from tokenmill.pipeline.base import Pipeline, Result
 from tokenmill.pipeline.beginning import begin, find_unfinished
 from tokenmill.pipeline.publishing import publish
 from tokenmill.pipeline.remote import run_item
+from tokenmill.pipeline.shares import at_work
 from tokenmill.pipeline.status import Status, status
 from tokenmill.storage.folder import unique
 from tokenmill.storage.lease import Lease, current_holder
@@ -74,7 +75,8 @@ def _start(pipeline: Pipeline[Any], executor: Executor) -> _Started:
 def _finish(pipeline: Pipeline[Result], executor: Executor, started: _Started) -> Result | Status:
     folder, options = pipeline.workspace.folder, pipeline.options
     if started.job:
-        executor.finish(started.job)
+        with at_work(folder, options.task[0]) if options.task else nullcontext():
+            executor.finish(started.job)
     if options.task or (options.detach and started.job):
         return status(folder.url)
     result = pipeline.result() if started.job else started.result

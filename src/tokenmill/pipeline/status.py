@@ -12,10 +12,11 @@ from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.executors.slurm import queue
 from tokenmill.executors.stage import Tally
 from tokenmill.pipeline.base import restore
+from tokenmill.pipeline.shares import share_holders
 from tokenmill.pipeline.workspace import Pending
 from tokenmill.storage import PathLike, is_url, open_folder
 from tokenmill.storage.folder import Folder
-from tokenmill.storage.lease import current_holder, is_running
+from tokenmill.storage.lease import Holder, current_holder, still_running
 
 Status = dict[str, Any]
 
@@ -38,6 +39,10 @@ def _tallies(folder: Folder, pending: Pending) -> dict[str, Tally]:
         for stage in stages:
             tallies[stage.name] = stage.tally()
     return tallies
+
+
+def _holders(folder: Folder) -> list[Holder]:
+    return list(filter(None, [current_holder(folder), *share_holders(folder)]))
 
 
 def prefix_folder(prefix: str) -> Folder:
@@ -73,22 +78,22 @@ def status(output: PathLike) -> Status:
                 "pieces": {"total": pieces, "done": pieces},
                 "tokens": sum(shard.tokens for shard in manifest.shards) if manifest else 0,
             }
-        holder = current_holder(folder)
-        if not pending and not holder:
+        holders = _holders(folder)
+        if not pending and not holders:
             raise TokenmillError(f"No build has begun in {folder.url}. Give the folder that followed -o.")
         tallies = _tallies(folder, pending) if pending else {}
         first = next(iter(tallies.values()), Tally(0, 0, 0, 0))
         tasks = queue.tasks(folder, queue.submitted(folder))
-        running = holder is not None and is_running(folder, holder)
-        causes = [holder.failure if holder else None, *(task.cause for task in tasks)]
+        running = still_running(lambda: _holders(folder))
+        causes = [*(holder.failure for holder in holders), *(task.cause for task in tasks)]
         cause = next(filter(None, causes), None)
         idle_state = "failed" if cause else "stopped"
-        if holder and not running:
-            cause = cause or holder.cause() or None
+        if holders and not running:
+            cause = cause or holders[0].cause() or None
         return {
             "path": folder.url,
             "state": "running" if running or any(task.live for task in tasks) else idle_state,
-            "builder": str(holder) if running else None,
+            "builder": str(running[0]) if running else None,
             "cause": cause,
             "tasks": [task._asdict() for task in tasks],
             "stages": {

@@ -9,6 +9,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,6 +43,19 @@ class Holder(msgspec.Struct):
     failure: str = ""
     interrupted: bool = False
     beat_at: float = 0.0  # By the holder's own clock.
+
+    @classmethod
+    def this_process(cls) -> Self:
+        space = _pid_space()
+        return cls(unique(), os.uname().nodename, os.getpid(), space, space and _started(os.getpid()))
+
+    def beat(self) -> None:
+        self.beats, self.beat_at = self.beats + 1, time.time()
+
+    def end_with(self, error: BaseException) -> None:
+        self.ended, self.interrupted = True, not isinstance(error, Exception)
+        if not self.interrupted:  # After Ctrl-C a waiter takes over, instead of failing too.
+            self.failure = str(error) or ascii(error)
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
@@ -100,20 +114,22 @@ def current_holder(folder: Folder) -> Holder | None:
     return _read(folder, numbers[-1]) if numbers else None
 
 
-def is_running(folder: Folder, holder: Holder) -> bool:
-    """One that this machine cannot see is judged by its last beat. In doubt, this waits for the next beat."""
-    if (alive := holder.alive()) is not None:
-        return alive
-    silence = time.time() - holder.beat_at
-    if abs(silence) <= EXPIRY:
-        return True
-    if holder.beat_at and silence > _CLOCKS_AGREE_WITHIN:
-        return False
-    for _ in range(10):  # Its clock may simply differ from ours.
+def still_running(look: Callable[[], list[Holder]]) -> list[Holder]:
+    """Those of the holders from `look` that run.
+
+    One that this machine cannot see is judged by its last beat. In doubt, this waits for the next beat.
+    """
+    holders, now = look(), time.time()
+    unseen = [holder for holder in holders if holder.alive() is None]
+    running = [holder for holder in holders if holder.alive()]
+    running += [holder for holder in unseen if abs(now - holder.beat_at) <= EXPIRY]
+    if running or all(holder.beat_at and now - holder.beat_at > _CLOCKS_AGREE_WITHIN for holder in unseen):
+        return running
+    for _ in range(10):  # A holder's clock may simply differ from ours.
         time.sleep(EXPIRY / 40)
-        if current_holder(folder) != holder:
-            return True
-    return False
+        if beating := [holder for holder in look() if holder not in holders and not holder.ended]:
+            return beating
+    return []
 
 
 class Lease:
@@ -121,8 +137,7 @@ class Lease:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        space = _pid_space()
-        self._me = Holder(unique(), os.uname().nodename, os.getpid(), space, space and _started(os.getpid()))
+        self._me = Holder.this_process()
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self.waited = False
@@ -176,7 +191,7 @@ class Lease:
 
     def _beat(self) -> None:
         while not self._released.wait(EXPIRY / 6):
-            self._me.beats, self._me.beat_at = self._me.beats + 1, time.time()
+            self._me.beat()
             with suppress(OSError, TokenmillError):  # `check` finds out whether it mattered
                 self.check()
                 self._folder.write(self._name, dump(self._me))
@@ -205,9 +220,7 @@ class Lease:
                 with suppress(OSError):
                     self._folder.remove(_SPARE)
             if error is not None:
-                self._me.ended, self._me.interrupted = True, not isinstance(error, Exception)
-                if not self._me.interrupted:  # After Ctrl-C a waiter takes over, instead of failing too.
-                    self._me.failure = str(error) or ascii(error)
+                self._me.end_with(error)
                 with suppress(OSError, UnicodeError):  # A full disk must not leave the lease held.
                     return self._folder.write(self._name, dump(self._me))
             self._folder.remove(self._name)
