@@ -34,6 +34,9 @@ class Settings(msgspec.Struct, frozen=True):
     named_tokens: dict[str, str] = {}
     transformers_class: str = ""
     wraps: tuple[list[int], list[int]] | None = None  # the ids that its post-processor puts around a text
+    prepend_scheme: str | msgspec.UnsetType = (
+        msgspec.UNSET
+    )  # Where LlamaTokenizer puts a space, if it is used.
 
 
 class _Saved(msgspec.Struct):

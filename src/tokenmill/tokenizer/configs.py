@@ -5,18 +5,22 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from msgspec import UNSET, UnsetType
+
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Settings, Tokenizer
 
 log = logging.getLogger(__name__)
 
 FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")
+# transformers picks no other template by itself: it takes `tool_use` for a chat with tools.
+TEMPLATES = {"default": FILES[3], "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 class Configs:
     def __init__(self, folder: Path) -> None:
         self.tokenizer, token_map, self.model = (_read_json(folder / file) for file in FILES[:3])
-        self.template = folder / FILES[3]
+        self.templates = {name: folder / file for name, file in TEMPLATES.items()}
         self.named_tokens = _named_tokens(token_map) | _named_tokens(self.tokenizer)
         listed = self.tokenizer.get("added_tokens_decoder") or {}
         self.added_tokens: list[dict[str, Any]] = [listed[number] for number in sorted(listed, key=int)]
@@ -47,6 +51,7 @@ class Configs:
             pad_id=ids["pad"],
             adds_bos=adds_bos or (self.tokenizer.get("add_bos_token") is True and ids["bos"] is not None),
             transformers_class=str(self.tokenizer.get("tokenizer_class") or ""),
+            prepend_scheme=self._prepend_scheme(),
             chat_template=self._chat_template(),
             named_tokens=dict(sorted((implied | self.named_tokens).items())),
         )
@@ -62,9 +67,20 @@ class Configs:
             number = number[0]
         return number if type(number) is int and 0 <= number <= tokenizer.max_id else None
 
+    def _prepend_scheme(self) -> str | UnsetType:
+        """Mistral's and Phi-3's configs name LlamaTokenizer too, but transformers takes their files as they are."""
+        is_llama = str(self.tokenizer.get("tokenizer_class")).removesuffix("Fast") == "LlamaTokenizer"
+        if not is_llama or self.model.get("model_type") not in (None, "llama", "idefics", "idefics2"):
+            return UNSET
+        if self.tokenizer.get("add_prefix_space") is False:
+            return "never"
+        return "always" if self.tokenizer.get("legacy") else "first"
+
     def _chat_template(self) -> str | dict[str, str] | None:
-        if self.template.is_file():
-            return self.template.read_text("utf-8")
+        if files := {
+            name: path.read_text("utf-8") for name, path in self.templates.items() if path.is_file()
+        }:
+            return files if "tool_use" in files else files["default"]
         template = self.tokenizer.get("chat_template")
         if isinstance(template, list):
             return {entry["name"]: entry["template"] for entry in template}

@@ -20,10 +20,15 @@ def fetch(repo: str, revision: str, models: Sequence[str], configs: Sequence[str
             f"Found none of {', '.join(models)} in {repo} on the Hub. Check the name. If it uses another "
             "format, save it with transformers' save_pretrained() and pass that folder as --tokenizer."
         )
-    for file in configs:
+    fetch_beside(repo, model, configs)
+    return model
+
+
+def fetch_beside(repo: str, model: Path, files: Sequence[str]) -> None:
+    """Fetch those of some files that the repository has."""
+    for file in files:
         # The folder is named after the commit, which keeps the files together if the branch moves.
         _file(repo, model.parent.name, file, optional=True)
-    return model
 
 
 def _file(repo: str, revision: str, file: str, optional: bool = False) -> Path | None:

@@ -202,6 +202,12 @@ class HuggingFace(Tokenizer):
                 library.pre_tokenizer = library.pre_tokenizer[1]
                 other._library = library
             return other
+        # Its LlamaTokenizer does likewise. Llama 2's file puts a space after every marker, and that may not.
+        if (scheme := self._settings.prepend_scheme) and self.pipeline["model"].get("byte_fallback"):
+            spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+            other = type(self)(self.name, self.edited(normalizer=None, pre_tokenizer=spaces), self._settings)
+            other.tables_hash = self.tables_hash
+            return other
         return self
 
     def leaves_unchanged(self, text: str) -> bool:

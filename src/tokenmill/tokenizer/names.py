@@ -34,7 +34,11 @@ def resolve(name: str, glimpse: Callable[[Tokenizer], object] | None = None) -> 
     if name and os.path.exists(path):
         return _read(str(path), _model_in(path) if path.is_dir() else path, glimpse)
     if match := _HUB_NAME.fullmatch(name):
-        return _read(name, hub.fetch(match[1], match[2] or "main", _MODELS, configs.FILES), glimpse)
+        model = hub.fetch(match[1], match[2] or "main", _MODELS, configs.FILES)
+        # Other templates are saved only beside the default one's file, so most tokenizers need no request.
+        if (model.parent / configs.TEMPLATES["default"]).is_file():
+            hub.fetch_beside(match[1], model, [configs.TEMPLATES["tool_use"]])
+        return _read(name, model, glimpse)
     raise TokenmillError(
         f"Tokenizer {name!r} does not exist. Give --tokenizer a Hub name, a folder, a tokenizer.json, "
         f"a SentencePiece .model, gpt2, {' or '.join(spellings.values())}."
