@@ -9,6 +9,12 @@ from pathlib import Path
 from benchmarks.harness import TOKENMILL, Bench, call, peer, table
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# SmolLM2's own template has no place for a call.
+_SHOWS_CALLS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 _PACK = """
 import sys, time
 from tokenmill import Mix
@@ -42,13 +48,38 @@ def _write(corpus: Path, path: Path, count: int, typical: float) -> Path:
     return path
 
 
-def build(bench: Bench) -> None:
-    chats = _write(bench.corpora / "prose.jsonl", bench.scratch / "chats.jsonl", 10**6, 5.6)
-    ours = bench.race({"tokenmill": bench.build(chats, "--kind=chat", tokenizer=SMOLLM2)})
-    seconds = ours | bench.race({"datasets.map": peer("datasets_chat", SMOLLM2, chats, bench.out)}, rounds=1)
+def _with_calls(chats: Path, path: Path) -> Path:
+    """The same chats, but each first answer becomes a tool's result, which a call asks for and an answer cites."""
+    with open(chats, "rb") as records, open(path, "w") as file:
+        for record in records:
+            question, answer, *rest = json.loads(record)["messages"]
+            function = {"name": "search", "arguments": {"query": question["content"][:40]}}
+            call = {
+                "role": "assistant",
+                "content": "",
+                "tool_calls": [{"type": "function", "function": function}],
+            }
+            result, cited = answer | {"role": "tool"}, answer | {"content": answer["content"][:80]}
+            file.write(json.dumps({"messages": [question, call, result, cited, *rest]}) + "\n")
+    return path
+
+
+def _race(bench: Bench, chats: Path, what: str, *template: Path) -> None:
+    options = [f"--template={path}" for path in template]
+    ours = bench.race({"tokenmill": bench.build(chats, "--kind=chat", *options, tokenizer=SMOLLM2)})
+    theirs = peer("datasets_chat", SMOLLM2, chats, bench.out, *template)
+    seconds = ours | bench.race({"datasets.map": theirs}, rounds=1)
     rows = [(name, f"{time:.2f}", f"{time / seconds['tokenmill']:.1f}") for name, time in seconds.items()]
     count = chats.read_bytes().count(b"\n")
-    table(f"Building {count:,} chats cut from the prose", ("Tool", "Seconds", "Times tokenmill's"), rows)
+    table(f"Building {count:,} {what} cut from the prose", ("Tool", "Seconds", "Times tokenmill's"), rows)
+
+
+def build(bench: Bench) -> None:
+    prose = bench.corpora / "prose.jsonl"
+    _race(bench, _write(prose, bench.scratch / "chats.jsonl", 10**6, 5.6), "chats")
+    (template := bench.scratch / "calls.jinja").write_text(_SHOWS_CALLS)
+    fewer = _write(prose, bench.scratch / "fewer.jsonl", 50_000, 5.6)
+    _race(bench, _with_calls(fewer, bench.scratch / "calls.jsonl"), "chats with a tool call", template)
 
 
 def pack(bench: Bench) -> None:

@@ -45,6 +45,17 @@ class Chat(NamedTuple):
         return self._replace(messages=self.messages[:count], learn=self.learn[:count])
 
 
+class PlainChat(Chat):
+    """A chat that was found to be plain as it was read, which saves asking again at each step."""
+
+    __slots__ = ()
+    is_plain, settings = True, ""
+
+    def _replace(self, **changes: Any) -> Chat:  # type: ignore[override]
+        """A changed copy may no longer be plain."""
+        return Chat(*self)._replace(**changes)
+
+
 def from_json(value: Any, what: str) -> Any:
     """Lists and objects are often stored as JSON text, and always are in a CSV."""
     if not isinstance(value, str):

@@ -17,7 +17,7 @@ TRAIN_FLAGS = (
     "step_loss_mask",
     "loss_weight",
 )
-_YES_OR_NO = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+YES_OR_NO = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _TEXT_TYPES = (None, "text", "input_text", "output_text")
 _THOUGHT_TYPES = ("thinking", "reasoning", "thought", "reasoning_text")
 _CALL_TYPES = ("tool_call", "tool_use", "function_call")
@@ -39,7 +39,7 @@ def train_flag(given: Mapping[str, Any], names: Sequence[str] = TRAIN_FLAGS) -> 
     for name in (*names, "masked") if names else ():
         if (value := given.get(name)) is None:
             continue
-        if (flag := _YES_OR_NO.get(str(value).strip().lower())) is None:
+        if (flag := YES_OR_NO.get(str(value).strip().lower())) is None:
             advice = "Mend it, or give --map train= to train on every answer."
             raise BadChat(
                 "bad_chat", f"A message has the {name} {value!r}. A mask can only honour 0 or 1. {advice}"

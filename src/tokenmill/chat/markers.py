@@ -21,6 +21,8 @@ _TAG = r"</?\w+>|\[/?[A-Z_]+\]"
 
 def _said(chat: Chat) -> str:
     """All the text that a chat holds, in no particular form."""
+    if chat.is_plain:
+        return "\n".join([message["content"] for message in chat.messages])
     texts = []
     for message in chat.messages:
         content = message["content"]

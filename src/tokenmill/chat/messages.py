@@ -84,7 +84,7 @@ def _message(role: str, said: Said) -> Message:
 
 class MessageReader:
     def __init__(self, mapping: Mapping[str, str]) -> None:
-        known = FIELDS | _PARTS | _ROLES
+        known = _ROLES | _PARTS | FIELDS  # `system` is both a role and a field, which has more names.
         self._names = dict(known)
         for ours, theirs in mapping.items():
             if (name := _SYNONYMS.get(ours, ours)) not in known:
@@ -94,6 +94,9 @@ class MessageReader:
         self._roles = {spelled.lower(): role for role in in_order for spelled in self._names[role]}
         self._mapped = {_SYNONYMS.get(ours, ours) for ours in mapping}
         self.fields = tuple(name for field in FIELDS for name in self._names[field])
+        # A message's other keys go to the template, but must not stand in for those that we write.
+        self._read = {name for part in _PARTS for name in self._names[part]}
+        self._read |= {"role", "content", "train", "reasoning_content", "function_call", "untrained"}
         self._plain = not self._mapped & {*_PARTS, *_ROLES}
 
     def get(self, row: Mapping[str, Any], field: str) -> Any:
@@ -107,13 +110,21 @@ class MessageReader:
                 return value
         return found
 
+    def are_plain(self, messages: list[Any]) -> bool:
+        """Whether a template can take them as they are, as it can nearly all."""
+        for each in messages:
+            if type(each) is not dict or len(each) != 2 or type(each.get("content")) is not str:
+                return False
+            if each.get("role") not in ("user", "assistant", "system"):
+                return False
+        return self._plain
+
     def message(self, given: Any) -> tuple[Message, bool]:
         if not isinstance(given, dict):
             raise BadChat(
                 "bad_chat", 'A message is not an object. Write it as {"role": ..., "content": ...}.'
             )
-        plain = self._plain and len(given) == 2 and type(given.get("content")) is str
-        if plain and given.get("role") in ("user", "assistant", "system"):  # nearly every message
+        if self.are_plain([given]):
             return given, True
         given = any_case(given)
         spelled, content = self.get(given, "role"), self.get(given, "content")
@@ -124,11 +135,10 @@ class MessageReader:
         if (role := self._roles.get(spelled.strip().lower())) is None:
             advice = f"Say what it stands for, such as --map user={spelled} or --map assistant={spelled}."
             raise BadChat("unknown_role", f"A message has the unknown role {spelled!r}. {advice}")
-        used = {name for part in _PARTS for name in self._names[part]} | {"function_call", "untrained"}
         message = {
             key: value
             for key, value in given.items()
-            if key not in used and key.lower() not in used and value is not None
+            if key not in self._read and key.lower() not in self._read and value is not None
         }
         listed = from_json(message.pop("tool_calls", None) or given.get("function_call"), "`tool_calls`")
         calls = [read_call(call) for call in as_list(listed)]

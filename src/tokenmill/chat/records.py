@@ -1,30 +1,29 @@
 """Whole records as chats: a list of messages, a prompt with its answer, or a prompt with two."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from tokenmill.chat.base import BadChat, Chat, Message, as_list, from_json
-from tokenmill.chat.content import as_text
+from tokenmill.chat.base import BadChat, Chat, Message, PlainChat, as_list, from_json
+from tokenmill.chat.content import YES_OR_NO, as_text
 from tokenmill.chat.messages import MessageReader
 from tokenmill.core.dotted import MISSING, lookup
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 MOST_MESSAGES = 10_000
 _PROMPT = ("prompt", "instruction", "input", "history")
-_EXTRAS = ("system", "tools", "documents", "chat_template_kwargs", "label")
+_EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
 
 
-def _variables(keywords: Any, documents: Any) -> dict[str, Any]:
+def _variables(keywords: Any, documents: list[Any]) -> dict[str, Any]:
     variables = from_json(keywords, "`chat_template_kwargs`") or {}
     if not isinstance(variables, dict) or {"messages", "add_generation_prompt"} & variables.keys():
         advice = "Mend it, or give --map chat_template_kwargs= to do without."
         raise BadChat(
             "bad_chat", f"Its `chat_template_kwargs` are not an object of the template's variables. {advice}"
         )
-    if isinstance(documents, str) and documents.lstrip().startswith(("[", "{")):
-        documents = from_json(documents, "list of documents")
-    return variables | ({"documents": as_list(documents)} if documents else {})
+    return variables | ({"documents": documents} if documents else {})
 
 
 class ChatReader(MessageReader):
@@ -32,8 +31,8 @@ class ChatReader(MessageReader):
 
     def __init__(self, mapping: Mapping[str, str]) -> None:
         super().__init__(mapping)
-        names = [name for field in _EXTRAS for name in self._names[field]]
-        self._extras = names + [name.split(".")[0] for name in names]
+        names = [name for field in (*_EXTRAS, "label") for name in self._names[field]]
+        self._extras = {*names, *(name.split(".")[0] for name in names)}
 
     def _prompt(self, row: Mapping[str, Any]) -> list[tuple[Message, bool]] | None:
         """The turns before the answer, where the record keeps the two apart."""
@@ -70,39 +69,48 @@ class ChatReader(MessageReader):
         listed = from_json(self.get(row, "messages"), "list of messages")
         return [self.message(message) for message in as_list(listed)]
 
+    def _documents(self, value: Any) -> list[Any] | None:
+        """None if the field means something else, as a count or a note does. With --map, it never does."""
+        if isinstance(value, str) and value.startswith("["):
+            with suppress(BadChat):
+                value = from_json(value, "list of documents")
+        if isinstance(value, list) and all(isinstance(each, dict | str) for each in value):
+            return value
+        return as_list(value or None) if "documents" in self._mapped else None
+
     def _chat(self, row: Mapping[str, Any], turns: list[tuple[Message, bool]]) -> Chat:
         if not turns:
             raise BadChat("empty")
         if len(turns) > MOST_MESSAGES:
             raise BadChat("too_large", f"It has over {MOST_MESSAGES:,} messages. Split it.")
-        if row.keys().isdisjoint(self._extras):  # Most records have nothing but their turns.
+        if self._extras.isdisjoint(row):
             return Chat([message for message, _ in turns], [learn for _, learn in turns])
         given = {field: None if (value := self.get(row, field)) is MISSING else value for field in _EXTRAS}
-        if str(given["label"]).lower() == "false":  # KTO's mark for an answer to be avoided.
-            raise BadChat("label_false")
         if given["system"] and turns[0][0]["role"] != "system":
             turns = self.turns(given["system"], "system") + turns
-        variables = _variables(given["chat_template_kwargs"], given["documents"])
+        variables = _variables(given["chat_template_kwargs"], self._documents(given["documents"]) or [])
         listed = as_list(from_json(given["tools"], "list of tools")) or as_list(variables.pop("tools", None))
         tools = [from_json(tool, "tool") for tool in listed]
         return Chat(
             [message for message, _ in turns], [learn for _, learn in turns], tools or None, variables
         )
 
-    def unused(self, row: Mapping[str, Any], chats: int, names: set[str]) -> set[str]:
-        """Those of some fields of a record that say something and are no part of its chat, or of its two chats."""
-        if not names:
-            return names
+    def unused(self, row: Mapping[str, Any], chats: int, names: Iterable[str]) -> set[str]:
+        """Those of some fields of a record that are no part of its chat, or of its two chats."""
         if chats == 2:
             fields = ["chosen", "rejected", "messages", *_PROMPT]
         else:
             fields = ["messages"] if self._has_list(row) else [*_PROMPT, "completion"]
+            fields += ["label"] if self._label(row) is not None else []
+        fields += _EXTRAS
+        if self._documents(self.get(row, "documents")) is None:
+            fields.remove("documents")
         used = set()
-        for field in (*fields, *_EXTRAS):
+        for field in fields:
             given = [name for name in self._names[field] if lookup(row, name) not in (MISSING, None)]
-            if given and (field != "label" or str(lookup(row, given[0])).lower() in ("true", "false")):
+            if given:
                 used.add(given[0].split(".")[0].lower())
-        return {name for name in names if name.strip().lower() not in used and row[name] not in (None, "")}
+        return {name for name in names if name.strip().lower() not in used}
 
     def opening(self, row: Mapping[str, Any], chat: Chat) -> str:
         """What is asked: the words before the first trained turn, apart from the system's."""
@@ -116,7 +124,20 @@ class ChatReader(MessageReader):
                 said.append(str(message["content"]))
         return "\0".join(said)
 
+    def _label(self, row: Mapping[str, Any]) -> bool | None:
+        """KTO's mark for an answer to be learnt or avoided. A number may be a class, unless --map names it."""
+        if (label := self.get(row, "label")) is MISSING:
+            return None
+        spelled = str(label).strip().lower()
+        return YES_OR_NO.get(spelled) if spelled.isalpha() or "label" in self._mapped else None
+
     def chat(self, row: Mapping[str, Any]) -> Chat:
+        listed = row.get("messages")
+        is_bare = not self._mapped and type(listed) is list and self._extras.isdisjoint(row)
+        if is_bare and listed and len(listed) <= MOST_MESSAGES and self.are_plain(listed):  # Most records.
+            return PlainChat(listed, [True] * len(listed))
+        if self._label(row) is False:
+            raise BadChat("label_false")
         if (turns := self._listed(row)) is not None:
             return self._chat(row, turns)
         prompt, answer = self._prompt(row), self.get(row, "completion")

@@ -65,7 +65,7 @@ class Renderer:
         answers = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
         if self._recipe.train_on == "last":
             answers = answers[-1:]
-        if not (wanted := [number for number in answers if chat.learn[number]]):
+        if not (wanted := answers if all(chat.learn) else [n for n in answers if chat.learn[n]]):
             raise BadChat("nothing_to_learn")
         return wanted
 

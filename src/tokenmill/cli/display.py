@@ -123,6 +123,10 @@ def show_preview(preview: Mapping[str, Any]) -> None:
         [
             ("input", f"{plural(preview['files'], 'file')}, {show_size(preview['bytes'])}, {pieces}"),
             ("dropped", sample["dropped"] and f"{tally(sample['dropped'])} of {sample['read']:,} sampled"),
+            (
+                "repaired",
+                "repaired" in sample and f"{tally(sample['repaired'])} of {sample['read']:,} sampled",
+            ),
             ("documents", show_count(estimate["documents"])),
             ("tokens", show_count(estimate["tokens"])),
             ("disk", f"{show_size(estimate['disk'])} ({preview['format']}, {preview['dtype']})"),

@@ -71,6 +71,7 @@ def _show_request(title: str, request: Mapping[str, Any]) -> None:
 
 
 def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
+    from tokenmill.dataset.noted import noted_records
     from tokenmill.dataset.reading import decode, trained_parts
 
     try:
@@ -80,14 +81,19 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
     decodes = dataset.contents.tokenizer is not None
     has_parts = decodes and dataset.contents.masked
     parts = trained_parts(dataset.tokenizer, dataset.read(number)) if has_parts else {}
+    noted = noted_records(dataset.folder, "", True) if dataset.manifest and dataset.records.repaired else ()
+    repairs = sorted({each.reason for each in noted if (each.file, each.record) == origin})
     if json:
         text = dataset.text(number) if decodes else None
-        return show_json({"document": number, **origin._asdict(), "ids": ids, "text": text, **parts})
+        shown = {"document": number, **origin._asdict(), "ids": ids, "text": text, **parts}
+        return show_json(shown | ({"repaired": repairs} if repairs else {}))
     show(f"Document {number}, from {origin}, {plural(len(ids), 'token')}:\n")
     if parts:
         show_chats(parts)
     else:
         show(decode(dataset.tokenizer, dataset[number]) if decodes else "(--tokenizer would decode it.)")
+    if repairs:
+        show(f"\nLeft out of its record, or changed: {', '.join(repairs)}")
     show(f"\nids: {abridge(ids)}")
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace as amend
 from tokenmill.config.units import plural
 from tokenmill.core.schema import Input
 from tokenmill.dataset.making import Addition
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.mill.arrange.budget import Budget
 from tokenmill.mill.existing import Existing
 from tokenmill.mill.plan.differences import changed_settings
@@ -92,6 +92,11 @@ def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
     elif plan.arrangement.shuffle:
         log.warning("--shuffle shuffles only the new documents, which follow the old ones.")
     if new and isinstance(plan.arrangement.val, int):
+        if old.recipe.val_by:
+            raise UsageError(
+                "--val is a number of tokens, so new records could not join their --val-by group in the "
+                "validation split. Build again with a share, such as --val 0.01, and --overwrite."
+            )
         log.warning("--val is a number of tokens, so the validation split stays as it is.")
         plan = amend(plan, arrangement=replace(plan.arrangement, val=None))
     return amend(plan, grows=existing.id)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tokenmill.core.arrays import ORIGIN, Array, Documents
+from tokenmill.core.arrays import ORIGIN, Array, Documents, hashes_of
 from tokenmill.core.notes import Notes, Remark
 from tokenmill.core.schema import Accounts, Rejected
 from tokenmill.engines import Encoder
@@ -103,6 +103,14 @@ class RecordBatch:
             self.keys = None if self.keys is None else self.keys[keep]
             self.val_keys = None if self.val_keys is None else self.val_keys[keep]
             self.rows, self.origins = list(compress(self.rows, keep.tolist())), self.origins[keep]
+
+    def hold_out_by(self, keys: Array) -> None:
+        """Give a key for --val to each row that has none yet, or only that of an empty value."""
+        if self.val_keys is not None:
+            keys = np.where(
+                (self.val_keys == hashes_of([b""])).all(axis=1, keepdims=True), keys, self.val_keys
+            )
+        self.val_keys = keys
 
     def flatten(self) -> None:
         """Each row is a list of rows, which take its place. Each of those counts as a record that was read."""

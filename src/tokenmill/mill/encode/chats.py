@@ -72,7 +72,7 @@ class ChatKind:
         variables |= {name: _value(value) for name, value in recipe.template_arg}
         self._renderer = Renderer(recipe, plan.templates, tokenizer.special_tokens, variables)
         # The turns of one chat share its text, so they must all be on one side of --val.
-        self._keeps_turns_together = recipe.each_turn and bool(plan.arrangement.val) and not recipe.val_by
+        self._keeps_turns_together = recipe.each_turn and bool(plan.arrangement.val)
 
     def check(self) -> None:
         if self._recipe.train_on != "all" and self._renderer.never_stops():
@@ -85,10 +85,11 @@ class ChatKind:
         """A record's documents, each with its one or two sides."""
         if self._recipe.each_turn:
             return [[turn] for turn in self._renderer.each_turn(chats[0])]
-        return [[self._renderer.whole(chat) for chat in chats]]
+        return [list(map(self._renderer.whole, chats))]
 
     def extract(self, batch: RecordBatch) -> None:
         verdicts, tables, together = {}, batch.from_tables(), [b""] * len(batch.rows)
+        shapes: set[tuple[str, ...]] = set()  # Records that fill the same fields leave the same ones unused.
         for number, given in enumerate(batch.rows):
             try:
                 row = {key: without_nulls(value) for key, value in given.items()} if tables[number] else given
@@ -96,7 +97,10 @@ class ChatKind:
                 chats = self._reader.pair(row) if self._sides == 2 else (self._reader.chat(row),)
                 batch.rows[number] = documents = self._documents(chats)
                 if len(given) > 1:
-                    batch.unused |= self._reader.unused(row, self._sides, given.keys() - batch.unused)
+                    filled = tuple([name for name, value in given.items() if value not in (None, "")])
+                    if filled not in shapes:
+                        shapes.add(filled)
+                        batch.unused |= self._reader.unused(row, self._sides, filled)
                 if self._recipe.val_by == "prompt":
                     together[number] = self._reader.opening(row, chats[0]).encode(errors="replace")
                 elif self._keeps_turns_together:
@@ -106,12 +110,13 @@ class ChatKind:
             except RecursionError:
                 verdicts[number] = "too_deep", "It is nested too deeply. Flatten it."
         if self._recipe.val_by == "prompt" or self._keeps_turns_together:
-            batch.val_keys = hashes_of(together)
+            batch.hold_out_by(hashes_of(together))
         batch.reject(verdicts)
         batch.flatten()
         for number, sides in enumerate(batch.rows):
-            for kind in dict.fromkeys([kind for side in sides for kind in side.repairs]):
-                batch.repair(number, kind)
+            if sides[0].repairs or sides[-1].repairs:
+                for kind in dict.fromkeys([*sides[0].repairs, *sides[-1].repairs]):
+                    batch.repair(number, kind)
 
     def content(self, row: Sequence[Rendered]) -> bytes:
         return "\0".join(side.text for side in row).encode(errors="replace")

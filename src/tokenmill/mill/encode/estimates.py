@@ -125,7 +125,8 @@ def preview(stage: EncodeStage, tokenizer: Tokenizer, path: str, workers: int | 
         "workers": workers,
         "first_document": {"origin": origin, "ids": ids, "text": tokenizer.decode(ids)}
         | (trained_parts(tokenizer, first) if plan.contents.masked else {}),
-        "sample": {"bytes": found.sampled, "read": found.records.read, "dropped": found.records.dropped},
+        "sample": {"bytes": found.sampled, "read": found.records.read, "dropped": found.records.dropped}
+        | ({"repaired": found.records.repaired} if found.records.repaired else {}),
         "estimate": found.sizes | {"seconds": round(found.seconds / min(workers, usable_cores()), 2)},
     }
 

@@ -24,7 +24,6 @@ from tokenmill.mill.ranks import ranks, threshold
 # A reason may have a record's own values in it. Those past this many count under the filter's bare name.
 MOST_REASONS = 32
 _LONGEST_LABEL = 60
-_NO_VALUE = hashes_of([b""])
 
 
 class _Filter(NamedTuple):
@@ -150,9 +149,7 @@ class Filters:
             return
         keys = hashes_of(map(content, batch.rows))
         if batch.val_keys is not None:  # A record that shares no value with another is held out by itself.
-            batch.val_keys = np.where(
-                (batch.val_keys == _NO_VALUE).all(axis=1, keepdims=True), keys, batch.val_keys
-            )
+            batch.hold_out_by(keys)
         batch.keys = keys if self._arrangement.compares else None
         if self._recipe.sample:
             keep = ranks(keys, self._arrangement.seed, "sample") <= threshold(self._recipe.sample)

@@ -34,6 +34,12 @@ _WARNINGS = {
 
 
 def warn_of_repairs(output: str, accounts: Accounts) -> None:
+    if count := accounts.dropped.get("label_false"):
+        log.warning(
+            "Dropped %s with a false label, which is KTO's mark for a bad answer. "
+            "If the field means something else, give --map label= to keep them.",
+            plural(count, "chat"),
+        )
     for kind, count in accounts.repaired.items():
         warning = _WARNINGS.get(kind)
         if warning is None and kind.endswith("_not_rendered"):

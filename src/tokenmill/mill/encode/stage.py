@@ -27,7 +27,10 @@ from tokenmill.pipeline.workspace import Workspace
 
 MOST_UNUSED_FIELDS = 50
 _RUNNING_AGAINST_THE_HUB = 16
-_ADVICE = {"nothing_to_learn": " A chat needs a turn of the assistant: see --map, or give --train-on all."}
+_ADVICE = {
+    "nothing_to_learn": " A chat needs a turn of the assistant: see --map, or give --train-on all.",
+    "label_false": " If the label is not KTO's mark for a bad answer, give --map label=.",
+}
 
 
 class EncodeStage(Stage):
