@@ -257,6 +257,13 @@ def test_a_model_writes_its_own_think_tokens_and_a_user_does_not(build):
     assert built.repaired == {"control_token_as_text": 1}
 
 
+def test_a_system_field_that_a_message_overrides_is_counted(build):
+    messages = [{"role": "system", "content": "s"}, Q, A]
+    built = build([{"messages": messages, "system": system} for system in ("s", "other")])
+    assert built.chats == ["<U>s<E><U>q<E><A>[[a<E>]]"] * 2
+    assert (built.repaired, len(built.warnings)) == ({"system_field_overridden": 1}, 1)
+
+
 def test_bare_tools_are_wrapped(build):
     source = "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}" + plain()
     built = build([{"messages": [Q, A], "tools": '[{"name": "f"}]'}], source=source)

@@ -25,6 +25,7 @@ class Chat(NamedTuple):
     learn: list[bool]  # For each message, whether it may be trained on.
     tools: list[Any] | None = None
     variables: Mapping[str, Any] = {}  # What the record itself gives the template.
+    repairs: tuple[str, ...] = ()  # The kinds of whatever was left out as the record was read.
 
     @property
     def settings(self) -> str:

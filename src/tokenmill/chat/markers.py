@@ -97,7 +97,8 @@ class Markers:
         if keep_markers or not self._occur_in(said):
             return chat
         messages = [self._escaped(message, self._allowed_in(message)) for message in chat.messages]
-        escaped = Chat(messages, chat.learn, self._escaped(chat.tools), self._escaped(dict(chat.variables)))
+        tools, variables = self._escaped(chat.tools), self._escaped(dict(chat.variables))
+        escaped = chat._replace(messages=messages, tools=tools, variables=variables)
         return chat if escaped == chat else escaped
 
     def split(self, text: str) -> Iterator[tuple[str, bool]]:

@@ -86,13 +86,20 @@ class ChatReader(MessageReader):
         if self._extras.isdisjoint(row):
             return Chat([message for message, _ in turns], [learn for _, learn in turns])
         given = {field: None if (value := self.get(row, field)) is MISSING else value for field in _EXTRAS}
+        repairs: tuple[str, ...] = ()
         if given["system"] and turns[0][0]["role"] != "system":
             turns = self.turns(given["system"], "system") + turns
+        elif given["system"] and given["system"] != turns[0][0]["content"]:
+            repairs = ("system_field_overridden",)
         variables = _variables(given["chat_template_kwargs"], self._documents(given["documents"]) or [])
         listed = as_list(from_json(given["tools"], "list of tools")) or as_list(variables.pop("tools", None))
         tools = [from_json(tool, "tool") for tool in listed]
         return Chat(
-            [message for message, _ in turns], [learn for _, learn in turns], tools or None, variables
+            [message for message, _ in turns],
+            [learn for _, learn in turns],
+            tools or None,
+            variables,
+            repairs,
         )
 
     def unused(self, row: Mapping[str, Any], chats: int, names: Iterable[str]) -> set[str]:

@@ -80,7 +80,7 @@ class Renderer:
         turns = self._turns.get("tool_use" if given.tools else "default") or self._turns["default"]
         fitted = turns.template.fit(given)
         chat = turns.markers.escape(fitted, keep_markers=self._recipe.special_text == "token")
-        repairs = list(self._unheeded(chat, turns)) if not chat.is_plain else []
+        repairs = [*chat.repairs, *(() if chat.is_plain else self._unheeded(chat, turns))]
         try:
             rendering = turns.render_last_turn(chat) if self._recipe.each_turn else turns.render(chat)
         except BadChat as error:

@@ -21,6 +21,9 @@ _WARNINGS = {
     "developer_not_rendered": (
         "The template leaves out the developer message of {chats}. --map system=developer makes it the system's."
     ),
+    "system_field_overridden": (
+        "In {chats}, the messages begin with a system message, so the record's own system field is left out."
+    ),
     "template_kwargs_not_rendered": "The template does not read all the chat_template_kwargs of {chats}.",
     "control_token_as_text": (
         "Control tokens that are spelled out in {chats} stay text. --special-text token makes them tokens."
