@@ -23,6 +23,7 @@ class Marking(NamedTuple):
     names: bool = True  # Mark the names of called functions.
     inside: bool = False  # Leave a text's outer punctuation outside its marks.
     others: bool = True  # Mark the system's messages.
+    spaced: bool = False  # The template writes a space before an answer's words, but only if there are any.
 
 
 MARKINGS = (
@@ -162,6 +163,8 @@ class MarkedChat:
 
     def find(self, rendered: str) -> tuple[str, list[Anchor]]:
         """A rendering of the marked messages without its marks, and where the first of each lay."""
+        if self._marking.spaced:
+            rendered = re.sub(rf"\s({self._stem}(\d+)a{self._stem}\2o)", r"\1", rendered)
         parts = self._mark.split(rendered)
         anchors: dict[tuple[int, bool], Anchor] = {}
         at = 0

@@ -32,6 +32,8 @@ class Edges:
         # Whatever follows the user's closer opens a turn, though some templates write it after the last too.
         between = self.marker.findall(after_user)
         self.openers = set(between[1:]) - set(between[:1]) - self.stops
+        if after_earlier.startswith(after_last.rstrip()):  # All of this closes a turn, though a user's too.
+            self.openers -= set(self.marker.findall(after_last)[-1:])
         # A closer that all turns share ends each of them, whatever the template adds after the last.
         shared = after_last[: self.shared(after_last, after_earlier)]
         closers = [shared] if self.end(shared, shared) else [after_earlier, after_last]
@@ -52,6 +54,9 @@ class Edges:
         unfinished = _UNFINISHED_TAG_OR_WORD.search(one, max(length - 100, 0), length)
         return unfinished.start() if unfinished and not self._ends_in_marker(one[:length]) else length
 
+    def first(self, among: set[str], text: str) -> re.Match[str] | None:
+        return next((found for found in self.marker.finditer(text) if found[0] in among), None)
+
     def _ends_in_marker(self, text: str) -> bool:
         return any(found.end() == len(text) for found in self.marker.finditer(text))
 
@@ -68,7 +73,7 @@ class Edges:
         # The message before is closed in another way when it is the last, so look for the header itself.
         marker = self.marker.match(header.lstrip())
         opening = marker[0] if marker else header.split()[0]
-        if (at := gap.find(opening, shared)) < 0:
+        if (at := gap.find(opening, max(shared - len(opening), 0))) < 0:
             return shared
         return at + self.shared(header.lstrip(), gap[at:])
 
@@ -86,9 +91,11 @@ class Edges:
     def end(self, gap: str, closing: str) -> int | None:
         """Where the stop token ends. `closing` is the gap when the turn is the last. None if there is no such token."""
         shared = self.shared(closing, gap)
-        inside = [found for found in self.marker.finditer(gap, 0, shared) if found[0] not in self.openers]
-        if stop := next((found for found in inside if found[0] in self.stops), None):
+        if stop := self.first(self.stops, gap[:shared]):
             return stop.end()
+        if (opener := self.first(self.openers, gap[:shared])) and self.last_stop:
+            shared = opener.start()  # The template begins another turn without closing this one.
+        inside = [found for found in self.marker.finditer(gap, 0, shared) if found[0] not in self.openers]
         closes_on = set(self.marker.findall(closing, shared)) - self.openers
         if inside and not self.stops_at_next_role and not closes_on:
             return inside[-1].end()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 
 from tokenmill.chat.anchors import MARKINGS, NO_MESSAGE, Anchor, MarkedChat, Marking
 from tokenmill.chat.base import BadChat, Chat, Message
@@ -42,19 +43,21 @@ class LocatedChat:
         raise uncertain("the template changes its own text according to what the messages say")
 
     def _mark_silent_turns(self, markers: Markers, marking: Marking) -> None:
-        """An answer that is empty, or that the template shows nothing of, still has a stop token to train."""
-        spoken = set(map(self.speaker, self.anchors))
-        silent = {
-            n for n in range(len(self.chat.messages)) if self.role(n) == "assistant" and n not in spoken
-        }
-        if silent:
-            before, self.marked = self.marked, MarkedChat(self.chat, self.text, markers, marking, silent)
+        """An empty answer still has a stop token to train, and an empty question still has a place."""
+        unspoken = set(range(len(self.chat.messages))) - set(map(self.speaker, self.anchors))
+        silent = frozenset(n for n in unspoken if self.role(n) in ("assistant", "user"))
+        answers = frozenset(n for n in silent if self.role(n) == "assistant")
+        before = self.marked
+        # Some templates take an empty question, or an empty last answer, for no turn at all.
+        choices = filter(None, dict.fromkeys([silent, answers, answers - {len(self.chat.messages) - 1}]))
+        for chosen, spaced in product(choices, (False, True)):
+            self.marked = MarkedChat(self.chat, self.text, markers, marking._replace(spaced=spaced), chosen)
             with suppress(BadChat):
                 text, anchors = self.render(self.marked.chat)
                 if text == self.text:
                     self.anchors = anchors
                     return
-            self.marked = before
+        self.marked = before
 
     def render(self, marked: Chat, prompt: bool = False) -> tuple[str, list[Anchor]]:
         return self.marked.find(TAGS.sub("", self._template.render(marked, prompt)))

@@ -6,8 +6,9 @@ finds how far a turn reaches into the template's text on either side of them.
 
 from bisect import bisect_right
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, groupby, pairwise
+from os.path import commonprefix
 
 from tokenmill.chat.anchors import Anchor
 from tokenmill.chat.base import BadChat, Chat
@@ -34,11 +35,27 @@ class Turns:
 
     def render(self, chat: Chat) -> Rendering:
         tagged = self.template.render(chat)
-        if chat.is_plain:
+        if chat.is_plain and not self._repeats_the_prompt(chat):
             text = TAGS.sub("", tagged) if OPEN in tagged else tagged
             if rendering := self._skeletons.match(chat, text):
                 return rendering
         return self._render_fully(chat, tagged)
+
+    @cached_property
+    def _supplied(self) -> str:
+        """The first word that the generation prompt has beyond an answer's header, such as a thought's tag."""
+        chat = Chat([say("user"), say("assistant")], [])
+        try:
+            prompted, answered = self.text(chat.first(1), prompt=True), self.text(chat)
+        except BadChat:
+            return ""
+        beyond = prompted[len(commonprefix([prompted, answered])) :]  # noqa: RUF071  # These are not paths.
+        return "".join(beyond.split()[:1])
+
+    def _repeats_the_prompt(self, chat: Chat) -> bool:
+        """Such an answer is trained from a later place than a skeleton would say."""
+        supplied = self._supplied
+        return bool(supplied) and any(message["content"].startswith(supplied) for message in chat.messages)
 
     def render_last_turn(self, chat: Chat) -> Rendering:
         """The last message, after the history that the model would be given when it is asked for that message.
@@ -155,12 +172,14 @@ def _end(located: LocatedChat, edges: Edges, number: int, last: Anchor, gap: str
     # Some templates put a call's result between the call and the words beside it. The call is closed as if alone.
     goes_on = any(anchor.at > last.at and located.speaker(anchor) == number for anchor in located.anchors)
     if (closing := located.tail(last, number + 1, wordless=goes_on)) is None:
-        if stop := next((found for found in edges.marker.finditer(gap) if found[0] in edges.stops), None):
+        if stop := edges.first(edges.stops, gap):
             return stop.end()
         raise uncertain("the template cannot render the chat through one of the assistant's turns")
     if (end := edges.end(gap, closing)) is not None:
         return end
     closer = gap[: edges.shared(closing, gap)]
+    if opener := edges.first(edges.openers, closer):
+        closer = closer[: opener.start()]
     return len(closer.rstrip() or closer)
 
 
