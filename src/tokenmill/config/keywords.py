@@ -63,6 +63,7 @@ class BuildKeywords(_SharedKeywords, total=False):
     val_by: str | None
     where: str | Sequence[str] | None
     filter: Filter | Sequence[Filter] | None
+    keep: Pairs
     sample: Quantity
     piece_size: Quantity
 

@@ -16,6 +16,7 @@ from tokenmill.config.values import (
     lower_case,
     name_pairs,
     name_prefix,
+    named_fields,
     one_of,
     one_or_more,
     parse_task,
@@ -85,6 +86,9 @@ class Recipe:
     )
     filter: str | tuple[str, ...] | None = option(
         None, "MODULE:FUNCTION", one_or_more, "keep records for which this returns true; repeatable"
+    )
+    keep: tuple[tuple[str, str], ...] = option(
+        (), "[NAME=]FIELD,...", named_fields, "fields to keep as columns, for views to choose by; repeatable"
     )
     sample: float | None = option(None, "SHARE", fraction, "keep this share of documents, by their hash")
     piece_size: int | None = option(

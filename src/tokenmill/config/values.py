@@ -164,3 +164,11 @@ def as_list(sources: Paths, what: str) -> list[str]:
     if not names:
         raise UsageError(f"Give at least one {what}.")
     return names
+
+
+def named_fields(value: object, name: str) -> tuple[tuple[str, str], ...]:
+    """Columns with the fields that fill them, from texts such as "score,host=meta.host" or from a mapping."""
+    if not isinstance(value, Mapping):
+        value = [part for item in each_of(value) for part in text(item, name).split(",") if part.strip()]
+    given = [(column.strip(), text(field or column, name).strip()) for column, field in pairs(value, name)]
+    return _each_key_once(given, name)

@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+_POWERS = 1 << 16
 _SHORT = 64  # Below this mean length, an index for each element is quicker than a copy for each range.
 
 # `input` numbers the dataset's input files; `record` is the line or row there, from 1.
@@ -72,6 +73,7 @@ class Documents:
     mask: Array | None = None  # True where a token is trained on. None means that all are.
     keys: Array | None = None  # For each document, a hash of what it says, as two uint64.
     val_keys: Array | None = None  # The like of what it shares with others that --val must keep with it.
+    columns: Any = None  # An Arrow table with a row for each document, where there are columns.
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -89,6 +91,11 @@ class Documents:
             None if self.mask is None else gather(self.mask, starts, stops),
             None if self.keys is None else self.keys[which],
             None if self.val_keys is None else self.val_keys[which],
+            None
+            if self.columns is None
+            else self.columns.take(
+                np.arange(len(self))[which] if isinstance(which, slice) or which.dtype == bool else which
+            ),
         )
 
     def hashes(self) -> Array:
@@ -99,6 +106,11 @@ class Documents:
         view, digest = wide.data, xxhash.xxh3_128_digest
         digests = b"".join([digest(view[a:b]) for a, b in pairwise(self.offsets.tolist())])
         return np.frombuffer(digests, "<u8").reshape(-1, 2) + self.origins["pivot"][:, None]
+
+
+@lru_cache(2)
+def _powers(base: int) -> Array:
+    return np.cumprod(np.full(_POWERS, base, np.uint64))
 
 
 @dataclass(frozen=True)
@@ -115,8 +127,16 @@ class Fingerprint:
 
     @classmethod
     def of(cls, documents: Documents) -> "Fingerprint":
-        powers = np.cumprod(np.full((len(documents), 2), np.array(cls._BASES, np.uint64)), axis=0)
-        return cls(len(documents), tuple((documents.hashes() * powers).sum(axis=0).tolist()))
+        return cls.of_hashes(documents.hashes())
+
+    @classmethod
+    def of_hashes(cls, hashes: Array) -> "Fingerprint":
+        total = cls()
+        for first in range(0, len(hashes), _POWERS):
+            block = hashes[first : first + _POWERS]
+            lanes = (int(block[:, n] @ _powers(base)[: len(block)]) for n, base in enumerate(cls._BASES))
+            total += cls(len(block), tuple(lanes))
+        return total
 
     @classmethod
     def parse(cls, text: str, documents: int) -> "Fingerprint":

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer
 
 VERSION = 1
+BUILT_IN_COLUMNS = ("tokens", "file", "record")
+# The roles of a shard's two optional files. With each document's hash at hand, a view's fingerprint reads no token.
+COLUMNS, HASHES = "columns.parquet", "hashes"
 _SUFFIXES = {re.escape(suffix) for format in FORMATS.values() for suffix in format.suffixes.values()}
 SHARD_NAME = re.compile(rf"(.+_)?(train|val)_\d{{5,}}({'|'.join(sorted(_SUFFIXES))})")
 
@@ -53,6 +56,11 @@ class Contents(Struct, frozen=True):
     masked: bool = False  # whether only some tokens are trained on
 
 
+class Column(Struct, frozen=True, omit_defaults=True):
+    made_by: str = "keep"  # Or the command that added it, such as annotate or dedup.
+    stale: str = ""  # What has happened to the documents since it was added, if that matters to it.
+
+
 class Manifest(Struct, frozen=True, omit_defaults=True):
     version: int
     contents: Contents
@@ -61,6 +69,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     records: Accounts
     shards: list[Shard]
     versions: dict[str, str] = {}  # of the software that made it, which is no part of its identity
+    columns: dict[str, Column] = {}  # Those that are stored. A shard that lacks one has null for it.
 
     def dump(self) -> bytes:
         return msgspec.json.format(sealed(self)) + b"\n"

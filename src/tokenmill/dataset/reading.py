@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,21 +10,22 @@ import msgspec
 import numpy as np
 
 from tokenmill.config.options import Foreign, check_names, parse
-from tokenmill.config.values import text
-from tokenmill.core.arrays import Array, Documents, Fingerprint, offsets_of
+from tokenmill.config.values import as_list, text
+from tokenmill.core.arrays import Array, Documents, Fingerprint
 from tokenmill.core.paths import INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK
-from tokenmill.core.schema import Accounts, Input, load
+from tokenmill.core.schema import Accounts, File, Input, load
 from tokenmill.dataset.bare import BOUNDARIES, BareShard, describe_loss, lost_hidden_folder
 from tokenmill.dataset.foreign import open_foreign
 from tokenmill.dataset.journal import find_dataset
 from tokenmill.dataset.lengths import length_statistics
-from tokenmill.dataset.manifest import Contents, Manifest, combine
-from tokenmill.dataset.shard import OwnShard, ShardReader
+from tokenmill.dataset.manifest import BUILT_IN_COLUMNS, COLUMNS, HASHES, Column, Contents, Manifest, combine
+from tokenmill.dataset.shard import OwnShard, ShardReader, ShardRun
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.storage import PathLike, open_folder
 from tokenmill.storage.folder import Folder
 
 if TYPE_CHECKING:
+    from tokenmill.dataset.columns import Columns
     from tokenmill.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -83,7 +84,9 @@ class Dataset:
         self.folder, self.contents, self.manifest, self.split = folder, contents, manifest, split
         self.path = folder.url
         self.all_shards = shards
-        self.shards = [shard for shard in shards if shard.split == split]
+        self.shards = ShardRun(shard for shard in shards if shard.split == split)
+        self.stored = self.shards  # In a view, `shards` is one that stands for the chosen documents of these.
+        self.conditions: tuple[str, ...] = ()  # What a view's documents were chosen by.
         self.num_tokens = sum(shard.tokens for shard in self.shards)
         self.options: dict[str, Any] = {}  # The options that another tool's files were opened with.
         self.report: dict[str, Any] = {}  # What the build that made the dataset adds to `summary`.
@@ -95,12 +98,13 @@ class Dataset:
             )
 
     def __repr__(self) -> str:
-        return f"<Dataset {self.path} [{self.split}]: {len(self):,} documents, {self.num_tokens:,} tokens>"
+        where = "".join(f" where {condition}" for condition in self.conditions)
+        return f"<Dataset {self.path} [{self.split}]{where}: {len(self):,} documents, {self.num_tokens:,} tokens>"
 
-    @cached_property
+    @property
     def first_documents(self) -> Array:
         """The number of each shard's first document, and then the count of all."""
-        return offsets_of([shard.documents for shard in self.shards])
+        return self.shards.first_documents
 
     def __len__(self) -> int:
         return int(self.first_documents[-1])
@@ -145,6 +149,70 @@ class Dataset:
         read, mask = self.read(document), self.loss_mask(document)
         pivot = int(read.origins["pivot"][0])
         return Side(read.ids[:pivot], mask[:pivot]), Side(read.ids[pivot:], mask[pivot:])
+
+    def _latest(self) -> tuple[ShardRun, Mapping[str, Column]]:
+        """The stored shards and columns as they are now, since `annotate` may have run after this was opened."""
+        if self.manifest is None or self.missing:
+            return self.stored, {}
+        folder, manifest = find_dataset(open_folder(self.folder.url))
+        if manifest is None or manifest == self.manifest:
+            return self.stored, self.manifest.columns
+        if _without_columns(manifest) != _without_columns(self.manifest):
+            raise TokenmillError(f"{self.path} has changed since it was opened. Open it again.")
+        return open_own(folder, manifest, self.split).shards, manifest.columns
+
+    def column_reader(self, whole: bool = False) -> "Columns":
+        """With `whole`, a view gives the columns of all the documents that it was chosen from."""
+        from tokenmill.dataset.columns import Columns
+        from tokenmill.dataset.view_shard import ViewShard
+
+        shards, stored = self._latest()
+        if isinstance(view := self.shards[0], ViewShard) and not whole:
+            shards = ShardRun([view.over(shards)])
+        return Columns(self.path, shards, stored, [file.url for file in self.inputs])
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns. `tokens`, `file` and `record` are always there."""
+        with explain_os_errors():
+            return [*self._latest()[1], *BUILT_IN_COLUMNS]
+
+    def table(self, columns: str | Sequence[str] | None = None) -> Any:
+        """A `pyarrow.Table` of some columns or of all, with a row for each document, in order."""
+        with explain_os_errors():
+            reader = self.column_reader()
+            return reader.table(reader.names if columns is None else as_list(columns, "column"))
+
+    def where(self, condition: str) -> "Dataset":
+        """A view: the documents for which the condition holds, such as "score >= 4". It copies no token."""
+        return self.views([((text(condition, "A condition"),), ())])[0][()]
+
+    def views(
+        self, choices: Sequence[tuple[Sequence[str], Sequence[str]]]
+    ) -> list[dict[tuple[Any, ...], "Dataset"]]:
+        """Many views from one pass over the columns. A choice is some conditions, and some columns to group by.
+
+        For each choice, the result has a view for each combination of those columns' values, in sorted order.
+        """
+        from tokenmill.dataset.views import open_views
+
+        found: list[dict[tuple[Any, ...], Dataset]] = [{} for _ in choices]
+        own = [((*self.conditions, *conditions), tuple(by)) for conditions, by in choices]
+        with explain_os_errors():
+            for number, values, conditions, shard in open_views(
+                self.column_reader(whole=True), own, self.contents.dtype
+            ):
+                view = found[number][values] = Dataset(
+                    self.folder, self.contents, [shard], self.split, self.manifest
+                )
+                view.path, view.options, view.missing, view.inputs = (
+                    self.path,
+                    self.options,
+                    self.missing,
+                    self.inputs,
+                )
+                view.stored, view.conditions = shard.stored, conditions
+        return found
 
     def to_hf(self, cache_dir: PathLike | None = None) -> Any:
         """A `datasets.Dataset` with a row for each document, mapped from a file that the first call writes.
@@ -206,7 +274,7 @@ class Dataset:
         if BOUNDARIES in self.missing:
             return False
         has_separator = (self.contents.bos, self.contents.eos) != (None, None)
-        return self.manifest is not None or has_separator or self.shards[0].reader.ends() is not None
+        return self.manifest is not None or has_separator or self.stored[0].reader.ends() is not None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "tokenizer"}
@@ -254,12 +322,21 @@ class Dataset:
                     "documents": shard.documents,
                     "tokens": shard.tokens,
                 }
-                for shard in self.all_shards
+                for shard in (self.stored if self.conditions else self.all_shards)
             ],
+            **({"columns": self.columns} if self.manifest and self.manifest.columns else {}),
+            **({"where": list(self.conditions)} if self.conditions else {}),
             **({"missing": self.missing} if self.missing else {}),
             **self._chat_figures(),
             **self.report,
         }
+
+
+def _without_columns(manifest: Manifest) -> list[list[File]]:
+    return [
+        [file for role, file in shard.files.items() if role not in (COLUMNS, HASHES)]
+        for shard in manifest.shards
+    ]
 
 
 def open_own(folder: Folder, manifest: Manifest, split: str = "train") -> Dataset:

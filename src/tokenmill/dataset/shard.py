@@ -1,21 +1,25 @@
 """One shard, open for reading."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from typing_extensions import Self
 
-from tokenmill.core.arrays import ORIGIN, Array, Documents, Fingerprint
+from tokenmill.core.arrays import ORIGIN, Array, Documents, Fingerprint, offsets_of
 from tokenmill.core.schema import File, Shard
 from tokenmill.dataset.ends import Ends
-from tokenmill.dataset.manifest import Contents
+from tokenmill.dataset.manifest import COLUMNS, HASHES, Contents
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
 from tokenmill.formats.base import Reader
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from tokenmill.dataset.column_files import ColumnFile
 
 _BATCH_TOKENS = 1 << 21
 _BATCH_DOCUMENTS = 1 << 16
@@ -58,6 +62,28 @@ class ShardReader:
         origins = np.zeros(last - first, ORIGIN)
         origins["input"], origins["record"] = self.first_input, np.arange(first, last) + 1
         return origins
+
+    def hashes(self, first: int, last: int) -> Array:
+        """Two uint64 for each document, of which the fingerprint is made."""
+        if HASHES in self.files:
+            return self.files[HASHES].read("<u8", 16 * first, 2 * (last - first)).reshape(-1, 2)
+        parts = [self.read(*bounds).hashes() for bounds in self.ranges(first, last)]
+        return np.concatenate(parts) if parts else np.empty((0, 2), np.uint64)
+
+    def column_schema(self) -> Any:
+        import pyarrow as pa
+
+        return pa.schema([])
+
+    def columns(self, first: int, last: int, names: Sequence[str]) -> Any:
+        """A table with a row for each document, and those of the named columns that this shard has."""
+        import pyarrow as pa
+
+        return pa.table({"tokens": np.diff(self.offsets(first, last))})
+
+    def all_files(self) -> list[Blob]:
+        """`files`, and the columns too."""
+        return list(self.files.values())
 
     def with_inputs_after(self, count: int) -> Self:
         """This shard as part of a merged dataset, in which `count` other inputs come before its own."""
@@ -104,14 +130,17 @@ class OwnShard(ShardReader):
     """A shard that tokenmill wrote, with its boundaries and origins beside it."""
 
     def __init__(self, folder: Folder, shard: Shard, contents: Contents) -> None:
-        self.shard, self._contents = shard, contents
+        self.shard, self._contents, self._folder = shard, contents, folder
         self._ends: Ends | None = None  # only boundaries and tracing need it
         self.split, self.tokens, self.first_input = shard.split, shard.tokens, shard.first_input
         self.fingerprint = Fingerprint.parse(shard.fingerprint, shard.documents)
         needed = {"ends", "origins", *find_format(contents.format).suffixes} - {"mask"}
         if absent := needed - shard.files.keys():
             raise TokenmillError(f"The manifest in {folder.url} is damaged: a shard has no {min(absent)}.")
-        self.files = {role: listed_blob(folder, file) for role, file in shard.files.items()}
+        # Serving never opens the columns, so they can be replaced while it runs.
+        self.files = {
+            role: listed_blob(folder, file) for role, file in shard.files.items() if role != COLUMNS
+        }
         if self.files["ends"].size != 8 * shard.documents:
             raise self.files["ends"].damaged(f"the manifest gives its shard {shard.documents:,} documents")
 
@@ -159,6 +188,73 @@ class OwnShard(ShardReader):
         origins["record"][origins["input"] == 0] += self.shard.records_before
         origins["input"] += self.first_input
         return origins
+
+    @cached_property
+    def _column_file(self) -> "ColumnFile":
+        from tokenmill.dataset.column_files import ColumnFile
+
+        return ColumnFile(listed_blob(self._folder, self.shard.files[COLUMNS]), self.documents)
+
+    def column_schema(self) -> Any:
+        return self._column_file.schema if COLUMNS in self.shard.files else super().column_schema()
+
+    def columns(self, first: int, last: int, names: Sequence[str]) -> Any:
+        if COLUMNS not in self.shard.files:
+            return super().columns(first, last, names)
+        return self._column_file.read(first, last, names)
+
+    def all_files(self) -> list[Blob]:
+        columns = self.shard.files.get(COLUMNS)
+        return super().all_files() + ([listed_blob(self._folder, columns)] if columns else [])
+
+
+class ShardRun(list[ShardReader]):
+    """Some shards, with their documents and their tokens numbered as one run. It must not be changed."""
+
+    @cached_property
+    def first_documents(self) -> Array:
+        """The number of each shard's first document, and then the count of all."""
+        return offsets_of([shard.documents for shard in self])
+
+    @cached_property
+    def first_tokens(self) -> Array:
+        return offsets_of([shard.tokens for shard in self])
+
+    @property
+    def documents(self) -> int:
+        return int(self.first_documents[-1])
+
+    def _cut(self, firsts: Array, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        while start < stop:
+            number = int(firsts.searchsorted(start, "right")) - 1
+            base, end = int(firsts[number]), min(int(firsts[number + 1]), stop)
+            yield number, start - base, end - base
+            start = end
+
+    def cut(self, first: int, last: int) -> Iterator[tuple[ShardReader, int, int]]:
+        """A range of documents, as a range in each shard."""
+        return ((self[number], a, b) for number, a, b in self._cut(self.first_documents, first, last))
+
+    def cut_tokens(self, start: int, stop: int) -> Iterator[tuple[ShardReader, int, int]]:
+        return ((self[number], a, b) for number, a, b in self._cut(self.first_tokens, start, stop))
+
+    def offsets(self, first: int, last: int) -> Array:
+        cuts = self._cut(self.first_documents, first, last)
+        parts = [self[number].offsets(a, b) + self.first_tokens[number] for number, a, b in cuts]
+        return (
+            np.concatenate([*(part[:-1] for part in parts), parts[-1][-1:]])
+            if parts
+            else np.zeros(1, np.int64)
+        )
+
+    def origins(self, first: int, last: int) -> Array:
+        return np.concatenate(
+            [np.empty(0, ORIGIN), *(shard.origins(a, b) for shard, a, b in self.cut(first, last))]
+        )
+
+    def hashes(self, first: int, last: int) -> Array:
+        parts = [shard.hashes(a, b) for shard, a, b in self.cut(first, last)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def listed_blob(folder: Folder, file: File) -> Blob:

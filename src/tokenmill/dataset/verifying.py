@@ -26,7 +26,7 @@ _PROBLEMS_SHOWN = 20
 
 def _check_shard(shard: ShardReader, dataset: Dataset) -> None:
     tokens, tokenizer = shard.files["tokens"], dataset.contents.tokenizer
-    for blob in shard.files.values():
+    for blob in shard.all_files():
         if blob.checksum is not None and checksum(blob.chunks()) != blob.checksum:
             raise blob.damaged("its checksum is not the one in the manifest")
     if dataset.missing:  # The checksums vouch for all that is left.

@@ -1,6 +1,5 @@
 """Parquet, as `datasets` loads it: a row for each document, with `input_ids` and, for chats, `labels`."""
 
-import io
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from tokenmill.core.arrays import Array, Documents, offsets_of
 from tokenmill.core.caching import owned_cache
 from tokenmill.errors import TokenmillError
 from tokenmill.formats.base import Format, Reader, Target, Writer
-from tokenmill.storage.blob import Blob, LocalBlob
+from tokenmill.storage.blob import Blob, BlobFile, LocalBlob
 
 _GROUP_TOKENS = 1 << 18  # reading any id decodes its whole row group
 _COUNTS = b"tokenmill.row_group_tokens"
@@ -61,27 +60,6 @@ class _ParquetWriter(Writer):
         self._parquet.close()
 
 
-class _BlobFile(io.RawIOBase):
-    """A local file as pyarrow reads it. Under a map, a file that was cut short would kill the process."""
-
-    def __init__(self, blob: Blob) -> None:
-        self._blob, self._at = blob, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._blob.size}[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> Any:
-        left = max(self._blob.size - self._at, 0)
-        data = self._blob.read(np.uint8, self._at, left if size < 0 else min(size, left))
-        self._blob.check()  # now, since decoded row groups are kept
-        self._at += len(data)
-        return data.data
-
-
 @contextmanager
 def _opened(blob: Blob, metadata: Any = None) -> Iterator[Any]:
     import pyarrow as pa
@@ -89,7 +67,7 @@ def _opened(blob: Blob, metadata: Any = None) -> Iterator[Any]:
 
     try:
         if isinstance(blob, LocalBlob):
-            source = pa.PythonFile(_BlobFile(blob), "r")
+            source = pa.PythonFile(BlobFile(blob), "r")
         else:  # this maps our own cached copy, which is never written again
             source = pa.BufferReader(pa.py_buffer(blob.mapped()))
         yield pq.ParquetFile(source, metadata=metadata, pre_buffer=False)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tokenmill.core.paths import BUILT, DOCUMENTS, NOTES
 from tokenmill.core.schema import Accounts, File, Shard, sealed
-from tokenmill.dataset.manifest import VERSION, Manifest, fingerprint, merge_versions, read_manifest
+from tokenmill.dataset.manifest import VERSION, Column, Manifest, fingerprint, merge_versions, read_manifest
 from tokenmill.dataset.reading import Dataset, open_own
 from tokenmill.dataset.shard_files import shard_files
 from tokenmill.engines.versions import version_of
@@ -135,6 +135,7 @@ class DatasetPipeline(Pipeline[Dataset]):
             accounts,
             named,
             software,
+            {name: Column() for name, _ in self.plan.recipe.keep},
         )
 
     def dataset_publication(

@@ -1,16 +1,22 @@
 """Writing shards under names that no trainer looks for, and that no other attempt uses."""
 
+import os
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from tokenmill.core.arrays import Documents, Fingerprint
 from tokenmill.core.paths import STAGED
 from tokenmill.core.schema import Shard
-from tokenmill.dataset.manifest import Contents
+from tokenmill.dataset.manifest import COLUMNS, HASHES, Contents
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
 from tokenmill.formats.base import Target
 from tokenmill.storage.folder import Folder, unique
 from tokenmill.storage.output import Output
+
+if TYPE_CHECKING:
+    from tokenmill.dataset.column_files import ColumnWriter
 
 
 class _Draft:
@@ -23,12 +29,20 @@ class _Draft:
         name = contents.tokenizer.name if contents.tokenizer else ""
         self._writer = find_format(contents.format).writer(Target(self._open, np.dtype(contents.dtype), name))
         self._fingerprint = Fingerprint()
+        self._columns: ColumnWriter | None = None
         self.tokens = self._trained = 0
 
     def _open(self, role: str) -> Output:
         if role not in self._outputs:
             self._outputs[role] = Output(self._folder, f"{self._stem}-{role}", self._lasting)
         return self._outputs[role]
+
+    def _column_writer(self) -> "ColumnWriter":
+        from tokenmill.dataset.column_files import ColumnWriter
+
+        if self._columns is None:
+            self._columns = ColumnWriter(self._open(COLUMNS), os.path.dirname(self._folder.draft(self._stem)))
+        return self._columns
 
     def write(self, documents: Documents) -> None:
         self._writer.write(documents)
@@ -41,12 +55,18 @@ class _Draft:
             self._open("keys").write(documents.keys)
         if documents.val_keys is not None:
             self._open("val_keys").write(documents.val_keys)
-        self._fingerprint += Fingerprint.of(documents)
+        hashes = documents.hashes()
+        if documents.columns is not None:
+            self._open(HASHES).write(hashes)
+            self._column_writer().write(documents.columns, documents.lengths)
+        self._fingerprint += Fingerprint.of_hashes(hashes)
         self.tokens += len(documents.ids)
         self._trained += len(documents.ids)
 
     def finish(self, split: str) -> Shard:
         self._writer.finish(self._outputs["ends"].written(), self.tokens)
+        if self._columns:
+            self._columns.finish()
         files = {role: output.finish() for role, output in sorted(self._outputs.items())}
         total = self._fingerprint
         return Shard(split, total.documents, self.tokens, self._trained, str(total), files)

@@ -153,3 +153,9 @@ class Where:
         """Which rows to keep, and the problem of each row whose values cannot be compared."""
         evaluation = _Evaluation(rows, self.fields)
         return evaluation.truth(self._tree, np.ones(len(rows), bool))[0], evaluation.problems
+
+    def on_columns(self, table: Any, known: dict[Any, Any] | None = None) -> Any:
+        """An Arrow array with no nulls: whether each row of a table is kept. `known` holds comparisons made on it."""
+        import pyarrow as pa
+
+        return pa.array(self.evaluate(table.select(self.fields).to_pylist())[0])

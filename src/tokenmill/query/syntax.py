@@ -41,6 +41,19 @@ class Node(NamedTuple):
     operands: list[Any]
 
 
+def equality(name: str, value: Any) -> str:
+    """The condition that a field has a value."""
+    field = (
+        name
+        if re.fullmatch(r"[^\W\d][\w.]*", name) and name.lower() not in {*_KEYWORDS, *_CONSTANTS}
+        else f"`{name}`"
+    )
+    if value is None or isinstance(value, bool | int | float):
+        return f"{field} == {'null' if value is None else str(value).lower()}"
+    quoted = str(value).replace("\\", "\\\\").replace("'", "\\'")
+    return f"{field} == '{quoted}'"
+
+
 class ExpressionParser:
     def __init__(self, source: str) -> None:
         if len(source) > _LONGEST:

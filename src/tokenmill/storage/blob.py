@@ -71,6 +71,27 @@ class Blob(ABC):
         return TokenmillError(f"{self.url} is damaged: {why}. Restore it from a copy, or {remedy}.")
 
 
+class BlobFile(io.RawIOBase):
+    """A blob as pyarrow reads it. Under a map, a file that was cut short would kill the process."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._at = blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._blob.size}[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> Any:
+        left = max(self._blob.size - self._at, 0)
+        data = self._blob.read(np.uint8, self._at, left if size < 0 else min(size, left))
+        self._blob.check()  # now, since decoded row groups are kept
+        self._at += len(data)
+        return data.data
+
+
 class _Descriptor:
     """An open file that closes with its last reference, so one thread cannot close it under another."""
 

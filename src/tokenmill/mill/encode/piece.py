@@ -104,7 +104,9 @@ class PieceEncoder:
             self.filters.by_record(batch)
             self.kind.extract(batch)
             self.filters.by_content(batch, self.kind.content)
-            documents = dataclasses.replace(self.kind.encode(batch), keys=batch.keys, val_keys=batch.val_keys)
+            documents = dataclasses.replace(
+                self.kind.encode(batch), keys=batch.keys, val_keys=batch.val_keys, columns=batch.columns
+            )
             notes = batch.notes()
         except RecordError as error:
             documents = None

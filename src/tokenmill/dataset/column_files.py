@@ -1,0 +1,83 @@
+"""One shard's columns: a Parquet file with a row for each of its documents, in order."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.core.arrays import Array, offsets_of
+from tokenmill.core.tables import common_schema, conformed
+from tokenmill.storage.blob import Blob, BlobFile
+from tokenmill.storage.output import Output
+
+_GROUP_ROWS, _GROUP_BYTES = 1 << 17, 1 << 26
+
+
+class ColumnWriter:
+    """A column's type is known only after its last value, so tables wait in a temporary file until `finish`."""
+
+    def __init__(self, output: Output, scratch: str) -> None:
+        self._output = output
+        self._waiting = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        self._schema, self._sizes = pa.schema([]), list[int]()
+
+    def write(self, table: Any, lengths: Array) -> None:
+        """Each document's count of tokens is stored too, for other tools that read the file."""
+        table = pa.table({"tokens": lengths, **dict(zip(table.column_names, table.columns))})
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as stream:
+            stream.write_table(table)
+        self._sizes.append(self._waiting.write(sink.getvalue()))
+        if table.schema != self._schema:
+            self._schema = common_schema([self._schema, table.schema])
+
+    def _groups(self) -> Iterator[Any]:
+        self._waiting.seek(0)
+        held, rows, size_held = [], 0, 0
+        for size in self._sizes:
+            held.append(conformed(pa.ipc.open_stream(self._waiting.read(size)).read_all(), self._schema))
+            rows, size_held = rows + len(held[-1]), size_held + size
+            if rows >= _GROUP_ROWS or size_held >= _GROUP_BYTES:
+                yield pa.concat_tables(held).combine_chunks()
+                held, rows, size_held = [], 0, 0
+        if held:
+            yield pa.concat_tables(held).combine_chunks()
+
+    def finish(self) -> None:
+        # Each page has a checksum, so that reading one column checks just that column.
+        with self._waiting, pq.ParquetWriter(self._output, self._schema, write_page_checksum=True) as writer:
+            for group in self._groups():
+                writer.write_table(group, row_group_size=2 * _GROUP_ROWS)
+
+
+class ColumnFile:
+    def __init__(self, blob: Blob, documents: int) -> None:
+        self.blob, self._metadata = blob, None
+        with self._opened() as file:
+            self._metadata, self.schema = file.metadata, file.schema_arrow
+            groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+            self._firsts = offsets_of([group.num_rows for group in groups])
+        if self._firsts[-1] != documents:
+            raise blob.damaged(f"it has {self._firsts[-1]:,} rows for {documents:,} documents")
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            source = pa.PythonFile(BlobFile(self.blob), "r")
+            yield pq.ParquetFile(
+                source, metadata=self._metadata, pre_buffer=False, page_checksum_verification=True
+            )
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise self.blob.damaged(f"its columns cannot be read ({error})") from None
+
+    def read(self, first: int, last: int, names: Sequence[str]) -> Any:
+        """Rows `first` to `last - 1` of `tokens` and of those of the named columns that the file has."""
+        low = int(self._firsts.searchsorted(first, "right")) - 1
+        groups = range(low, int(self._firsts.searchsorted(last)))
+        present = [name for name in names if name in self.schema.names] or ["tokens"]
+        with self._opened() as file:
+            table = file.read_row_groups(groups, present, use_threads=False)
+        return table.slice(first - int(self._firsts[low]), last - first)
