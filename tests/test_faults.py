@@ -121,8 +121,14 @@ def test_every_pipeline_has_a_case():
 
 def state_of(folder):
     """What a folder holds, but for random names, the hashes that cover them, and who held the lease."""
-    by_chance = re.compile(rb'[0-9a-f]{16}|"pid":\d+|"started":"\d*"|"beats":\d+|"failure":".*"')
-    files = [(str(path).encode(), path.read_bytes()) for path in folder.rglob("*") if path.is_file()]
+    by_chance = re.compile(
+        rb'[0-9a-f]{16}|"pid":\d+|"started":"\d*"|"beats":\d+|"failure":".*"|"beat_at":[\d.]+'
+    )
+    files = [
+        (str(path).encode(), path.read_bytes())
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != "spare"
+    ]
     return tuple(sorted((by_chance.sub(b"", name), by_chance.sub(b"", data)) for name, data in files))
 
 
