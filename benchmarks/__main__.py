@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import tokenmill
-from benchmarks import arrange, build, chats, compat, dropped, engines, growing, remote, serve
+from benchmarks import arrange, build, chats, compat, dropped, engines, growing, keeping, remote, serve
 from benchmarks.harness import Bench, call
 
 BENCHMARKS = {
@@ -21,11 +21,13 @@ BENCHMARKS = {
     "merge": arrange.merge,
     "split": arrange.split,
     "append": growing.append,
+    "keep": keeping.cost,
     "dropped": dropped.memory,
     "overlap": remote.overlap,
     "planning": remote.planning,
     "serve": serve.rates,
     "scale": serve.scale,
+    "serve-views": serve.views,
     "chats": chats.build,
     "pack": chats.pack,
     "indices": compat.indices,

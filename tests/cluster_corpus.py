@@ -12,7 +12,7 @@ from sample_data import texts, write_jsonl
 
 from tokenmill.pipeline.base import PIPELINES
 
-ARRANGEMENTS = [("--shuffle", "--dedup", "--val", "5%"), ("--max-tokens", "9000")]
+ARRANGEMENTS = [("--shuffle", "--dedup", "--val", "5%", "--keep", "copy=text"), ("--max-tokens", "9000")]
 FILTER = ("--filter", "trap:keep")
 _TRAP = """
 import os, pathlib, signal, time
@@ -64,14 +64,22 @@ class OtherJob:
         for number in range(6):
             write_jsonl(folder / f"numbers/{number}.jsonl", [f"{number} {n}" for n in range(30)])
         if pipeline == "convert":
-            local(folder)
+            local(folder, "--keep", "copy=text")
         # Preprocess has only a prefix, so it keeps its work in a hidden folder beside that.
         self.workspace = self.out / ".p.tokenmill" if pipeline == "preprocess" else self.out
 
     def command(self, out):
         arrangement = ["--shuffle", "--dedup", "--shard-tokens", "5000"]
         return {
-            "convert": ["convert", self.folder / "local", "-o", out, *arrangement],
+            "convert": [
+                "convert",
+                self.folder / "local",
+                "-o",
+                out,
+                *arrangement,
+                "--where",
+                "copy > 'doc1'",
+            ],
             "preprocess": preprocess_command(self.folder / "numbers/*", out),
             "split-lines": ["split-lines", *self.files, "-o", out, "--size", "1000"],
         }[self.pipeline]

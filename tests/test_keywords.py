@@ -11,13 +11,13 @@ import pytest
 
 import tokenmill as tm
 from tokenmill.config.keywords import BuildKeywords, ConvertKeywords
-from tokenmill.config.options import Arrangement, Foreign, Recipe, RunOptions
+from tokenmill.config.options import Arrangement, Foreign, Recipe, RunOptions, Selection
 
 INTERFACES = pytest.mark.parametrize(
     ("function", "keywords", "groups"),
     [
         (tm.build, BuildKeywords, (Recipe, Arrangement, RunOptions)),
-        (tm.convert, ConvertKeywords, (Foreign, Arrangement, RunOptions)),
+        (tm.convert, ConvertKeywords, (Selection, Foreign, Arrangement, RunOptions)),
     ],
     ids=["build", "convert"],
 )

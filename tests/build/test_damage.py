@@ -41,11 +41,15 @@ def builder(folder, kind="text", layout="plain"):
     """A function that gives the command which builds `old` or `new` into `out`."""
     for seed, name in enumerate(("old", "new")):
         said = texts(6, seed, words=6) + texts(2, seed=9, words=6)
-        records = said if kind == "text" else [{"messages": turns(text, text[::-1])} for text in said]
+        records = (
+            said
+            if kind == "text"
+            else [{"messages": turns(text, text[::-1]), "n": len(text)} for text in said]
+        )
         write_jsonl(folder / name / "a.jsonl", [*records, ""] if kind == "text" else records)
     options = ["--workers", 1, "-q", *LAYOUTS[layout]]
     if kind == "chat":
-        options += ["--kind", "chat", "--template", template(folder)]
+        options += ["--kind", "chat", "--template", template(folder), "--keep", "n"]
     else:  # With the empty text, this fills the lists of what was rejected and filtered out.
         options += ["--sample", 0.7]
     return lambda name, *more: command(folder / name, folder / "out", *options, *more)

@@ -135,7 +135,7 @@ def test_passing_errors_are_retried_a_bounded_number_of_times(s3, corpus, tmp_pa
         tm.build(url, tmp_path / "b", **ONE)
 
 
-@pytest.mark.parametrize("options", [(), ("--shuffle", "--dedup", "--val", "10%")])
+@pytest.mark.parametrize("options", [(), ("--shuffle", "--dedup", "--val", "10%", "--keep", "copy=text")])
 def test_output_has_the_same_bytes_as_a_local_one(s3, corpus, options):
     s3.requests.clear()
     succeed(*command(corpus, f"{s3.url}/out", "--workers", 2, *options))

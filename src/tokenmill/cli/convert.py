@@ -1,4 +1,4 @@
-"""Merge, reshard, shuffle, cut or change the format of datasets, with no tokenizing.
+"""Merge, filter, reshard, shuffle, cut or change the format of datasets, with no tokenizing.
 
 example:
   tokenmill convert data/web data/code -o data/all --shuffle --format npy --shard-tokens 100M
@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show_json, show_status, show_summary
-from tokenmill.config.options import WHERE_TO_RUN, Arrangement, Foreign, RunOptions
+from tokenmill.config.options import WHERE_TO_RUN, Arrangement, Foreign, RunOptions, Selection
 
 
 def configure(parser: Parser) -> None:
@@ -16,6 +16,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="DATASET", help="ours, or another tool's files")
     parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the new dataset's folder")
     add_json(parser)
+    add_options(parser, Selection)
     add_options(parser, Arrangement, leave_out=["dtype"])
     add_options(parser, Foreign)
     add_options(parser, RunOptions, only=[*WHERE_TO_RUN, "update", "overwrite"])

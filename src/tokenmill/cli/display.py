@@ -13,6 +13,7 @@ from tokenmill.core.progress import printable
 _SHOWN_AT_EACH_END = 8  # ids
 _TEXT_SHOWN = 1200  # characters
 _FAILURES_SHOWN = 10
+_LONGEST_VALUE = 80  # characters
 _LONGEST_TALLY = 50  # characters on one row
 
 
@@ -36,6 +37,34 @@ def show_table(columns: Mapping[str, str], rows: Iterable[Mapping[str, Any]]) ->
     widths = [max(map(len, column)) for column in zip(*lines)]
     for name, *figures in lines:
         show("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
+
+
+def _label(row: Mapping[str, Any]) -> str:
+    if "other" in row:
+        return "(other values)"
+    if "value" not in row:
+        low, high = row["from"], row["below"]
+        if low is None:
+            return "(numbers)" if high is None else f"under {high}"
+        return f"{low} and over" if high is None else f"{low} to under {high}"
+    value = row["value"]
+    if isinstance(value, str) and value.isprintable() and value.strip() == value != "":
+        return value if len(value) <= _LONGEST_VALUE else f"{value[:30]}...{value[33 - _LONGEST_VALUE :]}"
+    return "(null)" if value is None else shortened(json.dumps(value, ensure_ascii=False))
+
+
+def show_breakdown(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    total = sum(row["tokens"] for row in rows) or 1
+    figures = {"documents": "{documents:,}", "tokens": "{tokens:,}", "share": "{share:.1%}"}
+    show()
+    show_table(
+        {f"by {name}": "{label}", **figures},
+        ({**row, "label": _label(row), "share": row["tokens"] / total} for row in rows),
+    )
 
 
 def show_chats(document: Mapping[str, Any]) -> None:
@@ -94,10 +123,12 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     trained = summary.get("trained_tokens")
     show_pairs(
         [
+            ("where", "; ".join(summary.get("where", []))),
             ("format", f"{summary['format']}, {summary['dtype']}, {plural(len(shards), 'shard')}"),
-            ("validation", held_out and _totals(held_out)),
+            ("validation", held_out and "where" not in summary and _totals(held_out)),
             ("tokenizer", tokenizer and ", ".join([tokenizer["name"], *framing])),
             ("engine", engine(summary)),
+            ("columns", ", ".join(summary.get("columns", []))),
             *accounts,
             ("trained", trained and f"{trained:,} tokens, {trained / summary['tokens']:.1%}"),
             ("lengths", trained and percentiles(summary["lengths"])),
@@ -133,6 +164,7 @@ def show_preview(preview: Mapping[str, Any]) -> None:
             ("scratch", estimate["scratch"] and f"{show_size(estimate['scratch'])} more, until it is done"),
             ("time", f"{show_time(estimate['seconds'])} on {plural(preview['workers'], 'worker')}"),
             ("engine", engine(preview)),
+            ("columns", ", ".join(preview.get("columns", []))),
         ]
     )
     show("Nothing was written.")

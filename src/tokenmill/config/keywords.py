@@ -39,6 +39,8 @@ class _SharedKeywords(TypedDict, total=False):
 
 class ConvertKeywords(_SharedKeywords, total=False):
     eos_id: int | None
+    where: str | Sequence[str] | None
+    sample: Quantity
 
 
 class BuildKeywords(_SharedKeywords, total=False):

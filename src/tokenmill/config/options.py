@@ -175,6 +175,16 @@ class Foreign:
     input_format: str | None = option(None, "NAME", text, "their format, in a folder that has several")
 
 
+@dataclass(frozen=True)
+class Selection:
+    """Which documents are converted"""
+
+    where: str | tuple[str, ...] | None = option(
+        None, "EXPR", one_or_more, "keep documents whose columns meet this: 'score>=3'; repeatable"
+    )
+    sample: float | None = option(None, "SHARE", fraction, "keep this share of documents, by their hash")
+
+
 # The options that say where work runs, which every pipeline's command takes.
 WHERE_TO_RUN = ("workers", "executor", "jobs", "max_running", "slurm", "detach", "task", "quiet")
 

@@ -143,6 +143,7 @@ class Receipt(Struct, frozen=True):
     notes: File | None = None  # Every record of the part that was rejected, filtered out or repaired.
     at_fault: Count = 0  # How many of those count against --max-bad.
     unused: list[str] = []  # Fields of its chats' records that nothing read.
+    kinds: list[tuple[str, str]] = []  # Each kept column, with each kind of value that it had.
 
     @property
     def bad(self) -> int:

@@ -1,56 +1,124 @@
 """Values as Arrow columns, and the one rule for a column whose type changes.
 
 Whole numbers beside fractions are all floating point. Lists and objects are widened member by member.
-Any other mixture is all text.
+Any other mixture is all text, and so is a value that Parquet has no type for.
 """
 
 import json
-from collections.abc import Iterable, Sequence
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-_FAILURES = (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError)
+from tokenmill.core.arrays import Array, offsets_of
+
+# Each member of an object is a column of its own, so an object that is keyed by data must not become one.
+_MOST_MEMBERS, _DEEPEST = 256, 16
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
 
 
-def _spelled(value: Any) -> str | None:
-    if value is None:
-        return None
-    if isinstance(value, float):  # It must be spelled as it would be when a whole column is cast.
-        return pa.scalar(value).cast(pa.string()).as_py()
-    if isinstance(value, bool | int | list | dict):
-        value = json.dumps(value, ensure_ascii=False, default=str)
-    return str(value).encode(errors="replace").decode()
+def spelled(value: Any) -> str:
+    """A value as it stands in a column of text."""
+    if isinstance(value, float):  # A whole number reads the same whether or not it was widened first.
+        return repr(float(value)).removesuffix(".0")
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, bool | list | tuple | dict):
+        value = json.dumps(value, ensure_ascii=False, default=spelled)
+    return _SURROGATE.sub("\ufffd", str(value))
 
 
-def _can_be_stored(kind: Any) -> bool:
-    """Parquet has no form for an object without members."""
-    if pa.types.is_struct(kind) and not kind.num_fields:
-        return False
-    return all(_can_be_stored(kind.field(number).type) for number in range(kind.num_fields))
+def _is_null(value: Any) -> bool:
+    """NaN is how pandas writes a missing value, even among texts. Parquet has no object without members."""
+    if isinstance(value, dict):
+        return not value
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def column_of(values: Sequence[Any]) -> Any:
-    kinds = set(map(type, values)) - {type(None)}
-    if len(kinds) <= 1 or kinds == {int, float}:
-        try:
-            column = pa.array(values)
-            if _can_be_stored(column.type):
-                return column
-        except _FAILURES:
-            pass
-    return pa.array(list(map(_spelled, values)), pa.string())
+def _is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def _type_of(value: Any, depth: int = 0) -> Any:
+    if _is_null(value):
+        return pa.null()
+    if isinstance(value, list | tuple) and depth < _DEEPEST:
+        return pa.list_(reduce(common_type, (_type_of(each, depth + 1) for each in value), pa.null()))
+    if isinstance(value, dict) and depth < _DEEPEST and len(value) <= _MOST_MEMBERS:
+        return pa.struct([(spelled(key), _type_of(each, depth + 1)) for key, each in value.items()])
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return pa.string()
+    if isinstance(value, datetime):
+        return pa.timestamp("us", value.tzinfo and "UTC")
+    if isinstance(value, date | time | timedelta | Decimal | np.number | np.bool_):
+        return pa.infer_type([value])
+    return _PLAIN.get(type(value), pa.string())
+
+
+def types_in(values: Sequence[Any]) -> list[Any]:
+    """The distinct types of some values."""
+    classes = set(map(type, values)) - {type(None)}
+    if classes <= {int, float}:
+        extremes = [each for each in values if type(each) is int] if int in classes else []
+        found = [_type_of(pick(extremes)) for pick in (min, max) if extremes]
+        if any(type(each) is float and each == each for each in values):
+            found.append(pa.float64())
+        return list(dict.fromkeys(found))
+    if classes in ({str}, {bool}):
+        return [_PLAIN[classes.pop()]]
+    return list(dict.fromkeys(map(_type_of, values)))
+
+
+def kinds_in(name: str, kind: Any) -> Iterator[tuple[str, str]]:
+    """What a column holds, in a user's words, and then the same for each of its members."""
+    if pa.types.is_struct(kind):
+        yield name, "objects"
+        for member in kind:
+            yield from kinds_in(f"{name}.{member.name}", member.type)
+    elif _is_list(kind):
+        yield name, "lists"
+        yield from kinds_in(f"{name}[]", kind.value_type)
+    elif _is_number(kind):
+        yield name, "numbers"
+    elif pa.types.is_timestamp(kind):
+        yield name, "times with a zone" if kind.tz else "times"
+    elif not pa.types.is_null(kind):
+        words = {"string": "text", "bool": "true or false", "binary": "bytes", "date32[day]": "dates"}
+        yield name, words.get(str(kind).removeprefix("large_"), str(kind))
 
 
 def common_type(one: Any, other: Any) -> Any:
-    if one == other:
+    if one == other or pa.types.is_null(other):
         return one
-    try:
-        schemas = [pa.schema([("value", kind)]) for kind in (one, other)]
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except _FAILURES:
-        return pa.string()
+    if pa.types.is_null(one):
+        return other
+    if pa.types.is_struct(one) and pa.types.is_struct(other):
+        members = common_schema([one, other])
+        return pa.struct(members) if len(members) <= _MOST_MEMBERS else pa.string()
+    if _is_list(one) and _is_list(other):
+        return pa.list_(common_type(one.value_type, other.value_type))
+    if pa.types.is_integer(one) and pa.types.is_integer(other):
+        return pa.string() if pa.uint64() in (one, other) else pa.int64()
+    if pa.types.is_decimal(one) and pa.types.is_decimal(other):
+        scale = max(one.scale, other.scale)
+        digits = scale + max(one.precision - one.scale, other.precision - other.scale)
+        return pa.decimal128(digits, scale) if digits <= 38 else pa.string()
+    if _is_number(one) and _is_number(other):
+        return pa.float64()
+    if pa.types.is_timestamp(one) and pa.types.is_timestamp(other) and bool(one.tz) == bool(other.tz):
+        return pa.timestamp("us", one.tz and "UTC")
+    return pa.string()
 
 
 def common_schema(schemas: Iterable[Any]) -> Any:
@@ -61,12 +129,66 @@ def common_schema(schemas: Iterable[Any]) -> Any:
     return pa.schema([(name, reduce(common_type, dict.fromkeys(own))) for name, own in types.items()])
 
 
+def _widened(value: Any, kind: Any) -> Any:
+    if _is_null(value) or pa.types.is_null(kind):
+        return None
+    if pa.types.is_string(kind):
+        return spelled(value)
+    if pa.types.is_struct(kind):
+        members = {spelled(key): each for key, each in value.items()}
+        return {field.name: _widened(members.get(field.name), field.type) for field in kind}
+    if _is_list(kind):
+        return [_widened(each, kind.value_type) for each in value]
+    return float(value) if pa.types.is_floating(kind) else value
+
+
+def from_buffers(kind: Any, *buffers: Array | bytes, valid: Array) -> Any:
+    """`pa.array` imports pandas where that is installed, which would cost each worker a third of a second."""
+    bits = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(kind, len(valid), [bits, *map(pa.py_buffer, buffers)])
+
+
+def _plain_column(values: Sequence[Any], kind: Any) -> Any:
+    """The quick way, for the usual types. It is None where the values need more care."""
+    classes = set(map(type, values)) - {type(None)}
+    if kind == pa.float64() and classes <= {int, float}:
+        numbers = np.array(values, np.float64)
+        return from_buffers(kind, numbers, valid=~np.isnan(numbers))
+    if len(classes) != 1 or _PLAIN.get(own := classes.pop()) != kind or own is bytes:
+        return None
+    valid = np.array([each is not None for each in values])
+    filled = values if valid.all() else [own() if each is None else each for each in values]
+    if own is int:
+        return from_buffers(kind, np.array(filled, np.int64), valid=valid)
+    if own is bool:
+        return from_buffers(kind, np.packbits(filled, bitorder="little"), valid=valid)
+    try:
+        texts = list(map(str.encode, filled))
+    except UnicodeError:
+        return None
+    ends = offsets_of(list(map(len, texts)))
+    return (
+        from_buffers(kind, ends.astype(np.int32), b"".join(texts), valid=valid) if ends[-1] < 2**31 else None
+    )
+
+
+def column_of(values: Sequence[Any], types: Sequence[Any] | None = None) -> Any:
+    """`types` are the values' `types_in`, if those are known already."""
+    kind = reduce(common_type, types_in(values) if types is None else types, pa.null())
+    if pa.types.is_null(kind):
+        return pa.nulls(len(values))
+    if (column := _plain_column(values, kind)) is not None:
+        return column
+    return pa.array([_widened(value, kind) for value in values], kind)
+
+
 def _converted(column: Any, kind: Any) -> Any:
     if column.type == kind:
         return column
-    if pa.types.is_nested(column.type):  # Arrow can neither spell these nor add members to them.
-        values = column.to_pylist()
-        return pa.array(list(map(_spelled, values)) if kind == pa.string() else values, kind)
+    if pa.types.is_null(column.type):
+        return pa.nulls(len(column), kind)
+    if pa.types.is_nested(kind) or (pa.types.is_string(kind) and not pa.types.is_integer(column.type)):
+        return pa.array([_widened(value, kind) for value in column.to_pylist()], kind)
     return column.cast(kind, safe=False)
 
 
@@ -80,3 +202,21 @@ def conformed(table: Any, schema: Any) -> Any:
         for field in schema
     ]
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def joined(tables: Sequence[Any]) -> Any:
+    """Tables end to end, in the types that they have in common."""
+    schema = common_schema(table.schema for table in tables)
+    return pa.concat_tables(conformed(table, schema) for table in tables).combine_chunks()
+
+
+def packed(table: Any) -> Any:
+    """A table as bytes, for a temporary file."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as stream:
+        stream.write_table(table)
+    return sink.getvalue()
+
+
+def unpacked(data: Any) -> Any:
+    return pa.ipc.open_stream(pa.py_buffer(data), options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()

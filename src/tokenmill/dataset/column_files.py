@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.core.arrays import Array, offsets_of
-from tokenmill.core.tables import common_schema, conformed
+from tokenmill.core.tables import common_schema, conformed, from_buffers, packed, unpacked
 from tokenmill.storage.blob import Blob, BlobFile
 from tokenmill.storage.output import Output
 
@@ -26,11 +27,10 @@ class ColumnWriter:
 
     def write(self, table: Any, lengths: Array) -> None:
         """Each document's count of tokens is stored too, for other tools that read the file."""
-        table = pa.table({"tokens": lengths, **dict(zip(table.column_names, table.columns))})
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as stream:
-            stream.write_table(table)
-        self._sizes.append(self._waiting.write(sink.getvalue()))
+        tokens = from_buffers(pa.int64(), np.ascontiguousarray(lengths, np.int64), valid=lengths >= 0)
+        own = {name: table[name] for name in table.column_names if name != "tokens"}
+        table = pa.Table.from_arrays([tokens, *own.values()], ["tokens", *own])
+        self._sizes.append(self._waiting.write(packed(table)))
         if table.schema != self._schema:
             self._schema = common_schema([self._schema, table.schema])
 
@@ -38,7 +38,7 @@ class ColumnWriter:
         self._waiting.seek(0)
         held, rows, size_held = [], 0, 0
         for size in self._sizes:
-            held.append(conformed(pa.ipc.open_stream(self._waiting.read(size)).read_all(), self._schema))
+            held.append(conformed(unpacked(self._waiting.read(size)), self._schema))
             rows, size_held = rows + len(held[-1]), size_held + size
             if rows >= _GROUP_ROWS or size_held >= _GROUP_BYTES:
                 yield pa.concat_tables(held).combine_chunks()

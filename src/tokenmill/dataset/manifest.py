@@ -59,6 +59,7 @@ class Contents(Struct, frozen=True):
 class Column(Struct, frozen=True, omit_defaults=True):
     made_by: str = "keep"  # Or the command that added it, such as annotate or dedup.
     stale: str = ""  # What has happened to the documents since it was added, if that matters to it.
+    holds_numbers: bool = False  # Whether its values are numbers of documents, which a regrouping changes.
 
 
 class Manifest(Struct, frozen=True, omit_defaults=True):

@@ -10,6 +10,7 @@ from tokenmill.core.arrays import Fingerprint
 from tokenmill.core.paths import BUILT, MANIFEST
 from tokenmill.dataset.bare import describe_loss
 from tokenmill.dataset.bookkeeping import check_bookkeeping
+from tokenmill.dataset.manifest import COLUMNS, HASHES
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import OwnShard, ShardReader
 from tokenmill.dataset.shard_files import shard_files
@@ -22,6 +23,18 @@ log = logging.getLogger(__name__)
 
 _THREADS = 4  # reading and hashing release the GIL
 _PROBLEMS_SHOWN = 20
+_ROWS_AT_A_TIME = 1 << 18
+
+
+def _check_columns(shard: OwnShard) -> None:
+    """Every column can be read, and the rows are those of this shard's documents."""
+    names = shard.column_schema().names
+    for first in range(0, shard.documents, _ROWS_AT_A_TIME):
+        last = min(first + _ROWS_AT_A_TIME, shard.documents)
+        if not np.array_equal(
+            shard.columns(first, last, names)["tokens"], np.diff(shard.offsets(first, last))
+        ):
+            raise shard.all_files()[-1].damaged("its rows are not those of its shard's documents")
 
 
 def _check_shard(shard: ShardReader, dataset: Dataset) -> None:
@@ -35,9 +48,14 @@ def _check_shard(shard: ShardReader, dataset: Dataset) -> None:
         recorded = shard.reader.ends()
         if recorded is not None and not np.array_equal(recorded, shard.ends):
             raise tokens.damaged("its index disagrees with the document boundaries")
+        if COLUMNS in shard.shard.files:
+            _check_columns(shard)
     measured, count = Fingerprint(), 0
     for batch in shard.batches():
-        measured, count = measured + Fingerprint.of(batch), count + len(batch.ids)
+        hashes, first = batch.hashes(), measured.documents
+        if HASHES in shard.files and not np.array_equal(shard.hashes(first, first + len(batch)), hashes):
+            raise shard.files[HASHES].damaged("its hashes are not those of its shard's documents")
+        measured, count = measured + Fingerprint.of_hashes(hashes), count + len(batch.ids)
         too_high = tokenizer and batch.ids.max(initial=0) > (tokenizer.max_id or 2**31)
         if batch.ids.min(initial=0) < 0 or too_high:
             raise tokens.damaged("it holds an id that is not in the vocabulary")

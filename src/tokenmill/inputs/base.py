@@ -20,6 +20,7 @@ class Reading:
 
     fields: tuple[str, ...] | None = ("text",)  # dotted names, the text key first; None is all
     required: tuple[str, ...] = ()  # any one of these marks a CSV header
+    kept: tuple[str, ...] = ()  # those that are only kept as columns, so their bytes need not be text
     encoding: str = "utf-8"
     text_unit: Literal["file", "line", "paragraph"] = "file"
     block_size: int = 1 << 20
@@ -27,6 +28,7 @@ class Reading:
     text_key: str = "text"  # the field that a bare string becomes
     chats: bool = False  # whether records are chats, and not texts
     names: tuple[tuple[str, Any], ...] = ()  # other names for a chat's fields
+    key_advice: str = "the one that holds the text with --text-key (or give --kind chat)"  # if no header has it
 
     @staticmethod
     def of(recipe: Recipe, **others: Any) -> "Reading":

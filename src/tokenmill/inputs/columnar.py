@@ -65,7 +65,7 @@ def blocks(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
     coded = any("dictionary<" in str(kind) for kind in batch.schema.types)
     step = 256 if coded else max(batch.num_rows, 1)
     for start in range(0, batch.num_rows, step):
-        yield from _halved(_plain(batch.slice(start, step)), names, reading)
+        yield from _halved(plain(batch.slice(start, step)), names, reading)
 
 
 def _plain_type(kind: Any) -> Any:
@@ -79,16 +79,16 @@ def _plain_type(kind: Any) -> Any:
     return _VIEWS.get(str(kind), kind)
 
 
-def _plain(batch: Any) -> Any:
+def plain(batch: Any) -> Any:
     """The batch without dictionaries and views, since their slices carry the data of every other row."""
     for at, kind in enumerate(batch.schema.types):
-        if (plain := _plain_type(kind)) != kind:
+        if (simple := _plain_type(kind)) != kind:
             values = batch.column(at)
             values = values.dictionary_decode() if pa.types.is_dictionary(kind) else values
             columns = batch.columns
-            columns[at] = values.cast(plain)
+            columns[at] = values.cast(simple)
             batch = pa.RecordBatch.from_arrays(
-                columns, schema=batch.schema.set(at, batch.schema.field(at).with_type(plain))
+                columns, schema=batch.schema.set(at, batch.schema.field(at).with_type(simple))
             )
     return batch
 
@@ -147,7 +147,7 @@ def _converter(field: Any) -> Converter | None:
 
 def _rows(batch: Any, reading: Reading) -> list[Row]:
     rows: list[Row] = [{} for _ in range(batch.num_rows)]
-    texts = (reading.fields or ()) + reading.required
+    texts = {*(reading.fields or ())} - {*reading.kept} | {*reading.required}
     for field, values in zip(batch.schema, batch.columns):
         name, items = field.name, values.to_pylist()
         if convert := _converter(field):

@@ -11,10 +11,8 @@ from msgspec.structs import replace
 from tokenmill import engines
 from tokenmill.config.options import RunOptions
 from tokenmill.core.paths import (
-    BUILT,
     DOCUMENTS,
     INPUTS,
-    MANIFEST,
     NOTES,
     REJECTED,
     TOKENIZER,
@@ -34,16 +32,19 @@ from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged, renamed
 from tokenmill.mill.encode.batch import RecordKind
 from tokenmill.mill.encode.estimates import announce, check_fields, preview, sample
 from tokenmill.mill.encode.hopeless import refuse_hopeless_share
+from tokenmill.mill.encode.kept_fields import check_column_names
 from tokenmill.mill.encode.listing import other_notes, rejected_lines, with_stored_notes
 from tokenmill.mill.encode.parts import Parts, placed_shards
 from tokenmill.mill.encode.repairs import warn_of_repairs, warn_of_unused_fields
 from tokenmill.mill.encode.stage import EncodeStage
 from tokenmill.mill.encode.text import TextKind
+from tokenmill.mill.existing import find_existing
 from tokenmill.mill.growing import grown_record
 from tokenmill.mill.plan.differences import refusal
 from tokenmill.mill.plan.held import content_read
 from tokenmill.mill.plan.model import Built, Plan
 from tokenmill.mill.plan.request import Request
+from tokenmill.mill.stored_columns import stored_kinds, warn_of_kinds
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.states import Finding, State
@@ -64,6 +65,7 @@ class Build(DatasetPipeline):
 
     @classmethod
     def requested(cls, request: Request, tokenizer: Tokenizer) -> "Build":
+        check_column_names(request.recipe.keep)
         folder = open_folder(request.output)
         pipeline = cls(folder, plan_build(request, tokenizer, folder), request.options)
         pipeline.tokenizer = tokenizer
@@ -136,8 +138,8 @@ class Build(DatasetPipeline):
 
     def carry_over(self) -> None:
         keys = {piece.key for piece in self.plan.pieces}
-        if self.output.find(MANIFEST) and (built := self.output.read_json(BUILT, Built)):
-            for receipt in built.receipts:
+        if existing := find_existing(self.output):
+            for receipt in existing.built.receipts:
                 if receipt.key in keys:
                     self.workspace.save_receipt(receipt.key, receipt.part, receipt)
 
@@ -177,6 +179,9 @@ class Build(DatasetPipeline):
                 others[keys.path] = replace(keys, path=f"{DOCUMENTS}/keys_{len(old.keys)}")
         warn_of_repairs(self.output.url, accounts)
         warn_of_unused_fields(parts, self.encode.pieces.filters.named_fields)
+        if self.plan.columns:
+            held = stored_kinds(self.grown.open().all_shards) if self.grown else []
+            warn_of_kinds(chain(held, *(receipt.kinds for _, receipt in parts)), self.plan.columns)
         named = iter(kept)
         receipts = [
             with_stored_notes(self.workspace, replace(receipt, shards=[next(named) for _ in receipt.shards]))

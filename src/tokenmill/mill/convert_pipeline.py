@@ -4,25 +4,29 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tokenmill.config.options import Arrangement, Foreign, Recipe, RunOptions, parse
+from msgspec.structs import replace
+
+from tokenmill.config.options import Arrangement, Foreign, Recipe, RunOptions, Selection, parse
+from tokenmill.config.values import each_of
 from tokenmill.core.paths import INPUTS, NOTES, RECEIPTS, REJECTED, TOKENIZER
 from tokenmill.core.schema import Accounts, File, Shard, dump
 from tokenmill.dataset.bookkeeping import check_bookkeeping
 from tokenmill.dataset.journal import find_dataset
-from tokenmill.dataset.manifest import fingerprint
+from tokenmill.dataset.manifest import Column, fingerprint
 from tokenmill.dataset.noted import stored_notes
 from tokenmill.dataset.reading import Dataset, open_dataset
-from tokenmill.dataset.shard import ShardReader
+from tokenmill.dataset.shard import ShardReader, ShardRun
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.mill.arrange.check import check_blob
-from tokenmill.mill.arrange.fates import KeyedShard
+from tokenmill.mill.arrange.fates import KeyedShard, Wanted
 from tokenmill.mill.arrange.select import SelectStage
 from tokenmill.mill.arrange.stages import WriteStage
 from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged
 from tokenmill.mill.encode.estimates import announce, disk_needed
 from tokenmill.mill.plan.merging import as_input, merged_contents, records_width
 from tokenmill.mill.plan.model import Built, Plan
+from tokenmill.mill.stored_columns import after_convert, in_any, stored_kinds, warn_of_kinds
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.stage import ListedStage
 from tokenmill.pipeline.workspace import Workspace
@@ -33,7 +37,7 @@ _BYTES_FOR_A_TASK = 32 << 20
 
 
 class HashStage(ListedStage[File]):
-    """Hashes each document of the inputs, if an option compares documents."""
+    """Hashes each document of the inputs, if an option compares or samples documents."""
 
     name, title, receipt_type = "hash", "Hashing", File
 
@@ -60,7 +64,7 @@ class HashStage(ListedStage[File]):
         return shards
 
     def items(self) -> list[Item]:
-        if not self._plan.arrangement.compares:
+        if not (self._plan.arrangement.compares or self._plan.recipe.sample):
             return []
         files = [shard.files["tokens"] for shard in self.shards]
         return [Item(number, file.url, file.size) for number, file in enumerate(files)]
@@ -82,6 +86,10 @@ class HashStage(ListedStage[File]):
         return [KeyedShard(shard, keys[n] if keys else None) for n, shard in enumerate(self.shards)]
 
 
+def _stored_columns(datasets: Sequence[Dataset]) -> list[dict[str, Column]]:
+    return [d.manifest.columns if d.manifest and not d.missing else {} for d in datasets]
+
+
 def _open_checked(path: str, foreign: Foreign) -> Dataset:
     # The check comes first, since a damaged manifest would put the blame on the files that it lists.
     folder, manifest = find_dataset(open_folder(path))
@@ -96,7 +104,7 @@ class Convert(DatasetPipeline):
     def __init__(self, folder: Folder, plan: Plan, options: RunOptions) -> None:
         super().__init__(folder, plan, options)
         self.hash = HashStage(self.workspace, plan)
-        self._write = WriteStage(SelectStage(self.workspace, plan, self.hash))
+        self._write = WriteStage(SelectStage(self.workspace, plan, self.hash, wanted=self._wanted))
 
     @classmethod
     def requested(cls, paths: Sequence[str], output: str, given: Mapping[str, Any]) -> "Convert":
@@ -112,7 +120,9 @@ class Convert(DatasetPipeline):
         if all(map(records_width, datasets)):  # Then --dtype can only mean the output's.
             arrangement = parse(Arrangement, given)
         contents, inputs = merged_contents(datasets, arrangement), list(map(as_input, datasets))
-        plan = Plan(Recipe(), arrangement, contents, inputs, converts=True, foreign=foreign)
+        recipe = Recipe(**vars(parse(Selection, given)))
+        plan = Plan(recipe, arrangement, contents, inputs, converts=True, foreign=foreign)
+        plan = replace(plan, carried=after_convert(_stored_columns(datasets), plan.renumbers))
         pipeline = cls(folder, plan, parse(RunOptions, given))
         pipeline.hash.datasets = datasets
         return pipeline
@@ -125,7 +135,22 @@ class Convert(DatasetPipeline):
     def width(self) -> int:
         return max(sum(each.size for each in self.plan.inputs) // _BYTES_FOR_A_TASK, len(self.hash.shards))
 
+    def _wanted(self) -> Wanted | None:
+        recipe, datasets = self.plan.recipe, self.hash.datasets
+        if not (recipe.where or recipe.sample):
+            return None
+        from tokenmill.dataset.columns import Columns
+
+        name, files = " + ".join(d.path for d in datasets), [file.url for d in datasets for file in d.inputs]
+        columns = Columns(name, ShardRun(self.hash.shards), in_any(_stored_columns(datasets)), files)
+        return Wanted(each_of(recipe.where), recipe.sample, columns)
+
     def check(self) -> None:
+        if (wanted := self._wanted()) and wanted.conditions:
+            from tokenmill.dataset.choosing import check_fresh
+            from tokenmill.query import Where
+
+            check_fresh(wanted.columns, Where(*wanted.conditions).fields)
         if self.plan.arrangement.shuffle and not self.options.quiet:
             shards = self.hash.shards
             announce(disk_needed(self.plan, sum(s.documents for s in shards), sum(s.tokens for s in shards)))
@@ -150,6 +175,8 @@ class Convert(DatasetPipeline):
         staged, accounts = arranged(self._write, Accounts.total(dataset.records for dataset in datasets))
         if self._write.keeps_fingerprint:
             self._check_fingerprint(staged)
+        if self.plan.columns and len(datasets) > 1:
+            warn_of_kinds(stored_kinds(self.hash.shards))
         extras: dict[str, Iterable[bytes]] = {
             INPUTS: [dump([file for dataset in datasets for file in dataset.inputs])],
             REJECTED: self._rejected(),

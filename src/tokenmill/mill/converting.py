@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, overload
 from typing_extensions import Unpack
 
 from tokenmill.config.keywords import ConvertKeywords, show_keywords
-from tokenmill.config.options import Arrangement, Foreign, RunOptions, check_names, parse
-from tokenmill.config.values import PathLike, Paths, as_list, text
-from tokenmill.errors import explain_os_errors
+from tokenmill.config.options import Arrangement, Foreign, RunOptions, Selection, check_names, parse
+from tokenmill.config.values import PathLike, Paths, as_list, each_of, text
+from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.executors import fresh
 
 if TYPE_CHECKING:
@@ -41,12 +41,24 @@ def convert(
     `detach=True` or `task=`, the result is the status.
     """
     given = {**options, "detach": detach, "task": task}
-    check_names(given, Arrangement, Foreign, RunOptions)
+    check_names(given, Selection, Arrangement, Foreign, RunOptions)
+    _refuse_open_datasets(datasets)
     arguments = as_list(datasets, "dataset"), text(output, "-o"), given
     return fresh.call_for(parse(RunOptions, given), convert_here, *arguments)
 
 
 show_keywords(convert, ConvertKeywords)
+
+
+def _refuse_open_datasets(datasets: object) -> None:
+    """An open dataset or a view is one split, while a conversion takes them all."""
+    for each in each_of(datasets):
+        if (conditions := getattr(each, "conditions", None)) is not None:
+            where = f", where={list(conditions)!r}" if conditions else ""
+            raise UsageError(
+                "convert takes a dataset's path, and covers all its splits. "
+                f"Call convert({each.path!r}, output{where})."
+            )
 
 
 def convert_here(datasets: list[str], output: str, given: Mapping[str, Any]) -> "Dataset | dict[str, Any]":

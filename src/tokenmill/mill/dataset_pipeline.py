@@ -10,21 +10,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokenmill.core.paths import BUILT, DOCUMENTS, NOTES
-from tokenmill.core.schema import Accounts, File, Shard, sealed
-from tokenmill.dataset.manifest import VERSION, Column, Manifest, fingerprint, merge_versions, read_manifest
+from tokenmill.core.paths import BUILT, DOCUMENTS, INPUTS, NOTES, PENDING
+from tokenmill.core.schema import Accounts, File, Input, Shard, load, sealed
+from tokenmill.dataset.manifest import VERSION, Manifest, fingerprint, merge_versions, read_manifest
 from tokenmill.dataset.reading import Dataset, open_own
 from tokenmill.dataset.shard_files import shard_files
 from tokenmill.engines.versions import version_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
 from tokenmill.mill.arrange.stages import WriteStage
+from tokenmill.mill.carrying import carry_columns, with_added_columns
 from tokenmill.mill.existing import Existing, find_existing
 from tokenmill.mill.plan.differences import refusal
 from tokenmill.mill.plan.model import Built, Plan
+from tokenmill.mill.stored_columns import after_append
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.states import Finding, State
+from tokenmill.pipeline.workspace import Pending
 
 log = logging.getLogger(__name__)
 
@@ -119,8 +122,9 @@ class DatasetPipeline(Pipeline[Dataset]):
             )
         for warning in format.warnings(named):
             log.warning("%s", warning)
-        settings = self.plan.settings
+        settings, columns = self.plan.settings, self.plan.columns
         if old:
+            columns = after_append(old.columns) if shards else old.columns
             settings, accounts, versions = (
                 old.recipe,
                 Accounts.total([old.records, accounts]),
@@ -135,7 +139,7 @@ class DatasetPipeline(Pipeline[Dataset]):
             accounts,
             named,
             software,
-            {name: Column() for name, _ in self.plan.recipe.keep},
+            columns,
         )
 
     def dataset_publication(
@@ -150,6 +154,11 @@ class DatasetPipeline(Pipeline[Dataset]):
 
         `others` are files that are already written: from each one's present path to its published form.
         """
+        pending = self.output.read_json(PENDING, Pending)
+        if not (pending and pending.afresh) and (old := with_added_columns(self.output)):
+            listed = b"".join(extras[INPUTS])
+            extras, inputs = {**extras, INPUTS: [listed]}, load(listed, list[Input], INPUTS)
+            manifest, shards = carry_columns(self.workspace, old, self.plan, inputs, manifest, list(shards))
         moves = {file.path: final.files[role] for now, final in shards for role, file in now.files.items()}
         moves |= others
         bookkeeping = [*built.keys, *(receipt.notes for receipt in built.receipts if receipt.notes)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.config.options import Arrangement
 from tokenmill.core.arrays import Array
-from tokenmill.mill.arrange.fates import AT_A_TIME, Fates
+from tokenmill.mill.arrange.fates import AT_A_TIME, SPLITS, Fates
 from tokenmill.mill.arrange.held_copies import find_held_copies
 
 _MOST_BUCKETS = 256  # Each is an open file.
@@ -25,6 +25,7 @@ def find_duplicates(fates: Fates, arrangement: Arrangement) -> Iterator[Array]:
         buckets = [stack.enter_context(tempfile.TemporaryFile(dir=fates.scratch)) for _ in range(count)]
         for part in fates.slices():
             rows = np.column_stack([part.keys(), part.numbers.astype(np.uint64)])
+            rows = rows[fates.array[part.numbers] < len(SPLITS)]  # A dropped copy must not cost a wanted one.
             which = (rows[:, 1] % np.uint64(count)).astype(np.uint8)
             by_bucket = np.split(rows[which.argsort(kind="stable")], np.bincount(which).cumsum())
             for bucket, own in zip(buckets, by_bucket):

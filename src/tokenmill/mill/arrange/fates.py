@@ -2,13 +2,16 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tokenmill.core.arrays import Array
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.storage.blob import Blob
+
+if TYPE_CHECKING:
+    from tokenmill.dataset.columns import Columns
 
 SPLITS = ("train", "val")
 TRAIN, VAL = range(len(SPLITS))  # Each higher fate is a reason to drop.
@@ -60,13 +63,25 @@ class HeldDocuments(NamedTuple):
                 yield batch.hashes()
 
 
+class Wanted(NamedTuple):
+    """The documents that a conversion is to keep."""
+
+    conditions: tuple[str, ...]
+    sample: float | None
+    columns: "Columns"  # Those of all its shards.
+
+
 class Fates:
     """One byte for each document, in a temporary file under `scratch`. Each begins in its shard's split."""
 
     def __init__(
-        self, sources: Sequence[KeyedShard], scratch: str, held: HeldDocuments | None = None
+        self,
+        sources: Sequence[KeyedShard],
+        scratch: str,
+        held: HeldDocuments | None = None,
+        wanted: Wanted | None = None,
     ) -> None:
-        self.held = held
+        self.held, self.wanted = held, wanted
         self.sources, self.scratch = sources, scratch
         # By reason, the number of the first document that it dropped.
         self.first_dropped: dict[str, int] = {}

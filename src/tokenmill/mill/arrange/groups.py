@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -101,9 +101,15 @@ class Stretches:
     """The groups of an unshuffled dataset: each is one stretch, read from its source."""
 
     def __init__(
-        self, sources: Sequence[KeyedShard], selected: Selected, fates: Blob, contents: Contents
+        self,
+        sources: Sequence[KeyedShard],
+        selected: Selected,
+        fates: Blob,
+        contents: Contents,
+        columns: Sequence[str],
     ) -> None:
         self._sources, self._selected, self._fates, self._contents = sources, selected, fates, contents
+        self._columns = columns
 
     def fates(self, stretch: Stretch) -> Array:
         return self._fates.read(np.uint8, stretch.number, stretch.last - stretch.first)
@@ -123,12 +129,21 @@ class Stretches:
             mask = np.ones(len(ids), bool)
         return replace(documents, ids=ids.astype(dtype, copy=False), mask=mask)
 
+    def _table(self, stretch: Stretch) -> Any:
+        if not self._columns:
+            return None
+        from tokenmill.mill.arrange.carrying import read_columns
+
+        return read_columns(self._sources[stretch.source].shard, stretch.first, stretch.last, self._columns)
+
     def load(self, split: int, group: int) -> tuple[Documents, Array]:
         stretch = self._selected.stretches[group]
-        return self.read(stretch), np.flatnonzero(self.fates(stretch) == split)
+        return replace(self.read(stretch), columns=self._table(stretch)), np.flatnonzero(
+            self.fates(stretch) == split
+        )
 
     def scatter(self, stretch: Stretch, seed: int, output: Output) -> tuple[int, int]:
-        """Write a run: where each bucket starts, an entry for each document, the ids, and any mask.
+        """Write a run: where each bucket starts, an entry for each document, the ids, any mask and any columns.
 
         Returns its numbers of documents and tokens.
         """
@@ -153,6 +168,10 @@ class Stretches:
                 if values is not None:
                     for batch in in_batches(replace(documents, ids=values, mask=None), order):
                         output.write(batch.ids)
+        if self._columns:
+            from tokenmill.mill.arrange.carrying import scatter_columns
+
+            scatter_columns(self._table(stretch).take(order), firsts, output)
         return len(entries), int(entries["length"].sum())
 
 
@@ -173,7 +192,9 @@ class Buckets:
         sources: Sequence[KeyedShard],
         selected: Selected,
         contents: Contents,
+        has_columns: bool,
     ) -> None:
+        self._has_columns = has_columns
         self._runs, self._sources, self._selected, self._contents = runs, sources, selected, contents
         self._entries_at = 16 * (len(SPLITS) * selected.buckets + 1)
 
@@ -191,13 +212,24 @@ class Buckets:
         entries, _ = self._entries(split, group)
         return entries["length"][entries["key"].argsort()]
 
+    def _table(self, split: int, group: int) -> Any:
+        if not self._has_columns:
+            return None
+        from tokenmill.mill.arrange.carrying import gather_columns
+
+        runs, buckets = [blob for _, blob in self._runs], self._selected.buckets
+        return gather_columns(runs, split * buckets + group, len(SPLITS) * buckets)
+
     def load(self, split: int, group: int) -> tuple[Documents, Array]:
         entries, bounds = self._entries(split, group)
-        order = entries["key"].argsort()
+        order, table = entries["key"].argsort(), self._table(split, group)
         if self._selected.in_place:
             counts = [last - first for first, _, last, _ in bounds]
             sources = np.repeat([stretch.source for stretch in self._selected.stretches], counts)
-            return self._from_sources(entries[order], sources[order]), np.arange(len(order))
+            documents = self._from_sources(entries[order], sources[order])
+            return replace(documents, columns=None if table is None else table.take(order)), np.arange(
+                len(order)
+            )
         offsets = offsets_of(entries["length"])
         ids = np.empty(offsets[-1], self._contents.dtype)
         mask = np.empty(len(ids), bool) if self._contents.masked else None
@@ -208,7 +240,7 @@ class Buckets:
             if mask is not None:
                 blob.read_into(mask[into], ids_at + run.tokens * ids.itemsize + start)
             at = into.stop
-        return Documents(ids, offsets, entries["origin"], mask), order
+        return Documents(ids, offsets, entries["origin"], mask, columns=table), order
 
     def _from_sources(self, entries: Array, sources: Array) -> Documents:
         offsets = offsets_of(entries["length"])

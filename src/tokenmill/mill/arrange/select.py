@@ -1,5 +1,6 @@
 """The select stage: decide every document's fate, and measure the groups that the kept ones make."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Protocol
@@ -14,7 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Advance, Item
 from tokenmill.mill.arrange import budget
 from tokenmill.mill.arrange.check import check_blob
-from tokenmill.mill.arrange.fates import SPLITS, TRAIN, VAL, Fates, HeldDocuments, KeyedShard
+from tokenmill.mill.arrange.fates import SPLITS, TRAIN, VAL, Fates, HeldDocuments, KeyedShard, Wanted
 from tokenmill.mill.arrange.groups import (
     Selected,
     Stretch,
@@ -30,6 +31,8 @@ from tokenmill.mill.arrange.validation import hold_out, rank_that_holds
 from tokenmill.mill.plan.model import Plan
 from tokenmill.pipeline.stage import ListedStage
 from tokenmill.pipeline.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 
 class Tokenized(Protocol):
@@ -48,8 +51,9 @@ class SelectStage(ListedStage[Selected]):
         plan: Plan,
         tokenized: Tokenized,
         held: Callable[[], HeldDocuments | None] = lambda: None,
+        wanted: Callable[[], Wanted | None] = lambda: None,
     ) -> None:
-        self._held = held
+        self._held, self._wanted = held, wanted
         super().__init__(workspace)
         self.plan, self._tokenized = plan, tokenized
 
@@ -64,17 +68,21 @@ class SelectStage(ListedStage[Selected]):
     @cached_property
     def stretches(self) -> Stretches:
         fates = self.workspace.folder.blob(self.selected.fates.path)
-        return Stretches(self.sources, self.selected, fates, self.plan.contents)
+        return Stretches(self.sources, self.selected, fates, self.plan.contents, list(self.plan.columns))
 
     def files(self, receipt: Selected) -> list[File]:
         return [receipt.fates, receipt.keys] if receipt.keys else [receipt.fates]
 
     def work(self, item: Item, advance: Advance) -> Selected:
-        arrangement = self.plan.arrangement
+        arrangement, wanted = self.plan.arrangement, self._wanted()
         for shard, keys in self.sources:  # These are all that this stage reads.
             for blob in filter(None, [shard.files.get("ends"), shard.files.get("val_keys"), keys]):
                 check_blob(blob)
-        fates = apply_reasons(self.sources, arrangement, self.workspace.scratch, self._held())
+            if wanted and wanted.conditions:
+                for blob in shard.all_files():
+                    if blob not in (shard.files["tokens"], shard.files.get("mask")):
+                        check_blob(blob)
+        fates = apply_reasons(self.sources, arrangement, self.workspace.scratch, self._held(), wanted)
         if isinstance(arrangement.val, int):
             hold_out(fates, arrangement.seed, rank_that_holds(fates, arrangement.seed, arrangement.val))
         selected = self._measure(fates, self.sources if self.plan.converts else budget.sources_read(fates))
@@ -108,7 +116,7 @@ class SelectStage(ListedStage[Selected]):
                 by_stretch.append([(len(part), part.sum()) for part in own])
         had_val = any(shard.split == "val" and shard.documents for shard, _ in sources)
         if not self.plan.grows:  # A dataset that grows has its splits already.
-            _refuse_empty_splits(counts.tolist(), arrangement, had_val)
+            _refuse_empty_splits(counts.tolist(), arrangement, had_val, fates.wanted is not None)
         dropped = dict(zip(REASONS, counts[len(SPLITS) :].tolist()))
         in_place = bool(buckets) and can_read_in_place(sources, self.plan.contents)
         sizes: Array = (
@@ -132,16 +140,20 @@ def _stretches(sources: Sequence[KeyedShard], size: int) -> Iterator[Stretch]:
         before += shard.documents
 
 
-def _refuse_empty_splits(counts: list[int], arrangement: Arrangement, had_val: bool) -> None:
+def _refuse_empty_splits(counts: list[int], arrangement: Arrangement, had_val: bool, chooses: bool) -> None:
     if not counts[TRAIN]:
         advice = "--val holds out every document. Lower it." if counts[VAL] else "Check the inputs."
+        if chooses and not (counts[VAL] and arrangement.val):
+            advice = "Check --where and --sample."
         raise TokenmillError(f"No document is left for training. {advice}")
     if arrangement.val and not counts[VAL]:
         raise TokenmillError(
             f"--val {arrangement.val} holds out none of the {counts[TRAIN]:,} documents. Raise it, or give "
             "a number of tokens, which always holds out at least one."
         )
-    if had_val and not counts[VAL]:
+    if had_val and not counts[VAL] and chooses:
+        log.warning("No validation document is among those that were chosen. --val draws new ones.")
+    elif had_val and not counts[VAL]:
         raise TokenmillError(
             "--dedup leaves no validation document: each has an earlier copy in a training split. "
             "Give --val to draw new ones."

@@ -11,7 +11,6 @@ from tokenmill.core.schema import File, Shard, files_of
 from tokenmill.dataset.shard import OwnShard
 from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.formats import find_format
-from tokenmill.mill.arrange.budget import Budget
 from tokenmill.mill.arrange.check import CheckStage
 from tokenmill.mill.arrange.fates import SPLITS
 from tokenmill.mill.arrange.groups import Buckets, Groups, Scattered, in_batches
@@ -66,7 +65,9 @@ class LayoutStage(_AfterSelect[list[Cut]]):
         if self.scatter is None:
             return self.select.stretches
         scattered = [(each, self.workspace.folder.blob(each.file.path)) for each in self.scatter.results()]
-        return Buckets(scattered, self.select.sources, self.select.selected, self.plan.contents)
+        return Buckets(
+            scattered, self.select.sources, self.select.selected, self.plan.contents, bool(self.plan.columns)
+        )
 
     def files(self, receipt: list[Cut]) -> list[File]:
         return []
@@ -95,15 +96,18 @@ class WriteStage(_AfterSelect[list[Shard]]):
     @property
     def keeps_fingerprint(self) -> bool:
         """Whether the result must have its sources' fingerprint. That checks their ids at no cost."""
-        arrangement, own = self.plan.arrangement, all(isinstance(s, OwnShard) for s, _ in self.select.sources)
-        selects = arrangement.compares or Budget.of(arrangement)
-        return self.plan.converts and own and not selects and not arrangement.shuffle
+        own = all(isinstance(shard, OwnShard) for shard, _ in self.select.sources)
+        return self.plan.converts and own and not self.plan.renumbers
 
     def _source_files(self) -> list[list[Blob]]:
-        selected, covered = self.select.selected, {"tokens"} if self.keeps_fingerprint else set()
+        selected, covered = self.select.selected, self.keeps_fingerprint
         shards = [shard for shard, _ in self.select.sources[: selected.sources]]
         groups = [
-            [blob for role, blob in shard.files.items() if blob.checksum and role not in covered]
+            [
+                blob
+                for blob in shard.all_files()
+                if blob.checksum and not (covered and blob is shard.files["tokens"])
+            ]
             for shard in shards
         ]
         return [*groups, [self.workspace.folder.recorded(selected.fates)]]

@@ -36,7 +36,7 @@ class RecordBatch:
         self._repairs: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
         self.keys: Array | None = None
         self.val_keys: Array | None = None
-        self.columns: Any = None  # With --keep, an Arrow table with a row for each of `rows`.
+        self.records: list[Any] | None = None  # With --keep, the record that each of `rows` came from.
         self.unused: set[str] = set()  # Fields that records have, and that their kind has no use for.
         numbers: list[int] = []
         counts = []
@@ -103,7 +103,7 @@ class RecordBatch:
         if not keep.all():
             self.keys = None if self.keys is None else self.keys[keep]
             self.val_keys = None if self.val_keys is None else self.val_keys[keep]
-            self.columns = None if self.columns is None else self.columns.filter(keep)
+            self.records = self.records and list(compress(self.records, keep.tolist()))
             self.rows, self.origins = list(compress(self.rows, keep.tolist())), self.origins[keep]
 
     def hold_out_by(self, keys: Array) -> None:
@@ -120,9 +120,8 @@ class RecordBatch:
         self.read += sum(counts) - len(counts)
         self.rows, self.origins = list(chain.from_iterable(self.rows)), self.origins.repeat(counts)
         self.val_keys = None if self.val_keys is None else self.val_keys.repeat(counts, axis=0)
-        self.columns = (
-            None if self.columns is None else self.columns.take(np.arange(len(counts)).repeat(counts))
-        )
+        if self.records:
+            self.records = [record for record, count in zip(self.records, counts) for _ in range(count)]
 
     def notes(self) -> Notes:
         repairs = [

@@ -12,11 +12,13 @@ from tokenmill.config.units import show_size
 from tokenmill.core.arrays import Documents
 from tokenmill.core.dotted import MISSING, column
 from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected
+from tokenmill.dataset.manifest import BUILT_IN_COLUMNS
 from tokenmill.dataset.reading import trained_parts
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.executors.pool import start_pool, usable_cores
 from tokenmill.inputs import Block
 from tokenmill.mill.arrange.budget import Budget
+from tokenmill.mill.encode.kept_fields import check_kept_fields
 from tokenmill.mill.encode.piece import place_of
 from tokenmill.mill.encode.stage import EncodeStage
 from tokenmill.mill.plan.model import Plan
@@ -122,6 +124,7 @@ def preview(stage: EncodeStage, tokenizer: Tokenizer, path: str, workers: int | 
         "files": len(plan.inputs),
         "bytes": sum(file.size for file in plan.inputs),
         "pieces": {"total": len(plan.pieces)},
+        **({"columns": [*plan.columns, *BUILT_IN_COLUMNS]} if plan.columns else {}),
         "workers": workers,
         "first_document": {"origin": origin, "ids": ids, "text": tokenizer.decode(ids)}
         | (trained_parts(tokenizer, first) if plan.contents.masked else {}),
@@ -144,7 +147,11 @@ def _first_blocks(stage: EncodeStage) -> Generator[Block, None, None]:
 
 def check_fields(stage: EncodeStage) -> None:
     """Refuse a field that no record has. Left alone, it would be null everywhere and select nothing."""
-    if not (named := stage.pieces.filters.named_fields):
+    check_kept_fields(stage)
+    named = {
+        field: option for field, option in stage.pieces.filters.named_fields.items() if option != "--keep"
+    }
+    if not named:
         return
     unseen, present = set(named), list[str]()
     with closing(_first_blocks(stage)) as blocks:

@@ -97,8 +97,8 @@ class Filters:
     @property
     def named_fields(self) -> dict[str, str]:
         """The fields that options name, each with its option."""
-        named = dict.fromkeys(self.where.fields if self.where else (), "--where")
-        named |= {field: "--keep" for _, field in self._recipe.keep}
+        named = {field: "--keep" for _, field in self._recipe.keep}
+        named |= dict.fromkeys(self.where.fields if self.where else (), "--where")
         return named | ({self._val_field: "--val-by"} if self._val_field else {})
 
     def fields_with(self, own: tuple[str, ...] | None) -> tuple[str, ...] | None:
@@ -117,9 +117,7 @@ class Filters:
         if self._val_field:
             batch.val_keys = hashes_of(map(_spelled, column(batch.rows, self._val_field)))
         if self._recipe.keep:
-            from tokenmill.mill.encode.keeping import kept_columns
-
-            batch.columns = kept_columns(batch.rows, self._recipe.keep)
+            batch.records = list(batch.rows)
 
     def _apply(self, rule: _Filter, batch: RecordBatch) -> None:
         texts_before = column(batch.rows, self._recipe.text_key)

@@ -43,6 +43,7 @@ class EncodedChunk(NamedTuple):
     progress: int
     ends_part: bool
     unused: set[str]  # Fields that its records have, and that nothing reads.
+    kinds: set[tuple[str, str]]  # Each kept column, with each kind of value that it had.
 
 
 def place_of(plan: Plan, piece: Piece, record: Rejected) -> str:
@@ -66,6 +67,7 @@ class PieceEncoder:
             plan.recipe,
             fields=self.filters.fields_with(kind.fields),
             required=kind.required,
+            kept=tuple(field for field, option in self.filters.named_fields.items() if option == "--keep"),
             block_size=min(_BLOCK, plan.piece_size, max(self._part_size, _BLOCK >> 4)),
         )
 
@@ -99,13 +101,18 @@ class PieceEncoder:
             yield Chunk(blocks, blocks_read, False)
 
     def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
-        batch = RecordBatch(chunk.blocks, self.reading)
+        batch, kinds = RecordBatch(chunk.blocks, self.reading), set[tuple[str, str]]()
         try:
             self.filters.by_record(batch)
             self.kind.extract(batch)
             self.filters.by_content(batch, self.kind.content)
+            encoded, columns = self.kind.encode(batch), None
+            if batch.records is not None:
+                from tokenmill.mill.encode.keeping import kept_columns
+
+                columns, kinds = kept_columns(batch.records, self._plan.recipe.keep)
             documents = dataclasses.replace(
-                self.kind.encode(batch), keys=batch.keys, val_keys=batch.val_keys, columns=batch.columns
+                encoded, keys=batch.keys, val_keys=batch.val_keys, columns=columns
             )
             notes = batch.notes()
         except RecordError as error:
@@ -114,7 +121,9 @@ class PieceEncoder:
             notes = Notes.of(batch.rejected[-1:])
         span, progress = chunk.blocks[-1][0], sum(block.progress for _, block in chunk.blocks)
         end = Cursor(span, chunk.blocks_read, batch.consumed[span])
-        return EncodedChunk(documents, batch.accounts(), notes, end, progress, chunk.ends_part, batch.unused)
+        return EncodedChunk(
+            documents, batch.accounts(), notes, end, progress, chunk.ends_part, batch.unused, kinds
+        )
 
     def encode(
         self, piece: Piece, cursor: Cursor, spread: Spread | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from importlib import import_module
 
 from msgspec.structs import replace
 
@@ -64,6 +65,8 @@ class EncodeStage(Stage):
 
     def load_engine(self) -> None:
         reader_of(kind_of(self.plan.inputs[0].url, self.plan.recipe.input_format))
+        if self.plan.recipe.keep:  # Once here, and not in each worker.
+            import_module("tokenmill.dataset.column_files")
         self.pieces.kind.encoder()
 
     def prepare(self) -> None:
@@ -121,7 +124,7 @@ class EncodeStage(Stage):
                 self._workspace.folder, self.plan.staged_contents, lasting=not self.plan.arrangement.regroups
             )
             accounts, progress, last, unused = [], 0, True, set[str]()
-            notes = NoteWriter(self._workspace)
+            notes, kinds = NoteWriter(self._workspace), set[tuple[str, str]]()
             for documents, chunk in stream:
                 if at_fault := chunk.notes.at_fault():
                     self.bad_records.check_piece(piece, at_fault, bad)
@@ -130,6 +133,7 @@ class EncodeStage(Stage):
                 accounts.append(chunk.accounts)
                 notes.write(chunk.notes)
                 unused = set(sorted(unused | chunk.unused)[:MOST_UNUSED_FIELDS])
+                kinds |= chunk.kinds
                 cursor, progress = chunk.end, progress + chunk.progress
                 advance(chunk.progress, len(documents.ids))
                 if chunk.ends_part:
@@ -137,7 +141,7 @@ class EncodeStage(Stage):
                     break
             part, total = len(receipts), Accounts.total(accounts)
             receipt = Receipt(piece.key, part, last, cursor, progress, total, [], writer.finish(), CUTTING)
-            receipts.append(notes.finish(replace(receipt, unused=sorted(unused))))
+            receipts.append(notes.finish(replace(receipt, unused=sorted(unused), kinds=sorted(kinds))))
             tokens += receipt.tokens
             if last:
                 content = [content_hash(self.plan.inputs[s.input], s.start, s.end) for s in piece.spans]

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from tokenmill.config.options import Arrangement, Recipe, RunOptions, flag, parse
-from tokenmill.config.values import each_of, name_pairs, pairs, sorted_pairs, text
+from tokenmill.config.values import each_of, name_pairs, named_fields, pairs, sorted_pairs, text
 from tokenmill.errors import UsageError
 from tokenmill.storage import PathLike, is_url, locate
 from tokenmill.storage.toml import read_toml, table_of
@@ -17,7 +17,7 @@ _GROUPS = (Recipe, Arrangement, RunOptions)
 _KEYS = ["inputs", "output", *(field.name for group in _GROUPS for field in fields(group))]
 _PATHS = ("inputs", "output", "tokenizer", "template")
 _CONDITIONS = ("where", "filter")
-_TABLES = {"template_arg": sorted_pairs, "map": name_pairs, "slurm": pairs}
+_TABLES = {"template_arg": sorted_pairs, "map": name_pairs, "slurm": pairs, "keep": named_fields}
 
 
 def _anchor(key: str, value: Any, directory: str) -> Any:

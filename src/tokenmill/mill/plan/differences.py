@@ -11,6 +11,8 @@ def changed_settings(old: Plan, new: Plan) -> dict[str, str]:
     """By the name of each setting that differs, a sentence that says how."""
 
     def shown(plan: Plan, name: str) -> object:
+        if name == "keep" and plan.recipe.keep:
+            return ",".join(field if own == field else f"{own}={field}" for own, field in plan.recipe.keep)
         value = plan.contents.tokenizer if name == "tokenizer" else plan.settings.get(name, "not given")
         return "none" if value is None else value
 

@@ -11,7 +11,7 @@ from tokenmill.config.options import Arrangement, Foreign, Recipe
 from tokenmill.config.units import plural
 from tokenmill.core.schema import File, Input, Piece, Receipt, digest
 from tokenmill.dataset.making import Addition
-from tokenmill.dataset.manifest import Contents
+from tokenmill.dataset.manifest import Column, Contents
 
 SMALLEST_PIECE = 32 << 20
 
@@ -30,6 +30,7 @@ class Plan(Struct, frozen=True, dict=True):
     names: list[str] = []  # The inputs as they were named.
     place: str = ""  # A hash of those names that stays the same if the inputs move together with the output.
     grows: str = ""  # With --append, the id of the dataset that the inputs are added to.
+    carried: dict[str, Column] = {}  # The columns of a conversion's result.
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -51,6 +52,17 @@ class Plan(Struct, frozen=True, dict=True):
         tokenizer = contents.tokenizer and contents.tokenizer.hash
         resolved = {"tokenizer": tokenizer, "bos": contents.bos, "eos": contents.eos}
         return dict(sorted((given | resolved | {"format": contents.format, "dtype": contents.dtype}).items()))
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """Those that are stored with the new documents."""
+        return self.carried or {name: Column() for name, _ in self.recipe.keep}
+
+    @property
+    def renumbers(self) -> bool:
+        """Whether documents may be dropped or moved."""
+        arrangement, chooses = self.arrangement, self.recipe.where or self.recipe.sample
+        return bool(chooses or arrangement.compares or arrangement.max_tokens or arrangement.shuffle)
 
     @property
     def staged_contents(self) -> Contents:

@@ -1,0 +1,68 @@
+"""What becomes of a dataset's columns when it grows or is converted, and what the user is told of their types."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from tokenmill.dataset.manifest import Column
+from tokenmill.dataset.shard import ShardReader
+
+log = logging.getLogger(__name__)
+
+_OF_ONE_DOCUMENT = ("keep", "annotate")  # Other commands work their columns out from all documents.
+
+
+def _made_stale(column: Column, reason: str) -> Column:
+    return replace(column, stale=column.stale or reason)
+
+
+def after_append(columns: Mapping[str, Column]) -> dict[str, Column]:
+    return {
+        name: column if column.made_by == "keep" else _made_stale(column, "documents were appended later")
+        for name, column in columns.items()
+    }
+
+
+def in_any(datasets: Sequence[Mapping[str, Column]]) -> dict[str, Column]:
+    """Where datasets describe one column differently, the description that needs the most care counts."""
+    return {
+        name: max(
+            (columns[name] for columns in datasets if name in columns),
+            key=lambda each: (each.made_by not in _OF_ONE_DOCUMENT, bool(each.stale), each.made_by != "keep"),
+        )
+        for name in dict.fromkeys(name for columns in datasets for name in columns)
+    }
+
+
+def after_convert(datasets: Sequence[Mapping[str, Column]], renumbers: bool) -> dict[str, Column]:
+    merged = in_any(datasets)
+    for name, column in merged.items():
+        if column.made_by not in _OF_ONE_DOCUMENT and len(datasets) > 1:
+            merged[name] = _made_stale(column, "several datasets were merged later")
+        elif column.made_by == "annotate" and not all(name in columns for columns in datasets):
+            merged[name] = _made_stale(column, "a dataset without it was merged in")
+        elif column.holds_numbers and renumbers:
+            merged[name] = _made_stale(column, "convert gave the documents other numbers")
+    return merged
+
+
+def stored_kinds(shards: Iterable[ShardReader]) -> Iterator[tuple[str, str]]:
+    from tokenmill.core.tables import kinds_in
+
+    for shard in shards:
+        for field in shard.column_schema():
+            yield from kinds_in(field.name, field.type)
+
+
+def warn_of_kinds(kinds: Iterable[tuple[str, str]], expected: Iterable[str] = ()) -> None:
+    """`kinds` pairs columns with what they were seen to hold. Each `expected` one should hold something."""
+    found: dict[str, list[str]] = {}
+    for name, kind in sorted(set(kinds)):
+        found.setdefault(name, []).append(kind)
+    for name, own in found.items():
+        if len(own) > 1:
+            log.warning("The column %r has both %s, so all its values are text.", name, " and ".join(own))
+    for name in expected:
+        if name not in found:
+            log.warning("The column %r is null for every document. Check its field's name in --keep.", name)
