@@ -73,6 +73,13 @@ def convert(folder, out, options):
     return Case(lambda out: ["convert", folder / "a", "-o", out, "--workers", 1, *options], "tokenmill.json")
 
 
+def annotate(folder, out):
+    succeed(*command(write_jsonl(folder / "a.jsonl", texts(3)), out))
+    shutil.copytree(out, folder / "clean")
+    scores = write_jsonl(folder / "scores.jsonl", [{"score": score} for score in (1, 2, 3)])
+    return Case(lambda out: ["annotate", out, "--from", scores, "--replace"], "tokenmill.json")
+
+
 def preprocess(folder, out):
     source = write_jsonl(folder / "in.jsonl", ["1 2", "3"])
     case = Case(lambda out: [*preprocess_command(source, out), "--workers", 1], "p_text_document.idx")
@@ -97,6 +104,7 @@ CASES = {
     ("build", "overwrite"): partial(build, mode="--overwrite"),
     ("build", "append"): append,
     ("build", "arranged"): arranged_build,
+    ("columns", "annotate"): annotate,
     ("convert", "plain"): partial(convert, options=["--format", "parquet"]),
     ("convert", "arranged"): partial(convert, options=["--format", "npy", "--shuffle", "--dedup"]),
     ("preprocess", "redo"): preprocess,
@@ -133,12 +141,13 @@ def state_of(folder):
 
 
 def served(folder):
-    """The documents of each split, or None if no dataset opens."""
+    """The documents and the columns of each split, or None if no dataset opens."""
     try:
         splits = {shard.split for shard in tm.open(folder).manifest.shards}
     except tm.TokenmillError:
         return None
-    return {split: documents(tm.open(folder, split)) for split in splits}
+    opened = {split: tm.open(folder, split) for split in splits}
+    return {split: (documents(each), each.table().to_pydict()) for split, each in opened.items()}
 
 
 def broken_runs(case, out, fault):

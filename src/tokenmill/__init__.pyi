@@ -1,4 +1,5 @@
 from . import errors as errors
+from .curate.annotating import annotate as annotate
 from .dataset.reading import Dataset as Dataset
 from .dataset.reading import open as open
 from .dataset.verifying import verify as verify

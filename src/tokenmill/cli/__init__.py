@@ -23,6 +23,7 @@ example:
 COMMANDS = {
     "build": "turn raw files into a dataset",
     "convert": "merge, reshard, shuffle or change format, with no tokenizing",
+    "annotate": "add columns to a dataset, such as a classifier's scores",
     "split-lines": "cut line-oriented files into shards of whole lines",
     "inspect": "show what is in a dataset, or one document with its origin",
     "verify": "check that a dataset is whole",

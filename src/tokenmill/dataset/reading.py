@@ -2,9 +2,9 @@
 
 import logging
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,6 +20,7 @@ from tokenmill.dataset.journal import find_dataset
 from tokenmill.dataset.lengths import length_statistics
 from tokenmill.dataset.manifest import BUILT_IN_COLUMNS, COLUMNS, HASHES, Column, Contents, Manifest, combine
 from tokenmill.dataset.shard import OwnShard, ShardReader, ShardRun
+from tokenmill.dataset.steady import steadily
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.storage import PathLike, open_folder
 from tokenmill.storage.folder import Folder
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Origin(NamedTuple):
@@ -102,6 +104,10 @@ class Dataset:
         return f"<Dataset {self.path} [{self.split}]{where}: {len(self):,} documents, {self.num_tokens:,} tokens>"
 
     @property
+    def is_view(self) -> bool:
+        return self.stored is not self.shards
+
+    @property
     def first_documents(self) -> Array:
         """The number of each shard's first document, and then the count of all."""
         return self.shards.first_documents
@@ -112,7 +118,9 @@ class Dataset:
     def locate(self, document: int) -> tuple[ShardReader, int]:
         number = operator.index(document)
         if not -len(self) <= number < len(self):
-            raise IndexError(f"There is no document {number}: {self.path} has 0 to {len(self) - 1}.")
+            holder = f"this view of {self.path}" if self.is_view else self.path
+            numbers = f"0 to {len(self) - 1}" if len(self) else "none"
+            raise IndexError(f"There is no document {number}: {holder} has {numbers}.")
         number %= len(self)
         shard = int(self.first_documents.searchsorted(number, "right")) - 1
         return self.shards[shard], number - int(self.first_documents[shard])
@@ -155,9 +163,9 @@ class Dataset:
         if self.manifest is None or self.missing:
             return self.stored, {}
         folder, manifest = find_dataset(open_folder(self.folder.url))
-        if manifest is None or manifest == self.manifest:
+        if manifest is None:
             return self.stored, self.manifest.columns
-        if _without_columns(manifest) != _without_columns(self.manifest):
+        if without_columns(manifest) != without_columns(self.manifest):
             raise TokenmillError(f"{self.path} has changed since it was opened. Open it again.")
         return open_own(folder, manifest, self.split).shards, manifest.columns
 
@@ -171,17 +179,23 @@ class Dataset:
             shards = ShardRun([view.over(shards)])
         return Columns(self.path, shards, stored, [file.url for file in self.inputs])
 
+    def _steadily(self, read: Callable[[], T]) -> T:
+        with explain_os_errors():
+            return steadily(self.folder.url, read) if self.manifest else read()
+
     @property
     def columns(self) -> list[str]:
         """The names of the columns. `tokens`, `file` and `record` are always there."""
-        with explain_os_errors():
-            return [*self._latest()[1], *BUILT_IN_COLUMNS]
+        return [*self._steadily(self._latest)[1], *BUILT_IN_COLUMNS]
 
     def table(self, columns: str | Sequence[str] | None = None) -> Any:
         """A `pyarrow.Table` of some columns or of all, with a row for each document, in order."""
-        with explain_os_errors():
+
+        def read() -> Any:
             reader = self.column_reader()
             return reader.table(reader.names if columns is None else as_list(columns, "column"))
+
+        return self._steadily(read)
 
     def where(self, condition: str) -> "Dataset":
         """A view: the documents for which the condition holds, such as "score >= 4". It copies no token."""
@@ -196,21 +210,18 @@ class Dataset:
         """
         from tokenmill.dataset.views import open_views
 
+        self._require_documents()
         found: list[dict[tuple[Any, ...], Dataset]] = [{} for _ in choices]
         own = [((*self.conditions, *conditions), tuple(by)) for conditions, by in choices]
         with explain_os_errors():
-            for number, values, conditions, shard in open_views(
-                self.column_reader(whole=True), own, self.contents.dtype
+            for number, values, conditions, shard in self._steadily(
+                lambda: list(open_views(self.column_reader(whole=True), own, self.contents))
             ):
                 view = found[number][values] = Dataset(
                     self.folder, self.contents, [shard], self.split, self.manifest
                 )
-                view.path, view.options, view.missing, view.inputs = (
-                    self.path,
-                    self.options,
-                    self.missing,
-                    self.inputs,
-                )
+                view.path, view.options, view.missing = self.path, self.options, self.missing
+                view.inputs = self.inputs
                 view.stored, view.conditions = shard.stored, conditions
         return found
 
@@ -223,16 +234,21 @@ class Dataset:
         from tokenmill.dataset.hf import import_datasets, to_hf
 
         import_datasets()  # Fail now, because the fingerprint of another tool's files takes long to read.
-        if not self.knows_documents and not self.missing:
-            raise UsageError(f"{self.path} has no index, so its documents are unknown. Open it with eos_id=.")
+        self._require_documents()
         with explain_os_errors():
             return to_hf(self.path, self.contents, self.shards, self.fingerprint, cache_dir)
+
+    def _require_documents(self) -> None:
+        if not self.knows_documents and not self.missing:
+            raise UsageError(f"{self.path} has no index, so its documents are unknown. Open it with eos_id=.")
 
     def origin(self, document: int) -> Origin:
         shard, number = self.locate(document)
         origin = shard.origins(number, number + 1)[0]
         if origin["input"] >= len(self.inputs):
-            raise shard.files["origins"].damaged("it names an input that the dataset does not list")
+            if isinstance(shard, OwnShard):
+                raise shard.files["origins"].damaged("it names an input that the dataset does not list")
+            raise TokenmillError(f"The origins in {self.path} are damaged. Run `tokenmill verify`.")
         return Origin(self.inputs[origin["input"]].url, int(origin["record"]))
 
     def lengths(self) -> Iterator[Array]:
@@ -292,20 +308,28 @@ class Dataset:
     @property
     def records(self) -> Accounts:
         documents = sum(shard.documents for shard in self.all_shards)
+        if self.is_view:  # It is accounted for as a choice among the stored documents of its split.
+            left_out = self.stored.documents - documents
+            return Accounts(self.stored.documents, documents, {"where": left_out} if left_out else {})
         return self.manifest.records if self.manifest else Accounts(documents, documents)
 
     def _chat_figures(self) -> dict[str, Any]:
         if not (self.manifest and self.contents.masked) or self.missing:
             return {}
-        trained = sum(shard.trained for shard in self.manifest.shards)
+        if self.is_view:
+            view = self.shards[0]
+            bounds = (view.offsets(*each)[[0, -1]].tolist() for each in view.ranges())
+            trained = sum(int(np.count_nonzero(mask)) for each in bounds if (mask := view.mask(*each)) is not None)
+        else:
+            trained = sum(shard.trained for shard in self.manifest.shards)
         return {"trained_tokens": trained, "lengths": length_statistics(self.lengths())}
 
     def _lists_rejects(self) -> bool:
         directory, _, name = REJECTED.rpartition("/")
-        return bool(self.manifest and self.folder.sizes(directory).get(name))
+        return bool(self.manifest and not self.is_view and self.folder.sizes(directory).get(name))
 
     def summary(self) -> dict[str, Any]:
-        """What `--json` prints. It covers all splits."""
+        """What `--json` prints. It covers all splits. A view's covers its own documents, and lists the shards that hold them."""
         return {
             "path": self.path,
             **msgspec.to_builtins(self.contents),
@@ -322,7 +346,7 @@ class Dataset:
                     "documents": shard.documents,
                     "tokens": shard.tokens,
                 }
-                for shard in (self.stored if self.conditions else self.all_shards)
+                for shard in (self.stored if self.is_view else self.all_shards)
             ],
             **({"columns": self.columns} if self.manifest and self.manifest.columns else {}),
             **({"where": list(self.conditions)} if self.conditions else {}),
@@ -332,7 +356,7 @@ class Dataset:
         }
 
 
-def _without_columns(manifest: Manifest) -> list[list[File]]:
+def without_columns(manifest: Manifest) -> list[list[File]]:
     return [
         [file for role, file in shard.files.items() if role not in (COLUMNS, HASHES)]
         for shard in manifest.shards

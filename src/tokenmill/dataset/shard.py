@@ -138,8 +138,11 @@ class OwnShard(ShardReader):
         if absent := needed - shard.files.keys():
             raise TokenmillError(f"The manifest in {folder.url} is damaged: a shard has no {min(absent)}.")
         # Serving never opens the columns, so they can be replaced while it runs.
+        # Hashes that a journal is about to move are left out too. They can be worked out from the tokens.
         self.files = {
-            role: listed_blob(folder, file) for role, file in shard.files.items() if role != COLUMNS
+            role: listed_blob(folder, file)
+            for role, file in shard.files.items()
+            if role != COLUMNS and not (role == HASHES and file.path in folder.elsewhere)
         }
         if self.files["ends"].size != 8 * shard.documents:
             raise self.files["ends"].damaged(f"the manifest gives its shard {shard.documents:,} documents")

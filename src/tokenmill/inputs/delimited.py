@@ -200,7 +200,7 @@ class _HeaderSearch:
         wanted, option = "a field of a chat", "them with --map"
         if len(self.keys) <= _KEYS_SHOWN:
             wanted = f"named {' or '.join(map(repr, self.keys))}"
-            option = "the one that holds the text with --text-key (or give --kind chat)"
+            option = self.source.reading.key_advice
         line = self.passed_over
         hint = f" If line {line} is the header, remove the title above it." if line else ""
         return TokenmillError(

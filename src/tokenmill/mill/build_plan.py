@@ -17,6 +17,7 @@ from tokenmill.dataset.shard_files import is_shard_file
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs.discover import Finder, discover
 from tokenmill.mill.arrange.budget import part_size
+from tokenmill.mill.carrying import warn_of_overwriting
 from tokenmill.mill.existing import find_existing
 from tokenmill.mill.filtering.loading import joint_version, load_filters
 from tokenmill.mill.growing import plan_append, tell_losses
@@ -113,7 +114,9 @@ def plan_build(request: Request, tokenizer: Tokenizer, folder: Folder) -> Plan:
     plan, options, existing = _settings(request, tokenizer, folder), request.options, None
     if options.append:
         existing = find_existing(folder)
-    elif not options.overwrite:
+    elif options.overwrite:
+        warn_of_overwriting(folder)
+    else:
         with suppress(TokenmillError):  # The runner names the damage, or mends it.
             existing = find_existing(folder)
     if existing is None or (existing.built.plan.converts and not options.append):

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenmill.core.paths import BUILT
-from tokenmill.core.schema import digest, files_of
+from tokenmill.core.schema import Shard, digest, files_of
 from tokenmill.dataset.bookkeeping import check_bookkeeping
 from tokenmill.dataset.journal import find_dataset
 from tokenmill.dataset.manifest import Manifest
@@ -52,7 +53,18 @@ def find_existing(folder: Folder) -> Existing | None:
     """None if there is no dataset with a record of its making. A damaged manifest or record is an error."""
     folder, manifest = find_dataset(folder)
     built = folder.read_json(BUILT, Built) if manifest else None
-    return Existing(folder, manifest, built) if manifest and built else None
+    return Existing(folder, manifest, _with_current_files(built, manifest)) if manifest and built else None
+
+
+def _with_current_files(built: Built, manifest: Manifest) -> Built:
+    """Adding columns changes a shard's files, and only the manifest is told."""
+    current = {shard.files["ends"].path: shard.files for shard in manifest.shards}
+
+    def renewed(shard: Shard) -> Shard:
+        return replace(shard, files=current.get(shard.files["ends"].path, shard.files))
+
+    receipts = [replace(receipt, shards=list(map(renewed, receipt.shards))) for receipt in built.receipts]
+    return replace(built, receipts=receipts)
 
 
 def kept_tokenizer(output: str, name: str | None) -> Tokenizer | None:

@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 # A task or `status` has only a folder, and finds the pipeline by the name that is stored there.
 PIPELINES = {
     "build": "tokenmill.mill.build_pipeline:Build",
+    "columns": "tokenmill.curate.adding:AddColumns",
     "convert": "tokenmill.mill.convert_pipeline:Convert",
     "preprocess": "tokenmill.compat.preprocess.pipeline:Preprocess",
     "split-lines": "tokenmill.lines.pipeline:SplitLines",
@@ -31,6 +32,7 @@ class Pipeline(ABC, Generic[Result]):
 
     name: ClassVar[str]  # Its key in PIPELINES.
     plan_type: ClassVar[Any]  # A msgspec Struct, whose `id` covers everything that decides the result.
+    resumable: ClassVar[bool] = True  # Whether its unfinished work is of any use to a later run.
 
     def __init__(self, folder: Folder, plan: Any, options: RunOptions) -> None:
         self.workspace, self.plan, self.options = Workspace(folder, plan.id), plan, options

@@ -38,7 +38,8 @@ def _survey(pipeline: Pipeline[Any], just_published: bool) -> Finding:
         return Finding(State.JUST_PUBLISHED if just_published and not unfinished else State.THIS_RESULT)
     if begun:
         return Finding(State.BEGUN)
-    return pipeline.obstacle(unfinished) or Finding(State.NOTHING)
+    at_stake = unfinished if unfinished and unfinished.resumable else None
+    return pipeline.obstacle(at_stake) or Finding(State.NOTHING)
 
 
 def begin(pipeline: Pipeline[Any], just_published: bool) -> bool:

@@ -1,0 +1,124 @@
+"""`annotate`: adding a table's columns to a dataset, by key or by order."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.config.options import Recipe, parse
+from tokenmill.config.units import plural
+from tokenmill.config.values import as_list, switch
+from tokenmill.core.arrays import offsets_of
+from tokenmill.core.tables import common_schema, conformed
+from tokenmill.curate.adding import add_columns, writable_manifest
+from tokenmill.curate.given_table import given_table
+from tokenmill.curate.joining import Match, match_keys
+from tokenmill.dataset.reading import Dataset, open_dataset
+from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
+from tokenmill.storage import PathLike
+
+log = logging.getLogger(__name__)
+
+
+def _splits(dataset: Dataset) -> list[Dataset]:
+    """Each split, the training one first."""
+    names = sorted({shard.split for shard in dataset.all_shards})
+    return [
+        Dataset(dataset.folder, dataset.contents, dataset.all_shards, name, dataset.manifest)
+        for name in names
+    ]
+
+
+def _by_order(dataset: Dataset, rows: int) -> list[Dataset]:
+    """The splits whose documents the rows stand for."""
+    splits = _splits(dataset)
+    total = sum(map(len, splits))
+    if rows == len(dataset):
+        return [dataset]
+    if rows == total:
+        return splits
+    both = f" in its {dataset.split} split and {total:,} in all" if len(splits) > 1 else ""
+    raise TokenmillError(
+        f"The table has {plural(rows, 'row')}, and {dataset.path} has {plural(len(dataset), 'document')}{both}. "
+        "Give one row for each document, in order, or name a key with --on. "
+        "A record that the build dropped has no document."
+    )
+
+
+def _by_key(splits: Sequence[Dataset], table: Any, keys: Sequence[str]) -> Match:
+    parts = [split.table(keys) for split in splits]
+    schema = common_schema(part.schema for part in parts)
+    return match_keys(table, pa.concat_tables(conformed(part, schema) for part in parts), keys)
+
+
+def _shard_spans(dataset: Dataset, splits: Sequence[Dataset]) -> dict[int, slice]:
+    """By a shard's number, where its documents lie among those of the splits."""
+    shards = dataset.all_shards
+    numbers = [n for split in splits for n, shard in enumerate(shards) if shard.split == split.split]
+    firsts = offsets_of([shards[number].documents for number in numbers]).tolist()
+    return dict(zip(numbers, map(slice, firsts, firsts[1:])))
+
+
+def annotate(
+    dataset: Dataset | PathLike,
+    table: Any,
+    on: str | Sequence[str] | None = None,
+    replace: bool = False,
+    *,
+    split: str | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Add a table's columns to a dataset, and return the counts of what matched.
+
+    `table` is a pyarrow Table, a pandas DataFrame, a dict of lists, or Parquet, CSV or JSON Lines files.
+    `on` names the key columns, which are matched in every split. Without it, the table has a row for each
+    document in order: of one split, or of the training split and then the validation split.
+    """
+    keys = [] if on is None else list(dict.fromkeys(as_list(on, "key column")))
+    replace, recipe = (
+        switch(replace, "replace"),
+        parse(Recipe, {"input_format": input_format, "encoding": encoding}),
+    )
+    if split and (keys or isinstance(dataset, Dataset)):
+        raise UsageError(
+            "--split is for rows in order, with a dataset's path. Keys are matched in every split."
+        )
+    with explain_os_errors():
+        opened = dataset if isinstance(dataset, Dataset) else open_dataset(dataset, split or "train")
+        writable_manifest(opened)
+        given = given_table(table, keys, recipe)
+        splits = _splits(opened) if keys else _by_order(opened, len(given))
+        match = _by_key(splits, given, keys) if keys else Match(np.arange(len(given)))
+        # Taking from a column in many chunks would join them again for every shard.
+        values, spans = given.drop_columns(keys).combine_chunks(), _shard_spans(opened, splits)
+
+        def shard_values(number: int) -> Any:
+            if number not in spans:
+                return None
+            rows = match.rows[spans[number]]
+            return values.take(pa.array(rows, mask=rows < 0))
+
+        add_columns(opened, "annotate", values.column_names, shard_values, replace=replace, quiet=quiet)
+    documents, matched = sum(shard.documents for shard in opened.all_shards), int((match.rows >= 0).sum())
+    if matched < documents or match.unmatched_rows or match.repeated_keys:
+        log.warning(
+            "The table has no row for %s of %s, %s for no document, and %s.",
+            plural(documents - matched, "document"),
+            opened.path,
+            plural(match.unmatched_rows, "row"),
+            plural(match.repeated_keys, "repeated key"),
+        )
+    return {
+        "path": opened.path,
+        "columns": {field.name: str(field.type) for field in values.schema},
+        "rows": len(given),
+        "documents": documents,
+        "matched": matched,
+        "unmatched_documents": documents - matched,
+        "unmatched_rows": match.unmatched_rows,
+        "repeated_keys": match.repeated_keys,
+    }

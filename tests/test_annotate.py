@@ -1,0 +1,239 @@
+"""Adding columns to a finished dataset, and keeping them through later builds."""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from read_back import documents, results
+from sample_data import write_jsonl
+
+import tokenmill as tm
+from tokenmill import cli
+from tokenmill.curate.adding import add_columns
+from tokenmill.dataset.columns import Columns
+from tokenmill.pipeline import publishing
+
+RELEASED = Path(__file__).parent / "data/released/0.1.0"
+
+
+def write_input(path, numbers):
+    return write_jsonl(path, [{"text": f"document {n}", "id": n, "code": f"{n:03}"} for n in numbers])
+
+
+def build(folder, *options):
+    arguments = [folder / "in", "-o", folder / "out", "--tokenizer", "bytes", "--workers", 1, "-q", *options]
+    assert cli.run(["build", *map(str, arguments), "--keep", "id,code"]) == 0
+    return folder / "out"
+
+
+def by_id(out, name):
+    splits = {shard.split for shard in tm.open(out).all_shards}
+    rows = [row for split in splits for row in tm.open(out, split).table(["id", name]).to_pylist()]
+    return {row["id"]: row[name] for row in rows}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("annotate")
+    write_input(folder / "in/a.jsonl", range(10))
+    return build(folder, "--val", 0.3, "--shard-tokens", 40)
+
+
+@pytest.fixture
+def out(built, tmp_path):
+    return shutil.copytree(built, tmp_path / "out")
+
+
+def test_keys_are_matched_in_every_split_and_counted(out):
+    opened, before = tm.open(out), results(out)
+    report = tm.annotate(out, {"id": ["1", "2", "2", "99", None], "score": [1.5, 2, 2, 9, 0]}, on="id")
+    counts = [report[name] for name in ("matched", "unmatched_documents", "unmatched_rows", "repeated_keys")]
+    assert counts == [2, 8, 2, 1]
+    assert by_id(out, "score") == dict.fromkeys(range(10)) | {1: 1.5, 2: 2}
+    assert "score" in opened.columns and tm.open(out).fingerprint == opened.fingerprint
+    changed = {name for name, data in results(out).items() if data != before[name]}
+    assert all(name.endswith(("columns.parquet", "tokenmill.json")) for name in changed)
+    assert tm.verify(out)["ok"]
+
+
+def test_several_keys_from_pandas(out):
+    frame = tm.open(out).table(["file", "record"]).to_pandas()[::-1]
+    frame["twice"] = 2 * frame["record"]
+    tm.annotate(out, frame, on=["file", "record"])
+    assert all(row["twice"] == 2 * row["record"] for row in tm.open(out).table().to_pylist())
+
+
+def test_rows_in_order_are_of_one_split_or_of_all(out):
+    train, val = (tm.open(out, split).table("id")["id"].to_pylist() for split in ("train", "val"))
+    tm.annotate(out, {"n": train})
+    assert by_id(out, "n") == {n: n for n in train} | dict.fromkeys(val)
+    tm.annotate(out, {"n": val}, split="val", replace=True)
+    tm.annotate(out, {"m": train + val})
+    assert by_id(out, "n") == by_id(out, "m") == {n: n for n in range(10)}
+
+
+@pytest.mark.parametrize(
+    ("table", "on", "message"),
+    [
+        ({"id": [1, 1], "s": [1, 2]}, "id", "Rows 1 and 2 of the table both have id = 1, but differ in 's'"),
+        ({"id": [1, 1], "s": [[1], None]}, "id", "differ in 's'"),
+        ({"code": [7], "s": [1]}, "code", "No row of the table matches"),
+        ({"id": [None], "s": [1]}, "id", "No row of the table matches"),
+        ({"id": [1], "tokens": [1]}, "id", "its own column 'tokens'"),
+        ({"id": [1], "code": [1]}, "id", "Give --replace"),
+        ({"id": [1]}, "id", "no column to add"),
+        ({"ID": [1], "s": [1]}, "id", "The table has no column 'id'"),
+        ({"url": [1], "s": [1]}, "url", "has no column 'url'"),
+        ({"s": [1]}, None, "The table has 1 row, and"),
+        ({"s": [1], "t": []}, None, "not a table"),
+    ],
+)
+def test_a_refusal_changes_nothing(out, table, on, message):
+    before = results(out)
+    with pytest.raises(tm.TokenmillError, match=message):
+        tm.annotate(out, table, on=on)
+    assert results(out) == before and tm.status(out)["state"] == "done"
+
+
+def test_a_view_and_another_tools_files_are_refused(out):
+    with pytest.raises(tm.UsageError, match="whole dataset"):
+        tm.annotate(tm.open(out).where("id >= 0"), {"s": [1]})
+    with pytest.raises(tm.UsageError, match="tokenmill convert"):
+        tm.annotate(min((RELEASED / "text-npy").glob("train*.npy")), {"s": [1]})
+
+
+ROWS = [
+    {"code": "007", "s": 0.5, "ok": True, "n": 3, "zip": "010"},
+    {"code": "008", "s": None, "ok": False, "n": -4, "zip": "20"},
+]
+SAVED = {
+    "a.csv": b"code,s,ok,n,zip\n007,0.5,true,3,010\n008,,false,-4,20\n",
+    "b.csv": b"\xef\xbb\xbfScores\r\n\r\nCode;s;ok;n;zip\r\n007;0,5;TRUE;+3;010\r\n;;;;\r\n008;NA;False;-4;20\r\n",
+    "c.csv": b",code,s,ok,n,zip\n0,007,5e-1,True,3,010\n1,008,,False,-4,20\n",
+    "d.jsonl.gz": gzip.compress("\n".join(map(json.dumps, ROWS)).encode()),
+    "e.parquet": None,
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them(out, tmp_path, capsys, name):
+    path = tmp_path / name
+    path.write_bytes(SAVED[name]) if SAVED[name] else pq.write_table(pa.Table.from_pylist(ROWS), path)
+    assert cli.run(["annotate", str(out), "--from", str(path), "--on", "code", "--json"]) == 0
+    types = {"s": "double", "ok": "bool", "n": "int64", "zip": "string"}
+    assert json.loads(capsys.readouterr().out)["columns"] == types
+    for column in types:
+        assert [by_id(out, column)[n] for n in (7, 8)] == [row[column] for row in ROWS]
+
+
+def test_a_bad_row_is_named(out, tmp_path):
+    (tmp_path / "a.csv").write_text("id,s\n1,2\n2,3,4\n")
+    with pytest.raises(tm.TokenmillError, match=r"a\.csv, line 3"):
+        tm.annotate(out, tmp_path / "a.csv", on="id")
+
+
+@pytest.mark.parametrize("name", ["text", "text-parquet", "chat", "preference"])
+def test_a_dataset_of_the_last_release(tmp_path, name):
+    dataset = tm.open(shutil.copytree(RELEASED / name, tmp_path / name))
+    tm.annotate(dataset, {"n": list(range(len(dataset)))})
+    assert [ids.tolist() for ids in dataset.where("n >= 1")] == [ids.tolist() for ids in dataset][1:]
+    assert dataset.where("n >= 0").split_fingerprint == dataset.split_fingerprint
+    assert tm.verify(dataset.path)["ok"]
+
+
+def test_damage_gets_no_new_checksum(out):
+    path = min(out.glob(".tokenmill/documents/*.columns.parquet"))
+    path.write_bytes(path.read_bytes().replace(b"parquet-cpp", b"parquet-cpq"))
+    with pytest.raises(tm.TokenmillError, match="does not match its checksum"):
+        tm.annotate(out, {"s": list(range(10))})
+
+
+def test_an_unfinished_update_is_left_alone(tmp_path):
+    write_input(tmp_path / "in/a.jsonl", range(3))
+    out = build(tmp_path)
+    write_input(tmp_path / "in/b.jsonl", range(3, 5))
+    build(tmp_path, "--update", "--task", "0/1")
+    staged = set(out.glob(".tokenmill/work/staged/*"))
+    with pytest.raises(tm.TokenmillError, match="unfinished build"):
+        tm.annotate(out, {"s": [1, 2, 3]})
+    assert staged and staged == set(out.glob(".tokenmill/work/staged/*"))
+
+
+def test_a_running_loader_goes_on(out):
+    tm.annotate(out, {"s": [1] * 10})
+
+    def batches():
+        return iter(tm.Loader(tm.Mix(tm.open(out).where("s == 1"), seq_len=4, tokens=400), batch_size=2))
+
+    expected, running = [batch["input_ids"].tolist() for batch in batches()], batches()
+    served = [next(running)]
+    tm.annotate(out, {"s": ["other"] * 10}, replace=True)
+    assert [batch["input_ids"].tolist() for batch in [*served, *running]] == expected
+
+
+def test_a_reader_that_meets_newer_files_looks_again(out, monkeypatch):
+    tm.annotate(out, {"s": [1] * 10})
+    dataset, read = tm.open(out), Columns.read
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(Columns, "read", read)
+        tm.annotate(out, {"s": ["newer"] * 10}, replace=True)
+        return read(*arguments)
+
+    monkeypatch.setattr(Columns, "read", overtaken)
+    assert documents(dataset.where("s == 'newer'")) == documents(dataset)
+
+
+def test_a_dataset_opened_during_publishing_stays_usable(tmp_path, monkeypatch):
+    out, opened = shutil.copytree(RELEASED / "text", tmp_path / "out"), []
+    count, carry_out = len(tm.open(out)), publishing._carry_out
+
+    def open_meanwhile(*arguments):
+        (out / "tokenmill.json").unlink()
+        opened.extend([tm.open(out), tm.open(out).where("s == 1")])
+        carry_out(*arguments)
+
+    monkeypatch.setattr(publishing, "_carry_out", open_meanwhile)
+    tm.annotate(out, {"s": [1] * count})
+    assert opened[0].table("s")["s"].to_pylist() == [1] * count
+    assert opened[1].split_fingerprint == opened[0].split_fingerprint
+
+
+@pytest.mark.parametrize(
+    "options", [["--piece-size", 100], ["--shuffle", "--val", 0.3]], ids=["plain", "regrouped"]
+)
+def test_added_columns_survive_later_builds(tmp_path, capsys, options):
+    write_input(tmp_path / "in/a.jsonl", range(6))
+    write_input(tmp_path / "in/b.jsonl", range(6, 10))
+    out = build(tmp_path, *options)
+    tm.annotate(out, {"id": list(range(10)), "s": [10 * n for n in range(10)]}, on="id")
+    shards = tm.open(out).all_shards
+    add_columns(
+        tm.open(out), "dedup", ["duplicate"], lambda n: pa.table({"duplicate": [False] * shards[n].documents})
+    )
+    before = results(out)
+    assert results(build(tmp_path, *options)) == results(build(tmp_path, *options, "--update")) == before
+
+    write_input(tmp_path / "in/0.jsonl", [20])
+    write_input(tmp_path / "in/b.jsonl", range(7, 10))
+    build(tmp_path, *options, "--update")
+    expected = {n: 10 * n for n in range(6)} | dict.fromkeys([7, 8, 9, 20])
+    assert by_id(out, "s") == expected and tm.verify(out)["ok"]
+    assert "4 documents" in tm.open(out).manifest.columns["s"].stale
+    with pytest.raises(tm.TokenmillError, match="out of date"):
+        tm.open(out).where("not duplicate")
+
+    write_input(tmp_path / "in/c.jsonl", [30])
+    build(tmp_path, *options, "--append")
+    assert by_id(out, "s") == expected | {30: None} and tm.verify(out)["ok"]
+    tm.annotate(out, {"id": [30], "s": [1]}, on="id", replace=True)
+    assert not tm.open(out).manifest.columns["s"].stale
+
+    capsys.readouterr()
+    build(tmp_path, *options, "--overwrite")
+    assert "--overwrite loses the columns" in capsys.readouterr().err
+    assert "s" not in tm.open(out).columns
