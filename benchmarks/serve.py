@@ -4,6 +4,10 @@ import statistics
 import sys
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+
+import tokenmill as tm
 from benchmarks.harness import TOKENMILL, Bench, call, table
 
 _LOADERS = {
@@ -28,6 +32,21 @@ first = time.perf_counter()
 assert sum(1 for _ in batches) == 999
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 print(f"{ready - started:.2f} {first - ready:.3f} {peak:.0f}")
+"""
+_VIEW = """
+import itertools, sys, time, tokenmill as tm
+path, where, boundaries = sys.argv[1], sys.argv[2] or None, sys.argv[3] == "True"
+mix = tm.Mix(tm.Source(path, where=where), 2048, samples=10**7, boundaries=boundaries)
+batches = iter(tm.Loader(mix, 32))
+sum(1 for _ in itertools.islice(batches, 200))
+started = time.process_time()
+print(sum(32 for _ in itertools.islice(batches, 3000)) / (time.process_time() - started))
+"""
+_CELLS = """
+import sys, time, tokenmill as tm
+started = time.perf_counter()
+summary = tm.Mix(tm.Source(sys.argv[1], by="cell", alpha=0.3), 128, tokens="1B").summary()
+print(len(summary["sources"]), f"{time.perf_counter() - started:.2f}")
 """
 
 
@@ -70,3 +89,24 @@ def scale(bench: Bench) -> None:
     ]
     header = ("Sources", "Resumed at sample", "Making the mix, s", "First batch, s", "Peak MB")
     table("Serving at scale, with at most 1,024 open files", header, rows)
+
+
+def views(bench: Bench) -> None:
+    path, rng = _dataset(bench, "prose"), np.random.default_rng(0)
+    count = len(dataset := tm.open(path))
+    if "chosen" not in dataset.columns:
+        tm.annotate(
+            path, pa.table({"chosen": rng.random(count) < 0.5, "cell": rng.integers(500, size=count)})
+        )
+    rows = []
+    for boundaries in (False, True):
+        rounds = [
+            [float(call([sys.executable, "-c", _VIEW, path, where, boundaries])) for where in ("", "chosen")]
+            for _ in range(bench.rounds)
+        ]
+        plain, view = map(statistics.median, zip(*rounds))
+        rows.append((str(boundaries), f"{plain:,.0f}", f"{view:,.0f}", f"{view / plain:.2f}"))
+    header = ("Boundaries", "Whole dataset", "View", "Ratio")
+    table("Serving a random half of the documents, in samples a CPU second", header, rows)
+    opened = call([sys.executable, "-c", _CELLS, path]).decode().split()
+    table("A mix of cells", ("Documents", "Cells", "Mix and summary, s"), [(f"{count:,}", *opened)])

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tokenmill.serve.mix import Mix
 
 _MOST_FOUND = 1000
+_MOST_ROWS = 40
 _COLUMNS = {
     "source": "{name}",
     "share": "{share:.2%}",
@@ -36,14 +37,30 @@ def configure(parser: Parser) -> None:
     what.add_argument("--find", metavar="FILE:LINE", help="show the positions at which a record is served")
     what.add_argument("--print", dest="target", choices=["megatron"], help="give Megatron's --data-path")
     parser.add_argument("--global-batch", metavar="B", help="samples in a step, over all ranks")
+    parser.add_argument("--all", dest="every", action="store_true", help="list every source, however many")
     add_json(parser)
 
 
-def _show_summary(summary: Mapping[str, Any]) -> None:
+def _show_sources(columns: Mapping[str, str], rows: list[Any], every: bool) -> list[Any]:
+    """Show the sources, or of very many the largest, and return those shown."""
+    if every or len(rows) <= _MOST_ROWS:
+        show_table(columns, rows)
+        return rows
+    ranked = sorted(rows, key=lambda row: -row["samples"])
+    shown, rest = ranked[:_MOST_ROWS], ranked[_MOST_ROWS:]
+    show_table(columns, shown)
+    epochs = [row["epochs"] for row in rest]
+    show(
+        f"and {len(rest):,} more: {sum(row['share'] for row in rest):.2%}, {sum(row['tokens'] for row in rest):,} "
+        f"tokens, {min(epochs):,.2f} to {max(epochs):,.2f} epochs. --all lists them."
+    )
+    return shown
+
+
+def _show_summary(summary: Mapping[str, Any], every: bool) -> None:
     total = plural(summary["samples"], "sample")
     show(f"{total} of {summary['seq_len']:,} tokens, {summary['tokens']:,} in all\n")
-    show_table(_COLUMNS | {"unused tail": "{unused_tokens:,}"}, summary["sources"])
-    for row in summary["sources"]:
+    for row in _show_sources(_COLUMNS | {"unused tail": "{unused_tokens:,}"}, summary["sources"], every):
         if "chats" in row:
             show(
                 "{name}: {chats:,} chats fill {fill:.2%} of their rows; "
@@ -52,7 +69,7 @@ def _show_summary(summary: Mapping[str, Any]) -> None:
     if len(summary["stages"]) > 1:
         for stage in summary["stages"]:
             show(f"\nSamples {stage['start']:,} to {stage['end'] - 1:,}:")
-            show_table(_COLUMNS, stage["sources"])
+            _show_sources(_COLUMNS, stage["sources"], every)
 
 
 def _sample(mix: "Mix", position: int) -> dict[str, Any]:
@@ -102,7 +119,13 @@ def _find(mix: "Mix", place: str, batch: int | None, json: bool) -> None:
 
 
 def run(
-    path: str, step: str | None, find: str | None, target: str | None, global_batch: str | None, json: bool
+    path: str,
+    step: str | None,
+    find: str | None,
+    target: str | None,
+    global_batch: str | None,
+    every: bool,
+    json: bool,
 ) -> None:
     from tokenmill.serve.mix import Mix
     from tokenmill.serve.report import megatron_data_path
@@ -124,6 +147,6 @@ def run(
         if len(mix.stages) > 1:
             summary["warnings"].append("Megatron has no stages, so this is the first alone.")
     else:
-        (show_json if json else _show_summary)(summary)
-    for warning in summary["warnings"]:
+        show_json(summary) if json else _show_summary(summary, every)
+    for warning in summary["warnings"][len(mix.notes) :]:  # Its notes were logged as it was made.
         print(f"warning: {printable(warning)}", file=sys.stderr)

@@ -4,14 +4,11 @@ Layouts, reports and mix files need only this class. `Mix` adds them as methods,
 """
 
 import logging
-import math
 import operator
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -21,20 +18,19 @@ from tokenmill.config.units import parse_count, plural
 from tokenmill.config.values import one_of, switch, text
 from tokenmill.core.arrays import Array, salt
 from tokenmill.dataset.agreement import common_tokenizer
+from tokenmill.dataset.reading import Dataset
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
+from tokenmill.serve.cells import Samples, members_of
 from tokenmill.serve.chats import Chats
-from tokenmill.serve.order import MixStage, Order
+from tokenmill.serve.order import Order
+from tokenmill.serve.ranges import RangeReader
 from tokenmill.serve.rows import SIDES, Rows
-from tokenmill.serve.source import Source, Sources, exact, listed
+from tokenmill.serve.source import Source, Sources, exact, listed, title
+from tokenmill.serve.stages import StageRequest, check_ends, number_members, until_a_repeat
 from tokenmill.serve.windows import Windows
-from tokenmill.storage import is_url
 from tokenmill.storage.blob import CheckedTogether
 
 log = logging.getLogger(__name__)
-
-# A dataset cut into `count` numbered samples. Its `identity` covers everything that decides what each sample
-# holds, and its `figures` go into the summary.
-Samples = Windows | Chats
 
 CHAT_DEFAULTS = (True, "refuse")  # of pack and overlong
 _BLOCK_TOKENS = 1 << 21
@@ -63,6 +59,7 @@ class MixBase:
         max_epochs: float | None = None,
         pack: bool = True,
         overlong: str = "refuse",
+        epochs: float | None = None,
     ) -> None:
         self.pack, self.overlong = chat_options(pack, overlong)
         self.seq_len, self.seed = parse_count(seq_len, "seq_len"), parse_count(seed, "seed", least=0)
@@ -75,8 +72,13 @@ class MixBase:
         self.budget = self._count_samples(tokens, samples, "tokens", "samples")
         self.sources: list[Source] = []  # in order of first mention
         self.samples: list[Samples] = []
-        self.stages: list[tuple[int, list[tuple[int, Any]]]] = []  # a start, and sources with their weights
-        self._add_stage(0, sources)
+        self.stages: list[StageRequest] = []
+        self.notes: list[str] = []  # on what views leave out
+        self._add_stage(0, listed(sources, self.split, epochs))
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [samples.count for samples in self.samples]
 
     @property
     def _kinds(self) -> set[str]:
@@ -101,14 +103,17 @@ class MixBase:
         samples: int | float | str | None = None,
         pack: bool | None = None,
         overlong: str | None = None,
+        epochs: float | None = None,
     ) -> Self:
         """A new mix whose sources or weights change at `at_sample` or `at_tokens`.
 
         Earlier positions are unchanged, and each source goes on from where it was. `tokens` or `samples` gives
         the whole run a new budget. The mix stage that adds the first chats may give `pack` and `overlong`.
+        Epochs count within their own stage, and the next stage begins where they end, so it needs no position.
         """
         budget = self._count_samples(tokens, samples, "tokens", "samples") or self.budget
         start = self._count_samples(at_tokens, at_sample, "at_tokens", "at_sample")
+        start = start or self.stages[-1].end(self._sizes)
         if start is None or start <= self.stages[-1][0]:
             raise UsageError(f"A stage needs at_sample or at_tokens, after sample {self.stages[-1][0]:,}.")
         if budget is not None and start >= budget:
@@ -123,7 +128,7 @@ class MixBase:
         )
         if self._kinds != {"text"} and (later.pack, later.overlong) != (self.pack, self.overlong):
             raise UsageError("pack and overlong hold for a whole run. Give them along with its first chats.")
-        later._add_stage(start, sources)
+        later._add_stage(start, listed(sources, self.split, epochs))
         return later
 
     def with_length(self, samples: int) -> Self:
@@ -131,6 +136,11 @@ class MixBase:
         other = copy(self)
         other.budget = parse_count(samples, "samples")
         other.stages = [stage for stage in self.stages if stage[0] < other.budget]
+        if (last := other.stages[-1]).end(self._sizes) not in (None, other.budget):
+            # The shares stay, and the epochs no longer hold.
+            weights: list[tuple[int, Any]] = list(last.amounts(self._sizes).items())
+            written = [replace(self.sources[number], weight=weight) for number, weight in weights]
+            other.stages[-1] = StageRequest(last.start, weights, {}, written)
         other._arrange()
         return other
 
@@ -159,41 +169,38 @@ class MixBase:
         other._arrange()
         return other
 
-    def _open(self, source: Source) -> Samples:
-        dataset = source.open()
-        for shard in dataset.shards:
-            for file in shard.files.values():
-                file.use_cache()
-            if not is_url(dataset.path):
-                shard.reader  # noqa: B018  # Opening the reader checks the shard's header.
+    def _cut(self, dataset: Dataset, readers: dict[int, RangeReader]) -> Samples:
+        """`readers` lets the views of one dataset share a reader. Making one checks the shards, for chats too."""
+        if id(dataset.stored) not in readers:
+            readers[id(dataset.stored)] = RangeReader(dataset)
         if dataset.contents.kind == "text":
-            return Windows(dataset, self.seq_len)
+            return Windows(dataset, self.seq_len, readers[id(dataset.stored)])
         chats = Chats(dataset, self.seq_len, self.pack, self.overlong)
         if chats.figures["dropped"] or chats.figures["truncated"]:
             losses = "{dropped} dropped, {truncated} truncated".format(**chats.figures)
             log.warning("%s has chats over %d tokens: %s.", dataset.path, self.seq_len, losses)
         return chats
 
-    def _add_stage(self, start: int, given: Sources) -> None:
-        numbers = {(source.path, source.split, source.name): n for n, source in enumerate(self.sources)}
-        by_path = {(source.path, source.split): n for n, source in reversed([*enumerate(self.sources)])}
-        weights: dict[int, Any] = {}
-        for source in listed(given, self.split):
-            # A later stage may leave a name out, and still means the same source.
-            known = by_path.get((source.path, source.split)) if source.name is None else None
-            number = numbers.setdefault(
-                (source.path, source.split, source.name), len(self.sources) if known is None else known
-            )
-            if number in weights:
-                raise UsageError(f"{source.path} is listed twice in one stage. List it once, or name each.")
+    def _add_stage(self, start: int, written: list[Source]) -> None:
+        readers: dict[int, RangeReader] = {}
+        with explain_os_errors():
+            members, notes = members_of(written, lambda view: self._cut(view, readers))
+        stage = StageRequest(start, [], {}, written)
+        for number, (source, _, samples) in zip(number_members(members, self.sources, self.samples), members):
             if number == len(self.sources):
                 with explain_os_errors():
-                    self.samples.append(self._open(source))
-                self.sources.append(replace(source, weight=None))
+                    self.samples.append(samples or self._cut(source.open(), readers))
+                self.sources.append(replace(source, weight=None, epochs=None))
             elif source.max_epochs is not None:
                 self.sources[number] = replace(self.sources[number], max_epochs=source.max_epochs)
-            weights[number] = source.weight
-        self.stages.append((start, list(weights.items())))
+            stage.weights.append((number, source.weight))
+            if source.epochs is not None:
+                stage.epochs[number] = source.epochs
+        self.stages.append(stage)
+        for note in notes:
+            if note not in self.notes:
+                log.warning("%s", note)
+                self.notes = [*self.notes, note]
         self._arrange()
         if self._kinds == {"text"} and (self.pack, self.overlong) != CHAT_DEFAULTS:
             raise UsageError(
@@ -221,46 +228,26 @@ class MixBase:
         self.pad_id = next((number for number in ids if number is not None), 0)
         widths = {dataset.contents.dtype for dataset in datasets}
         self._dtype = np.dtype(widths.pop() if len(widths) == 1 else np.int64)
-        stages, keys = [], []
-        for start, members in self.stages:
-            weights = {
-                n: Fraction(self.samples[n].count) if w is None else exact(w, "A weight") for n, w in members
-            }
-            total = sum(weights.values())
-            stages.append(MixStage(start, {number: weight / total for number, weight in weights.items()}))
+        sizes, keys = self._sizes, []
+        stages = [stage.shares(sizes) for stage in self.stages]
+        check_ends(self.stages, sizes, self.budget)
         # A source's order depends on its content, so that data can move. Each copy still gets its own order.
         copies: Counter[str] = Counter()
         for samples in self.samples:
             keys.append(salt("order", self.seed, samples.identity, copies[samples.identity]))
             copies[samples.identity] += 1
-        sizes = [samples.count for samples in self.samples]
         self.order = Order(stages, sizes, keys, self.shuffle, max(_BLOCK_TOKENS // self.seq_len, 1))
-        self._length = self.budget or self._until_a_repeat(stages[-1], sizes)
+        self._length = self.budget or self.stages[-1].end(sizes) or until_a_repeat(self.order, sizes)
         self._nearby: tuple[int, Array, Array] | None = None
         self._check_epochs()
-
-    def _until_a_repeat(self, stage: MixStage, sizes: list[int]) -> int:
-        """The length of the longest run in which the last mix stage repeats none of its sources."""
-
-        def repeats(position: int) -> bool:
-            drawn = self.order.drawn(position)
-            return any(drawn[n] > sizes[n] for n, share in stage.shares.items() if share)
-
-        left = (np.array(sizes) - self.order.drawn(stage.start)).tolist()
-        longest = min(math.ceil((max(left[n], 0) + 2) / share) for n, share in stage.shares.items() if share)
-        length = bisect_left(range(stage.start + 1, stage.start + longest + 1), True, key=repeats)
-        if not length:
-            raise UsageError(
-                f"The stage at sample {stage.start:,} would repeat a source at once. Give tokens or samples."
-            )
-        return stage.start + length
 
     def _check_epochs(self) -> None:
         for source, samples, drawn in zip(self.sources, self.samples, self.order.drawn(len(self)).tolist()):
             limit = self.max_epochs if source.max_epochs is None else source.max_epochs
             if limit is not None and drawn > exact(limit, "max_epochs") * samples.count:
+                name = title(source) if source.where else source.name or source.path
                 raise TokenmillError(
-                    f"{source.name or source.path} would be read {drawn / samples.count:,.4g} times ({drawn:,} samples "
+                    f"{name} would be read {drawn / samples.count:,.4g} times ({drawn:,} samples "
                     f"of its {samples.count:,}), over its max_epochs of {limit}. Lower its weight or the budget."
                 )
 
@@ -292,7 +279,7 @@ class MixBase:
         with CheckedTogether():
             for source, own in by_source.items():
                 self.samples[source].fill(own, rows)
-        filled = rows.finish()
+            filled = rows.finish()
         if self.has_pairs:
             filled = {
                 side + key: both[n * count : (n + 1) * count]

@@ -8,9 +8,10 @@ import numpy as np
 from tokenmill.core.arrays import Array
 from tokenmill.core.schema import digest
 from tokenmill.dataset.reading import Dataset
+from tokenmill.dataset.view_shard import ViewShard
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.pack import pack
-from tokenmill.serve.rows import Extent, Rows
+from tokenmill.serve.rows import Extent, NoSamplesError, Rows
 
 
 class Chats:
@@ -18,10 +19,11 @@ class Chats:
 
     def __init__(self, dataset: Dataset, seq_len: int, packed: bool, overlong: str) -> None:
         self.dataset, self._seq_len = dataset, seq_len
-        self._firsts = dataset.first_documents.tolist()
-        offsets = [shard.offsets(0, shard.documents) for shard in dataset.shards]
-        self._starts = np.concatenate([each[:-1] for each in offsets])
-        lengths = np.concatenate([np.diff(each) for each in offsets])
+        self._firsts = dataset.stored.first_tokens.tolist()
+        offsets = dataset.shards.offsets(0, len(dataset))
+        self._starts, lengths = offsets[:-1], np.diff(offsets)  # Starts are counted among the stored tokens.
+        if isinstance(view := dataset.shards[0], ViewShard):
+            self._starts = view.stored_ranges(self._starts, self._starts + 1)[1]
         if dataset.contents.kind == "preference":
             pivots = np.concatenate([shard.origins(0, shard.documents)["pivot"] for shard in dataset.shards])
             self._sides, packed = [(self._starts, pivots), (self._starts + pivots, lengths - pivots)], False
@@ -61,16 +63,16 @@ class Chats:
                 # A chat whose answer lies wholly beyond the cut has nothing left to learn.
                 keep[document] = all(self._read(document, side)[1][1:].any() for side in sides)
         if not keep.any():
-            raise TokenmillError(
+            raise NoSamplesError(
                 f"No chat in {self.dataset.path} has anything to learn within seq_len {limit:,}. Raise it: the "
                 f"shortest has {longest.min():,} tokens."
             )
         return keep
 
     def _read(self, document: int, side: int) -> tuple[Array, Array]:
-        shard = self.dataset.shards[bisect_right(self._firsts, document) - 1]
         starts, lengths = self._sides[side]
-        start = int(starts[document])
+        number = bisect_right(self._firsts, int(starts[document])) - 1
+        shard, start = self.dataset.stored[number], int(starts[document]) - self._firsts[number]
         stop = start + min(int(lengths[document]), self._seq_len)
         mask = shard.mask(start, stop)
         assert mask is not None

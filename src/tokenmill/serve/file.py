@@ -2,14 +2,17 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from inspect import signature
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from tokenmill.config.units import parse_count
 from tokenmill.config.values import text
 from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.serve.base import CHAT_DEFAULTS, MixBase, chat_options
+from tokenmill.serve.shares import label
 from tokenmill.serve.source import Source, listed
 from tokenmill.storage import PathLike, is_url, locate, open_folder
 from tokenmill.storage.toml import read_toml, table_of
@@ -20,12 +23,24 @@ AnyMix = TypeVar("AnyMix", bound=MixBase)
 
 VERSION = 1
 _SETTINGS = [name for name in signature(MixBase).parameters if name != "sources"]
+_OF_TRAINING = ("tokens", "samples", "epochs", "max_epochs")
 _SYNONYMS = {"sources": "source", "stages": "stage"}
 _SOURCE_KEYS = [field.name for field in fields(Source)]
 
 
 def _one_or_several(given: object) -> list[Any]:
     return given if isinstance(given, list) else [given]
+
+
+def _by_value(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads the bare key 3.5 as a table 3 with the key 5. This joins such keys again."""
+    joined = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            joined |= {f"{key}.{rest}": number for rest, number in _by_value(value).items()}
+        else:
+            joined[key] = value
+    return joined
 
 
 def _sources(given: object, directory: str) -> list[Source]:
@@ -39,25 +54,39 @@ def _sources(given: object, directory: str) -> list[Source]:
         keys["path"] = path if is_url(path) else os.path.join(directory, os.path.expanduser(path))
         if "tokenizer" in keys and os.path.exists(beside := os.path.join(directory, str(keys["tokenizer"]))):
             keys["tokenizer"] = beside
+        keys |= {
+            key: _by_value(keys[key]) for key in ("weights", "epochs") if isinstance(keys.get(key), dict)
+        }
         sources.append(Source(**keys))
     return sources
 
 
-def _start(stage: dict[str, Any], seq_len: int) -> int:
+def _start(stage: dict[str, Any], seq_len: int) -> int | None:
+    """None stands for the end of the epochs of the stage before."""
     if "at_tokens" in stage:
         return parse_count(stage["at_tokens"], "at_tokens", least=seq_len) // seq_len
     if "at_sample" in stage:
         return parse_count(stage["at_sample"], "at_sample")
-    raise UsageError("Every [[stage]] needs at_sample or at_tokens.")
+    return None
 
 
 def _for_validation(stages: list[list[Source]]) -> list[Source]:
-    """List each dataset once. A run's weights and limits would repeat one validation split and cut another short."""
+    """List each dataset or view once. A run's weights and limits would repeat one and cut another short."""
     found: dict[object, Source] = {}
     for sources in stages:
         for source in listed(sources, "val"):
-            found.setdefault(source.path, replace(source, weight=None, max_epochs=None, split="val"))
-    return list(found.values())
+            key, named = (source.path, source.where, source.by), source.named_values
+            first = found.get(key, source)
+            # The values that no stage names stay out.
+            once: Any = 1
+            if named is not None and first.named_values is not None:
+                once = dict.fromkeys(map(label, [*first.named_values, *named]), 1)
+            found[key] = replace(
+                first, weight=None, weights=None, alpha=None, max_epochs=None, epochs=once, split="val"
+            )
+    if any(source.named_values for source in found.values()):
+        return list(found.values())
+    return [replace(source, epochs=None) for source in found.values()]
 
 
 def _place_chat_options(
@@ -98,17 +127,17 @@ def load(mix_class: type[AnyMix], path: PathLike, split: str | None) -> AnyMix:
             )
         stages, first = settings.pop("stage", []), _sources(settings.pop("source"), directory)
         later = [
-            table_of(stage, "[[stage]]", ["at_sample", "at_tokens", "source"], _SYNONYMS)
+            table_of(stage, "[[stage]]", ["at_sample", "at_tokens", "source", "epochs"], _SYNONYMS)
             for stage in _one_or_several(stages)
         ]
         seq_len = parse_count(settings["seq_len"], "seq_len")
         starts = [_start(stage, seq_len) for stage in later]
-        if starts != sorted(set(starts)):
-            raise UsageError(f"Its stages begin at samples {starts}. Each must begin after the one before.")
+        if (given := [start for start in starts if start]) != sorted(set(given)):
+            raise UsageError(f"Its stages begin at samples {given}. Each must begin after the one before.")
         sources = [first, *(_sources(stage.pop("source", []), directory) for stage in later)]
         if split == "val" and settings.get("split") != "val":
             sources, later, starts = [_for_validation(sources)], [], []
-            settings = {k: v for k, v in settings.items() if k not in ("tokens", "samples", "max_epochs")}
+            settings = {key: value for key, value in settings.items() if key not in _OF_TRAINING}
         if split is not None:
             settings["split"] = split
         options = _place_chat_options(settings, sources, may_ignore=was_saved)
@@ -118,6 +147,9 @@ def load(mix_class: type[AnyMix], path: PathLike, split: str | None) -> AnyMix:
         budgets = [*ends, budget] if any(budget.values()) else [budget] * (len(later) + 1)
         mix = mix_class(sources[0], **settings, **budgets[0], **options[0])
         for number, stage in enumerate(later, 1):
+            if starts[number - 1] is None and not mix.stages[-1].epochs:
+                raise UsageError("Every [[stage]] needs at_sample or at_tokens, unless it follows epochs.")
+            mix.budget = None
             mix = mix.then(sources[number], **stage, **budgets[number], **options[number])
         return mix
     except UsageError as error:
@@ -132,22 +164,30 @@ def save(mix: MixBase, path: PathLike) -> None:
     def number(value: object) -> object:
         return value if type(value) in (int, float) else str(value)
 
-    def table(source: Source, weight: object) -> dict[str, Any]:
-        where = str(source.path)
-        keys = vars(source) | {
-            "path": where if is_url(where) else os.path.relpath(where, directory),
-            "weight": weight,
-        }
+    # A later stage may raise a cap, and the last one holds for the whole run.
+    caps = {
+        (source.path, source.split, source.where, source.name): source.max_epochs for source in mix.sources
+    }
+
+    def plain(key: str, value: Any) -> object:
+        if isinstance(value, Mapping):
+            return {label(values): number(each) for values, each in value.items()}
+        if isinstance(value, tuple):
+            return value[0] if len(value) == 1 else list(value)
+        return number(value) if key in ("weight", "max_epochs", "eos_id", "alpha", "epochs") else value
+
+    def table(source: Source) -> dict[str, Any]:
+        place = str(source.path)
+        keys = vars(source) | {"path": place if is_url(place) else os.path.relpath(place, directory)}
+        if not source.by:
+            keys["max_epochs"] = caps.get((place, source.split, source.where, source.name), source.max_epochs)
         if source.tokenizer and os.path.exists(source.tokenizer):
             keys["tokenizer"] = os.path.relpath(source.tokenizer, directory)
         keys["split"] = None if source.split == mix.split else source.split
-        numbers = ("weight", "max_epochs", "eos_id")
-        return {k: number(v) if k in numbers else v for k, v in keys.items() if v is not None}
+        return {key: plain(key, value) for key, value in keys.items() if value is not None}
 
-    first, *later = (
-        {"source": [table(mix.sources[n], weight) for n, weight in members]} for _, members in mix.stages
-    )
-    settings = {key: getattr(mix, key) for key in _SETTINGS if key not in ("tokens", "samples")}
+    first, *later = ({"source": list(map(table, stage.written))} for stage in mix.stages)
+    settings = {key: getattr(mix, key) for key in _SETTINGS if key not in _OF_TRAINING}
     settings |= {
         "samples": mix.budget,
         "boundaries": mix.wants_boundaries,
@@ -158,5 +198,8 @@ def save(mix: MixBase, path: PathLike) -> None:
     given = {key: value for key, value in settings.items() if value is not None}
     document = {"version": VERSION} | given | first
     if later:
-        document["stage"] = [{"at_sample": start} | stage for (start, _), stage in zip(mix.stages[1:], later)]
+        document["stage"] = [
+            ({} if before.epochs else {"at_sample": stage.start}) | sources
+            for (before, stage), sources in zip(pairwise(mix.stages), later)
+        ]
     open_folder(directory).write(name, tomli_w.dumps(document).encode())

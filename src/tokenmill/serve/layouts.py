@@ -136,7 +136,7 @@ class View:
         self._layout = layout
         self._with_source = switch(with_source, "with_source")
         self.mix = mix.unpacked() if self._layout == "padded" else mix
-        self._watch = ShuffleWatch([start for start, _ in self.mix.stages])
+        self._watch = ShuffleWatch([stage.start for stage in self.mix.stages])
 
     def gather(self, sources: Sequence[int], samples: Sequence[int]) -> Batch:
         """The rows of `Mix.gather` in this layout. `join` makes a batch of them."""

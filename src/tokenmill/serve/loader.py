@@ -104,7 +104,7 @@ class Loader:
                 "lower the batch, or pass drop_last=False."
             )
         if self.dp_rank == 0:
-            for warning in mix.summary()["warnings"][:10]:
+            for warning in mix.summary()["warnings"][len(mix.notes) :][:10]:  # Its notes were logged already.
                 log.warning("%s", warning)
 
     def _runs(self) -> Iterator[range]:

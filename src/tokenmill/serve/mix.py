@@ -25,6 +25,7 @@ class Mix(MixBase):
 
     `sources` is a path, a list of them (every sample once), or a dict from paths to shares of tokens. Any
     path may be a `Source`. Without `tokens` or `samples`, the run ends before any source would repeat.
+    With `epochs`, every source that gives none of its own is served exactly that many times.
     Chats are packed whole unless `pack` is false; `overlong` is "refuse", "drop" or "truncate". Neither
     applies to text.
     """

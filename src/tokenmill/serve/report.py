@@ -1,7 +1,6 @@
 """What a run will see, and where in it a record is served."""
 
 import heapq
-import os
 from itertools import groupby, islice
 from typing import Any
 
@@ -9,15 +8,16 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.base import MixBase
+from tokenmill.serve.cells import some
+from tokenmill.serve.source import title
 from tokenmill.storage import locate
 
 _MANY_EPOCHS = 4
+_MOST_WARNINGS = 8  # of one kind; more are said in one line
 
 
 def name_of(mix: MixBase, number: int) -> str:
-    source = mix.sources[number]
-    path = str(source.path).removeprefix(os.getcwd() + os.sep)
-    return source.name or (path if source.split == "train" else f"{path} [{source.split}]")
+    return title(mix.sources[number])
 
 
 def summary(mix: MixBase) -> dict[str, Any]:
@@ -33,7 +33,8 @@ def summary(mix: MixBase) -> dict[str, Any]:
             "epochs": epochs,
         }
 
-    stages, warnings = [], []
+    stages, unseen, partial, repeated = [], {}, {}, {}
+    counted = {number for stage in mix.stages for number in stage.epochs}
     for stage, end in zip(mix.order.stages, [*(stage.start for stage in mix.order.stages[1:]), len(mix)]):
         drawn = (mix.order.drawn(end) - mix.order.drawn(stage.start)).tolist()
         members = [
@@ -43,21 +44,32 @@ def summary(mix: MixBase) -> dict[str, Any]:
     sources = []
     for number, (drawn, samples) in enumerate(zip(mix.order.drawn(len(mix)).tolist(), mix.samples)):
         about = {"path": samples.dataset.path, "share": drawn / len(mix), "samples_an_epoch": samples.count}
+        if conditions := samples.dataset.conditions:
+            about["where"] = list(conditions)
+            about |= {"documents": len(samples.dataset), "tokens_an_epoch": samples.dataset.num_tokens}
         sources.append(seen(number, drawn) | about | samples.figures)
         limited = mix.max_epochs is not None or mix.sources[number].max_epochs is not None
+        name, epochs = names[number], drawn / samples.count
         if not drawn:
-            warnings.append(
-                f"{names[number]} is never drawn. Raise its weight or the budget, or leave it out."
-            )
+            unseen[number] = f"{name} is never drawn. Raise its weight or the budget, or leave it out."
         elif drawn < samples.count and mix.sources[number].split == "val":
-            warnings.append(
-                f"Validation covers only {drawn:,} of the {samples.count:,} samples of {names[number]}. To cover "
+            partial[number] = (
+                f"Validation covers only {drawn:,} of the {samples.count:,} samples of {name}. To cover "
                 "every source whole, list them with no weights and no budget."
             )
-        elif drawn > _MANY_EPOCHS * samples.count and not limited:
-            warnings.append(
-                f"{names[number]} repeats: {drawn / samples.count:,.1f} epochs. If that is meant, set max_epochs."
-            )
+        elif epochs > _MANY_EPOCHS and not limited and number not in counted:
+            repeated[number] = f"{name} repeats: {epochs:,.1f} epochs. If that is meant, set max_epochs."
+    warnings = list(mix.notes)
+    for found, what in (
+        (unseen, "are never drawn"),
+        (partial, "have a validation split that is covered only in part"),
+        (repeated, f"repeat over {_MANY_EPOCHS} times with no max_epochs"),
+    ):
+        if len(found) > _MOST_WARNINGS:
+            worst = sorted(found, key=lambda number: -sources[number]["epochs"])
+            warnings.append(f"{len(found):,} sources {what}: {some([names[number] for number in worst])}.")
+        else:
+            warnings += found.values()
     totals = {"samples": len(mix), "tokens": len(mix) * mix.seq_len, "seq_len": mix.seq_len, "seed": mix.seed}
     return totals | {"sources": sources, "stages": stages, "warnings": warnings}
 
@@ -91,6 +103,11 @@ def megatron_data_path(mix: MixBase) -> list[str]:
     words = []
     for number, share in mix.order.stages[0].shares.items():
         dataset = mix.samples[number].dataset
+        if dataset.conditions:
+            raise TokenmillError(
+                f"Megatron's own loader reads whole shards, and {name_of(mix, number)} is a view. Write its documents "
+                "out with `tokenmill convert --where`, or serve the mix through mix_provider."
+            )
         if dataset.contents.format != "megatron" or dataset.contents.kind != "text":
             raise TokenmillError(
                 f"Megatron's own loader reads only text in the megatron format, and {dataset.path} is "

@@ -6,11 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.arrays import Array, counting
+from tokenmill.errors import TokenmillError
 from tokenmill.serve import buffers
+from tokenmill.storage.blob import LocalBlob, read_ranges
 
 UNTRAINED = -100
 SIDES = ("chosen_", "rejected_")  # a preference pair has each key twice, with these prefixes
 _SHORT = 256  # below this mean length, one step over all tokens is quicker than a copy for each document
+
+
+class NoSamplesError(TokenmillError):
+    """A dataset or a view has too little to fill one row."""
 
 
 class Extent(NamedTuple):
@@ -29,6 +35,7 @@ class Rows:
         self.ids = buffers.empty((count, seq_len + 1), dtype)
         # Where documents start, counted over all rows end to end; a row's own start need not be listed.
         self.starts: list[int] | None = [] if boundaries else None
+        self.reads: list[tuple[LocalBlob, int, int, int]] = []  # of all sources, made together by `finish`
         self._trained: Array | None = None
 
     @property
@@ -46,6 +53,7 @@ class Rows:
             self.starts.append(row * self.seq_len + start)
 
     def finish(self) -> dict[str, Array]:
+        read_ranges(self.ids, self.reads)
         shape = (len(self.ids), self.seq_len)
         inputs, targets = buffers.empty(shape, np.int64), buffers.empty(shape, np.int64)
         inputs[:], targets[:] = self.ids[:, :-1], self.ids[:, 1:]

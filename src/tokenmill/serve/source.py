@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -14,6 +14,7 @@ from tokenmill.errors import UsageError
 from tokenmill.storage import locate
 
 _LONGEST_NUMBER = 40  # characters
+_LARGEST_ALPHA = 10
 _RATIO = re.compile(r"[0-9]+/[0-9]+")
 
 
@@ -21,7 +22,10 @@ _RATIO = re.compile(r"[0-9]+/[0-9]+")
 class Source:
     """A dataset in a mix. `weight` is its share of tokens, relative to the others'.
 
-    The last four say what another tool's files do not record, as in `tokenmill.open`.
+    `dtype`, `tokenizer`, `eos_id` and `input_format` say what another tool's files do not record, as in
+    `tokenmill.open`. `where` serves only the documents for which a condition holds. `by` stands for one source for
+    each value of some columns. They share `weight` by size, by `weights` for each value, or as tokens ** `alpha`.
+    `epochs` serves the source exactly that many times, in place of a weight; with `by` it may be given by value.
     """
 
     path: str | os.PathLike[str] | Dataset
@@ -33,9 +37,20 @@ class Source:
     tokenizer: str | None = None
     eos_id: int | None = None
     input_format: str | None = None
+    # A Source can be a key of a dict, and these may be lists or dicts.
+    where: str | Sequence[str] | None = field(default=None, hash=False)
+    by: str | Sequence[str] | None = field(default=None, hash=False)
+    weights: Mapping[Any, float] | None = field(default=None, hash=False)
+    alpha: float | None = None
+    epochs: float | Mapping[Any, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.dtype and dtype_name(self.dtype))
+
+    @property
+    def named_values(self) -> Mapping[Any, float] | None:
+        """The weights or the epochs by value, if it has either."""
+        return self.epochs if isinstance(self.epochs, Mapping) else self.weights
 
     def open(self) -> Dataset:
         foreign = {key: getattr(self, key) for key in ("dtype", "tokenizer", "eos_id", "input_format")}
@@ -58,10 +73,52 @@ def exact(value: object, what: str) -> Fraction:
     raise UsageError(f"{what} must be a number from 0 up, such as 0.3, not {value!r}.")
 
 
+def title(source: Source, cell: str | None = None) -> str:
+    """What tables and messages call a checked source, or one of its cells."""
+    below = "" if cell is None else f"/{cell}"
+    if source.name:
+        return source.name + below
+    path = str(source.path).removeprefix(os.getcwd() + os.sep) + below
+    split = "" if source.split == "train" else f" [{source.split}]"
+    conditions = [f"({each})" if len(source.where or ()) > 1 else each for each in source.where or ()]
+    return path + split + (f" where {' and '.join(conditions)}" if conditions else "")
+
+
+def _texts(given: object, what: str) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    return tuple(text(each, what) for each in (given if isinstance(given, list | tuple) else [given]))
+
+
+def _check_shares(source: Source) -> None:
+    name = title(source)
+    given = [key for key in ("epochs", "weights", "alpha") if getattr(source, key) is not None]
+    if source.epochs is not None and source.weight is not None:
+        given.append("weight")
+    if len(given) > 1:
+        raise UsageError(f"{name} has both {given[0]} and {given[1]}, and each sets its share. Give one.")
+    if not source.by and (source.named_values is not None or source.alpha is not None):
+        raise UsageError(f"{name} has {given[0]} for the values of a column, so it needs by=, that column.")
+    if source.alpha is not None and exact(source.alpha, f"alpha of {name}") > _LARGEST_ALPHA:
+        raise UsageError(f"alpha of {name} can be at most {_LARGEST_ALPHA}. 1 goes by size, and 0 is even.")
+    if (named := source.named_values) is not None:
+        if not isinstance(named, Mapping):
+            raise UsageError(
+                f"weights of {name} must map values to numbers, such as {{'en': 0.6, 'de': 0.4}}."
+            )
+        numbers = [exact(number, f"{given[0]} of {name} for {key!r}") for key, number in named.items()]
+        if not any(numbers):
+            raise UsageError(f"{given[0]} of {name} must give at least one value a number above 0.")
+    elif source.epochs is not None:
+        exact(source.epochs, f"epochs of {name}")
+
+
 def _as_source(given: object, weight: object, split: str) -> Source:
     """Turn a path, a Dataset or a Source into a checked Source with an absolute path and a split."""
     source = given if isinstance(given, Source) else Source(given)  # type: ignore[arg-type]
+    where = _texts(source.where, "A source's where")
     if isinstance(dataset := source.path, Dataset):
+        where = (*dataset.conditions, *where)
         own = dataset.split if dataset.split != "train" else None
         options = {key: value for key, value in dataset.options.items() if getattr(source, key) is None}
         source = replace(source, path=dataset.path, split=source.split or own, **options)
@@ -70,11 +127,15 @@ def _as_source(given: object, weight: object, split: str) -> Source:
     if source.max_epochs is not None:
         exact(source.max_epochs, f"max_epochs of {name or spelled}")
     weight = source.weight if weight is None else weight
+    source = replace(source, where=where or None, by=_texts(source.by, "A source's by") or None)
     return replace(source, path=locate(spelled).rstrip("/"), weight=weight, split=split, name=name)  # type: ignore[arg-type]
 
 
-def listed(sources: Sources, split: str) -> list[Source]:
-    """One stage's sources, each with an absolute path and a split, and with weights on all or on none."""
+def listed(sources: Sources, split: str, epochs: float | None = None) -> list[Source]:
+    """One stage's sources, each with an absolute path and a split. All have weights, all have epochs, or none do.
+
+    `epochs` is for those that give none of their own.
+    """
     if isinstance(sources, Mapping):
         if None in sources.values():
             raise UsageError("Every source in a dict needs a weight. For no weights, give a list.")
@@ -85,6 +146,15 @@ def listed(sources: Sources, split: str) -> list[Source]:
         found = [_as_source(source, None, split) for source in several]
     if not found:
         raise UsageError("A mix needs at least one source.")
+    if epochs is not None:
+        exact(epochs, "epochs")
+        found = [replace(source, epochs=epochs) if source.epochs is None else source for source in found]
+    for source in found:
+        _check_shares(source)
+    if 0 < len(without := [source for source in found if source.epochs is None]) < len(found):
+        raise UsageError(
+            f"{title(without[0])} has no epochs. Give epochs to every source of a stage, or to none."
+        )
     weights = [exact(s.weight, f"The weight of {s.name or s.path}") for s in found if s.weight is not None]
     if 0 < len(weights) < len(found):
         bare = next(source for source in found if source.weight is None)

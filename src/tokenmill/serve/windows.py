@@ -9,26 +9,22 @@ import xxhash
 
 from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import ShardReader
-from tokenmill.errors import TokenmillError
-from tokenmill.serve.rows import Extent, Rows
-from tokenmill.storage import is_url
-from tokenmill.storage.blob import read_rows
+from tokenmill.dataset.view_shard import ViewShard
+from tokenmill.serve.ranges import RangeReader, TokenRanges
+from tokenmill.serve.rows import Extent, NoSamplesError, Rows
 
 _PROBES, _PROBE_TOKENS = 64, 1 << 14
 
 
 class Windows:
-    def __init__(self, dataset: Dataset, seq_len: int) -> None:
-        self.dataset, self._seq_len = dataset, seq_len
+    def __init__(self, dataset: Dataset, seq_len: int, reader: RangeReader) -> None:
+        self.dataset, self._seq_len, self._reader = dataset, seq_len, reader
         self._shards = dataset.shards
         self._starts = [0, *accumulate(shard.tokens for shard in self._shards)]
-        self._dtype, self._masked = np.dtype(dataset.contents.dtype), dataset.contents.masked
-        # Asking a remote shard would download its header.
-        plain = not self._masked and not is_url(dataset.path)
-        self._local = [shard.reader.local_ids() if plain else None for shard in self._shards]
+        self._view = view if isinstance(view := self._shards[0], ViewShard) else None
         self.count = max(dataset.num_tokens - 1, 0) // seq_len
         if not self.count:
-            raise TokenmillError(
+            raise NoSamplesError(
                 f"{dataset.path} has {dataset.num_tokens:,} tokens in its {dataset.split} split, too few for one "
                 f"sample of {seq_len:,}. Lower seq_len, or leave it out."
             )
@@ -52,32 +48,33 @@ class Windows:
             yield number, self._shards[number], start - base, end - base
             start = end
 
+    def ranges(self, samples: Mapping[int, int]) -> TokenRanges:
+        """The stored tokens that make up some samples. `samples` maps the number of a row to that of its sample."""
+        length, width = self._seq_len, self._seq_len + 1
+        places = np.array([row * width for row in samples])
+        starts = np.array([sample * length for sample in samples.values()])
+        if self._view is None:
+            return TokenRanges(places, starts, np.array([width] * len(samples)))
+        counts, starts, lengths = self._view.stored_ranges(starts, starts + width)
+        # The parts lie end to end, so each sample's need only be moved to its row.
+        moves = places - np.arange(0, width * len(samples), width)
+        return TokenRanges(lengths.cumsum() - lengths + moves.repeat(counts), starts, lengths).joined()
+
     def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
         """Copy samples into the batch. `samples` maps the number of a row to the number of its sample."""
-        length, starts, width = self._seq_len, self._starts, self._dtype.itemsize
-        as_stored, places = rows.ids.dtype == self._dtype, []
+        self._reader.fill(self.ranges(samples), rows)
+        if rows.starts is None:
+            return
+        length, starts = self._seq_len, self._starts
         for row, sample in samples.items():
             start = sample * length
             number = bisect_right(starts, start) - 1
-            local = self._local[number]
-            if local and as_stored and start + length < starts[number + 1]:  # nearly always: one read
-                (blob, offset), first = local, start - starts[number]
-                places.append((row, blob, offset + first * width))
-                if rows.starts is not None:
-                    self._mark_ends(self._shards[number], first, first + length, rows, row, 0)
+            if start + length <= starts[number + 1]:  # nearly always: within one shard
+                first = start - starts[number]
+                self._mark_ends(self._shards[number], first, first + length, rows, row, 0)
             else:
-                self._fill_by_shard(start, rows, row)
-        read_rows(rows.ids, places)
-
-    def _fill_by_shard(self, start: int, rows: Rows, row: int) -> None:
-        at = 0
-        for _, shard, first, last in self._by_shard(start, start + self._seq_len + 1):
-            rows.ids[row, at : at + last - first] = shard.ids(first, last)
-            if (mask := shard.mask(first, last)) is not None:
-                rows.trained[row, at : at + last - first] = mask
-            if rows.starts is not None:
-                self._mark_ends(shard, first, min(last, first - at + self._seq_len), rows, row, at)
-            at += last - first
+                for number, shard, first, last in self._by_shard(start, start + length):
+                    self._mark_ends(shard, first, last, rows, row, starts[number] + first - start)
 
     def _mark_ends(self, shard: ShardReader, first: int, last: int, rows: Rows, row: int, at: int) -> None:
         """Note where documents end among the shard's tokens `first` to `last`, which lie at `at` in the row."""

@@ -204,19 +204,22 @@ class LocalBlob(Blob):
 _descriptor = owned_cache(_OPEN_FILES, LocalBlob.reopen)
 
 
-def read_rows(out: Array, places: list[tuple[int, LocalBlob, int]]) -> None:
-    """Fill rows of an array, each from a file and an offset. This is serving's inner loop, so it is flat."""
-    memory, width = out.data.cast("B"), out.strides[0]
-    for row, blob, offset in places:
-        descriptor, at = _descriptor(blob), row * width
+def read_ranges(out: Array, reads: list[tuple[LocalBlob, int, int, int]]) -> None:
+    """Each read is a file, an offset in it, one in `out`, and a size, in bytes.
+
+    Call it inside `CheckedTogether`, which checks the files afterwards. It is serving's inner loop, so it is flat.
+    """
+    memory, current = out.data.cast("B"), None
+    for blob, offset, at, size in reads:
+        if blob is not current:
+            current, descriptor = blob, _descriptor(blob)
+            blob.check_soon()
         try:
-            got = os.preadv(descriptor.number, (memory[at : at + width],), offset)
+            got = os.preadv(descriptor.number, (memory[at : at + size],), offset)
         except OSError:
-            got = 0
-        if got != width:  # `read_into` finishes a short read, or says what is wrong.
-            blob.read_into(out[row], offset)
-    for blob in {blob for _, blob, _ in places}:
-        blob._check(_descriptor(blob))
+            got = -1
+        if got != size:  # `read_into` finishes a short read, or says what is wrong.
+            blob.read_into(np.frombuffer(memory[at : at + size], np.uint8), offset)
 
 
 def _new_map(blob: LocalBlob) -> Array:

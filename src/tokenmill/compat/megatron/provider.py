@@ -4,6 +4,7 @@ Of a tensor-parallel group, only the first rank reads samples. The others wait f
 flags promise, so a sample with one key more or less hangs the run or makes the ranks attend differently.
 """
 
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +19,8 @@ from tokenmill.errors import UsageError
 from tokenmill.serve.layouts import Batch, View
 from tokenmill.serve.mix import Mix
 from tokenmill.storage import PathLike
+
+log = logging.getLogger(__name__)
 
 Splits = tuple[View | None, ...]
 
@@ -91,6 +94,17 @@ def _check_flags(mix: Mix, split: Split, args: Any) -> None:
         raise UsageError(f"{what} has stages, which Megatron would shuffle. Give --dataloader-type single.")
 
 
+def _check_length(mix: Mix, size: int) -> None:
+    """Epochs give a mix a length of its own, and Megatron's seldom meets it to the sample."""
+    if size > len(mix):
+        raise UsageError(
+            f"Megatron asks for {size:,} samples, but the mix's epochs end at {len(mix):,}. Lower --train-iters "
+            "or --train-samples, or raise the epochs."
+        )
+    if size < len(mix):
+        log.warning("Megatron asks for %d of the %d samples that the mix's epochs give.", size, len(mix))
+
+
 def _expects_mask(mix: Mix, args: Any) -> bool:
     if args is None:  # Megatron's default, which it turns off where it takes boundaries
         return not mix.boundaries
@@ -117,6 +131,8 @@ def mix_provider(
         # The training mix's own file, given again, can only mean its validation split.
         held_out = "val" if split is not Split.train and given == train else None
         mix = given if isinstance(given, Mix) else Mix.load(given, split=held_out)
+        if size and split is Split.train and mix.stages[-1].epochs:
+            _check_length(mix, size)
         mix = mix.with_length(size) if size else mix
         flags = _running_args() if args is None else args
         if flags is not None:
