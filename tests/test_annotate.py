@@ -237,3 +237,23 @@ def test_added_columns_survive_later_builds(tmp_path, capsys, options):
     build(tmp_path, *options, "--overwrite")
     assert "--overwrite loses the columns" in capsys.readouterr().err
     assert "s" not in tm.open(out).columns
+
+
+def test_an_update_that_mends_a_shard_keeps_its_added_columns(tmp_path):
+    write_input(tmp_path / "in/a.jsonl", range(3))
+    out = build(tmp_path)
+    tm.annotate(out, {"s": [5, 6, 7], "code": ["x", "y", "z"]}, replace=True)
+    next(out.glob("train_*")).unlink()
+    mended = tm.open(build(tmp_path, "--update"))
+    assert mended.table(["s", "code"]).to_pydict() == {"s": [5, 6, 7], "code": ["x", "y", "z"]}
+    assert not mended.manifest.columns["s"].stale and tm.verify(out)["ok"]
+
+
+def test_columns_added_to_a_converted_dataset_survive_its_update(out, tmp_path):
+    tm.annotate(out, {"id": [1], "theirs": [1]}, on="id")
+    copy = tm.convert(out, tmp_path / "copy", workers=1, quiet=True).path
+    tm.annotate(copy, {"id": list(range(10)), "s": list(range(10))}, on="id")
+    tm.annotate(out, {"id": [1], "theirs": [2]}, on="id", replace=True)
+    tm.convert(out, copy, shuffle=True, update=True, workers=1, quiet=True)
+    assert by_id(copy, "s") == {n: n for n in range(10)} and by_id(copy, "theirs")[1] == 2
+    assert tm.verify(copy)["ok"]

@@ -11,6 +11,7 @@ from typing import Any
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show_json, show_pairs
 from tokenmill.config.options import Recipe, RunOptions
+from tokenmill.config.units import plural
 
 
 def configure(parser: Parser) -> None:
@@ -48,7 +49,7 @@ def run(json: bool, on: list[str] | None, **options: Any) -> None:
             ("dataset", report["path"]),
             ("added", ", ".join(f"{name} ({kind})" for name, kind in report["columns"].items())),
             ("matched", f"{report['matched']:,} of {report['documents']:,} documents"),
-            ("unmatched rows", f"{report['unmatched_rows']:,} of {report['rows']:,}"),
-            ("repeated keys", f"{report['repeated_keys']:,}"),
+            ("unmatched", f"{report['unmatched_rows']:,} of {report['rows']:,} rows"),
+            ("repeated", plural(report["repeated_keys"], "key")),
         ]
     )

@@ -32,8 +32,7 @@ ShardValues = Callable[[int], Any]
 
 class ColumnsPlan(Struct, frozen=True):
     id: str  # It is random. The values exist only in one process, so no other can resume the work.
-    made_by: str
-    names: list[str]
+    columns: dict[str, Column]
     replace: bool
     sizes: list[int]  # For each shard, the bytes of its tokens.
 
@@ -98,7 +97,7 @@ class AddColumns(Pipeline[Manifest]):
                 f"{where} holds an unfinished {unfinished.name}, whose work would be lost. Finish it by running "
                 "its command again, or give it up by deleting .tokenmill/work there. Then add the columns.",
             )
-        taken = [name for name in self.plan.names if name in self._current.columns]
+        taken = [name for name in self.plan.columns if name in self._current.columns]
         if taken and not self.plan.replace:
             return Finding(
                 State.OTHER_RESULT,
@@ -111,11 +110,11 @@ class AddColumns(Pipeline[Manifest]):
             return {}
         manifest = self._current
         return stage_columns(
-            self.workspace, manifest.shards[number], manifest.contents, table.select(self.plan.names)
+            self.workspace, manifest.shards[number], manifest.contents, table.select(list(self.plan.columns))
         )
 
     def publication(self) -> Publication:
-        old, shards, moves = self._current, [], {}
+        old, shards, moves = self._current, [], dict[str, File]()
         for shard, staged in zip(old.shards, self._stage.results()):
             shards.append(new := with_published(shard, staged))
             # A file with the same bytes stays, since a reader could not tell from the manifest that it had gone.
@@ -124,8 +123,7 @@ class AddColumns(Pipeline[Manifest]):
                 for role, file in staged.items()
                 if new.files[role] != shard.files.get(role)
             }
-        columns = old.columns | dict.fromkeys(self.plan.names, Column(self.plan.made_by))
-        self._made = amend(old, shards=shards, columns=columns)
+        self._made = amend(old, shards=shards, columns=old.columns | self.plan.columns)
         return Publication(moves, [], self._made)
 
     def result(self) -> Manifest | None:
@@ -168,10 +166,14 @@ def add_columns(
     names: Sequence[str],
     values: ShardValues,
     *,
+    hold_numbers: Sequence[str] = (),
     replace: bool = True,
     quiet: bool = False,
 ) -> None:
-    """Publish the named columns for every split, all at once or not at all. `made_by` is the command's name."""
+    """Publish the named columns for every split, all at once or not at all. `made_by` is the command's name.
+
+    `hold_numbers` names those whose values are documents' numbers, which regrouping makes wrong.
+    """
     manifest = writable_manifest(dataset)
     if built_in := [name for name in names if name in BUILT_IN_COLUMNS]:
         raise UsageError(
@@ -179,7 +181,8 @@ def add_columns(
             "Rename the new one, leave it out, or name it in --on if it is a key."
         )
     sizes = [shard.files["tokens"].size for shard in manifest.shards]
-    plan, options = ColumnsPlan(unique(), made_by, list(names), replace, sizes), RunOptions(quiet=quiet)
+    columns = {name: Column(made_by, holds_numbers=name in hold_numbers) for name in names}
+    plan, options = ColumnsPlan(unique(), columns, replace, sizes), RunOptions(quiet=quiet)
     pipeline = AddColumns(open_folder(dataset.folder.url), plan, options)
     pipeline.given = _Given(manifest, values)
     run(pipeline, _ThisProcess(options))
