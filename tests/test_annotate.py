@@ -130,6 +130,12 @@ def test_files_as_people_save_them(out, tmp_path, capsys, name):
         assert [by_id(out, column)[n] for n in (7, 8)] == [row[column] for row in ROWS]
 
 
+def test_a_cell_that_makes_numbers_text_is_named(out, tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("id,s\n1.0,0.5\n2.0,#DIV/0!\n")
+    assert tm.annotate(out, tmp_path / "a.csv", on="id")["matched"] == 2
+    assert "'#DIV/0!' is not a plain number" in caplog.text and "8 unmatched documents" in caplog.text
+
+
 def test_a_bad_row_is_named(out, tmp_path):
     (tmp_path / "a.csv").write_text("id,s\n1,2\n2,3,4\n")
     with pytest.raises(tm.TokenmillError, match=r"a\.csv, line 3"):

@@ -104,14 +104,13 @@ def annotate(
 
         add_columns(opened, "annotate", values.column_names, shard_values, replace=replace, quiet=quiet)
     documents, matched = sum(shard.documents for shard in opened.all_shards), int((match.rows >= 0).sum())
-    if matched < documents or match.unmatched_rows or match.repeated_keys:
-        log.warning(
-            "The table has no row for %s of %s, %s for no document, and %s.",
-            plural(documents - matched, "document"),
-            opened.path,
-            plural(match.unmatched_rows, "row"),
-            plural(match.repeated_keys, "repeated key"),
-        )
+    oddities = {
+        "unmatched document": documents - matched,
+        "unmatched row": match.unmatched_rows,
+        "repeated key": match.repeated_keys,
+    }
+    if found := [plural(count, noun) for noun, count in oddities.items() if count]:
+        log.warning("The columns were added to %s, with %s.", opened.path, " and ".join(found))
     return {
         "path": opened.path,
         "columns": {field.name: str(field.type) for field in values.schema},

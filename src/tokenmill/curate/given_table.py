@@ -32,7 +32,7 @@ def _all_match(cells: Any, pattern: str) -> bool:
     return bool(pc.all(pc.match_substring_regex(cells, pattern)).as_py())
 
 
-def _typed(column: Any, decimal_comma: bool) -> Any:
+def _typed(column: Any, where: str, decimal_comma: bool) -> Any:
     """A CSV's column as numbers or booleans, if all its cells are such. An empty cell is null."""
     texts = pc.if_else(pc.equal(column, ""), None, column)
     if texts.null_count == len(texts):
@@ -47,7 +47,13 @@ def _typed(column: Any, decimal_comma: bool) -> Any:
         return texts
     if decimal_comma and _all_match(cells, r"^[^.]*$"):
         cells = pc.replace_substring(cells, ",", ".")
-    return cells.cast(pa.float64()) if _all_match(cells, _FRACTION) else texts
+    is_number = pc.match_substring_regex(cells, _FRACTION)
+    if pc.all(is_number).as_py():
+        return cells.cast(pa.float64())
+    if pc.any(pc.match_substring_regex(cells, r"^[+-]?\d+([.,]\d+)?$")).as_py():
+        odd = texts[pc.index(is_number, False).as_py()].as_py()
+        log.warning("%s is read as text, because %.60r is not a plain number.", where, odd)
+    return texts
 
 
 def _joined(tables: Sequence[Any]) -> Any:
@@ -100,7 +106,7 @@ def _read_file(file: Input, keys: Sequence[str], recipe: Recipe) -> Any:
     columns = {
         name: pc.if_else(pc.equal(column, ""), None, column)
         if name in keys
-        else _typed(column, decimal_comma=layout.separators == ";")
+        else _typed(column, f"The column {name!r} of {file.url}", decimal_comma=layout.separators == ";")
         for name, column in zip(table.column_names, table.columns)
     }
     return pa.table(columns)

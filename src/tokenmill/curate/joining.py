@@ -42,7 +42,9 @@ def _key_codes(table: Any, documents: Any, keys: Sequence[str]) -> Array:
     for name in keys:
         sides = [_comparable(side[name], name) for side in (table, documents)]
         if sides[0].type != sides[1].type:
-            sides = [side.cast(pa.large_string()) for side in sides]
+            # pandas writes the number 7 as 7.0 where its column has a gap.
+            texts = (side.cast(pa.large_string()) for side in sides)
+            sides = [pc.replace_substring_regex(side, r"^(-?\d+)\.0+$", r"\1") for side in texts]
         codes = _codes(pa.chunked_array([chunk for side in sides for chunk in side.chunks]))
         if joint is not None:
             pairs = (joint.astype(np.int64) << 32) + codes
