@@ -132,7 +132,7 @@ class Stretches:
     def _table(self, stretch: Stretch) -> Any:
         if not self._columns:
             return None
-        from tokenmill.mill.arrange.carrying import read_columns
+        from tokenmill.mill.arrange.column_runs import read_columns
 
         return read_columns(self._sources[stretch.source].shard, stretch.first, stretch.last, self._columns)
 
@@ -169,7 +169,7 @@ class Stretches:
                     for batch in in_batches(replace(documents, ids=values, mask=None), order):
                         output.write(batch.ids)
         if self._columns:
-            from tokenmill.mill.arrange.carrying import scatter_columns
+            from tokenmill.mill.arrange.column_runs import scatter_columns
 
             scatter_columns(self._table(stretch).take(order), firsts, output)
         return len(entries), int(entries["length"].sum())
@@ -215,7 +215,7 @@ class Buckets:
     def _table(self, split: int, group: int) -> Any:
         if not self._has_columns:
             return None
-        from tokenmill.mill.arrange.carrying import gather_columns
+        from tokenmill.mill.arrange.column_runs import gather_columns
 
         runs, buckets = [blob for _, blob in self._runs], self._selected.buckets
         return gather_columns(runs, split * buckets + group, len(SPLITS) * buckets)
