@@ -100,11 +100,10 @@ class Build(DatasetPipeline):
         if not self.grown or not self.plan.arrangement.dedup:
             return None
         folder, manifest, built = self.grown
+        check_bookkeeping(folder)  # A damaged manifest would put the blame on the files that it lists.
         unkeyed = self.grown.open().all_shards[: built.unkeyed_shards if built.keys else len(manifest.shards)]
         if unkeyed:
             self.grown.check()
-        else:
-            check_bookkeeping(folder)
         return HeldDocuments([folder.blob(file.path) for file in built.keys], unkeyed)
 
     def check(self) -> None:
