@@ -22,7 +22,7 @@ Views = dict[Values, Dataset]
 _MOST_NAMED = 8  # values in one message
 
 
-class Member(NamedTuple):
+class StageSource(NamedTuple):
     """One source of a stage, once `by` is spelled out."""
 
     source: Source
@@ -92,7 +92,9 @@ def _weights(source: Source, cells: Mapping[Values, Samples], named: Mapping[Val
     return [whole * part / total for part in parts]
 
 
-def _cells(source: Source, views: Views, cut: Callable[[Dataset], Samples], notes: list[str]) -> list[Member]:
+def _cells(
+    source: Source, views: Views, cut: Callable[[Dataset], Samples], notes: list[str]
+) -> list[StageSource]:
     if not any(map(len, views.values())):
         notes.append(f"{title(source)} is empty, and is left out.")
         return []
@@ -126,22 +128,22 @@ def _cells(source: Source, views: Views, cut: Callable[[Dataset], Samples], note
             weights=None,
             alpha=None,
         )
-        members.append(Member(cell, source.name is not None, samples))
+        members.append(StageSource(cell, source.name is not None, samples))
     return members
 
 
 def members_of(
     sources: Sequence[Source], cut: Callable[[Dataset], Samples]
-) -> tuple[list[Member], list[str]]:
+) -> tuple[list[StageSource], list[str]]:
     """A stage's members, and a note on everything that they leave out. `cut` turns a view into samples."""
     views = _open_views(sources)
-    members: list[Member] = []
+    members: list[StageSource] = []
     notes: list[str] = []
     for place, source in enumerate(sources):
         if place in views:
             members += _cells(source, views[place], cut, notes)
         else:
-            members.append(Member(source, source.name is not None))
+            members.append(StageSource(source, source.name is not None))
     if not members:
         raise TokenmillError(f"There is nothing to serve. {' '.join(notes[:_MOST_NAMED])}")
     return members, notes

@@ -34,7 +34,7 @@ def _one_or_several(given: object) -> list[Any]:
 
 def _by_value(table: dict[str, Any]) -> dict[str, Any]:
     """TOML reads the bare key 3.5 as a table 3 with the key 5. This joins such keys again."""
-    joined = {}
+    joined: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict):
             joined |= {f"{key}.{rest}": number for rest, number in _by_value(value).items()}

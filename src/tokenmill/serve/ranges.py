@@ -1,7 +1,7 @@
 """Filling a batch from ranges of stored tokens. Text is served in two steps, and this is the second."""
 
 from bisect import bisect_right
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,21 +11,17 @@ from tokenmill.serve.rows import Rows
 from tokenmill.storage import is_url
 from tokenmill.storage.blob import LocalBlob
 
+# A range is a place in a batch's ids, counted over all rows end to end; a start among a dataset's stored tokens,
+# which are numbered across its shards; and a length.
+TokenRanges = Iterable[tuple[int, int, int]]
 
-class TokenRanges(NamedTuple):
-    """Stretches of a dataset's stored tokens, which are numbered across its shards, and where each one goes."""
 
-    places: Array  # in a batch's ids, counted over all rows end to end
-    starts: Array
-    lengths: Array
-
-    def joined(self) -> "TokenRanges":
-        """The same tokens in fewer reads: neighbours in both the store and the batch become one range."""
-        places, starts, lengths = self
-        is_first = np.ones(len(starts), bool)
-        is_first[1:] = (starts[1:] - starts[:-1] != lengths[:-1]) | (places[1:] - places[:-1] != lengths[:-1])
-        [firsts] = is_first.nonzero()
-        return TokenRanges(places[firsts], starts[firsts], np.add.reduceat(lengths, firsts))
+def joined(places: Array, starts: Array, lengths: Array) -> TokenRanges:
+    """Ranges from arrays. Neighbours in both the store and the batch become one, which saves a read."""
+    is_first = np.ones(len(starts), bool)
+    is_first[1:] = (starts[1:] - starts[:-1] != lengths[:-1]) | (places[1:] - places[:-1] != lengths[:-1])
+    [firsts] = is_first.nonzero()
+    return zip(places[firsts].tolist(), starts[firsts].tolist(), np.add.reduceat(lengths, firsts).tolist())
 
 
 class RangeReader:
@@ -47,9 +43,7 @@ class RangeReader:
         """Copy the ranges into the batch, with any loss mask. Plain local reads wait for `rows.finish`."""
         firsts, width, as_stored = self._firsts, self._dtype.itemsize, rows.ids.dtype == self._dtype
         reads, low, high, blob, base = rows.reads, 0, 0, None, 0
-        for place, start, length in zip(
-            ranges.places.tolist(), ranges.starts.tolist(), ranges.lengths.tolist()
-        ):
+        for place, start, length in ranges:
             if not low <= start < high:
                 if not length:  # An empty document may lie past the last token.
                     continue

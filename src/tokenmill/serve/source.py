@@ -87,7 +87,8 @@ def title(source: Source, cell: str | None = None) -> str:
 def _texts(given: object, what: str) -> tuple[str, ...]:
     if given is None:
         return ()
-    return tuple(text(each, what) for each in (given if isinstance(given, list | tuple) else [given]))
+    several = given if isinstance(given, list | tuple) else [given]
+    return tuple(text(each, what) for each in several)
 
 
 def _check_shares(source: Source) -> None:

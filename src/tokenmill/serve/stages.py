@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.errors import UsageError
-from tokenmill.serve.cells import Member, Samples
+from tokenmill.serve.cells import Samples, StageSource
 from tokenmill.serve.order import MixStage, Order
 from tokenmill.serve.source import Source, exact, title
 
@@ -48,7 +48,7 @@ def _content(source: Source, samples: Samples | None) -> tuple[Any, ...]:
 
 
 def number_members(
-    members: Sequence[Member], sources: Sequence[Source], samples: Sequence[Samples]
+    members: Sequence[StageSource], sources: Sequence[Source], samples: Sequence[Samples]
 ) -> list[int]:
     """Each member's number among a mix's sources. New ones are numbered on from the last.
 

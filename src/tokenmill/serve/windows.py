@@ -10,7 +10,7 @@ import xxhash
 from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.dataset.view_shard import ViewShard
-from tokenmill.serve.ranges import RangeReader, TokenRanges
+from tokenmill.serve.ranges import RangeReader, TokenRanges, joined
 from tokenmill.serve.rows import Extent, NoSamplesError, Rows
 
 _PROBES, _PROBE_TOKENS = 64, 1 << 14
@@ -51,40 +51,36 @@ class Windows:
     def ranges(self, samples: Mapping[int, int]) -> TokenRanges:
         """The stored tokens that make up some samples. `samples` maps the number of a row to that of its sample."""
         length, width = self._seq_len, self._seq_len + 1
-        places = np.array([row * width for row in samples])
+        if self._view is None:  # With one range a sample, arrays would cost more than they save.
+            return [(row * width, sample * length, width) for row, sample in samples.items()]
         starts = np.array([sample * length for sample in samples.values()])
-        if self._view is None:
-            return TokenRanges(places, starts, np.array([width] * len(samples)))
         counts, starts, lengths = self._view.stored_ranges(starts, starts + width)
-        # The parts lie end to end, so each sample's need only be moved to its row.
-        moves = places - np.arange(0, width * len(samples), width)
-        return TokenRanges(lengths.cumsum() - lengths + moves.repeat(counts), starts, lengths).joined()
+        # The parts lie end to end, so those of each sample need only be moved to its row.
+        moves = np.array([(row - number) * width for number, row in enumerate(samples)])
+        return joined(lengths.cumsum() - lengths + moves.repeat(counts), starts, lengths)
 
     def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
         """Copy samples into the batch. `samples` maps the number of a row to the number of its sample."""
         self._reader.fill(self.ranges(samples), rows)
-        if rows.starts is None:
-            return
+        if rows.starts is not None:
+            self._mark_ends(samples, rows, rows.starts)
+
+    def _mark_ends(self, samples: Mapping[int, int], rows: Rows, marks: list[int]) -> None:
+        """Note where documents end within each sample, a shard at a time."""
         length, starts = self._seq_len, self._starts
         for row, sample in samples.items():
-            start = sample * length
-            number = bisect_right(starts, start) - 1
-            if start + length <= starts[number + 1]:  # nearly always: within one shard
-                first = start - starts[number]
-                self._mark_ends(self._shards[number], first, first + length, rows, row, 0)
-            else:
-                for number, shard, first, last in self._by_shard(start, start + length):
-                    self._mark_ends(shard, first, last, rows, row, starts[number] + first - start)
-
-    def _mark_ends(self, shard: ShardReader, first: int, last: int, rows: Rows, row: int, at: int) -> None:
-        """Note where documents end among the shard's tokens `first` to `last`, which lie at `at` in the row."""
-        assert rows.starts is not None
-        if found := shard.ends_between(first, last):
-            shift = row * self._seq_len + at - first
-            for end in found:
-                rows.starts.append(end + shift)
-            if found[-1] - first + at == self._seq_len:  # the last target opens the next document
-                rows.trained[row, -1] = False
+            low = sample * length
+            stop, number = low + length, bisect_right(starts, low) - 1
+            while low < stop:
+                base = starts[number]
+                if found := self._shards[number].ends_between(low - base, stop - base):
+                    shift = (row - sample) * length + base
+                    for end in found:
+                        marks.append(end + shift)
+                    if found[-1] + base == stop:  # the last target opens the next document
+                        rows.trained[row, -1] = False
+                number += 1
+                low = starts[number]
 
     def extents(self, sample: int) -> list[Extent]:
         """The stretches of documents that a sample holds, in order."""
