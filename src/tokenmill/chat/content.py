@@ -35,8 +35,10 @@ class Said(NamedTuple):
 
 def train_flag(given: Mapping[str, Any], names: Sequence[str] = TRAIN_FLAGS) -> bool | None:
     """Whether a message or a part says that it is to be trained on. None if it does not say."""
+    if not names:
+        return None
     flags = []
-    for name in (*names, "masked") if names else ():
+    for name in (*names, "masked"):
         if (value := given.get(name)) is None:
             continue
         if (flag := YES_OR_NO.get(str(value).strip().lower())) is None:
@@ -45,7 +47,7 @@ def train_flag(given: Mapping[str, Any], names: Sequence[str] = TRAIN_FLAGS) -> 
                 "bad_chat", f"A message has the {name} {value!r}. A mask can only honour 0 or 1. {advice}"
             )
         flags.append(not flag if name == "masked" else flag)
-    if names and (given.get("train_detail") or given.get("training_detail")):
+    if given.get("train_detail") or given.get("training_detail"):
         advice = 'Write its content as parts, each with "train": true or false.'
         raise BadChat("bad_chat", f"A message marks ranges of its characters for training. {advice}")
     return all(flags) if flags else None

@@ -100,7 +100,8 @@ class _Forms:
     def _text(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         """Empty if the template refuses. Some refuse every chat that has no tools, so that is tried too."""
         shaped = list(map(_in_parts, messages)) if self.needs_parts else messages
-        for listed in [tools] if tools else [None, [_wrapped(_tool("f"))]]:
+        attempts = [tools] if tools else [None, [_wrapped(_tool("f"))]]
+        for listed in attempts:
             try:
                 return self._template.render(Chat(shaped, [], listed, self._variables))
             except BadChat:

@@ -34,7 +34,7 @@ class Rendered(NamedTuple):
     repairs: Collection[str] = ()  # The kinds of whatever was left out or changed.
 
 
-class Renderer:
+class ChatRenderer:
     def __init__(
         self,
         recipe: Recipe,

@@ -13,7 +13,7 @@ from tokenmill.chat.markers import ESCAPE
 from tokenmill.chat.masks import encode_escaped, mask_batch
 from tokenmill.chat.messages import any_case, without_nulls
 from tokenmill.chat.records import ChatReader
-from tokenmill.chat.renderer import Rendered, Renderer
+from tokenmill.chat.renderer import ChatRenderer, Rendered
 from tokenmill.config.options import Recipe
 from tokenmill.core.arrays import Array, Documents, gather, hashes_of, offsets_of
 from tokenmill.engines import Encoder, EngineMismatch
@@ -70,7 +70,7 @@ class ChatKind:
         tokens = {"bos_token": recipe.bos_token, "eos_token": recipe.eos_token}
         variables = tokenizer.named_tokens | {name: token for name, token in tokens.items() if token}
         variables |= {name: _value(value) for name, value in recipe.template_arg}
-        self._renderer = Renderer(recipe, plan.templates, tokenizer.special_tokens, variables)
+        self._renderer = ChatRenderer(recipe, plan.templates, tokenizer.special_tokens, variables)
         # The turns of one chat share its text, so they must all be on one side of --val.
         self._keeps_turns_together = recipe.each_turn and bool(plan.arrangement.val)
 

@@ -1,0 +1,316 @@
+"""The stages that find near-duplicates. Documents are numbered in the order in which they are to be kept.
+
+Documents with the very same words are set aside first and share the fate of the earliest, so a million copies
+cost no comparison. In each bucket of equal bands, a document is paired with only the first few and the few just
+before it, so boilerplate costs linear time too.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.core.arrays import Array, scramble
+from tokenmill.core.schema import File
+from tokenmill.curate.corpus import Corpus, Stretch
+from tokenmill.curate.dedup import sketches
+from tokenmill.curate.dedup.shingles import MOST_SETS, Shingles, as_sets, shingles_of, similarities
+from tokenmill.curate.exchange import read_partition, read_rows_at, write_partitions
+from tokenmill.executors.stage import Advance, Item
+from tokenmill.pipeline.stage import ListedStage
+from tokenmill.pipeline.workspace import Workspace
+from tokenmill.storage.blob import Blob
+
+NONE = -1
+_NEIGHBOURS = 2  # From each end of a bucket.
+_MOST_PARTNERS = 6  # The candidates of one document that are compared in full.
+_TOKENS_COMPARED = 1 << 21  # At a time.
+
+# `same` is an earlier document with the very same words. The sketch has the lowest byte of each bin.
+SIGNED = np.dtype([("digest", "<u8"), ("same", "<i8"), ("tokens", "<i8"), ("sketch", "u1", sketches.BINS)])
+BANDED = np.dtype([("key", "<u8"), ("digest", "<u8"), ("document", "<i8")])
+PAIR = np.dtype([("document", "<i8"), ("partner", "<i8")])
+CONFIRMED = np.dtype(
+    [("same", "<i8"), ("partners", "<i8", _MOST_PARTNERS), ("similarities", "<f8", _MOST_PARTNERS)]
+)
+VERDICT = np.dtype([("partner", "<i8"), ("similarity", "<f8")])
+COUNT = np.dtype([("document", "<i8"), ("copies", "<i8")])
+
+
+class Search(NamedTuple):
+    corpus: Corpus
+    threshold: float
+    protected: int  # So many documents come first and are never marked: those of --against.
+    groups: Callable[[Stretch], Array]  # A hash for each document. Only those with the same are compared.
+
+
+class _ByStretch(ListedStage[list[File]]):
+    receipt_type = list[File]
+
+    def __init__(self, workspace: Workspace, search: Search) -> None:
+        super().__init__(workspace)
+        self.search, self.corpus = search, search.corpus
+        self.count = len(self.corpus.stretches)
+
+    def items(self) -> list[Item]:
+        return [
+            Item(
+                number,
+                f"{self.corpus.splits[each.split].path}, from document {each.first:,}",
+                2 * each.tokens + 1,
+                each,
+            )
+            for number, each in enumerate(self.corpus.stretches)
+        ]
+
+    def files(self, receipt: list[File]) -> list[File]:
+        return receipt
+
+    @cached_property
+    def blobs(self) -> list[tuple[Blob, ...]]:
+        """For each of the files that an item writes, those of all items."""
+        return list(
+            zip(*([self.workspace.folder.recorded(file) for file in files] for files in self.results()))
+        )
+
+    def rows_of(self, dtype: np.dtype, documents: Array) -> Array:
+        """Where an item's first file has a row for each document: the rows of some, by their sorted numbers."""
+        firsts = self.corpus.stretch_firsts
+        cuts = documents.searchsorted(firsts).tolist()
+        parts = [np.empty(0, dtype)]
+        for blob, first, (low, high) in zip(self.blobs[0], firsts.tolist(), pairwise(cuts)):
+            if low < high:
+                parts.append(read_rows_at(blob, dtype, documents[low:high] - first))
+        return np.concatenate(parts)
+
+
+def _numbers(stretch: Stretch) -> Array:
+    return np.arange(stretch.last - stretch.first) + stretch.number
+
+
+class SignStage(_ByStretch):
+    name, title = "sign", "Signing"
+
+    def prepare(self) -> None:
+        for split in range(len(self.corpus.splits)):
+            self.corpus.finder(split)
+
+    def work(self, item: Item, advance: Advance) -> list[File]:
+        stretch, rows = item.detail, sketches.band_rows(self.search.threshold)
+        numbers, groups = _numbers(stretch), self.search.groups(stretch)
+        signed, has_words = np.zeros(len(numbers), SIGNED), np.zeros(len(numbers), bool)
+        keys = np.empty((len(numbers), sketches.BINS // rows), np.uint64)
+        for first, documents in self.corpus.blocks(stretch):
+            own = slice(first, first + len(documents))
+            shingles = shingles_of(documents, self.corpus.finder(stretch.split))
+            sketch, has_words[own] = sketches.sketches_of(shingles), np.diff(shingles.offsets) > 0
+            signed["digest"][own][has_words[own]] = np.add.reduceat(
+                shingles.values, shingles.offsets[:-1][has_words[own]]
+            )
+            signed["sketch"][own], signed["tokens"][own] = sketch.astype(np.uint8), documents.lengths
+            keys[own] = sketches.band_keys(sketch, rows) + groups[own, None]
+            advance(2 * len(documents.ids), len(documents.ids))
+        signed["digest"] = scramble(signed["digest"] + keys[:, 0])
+        _, earliest, which = np.unique(signed["digest"], return_index=True, return_inverse=True)
+        is_copy = numbers[earliest[which]] < numbers
+        signed["same"] = np.where(is_copy & has_words, numbers[earliest[which]], NONE)
+        distinct = np.flatnonzero(has_words & ~is_copy)
+        banded = np.empty((len(distinct), keys.shape[1]), BANDED)
+        banded["key"], banded["digest"], banded["document"] = (
+            keys[distinct],
+            signed["digest"][distinct, None],
+            numbers[distinct, None],
+        )
+        partitions = banded["key"].reshape(-1) % np.uint64(self.count)
+        new_file = self.workspace.new_file
+        return [
+            new_file().write_all([signed]),
+            write_partitions(new_file(), banded.reshape(-1), partitions, self.count),
+        ]
+
+
+def _run_starts(*columns: Array) -> Array:
+    """For each of some sorted rows, the place of the first that has the same values."""
+    is_first = np.zeros(len(columns[0]), bool)
+    for column in columns:
+        is_first[1:] |= column[1:] != column[:-1]
+    return np.maximum.accumulate(np.arange(len(is_first)) * is_first)
+
+
+def _candidates(rows: Array) -> Iterator[tuple[Array, Array]]:
+    """Documents, each with an earlier one that shares a band. `rows` are in the order of their documents."""
+    keys = np.sort(rows["key"])
+    if not len(shared := keys[1:][keys[1:] == keys[:-1]]):
+        return
+    rows = rows[shared.take(shared.searchsorted(rows["key"]), mode="clip") == rows["key"]]
+    rows = rows[np.lexsort((rows["digest"], rows["key"]))]
+    firsts = _run_starts(rows["key"], rows["digest"])
+    is_copy = firsts < np.arange(len(rows))
+    yield rows["document"][is_copy], rows["document"][firsts[is_copy]]
+    rows = rows[~is_copy]
+    rows = rows[np.lexsort((rows["document"], rows["key"]))]
+    documents, places, firsts = rows["document"], np.arange(len(rows)), _run_starts(rows["key"])
+    for step in range(_NEIGHBOURS):
+        later = places - firsts > step
+        yield documents[later], documents[firsts[later] + step]
+        far = places - firsts - step > _NEIGHBOURS
+        yield documents[far], documents[places[far] - step - 1]
+
+
+def _distinct_pairs(documents: Array, partners: Array) -> Array:
+    order = np.lexsort((partners, documents))
+    pairs = np.empty(len(order), PAIR)
+    pairs["document"], pairs["partner"] = documents[order], partners[order]
+    return pairs[_run_starts(pairs["document"], pairs["partner"]) == np.arange(len(pairs))]
+
+
+class MatchStage(_ByStretch):
+    """There are as many partitions of the band keys as there are stretches."""
+
+    name, title = "match", "Matching"
+
+    def __init__(self, sign: SignStage) -> None:
+        super().__init__(sign.workspace, sign.search)
+        self.sign = sign
+
+    def work(self, item: Item, advance: Advance) -> list[File]:
+        found = [
+            (np.empty(0, np.int64),) * 2,
+            *_candidates(read_partition(self.sign.blobs[1], BANDED, item.number)),
+        ]
+        pairs = _distinct_pairs(*map(np.concatenate, zip(*found)))
+        pairs = pairs[pairs["document"] >= self.search.protected]
+        advance(item.size, 0)
+        return [
+            write_partitions(
+                self.workspace.new_file(), pairs, self.corpus.stretch_of(pairs["document"]), self.count
+            )
+        ]
+
+
+class ConfirmStage(_ByStretch):
+    name, title = "confirm", "Confirming"
+
+    def __init__(self, match: MatchStage) -> None:
+        super().__init__(match.workspace, match.search)
+        self._match = match
+
+    def prepare(self) -> None:
+        self._match.sign.prepare()
+
+    def _true_similarities(self, pairs: Array, tokens: Array) -> Array:
+        found = np.empty(len(pairs))
+        batch = (tokens + 2 * _TOKENS_COMPARED // MOST_SETS + 1).cumsum() // _TOKENS_COMPARED
+        for low, high in pairwise([*np.flatnonzero(np.diff(batch, prepend=-1)).tolist(), len(pairs)]):
+            wanted, places = np.unique(
+                np.r_[pairs["document"][low:high], pairs["partner"][low:high]], return_inverse=True
+            )
+            fetched = self.corpus.fetch(wanted)
+            sets = Shingles.joined(
+                [as_sets(shingles_of(block, self.corpus.finder(split))) for split, block in fetched]
+            )
+            found[low:high] = similarities(sets, *places.reshape(2, -1))
+        return found
+
+    def _likeliest(self, pairs: Array, own: Array, before: int, confirmed: Array) -> tuple[Array, Array]:
+        """The pairs that are worth reading, with their sizes in tokens. Exact copies are entered as such instead."""
+        partners, which = np.unique(pairs["partner"], return_inverse=True)
+        theirs = self._match.sign.rows_of(SIGNED, partners).take(which)
+        ours = own.take(pairs["document"] - before)
+        is_copy = ours["digest"] == theirs["digest"]
+        confirmed["same"][pairs["document"][is_copy] - before] = pairs["partner"][is_copy]
+        estimates = np.count_nonzero(ours["sketch"] == theirs["sketch"], axis=1) / sketches.BINS
+        likely = np.flatnonzero(~is_copy & (estimates >= sketches.least_estimate(self.search.threshold)))
+        # The earliest are the likeliest to have been kept, so they come before those that look more alike.
+        is_early = np.arange(len(likely)) - _run_starts(pairs["document"][likely]) < _NEIGHBOURS
+        likely = likely[np.lexsort((-estimates[likely] - is_early, pairs["document"][likely]))]
+        chosen = np.sort(
+            likely[np.arange(len(likely)) - _run_starts(pairs["document"][likely]) < _MOST_PARTNERS]
+        )
+        return pairs[chosen], ours["tokens"][chosen] + theirs["tokens"][chosen]
+
+    def work(self, item: Item, advance: Advance) -> list[File]:
+        stretch = item.detail
+        own = self._match.sign.rows_of(SIGNED, _numbers(stretch))
+        confirmed = np.zeros(len(own), CONFIRMED)
+        confirmed["partners"], confirmed["same"] = (
+            NONE,
+            own["same"] if stretch.number >= self.search.protected else NONE,
+        )
+        proposed = read_partition(self._match.blobs[0], PAIR, item.number)
+        proposed = _distinct_pairs(proposed["document"], proposed["partner"])
+        # A document's pairs stay together, and memory stays bounded.
+        cuts = np.unique(proposed["document"].searchsorted(proposed["document"][:: 1 << 16]))
+        for candidates in np.split(proposed, cuts[1:]):
+            pairs, tokens = self._likeliest(candidates, own, stretch.number, confirmed)
+            found = self._true_similarities(pairs, tokens)
+            pairs, found = pairs[found >= self.search.threshold], found[found >= self.search.threshold]
+            places = (
+                pairs["document"] - stretch.number,
+                np.arange(len(pairs)) - _run_starts(pairs["document"]),
+            )
+            confirmed["partners"][places], confirmed["similarities"][places] = pairs["partner"], found
+        advance(item.size, 0)
+        return [self.workspace.new_file().write_all([confirmed])]
+
+
+class ResolveStage(_ByStretch):
+    """A document is marked if a confirmed partner is kept. That can depend on earlier stretches, so each item
+    also works out the fates of just those earlier documents that its own lead to."""
+
+    name, title = "resolve", "Resolving"
+
+    def __init__(self, confirm: ConfirmStage) -> None:
+        super().__init__(confirm.workspace, confirm.search)
+        self._confirm = confirm
+
+    def _linked(self, own: Array) -> tuple[Array, Array]:
+        """Those of the documents, and of all that they lead to, that have a partner, in order, with their rows."""
+        numbers, rows, frontier, seen = [], [], own, set[int]()
+        while len(frontier):
+            found = self._confirm.rows_of(CONFIRMED, frontier)
+            is_linked = (found["same"] != NONE) | (found["partners"][:, 0] != NONE)
+            numbers.append(frontier[is_linked])
+            rows.append(found[is_linked])
+            earlier = np.unique(np.r_[rows[-1]["same"], rows[-1]["partners"].reshape(-1)])
+            new = set(earlier[(earlier != NONE) & (earlier < own[0])].tolist()) - seen
+            seen |= new
+            frontier = np.array(sorted(new), np.int64)
+        order = np.concatenate(numbers).argsort()
+        return np.concatenate(numbers)[order], np.concatenate(rows)[order]
+
+    def work(self, item: Item, advance: Advance) -> list[File]:
+        own = _numbers(item.detail)
+        numbers, rows = self._linked(own)
+        marked: dict[int, tuple[int, float]] = {}
+        columns = (rows[name].tolist() for name in ("same", "partners", "similarities"))
+        for number, same, partners, alike in zip(numbers.tolist(), *columns):
+            if same != NONE:
+                marked[number] = marked.get(same, (same, 1.0))
+            elif kept := [pair for pair in zip(partners, alike) if pair[0] != NONE and pair[0] not in marked]:
+                marked[number] = max(kept, key=lambda pair: pair[1])
+        verdicts = np.zeros(len(own), VERDICT)
+        verdicts["partner"] = NONE
+        ours = [number for number in marked if number >= own[0]]
+        verdicts[np.array(ours, np.int64) - own[0]] = [marked[number] for number in ours]
+        partners, copies = np.unique(verdicts["partner"][verdicts["partner"] != NONE], return_counts=True)
+        counts = np.empty(len(partners), COUNT)
+        counts["document"], counts["copies"] = partners, copies
+        advance(item.size, 0)
+        new_file = self.workspace.new_file
+        return [
+            new_file().write_all([verdicts]),
+            write_partitions(new_file(), counts, self.corpus.stretch_of(partners), self.count),
+        ]
+
+    def verdicts(self, first: int, last: int) -> tuple[Array, Array]:
+        """For a range of the corpus: each document's verdict, and how many documents are marked as its copies."""
+        copies = np.zeros(last - first, np.int64)
+        low, high = self.corpus.stretch_of(np.array([first, last - 1])).tolist()
+        for stretch in range(low, high + 1):
+            counts = read_partition(self.blobs[1], COUNT, stretch)
+            counts = counts[(counts["document"] >= first) & (counts["document"] < last)]
+            np.add.at(copies, counts["document"] - first, counts["copies"])
+        return self.rows_of(VERDICT, np.arange(first, last)), copies

@@ -1,0 +1,80 @@
+"""The bytes that each token stands for, so that many documents become text in one step."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.core.arrays import Array, offsets_of
+from tokenmill.errors import TokenmillError
+from tokenmill.tokenizer import Tokenizer
+
+_ONE_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_FROM_BYTE_LEVEL = {256 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
+
+
+class Strings(NamedTuple):
+    """Strings of bytes, end to end. String i is data[offsets[i]:offsets[i + 1]]."""
+
+    data: Array
+    offsets: Array
+
+    @classmethod
+    def of(cls, strings: Sequence[bytes]) -> "Strings":
+        return cls(np.frombuffer(b"".join(strings), np.uint8), offsets_of(list(map(len, strings))))
+
+    def followed_by(self, later: "Strings") -> "Strings":
+        offsets = np.concatenate([self.offsets[:-1], later.offsets + self.offsets[-1]])
+        return Strings(np.concatenate([self.data, later.data]), offsets)
+
+    def take(self, numbers: Array) -> "Strings":
+        """Arrow does this several times as fast as NumPy can."""
+        buffers = [None, pa.py_buffer(np.ascontiguousarray(self.offsets)), pa.py_buffer(self.data)]
+        table = pa.Array.from_buffers(pa.large_binary(), len(self.offsets) - 1, buffers)
+        wanted = pa.Array.from_buffers(
+            pa.from_numpy_dtype(numbers.dtype),
+            len(numbers),
+            [None, pa.py_buffer(np.ascontiguousarray(numbers))],
+        )
+        try:
+            _, offsets, data = pc.take(table, wanted).buffers()
+        except pa.ArrowIndexError:
+            advice = "Run `tokenmill verify`; for another tool's files, check --tokenizer and --dtype."
+            raise TokenmillError(f"An id is not in the tokenizer's vocabulary. {advice}") from None
+        bounds = np.frombuffer(offsets, np.int64, len(numbers) + 1)
+        return Strings(np.frombuffer(data or b"", np.uint8, bounds[-1]), bounds)
+
+
+def _byte_level(spelled: str) -> bytes:
+    """Such a vocabulary writes each byte as one character, except in some tokens that were added to it."""
+    try:
+        return spelled.translate(_FROM_BYTE_LEVEL).encode("latin-1")
+    except UnicodeEncodeError:
+        return spelled.encode()
+
+
+def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
+    """By id, what a token adds in the middle of a text. It may be only a part of a character."""
+    vocabulary, spellings = tokenizer.vocabulary(), [b""] * (tokenizer.max_id + 1)
+    if tokenizer.byte_lengths is not None and vocabulary.get(0) != "<0x00>":
+        for number, spelled in vocabulary.items():
+            spellings[number] = _byte_level(spelled)
+        return spellings
+    # Decoders treat the ends of a text in their own ways, so each token is decoded between two others.
+    plain = (number for number, spelled in vocabulary.items() if spelled.isascii() and spelled.isalpha())
+    around = next(plain, ord("a"))
+    before = len(tokenizer.decode([around]))
+    after = len(tokenizer.decode([around, around])) - before
+    for number, spelled in vocabulary.items():
+        text = tokenizer.decode([around, number, around])[before : -after or None]
+        if "\ufffd" not in text or "\ufffd" in spelled:
+            spellings[number] = text.encode()
+        elif one_byte := _ONE_BYTE.fullmatch(spelled):
+            spellings[number] = bytes.fromhex(one_byte[1])
+        else:
+            spellings[number] = _byte_level(spelled)
+    return spellings

@@ -1,0 +1,114 @@
+"""From token ids to a hash for each word, which is the same however the text was tokenized."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from tokenmill.core.arrays import Array
+from tokenmill.curate.folding import GAP, Folding
+from tokenmill.curate.spelling import Strings, token_bytes
+from tokenmill.tokenizer import Tokenizer
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_BASE = 0xD1342543DE82EF95
+_LONG_WORD = 64  # bytes; a longer one is hashed by itself
+_MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)
+
+
+class Words(NamedTuple):
+    hashes: Array
+    offsets: Array  # Text i has the words hashes[offsets[i]:offsets[i + 1]].
+    starts: Array  # Where each word begins in the folded text.
+    token_starts: Array  # Where each token does.
+
+    def token_of(self, words: Array) -> Array:
+        """The token in which each of some words begins."""
+        return self.token_starts.searchsorted(self.starts[words], "right") - 1
+
+
+def _mix(values: Array) -> Array:
+    values *= _ODD
+    values ^= values >> np.uint64(32)
+    return values
+
+
+def _hashes(data: Array, starts: Array, lengths: Array) -> Array:
+    """Words are read eight bytes at a time. `data` has eight bytes to spare."""
+    eights = np.ndarray((len(data) - 7,), "<u8", data, strides=(1,))
+    hashes = _mix(eights[starts] & _MASKS.take(lengths, mode="clip"))
+    longer = np.flatnonzero(lengths > 8)
+    for at in range(8, _LONG_WORD, 8):
+        if not len(longer):
+            break
+        left = lengths[longer] - at
+        hashes[longer] = _mix(
+            _mix(hashes[longer]) + (eights[starts[longer] + at] & _MASKS.take(left, mode="clip"))
+        )
+        longer = longer[left > 8]
+    for word, start, length in zip(longer.tolist(), starts[longer].tolist(), lengths[longer].tolist()):
+        hashes[word] = xxhash.xxh3_64_intdigest(data[start : start + length].data)
+    return hashes
+
+
+def _words(folded: Strings, offsets: Array) -> Words:
+    """Text i is the strings from offsets[i] to offsets[i + 1]."""
+    data = np.zeros(len(folded.data) + 9, np.uint8)
+    data[1:-8] = folded.data
+    inside = data != 0
+    edges, bounds = np.flatnonzero(inside[1:] != inside[:-1]), folded.offsets[offsets]
+    if len(cut := np.unique(bounds[inside[bounds] & inside[bounds + 1]])):  # A word ends with its text.
+        edges = np.insert(edges, edges.searchsorted(cut).repeat(2), cut.repeat(2))
+    starts = np.ascontiguousarray(edges[::2])
+    return Words(
+        _hashes(data[1:], starts, edges[1::2] - starts), starts.searchsorted(bounds), starts, folded.offsets
+    )
+
+
+def words_of_texts(texts: Sequence[str]) -> Words:
+    strings = Strings.of([text.encode(errors="replace") for text in texts])
+    return _words(Folding()(strings), np.arange(len(texts) + 1))
+
+
+def _is_whole(spelling: bytes) -> bool:
+    return spelling.isascii() or spelling.decode(errors="ignore").encode() == spelling
+
+
+class WordFinder:
+    """Most tokens are folded once, here. Those that hold a part of a character are folded where they occur."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        spellings = token_bytes(tokenizer)
+        for number in tokenizer.special_tokens.values():
+            spellings[number] = GAP.encode()
+        self._fold, self._spelled = Folding(), Strings.of(spellings)
+        self._is_partial = ~np.fromiter(map(_is_whole, spellings), bool, len(spellings))
+        self._folded = self._fold(self._spelled)
+
+    def __call__(self, ids: Array, offsets: Array) -> Words:
+        """Text i is ids[offsets[i]:offsets[i + 1]]. About 100,000 ids at a time stay in the processor's cache."""
+        table = self._folded
+        if len(partial := np.flatnonzero(self._is_partial.take(ids, mode="clip"))):
+            own = self._fold(self._spelled.take(ids[partial]))
+            self._spelled.take(
+                np.array([ids.min(), ids.max()])
+            )  # No stray id may pass for one of those below.
+            ids = ids.astype(np.int32)
+            ids[partial] = np.arange(len(partial)) + len(self._is_partial)
+            table = table.followed_by(own)
+        return _words(table.take(ids), offsets)
+
+
+def grams(hashes: Array, size: int) -> Array:
+    """A hash of each run of `size` words, by the place of its first. Runs that cross texts are among them."""
+    if len(hashes) < size:
+        return hashes[:0]
+    total, covered = hashes, 1
+    while covered < size:
+        # Runs double in length while they can, and then grow by a word at a time.
+        more, count = (total, covered) if 2 * covered <= size else (hashes, 1)
+        total = total[:-count] * np.uint64(pow(_BASE, count, 1 << 64))
+        total += more[covered:]
+        covered += count
+    return total
