@@ -3,12 +3,14 @@
 Layouts, reports and mix files need only this class. `Mix` adds them as methods, so it lies above them all.
 """
 
+import heapq
 import logging
 import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ from tokenmill.serve.cells import Samples, members_of
 from tokenmill.serve.chats import Chats
 from tokenmill.serve.order import Order
 from tokenmill.serve.ranges import RangeReader
-from tokenmill.serve.rows import SIDES, Rows
+from tokenmill.serve.rows import SIDES, Extent, Rows
 from tokenmill.serve.source import Source, Sources, exact, listed, title
 from tokenmill.serve.stages import StageRequest, check_ends, number_members, until_a_repeat
 from tokenmill.serve.windows import Windows
@@ -306,6 +308,12 @@ class MixBase:
         if (nearby := self._nearby) is None or nearby[0] != first:
             nearby = self._nearby = first, *self.order(np.arange(_NEARBY) + first * _NEARBY)
         return int(nearby[1][place]), int(nearby[2][place])
+
+    def positions_holding(self, source: int, extent: Extent) -> Iterator[int]:
+        """In order, the positions whose samples hold any token of an extent of a source's document."""
+        samples = self.samples[source].containing(extent)
+        streams = [self.order.positions(source, sample, len(self)) for sample in samples]
+        return (position for position, _ in groupby(heapq.merge(*streams)))
 
     def __getitem__(self, position: int) -> dict[str, Any]:
         source, sample = self.locate(position)

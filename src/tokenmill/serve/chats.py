@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -107,6 +108,16 @@ class Chats:
                 extents.append(Extent(document, start, start + min(int(lengths[document]), self._seq_len)))
         return extents
 
-    def containing(self, document: int) -> list[int]:
-        """The samples in which a document appears."""
-        return (self._rows.searchsorted(np.flatnonzero(self._members == document), "right") - 1).tolist()
+    @cached_property
+    def _sample_of(self) -> Array:
+        """Each document's sample, or -1 if it was dropped."""
+        samples = np.full(len(self.dataset), -1)
+        samples[self._members] = np.arange(self.count).repeat(np.diff(self._rows))
+        return samples
+
+    def containing(self, extent: Extent) -> list[int]:
+        """The samples that hold any token of an extent. What was truncated is in none."""
+        if (sample := int(self._sample_of[extent.document])) < 0:
+            return []
+        held = (each for each in self.extents(sample) if each.document == extent.document)
+        return [sample] if any(each.start < extent.stop and extent.start < each.stop for each in held) else []

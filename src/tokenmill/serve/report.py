@@ -9,6 +9,7 @@ import numpy as np
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.base import MixBase
 from tokenmill.serve.cells import some
+from tokenmill.serve.rows import Extent
 from tokenmill.serve.source import title
 from tokenmill.storage import locate
 
@@ -93,8 +94,10 @@ def find(mix: MixBase, file: str, record: int, limit: int) -> list[int]:
                 origins = shard.origins(first, last)
                 is_wanted = (origins["record"] == record) & np.isin(origins["input"], inputs)
                 for place in np.flatnonzero(is_wanted).tolist():
-                    containing = samples.containing(before + first + place)
-                    streams += [mix.order.positions(number, sample, len(mix)) for sample in containing]
+                    start, stop = shard.offsets(first + place, first + place + 1).tolist()
+                    streams.append(
+                        mix.positions_holding(number, Extent(before + first + place, 0, stop - start))
+                    )
     return [position for position, _ in islice(groupby(heapq.merge(*streams)), limit)]
 
 

@@ -94,9 +94,9 @@ class Windows:
                     extents.append(Extent(document, max(first - start, 0), min(last, stop) - start))
         return extents
 
-    def containing(self, document: int) -> list[int]:
-        """The samples in which a document appears."""
-        shard, number = self.dataset.locate(document)
-        start, stop = (shard.offsets(number, number + 1) + self._starts[self._shards.index(shard)]).tolist()
+    def containing(self, extent: Extent) -> list[int]:
+        """The samples that hold any token of an extent."""
+        base = int(self._shards.offsets(extent.document, extent.document + 1)[0])
+        start, stop = base + extent.start, base + extent.stop
         first, last = max(start - 1, 0) // self._seq_len, (stop - 1) // self._seq_len
         return list(range(first, min(last + 1, self.count))) if start < stop else []
