@@ -18,3 +18,9 @@ STAGED = f"{WORK}/staged"
 RECEIPTS = f"{WORK}/receipts"
 JOURNAL = f"{WORK}/journal.json"
 WORK_TOKENIZER = f"{WORK}/tokenizer"
+CURATIONS = ("dedup", "decontaminate")
+
+
+def curation_folder(command: str) -> str:
+    """Each of these commands works in a folder of its own, so that it never meets a build's work."""
+    return f".tokenmill/{command}"

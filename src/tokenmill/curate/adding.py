@@ -169,6 +169,8 @@ def add_columns(
     hold_numbers: Sequence[str] = (),
     replace: bool = True,
     quiet: bool = False,
+    stamp: str = "",
+    compared: dict[str, str] | None = None,
 ) -> None:
     """Publish the named columns for every split, all at once or not at all. `made_by` is the command's name.
 
@@ -181,7 +183,10 @@ def add_columns(
             "Rename the new one, leave it out, or name it in --on if it is a key."
         )
     sizes = [shard.files["tokens"].size for shard in manifest.shards]
-    columns = {name: Column(made_by, holds_numbers=name in hold_numbers) for name in names}
+    columns = {
+        name: Column(made_by, holds_numbers=name in hold_numbers, stamp=stamp, compared=compared or {})
+        for name in names
+    }
     plan, options = ColumnsPlan(unique(), columns, replace, sizes), RunOptions(quiet=quiet)
     pipeline = AddColumns(open_folder(dataset.folder.url), plan, options)
     pipeline.given = _Given(manifest, values)

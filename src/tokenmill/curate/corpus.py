@@ -12,6 +12,7 @@ from tokenmill.core.arrays import Array, Documents, offsets_of
 from tokenmill.curate.words import WordFinder
 from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import ShardReader
+from tokenmill.mill.arrange.check import check_blob
 
 _BLOCK_TOKENS = 1 << 17  # So many, with all that is made of them, stay in the processor's cache.
 _GAP_READ = 1 << 10  # Tokens between two wanted documents that are cheaper to read than to skip.
@@ -96,6 +97,14 @@ class Corpus:
                 for place, block in in_blocks(shard.read(first, last)):
                     yield at + place, block
                 at += last - first
+
+    def checked_blocks(self, stretch: Stretch) -> Iterator[tuple[int, Documents]]:
+        """As `blocks`. Each shard is compared with its checksums by the stretch in which it begins."""
+        for shard, low, _ in self.splits[stretch.split].shards.cut(stretch.first, stretch.last):
+            if low == 0:
+                for blob in shard.files.values():
+                    check_blob(blob)
+        return self.blocks(stretch)
 
     def fetch(self, numbers: Array) -> Iterator[tuple[int, Documents]]:
         """Some documents by their sorted numbers in the corpus, a few at a time, each time with their split."""

@@ -60,6 +60,8 @@ class Column(Struct, frozen=True, omit_defaults=True):
     made_by: str = "keep"  # Or the command that added it, such as annotate or dedup.
     stale: str = ""  # What has happened to the documents since it was added, if that matters to it.
     holds_numbers: bool = False  # Whether its values are numbers of documents, which a regrouping changes.
+    stamp: str = ""  # A hash of the datasets and settings that a curation worked it out from.
+    compared: dict[str, str] = {}  # The names of those datasets, each with its fingerprint at that time.
 
 
 class Manifest(Struct, frozen=True, omit_defaults=True):

@@ -22,6 +22,7 @@ PIPELINES = {
     "build": "tokenmill.mill.build_pipeline:Build",
     "columns": "tokenmill.curate.adding:AddColumns",
     "convert": "tokenmill.mill.convert_pipeline:Convert",
+    "dedup": "tokenmill.curate.dedup.pipeline:Dedup",
     "preprocess": "tokenmill.compat.preprocess.pipeline:Preprocess",
     "split-lines": "tokenmill.lines.pipeline:SplitLines",
 }

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from tokenmill.config.options import RunOptions
-from tokenmill.core.paths import BUILT, LEASES, PENDING, PUBLISHED, WORK
+from tokenmill.core.paths import BUILT, CURATIONS, LEASES, PENDING, PUBLISHED, WORK, curation_folder
 from tokenmill.dataset.manifest import read_manifest
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.executors.slurm import queue
@@ -56,6 +56,9 @@ def _work_folder(output: PathLike) -> Folder:
         return any(map(folder.sizes, (".tokenmill", WORK, LEASES)))
 
     folder = open_folder(output)
+    for each in (folder, *(open_folder(folder.path(curation_folder(name))) for name in CURATIONS)):
+        if each.find(PENDING) is not None:
+            return each
     if is_url(folder.url) or is_used(folder) or not is_used(hidden := prefix_folder(folder.url)):
         return folder
     return hidden
