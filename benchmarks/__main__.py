@@ -7,7 +7,19 @@ import tempfile
 from pathlib import Path
 
 import tokenmill
-from benchmarks import arrange, build, chats, compat, dropped, engines, growing, keeping, remote, serve
+from benchmarks import (
+    arrange,
+    build,
+    chats,
+    compat,
+    dropped,
+    engines,
+    growing,
+    keeping,
+    remote,
+    searching,
+    serve,
+)
 from benchmarks.harness import Bench, call
 
 BENCHMARKS = {
@@ -21,6 +33,7 @@ BENCHMARKS = {
     "merge": arrange.merge,
     "split": arrange.split,
     "append": growing.append,
+    "search": searching.rates,
     "keep": keeping.cost,
     "dropped": dropped.memory,
     "overlap": remote.overlap,

@@ -1,5 +1,8 @@
 from . import errors as errors
 from .curate.annotating import annotate as annotate
+from .curate.decontaminate.running import decontaminate as decontaminate
+from .curate.search.searching import Match as Match
+from .curate.search.searching import search as search
 from .dataset.reading import Dataset as Dataset
 from .dataset.reading import open as open
 from .dataset.verifying import verify as verify

@@ -1,5 +1,6 @@
 """Text without letter case, accents, punctuation or spacing: words of UTF-8, with zero bytes between them."""
 
+import threading
 import unicodedata
 
 import numpy as np
@@ -9,6 +10,7 @@ from tokenmill.curate.spelling import Strings
 
 GAP = "\0"
 _CHARACTERS = 0x110000
+_LEARNING = threading.Lock()  # The threads of a search share a Folding.
 # Each character of these scripts is a word, because they put no spaces between words.
 _UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 # Other scripts' marks are vowels, which tell words apart.
@@ -66,7 +68,8 @@ class Folding:
         """A character that is cut between two strings goes with the one in which it begins."""
         begins = (strings.data & 0xC0) != 0x80
         points = _code_points(strings.data, np.flatnonzero(begins))
-        if (unknown := self._places[points] < 0).any():
-            self._learn(points[unknown])
+        with _LEARNING:
+            if (unknown := self._places[points] < 0).any():
+                self._learn(points[unknown])
         folded = self._known.take(self._places[points])
         return Strings(folded.data, folded.offsets[offsets_of(begins)[strings.offsets]])

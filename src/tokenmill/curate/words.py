@@ -22,10 +22,15 @@ class Words(NamedTuple):
     offsets: Array  # Text i has the words hashes[offsets[i]:offsets[i + 1]].
     starts: Array  # Where each word begins in the folded text.
     token_starts: Array  # Where each token does.
+    stops: Array  # Where each word ends.
 
     def token_of(self, words: Array) -> Array:
         """The token in which each of some words begins."""
         return self.token_starts.searchsorted(self.starts[words], "right") - 1
+
+    def last_token_of(self, words: Array) -> Array:
+        """The token in which the last character of each of some words begins."""
+        return self.token_starts.searchsorted(self.stops[words], "left") - 1
 
 
 def _mix(values: Array) -> Array:
@@ -62,7 +67,11 @@ def _words(folded: Strings, offsets: Array) -> Words:
         edges = np.insert(edges, edges.searchsorted(cut).repeat(2), cut.repeat(2))
     starts = np.ascontiguousarray(edges[::2])
     return Words(
-        _hashes(data[1:], starts, edges[1::2] - starts), starts.searchsorted(bounds), starts, folded.offsets
+        _hashes(data[1:], starts, edges[1::2] - starts),
+        starts.searchsorted(bounds),
+        starts,
+        folded.offsets,
+        edges[1::2],
     )
 
 
@@ -85,6 +94,10 @@ class WordFinder:
         self._fold, self._spelled = Folding(), Strings.of(spellings)
         self._is_partial = ~np.fromiter(map(_is_whole, spellings), bool, len(spellings))
         self._folded = self._fold(self._spelled)
+        # By id, whether a token begins inside a character.
+        self.continues = self._is_partial & (
+            self._spelled.data.take(self._spelled.offsets[:-1], mode="clip") >> 6 == 2
+        )
 
     def __call__(self, ids: Array, offsets: Array) -> Words:
         """Text i is ids[offsets[i]:offsets[i + 1]]. About 100,000 ids at a time stay in the processor's cache."""

@@ -1,0 +1,1 @@
+"""Finding phrases in token shards, with no index."""
