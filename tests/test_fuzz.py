@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import byte_chats
 import pytest
 import tomli_w
+from fault_injection import spare_the_start_up
 from run_command import run
 from sample_data import texts, write_jsonl
 
@@ -29,9 +30,9 @@ PAIR = {"prompt": "q", "chosen": "a", "rejected": byte_chats.turns("b", roles=["
 
 @pytest.fixture(autouse=True)
 def contained(monkeypatch, tmp_path):
-    monkeypatch.setattr("os.fsync", lambda number: None)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # a mutated name is not to be looked up
     monkeypatch.chdir(tmp_path)
+    spare_the_start_up(monkeypatch)
 
 
 class Faults(dict):
@@ -236,6 +237,16 @@ def test_what_only_longer_runs_found(tmp_path, change):
     path.write_text(json.dumps(manifest))
     with pytest.raises(tm.TokenmillError, match="damaged"):
         serve(tm.Mix("out", 32))
+
+
+def test_inspect_describes_a_dataset_whose_record_of_making_is_damaged(tmp_path):
+    builder(tmp_path, "text")()
+    whole = json.loads(run("inspect", "out", "--json").stdout)
+    (tmp_path / "out/.tokenmill/built.json").write_text("{")
+    result = run("inspect", "out", "--json")
+    assert result.returncode == 0 and "built.json is damaged" in result.stderr
+    assert whole["request"] and json.loads(result.stdout) == whole | {"request": None}
+    assert run("verify", "out").returncode == 1
 
 
 @pytest.mark.parametrize("format", FORMATS)

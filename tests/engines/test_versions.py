@@ -14,6 +14,7 @@ from sample_data import write_jsonl
 from tiny_tokenizers import train
 
 import tokenmill as tm
+from tokenmill.core.schema import sealed
 from tokenmill.dataset.manifest import merge_versions
 from tokenmill.engines import characters, choose, giga, loading, versions
 from tokenmill.engines.fast import Fastokens
@@ -132,11 +133,11 @@ def test_a_dataset_from_other_versions_is_already_built(tmp_path, recorded):
     write_jsonl(tmp_path / "a.jsonl", [{"text": "Hello"}])
     tm.build(tmp_path / "a.jsonl", tmp_path / "out", tokenizer="bytes")
     manifest = json.loads((path := tmp_path / "out/tokenmill.json").read_text())
-    del manifest["versions"]
-    path.write_text(edited := json.dumps(manifest | recorded))
+    del manifest["versions"], manifest["seal"]
+    path.write_bytes(edited := sealed(manifest | recorded))  # Under the old seal, the edit would be damage.
     again = tm.build(tmp_path / "a.jsonl", tmp_path / "out", tokenizer="bytes")
-    assert path.read_text() == edited
-    assert json.loads(again.manifest.dump()) == manifest | recorded
+    assert path.read_bytes() == edited
+    assert json.loads(again.manifest.dump()) == json.loads(edited)
 
 
 def test_merged_versions_list_each_once():

@@ -1,5 +1,6 @@
 """The request that made a dataset, as `inspect` shows it."""
 
+import logging
 import re
 from dataclasses import fields
 from typing import Any
@@ -10,8 +11,11 @@ from msgspec import Struct
 from tokenmill.config.options import Arrangement, Recipe
 from tokenmill.core.paths import BUILT
 from tokenmill.core.schema import Input
+from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.secrets import scrub
+
+log = logging.getLogger(__name__)
 
 _ADDRESS = re.compile(r"""https?://[^\s'"]+""")
 _SECRET_ARGUMENT = re.compile(
@@ -67,7 +71,14 @@ def _describe(request: Addition) -> dict[str, Any]:
 
 def describe_request(folder: Folder) -> dict[str, Any] | None:
     """The command, its inputs as they were named, each option that is not the default, and the appends."""
-    if (built := folder.read_json(BUILT, _BuiltAsked)) is None:
+    try:
+        built = folder.read_json(BUILT, _BuiltAsked)
+    except (
+        TokenmillError
+    ) as error:  # The documents do not depend on this file, so they can still be described.
+        log.warning("How this dataset was made cannot be shown. %s", error)
+        return None
+    if built is None:
         return None
     plan = built.plan
     files = plan.inputs[: len(plan.inputs) - sum(addition.files for addition in built.additions)]
