@@ -1,4 +1,7 @@
+import gc
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -24,6 +27,37 @@ def pytest_make_collect_report():
     return report
 
 
+def pytest_collection_finish():
+    """The trainers' libraries hold many objects, which each full collection would otherwise visit."""
+    gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A fork's cost grows with the process, and collecting the whole suite imports PyTorch into this one."""
+    if not pyfuncitem.get_closest_marker("forks_often") or os.environ.get("TOKENMILL_TEST_ALONE"):
+        return None
+    options = ["-q", "-pno:cacheprovider", f"--basetemp={pyfuncitem.funcargs['tmp_path']}/alone"]
+    alone = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, pyfuncitem.nodeid],
+        cwd=pyfuncitem.config.rootpath,
+        env=os.environ | {"TOKENMILL_TEST_ALONE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    if alone.returncode:
+        pytest.fail(alone.stdout + alone.stderr, pytrace=False)
+    return True
+
+
+@pytest.fixture(autouse=True, scope="session")
+def never_wait_for_the_disk():
+    """Only a power cut could tell the difference. Tests that start a new process still make the real call."""
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(os, "fsync", lambda number: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def build_in_this_process(request, monkeypatch):
     """Starting Python for each of thousands of tiny builds would take too long, and would hide patches.
@@ -36,5 +70,12 @@ def build_in_this_process(request, monkeypatch):
         )
 
 
+@pytest.fixture(autouse=True, scope="session")
+def keep_views_apart(tmp_path_factory):
+    """The lists of views' documents would otherwise stay in the user's own temporary directory."""
+    os.environ["TOKENMILL_VIEWS"] = str(tmp_path_factory.mktemp("views"))
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "fresh_process: tm.build starts a new process, as it does for users")
+    config.addinivalue_line("markers", "forks_often: runs alone in a small process, and needs tmp_path")

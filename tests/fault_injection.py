@@ -1,4 +1,4 @@
-"""Run a command in a forked child, and break it at any one of its changes to the disk."""
+"""Run a command, here or in a forked child, and break it at any one of its changes to the disk."""
 
 import builtins
 import errno
@@ -16,6 +16,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import pytest
+from run_command import run
+
 from tokenmill import cli
 from tokenmill.executors.pool import OwnThread
 from tokenmill.lines import pipeline as splitting
@@ -24,7 +27,7 @@ from tokenmill.storage.output import Output
 FAULTS = ("SIGKILL", "ENOSPC", "EROFS")
 
 
-def _intercept(hook):
+def _intercept(hook, patch=setattr):
     """Call `hook(operation, path)` before every change to the disk."""
 
     def wrap(owner, name, path_of, real=None):
@@ -34,7 +37,7 @@ def _intercept(hook):
             hook(name, str(path_of(*arguments)))
             return real(*arguments, **options)
 
-        setattr(owner, name, call)
+        patch(owner, name, call)
 
     def opened(path, mode="r", *arguments, real=builtins.open, **options):
         file = real(path, mode, *arguments, **options)
@@ -49,14 +52,14 @@ def _intercept(hook):
     # Only a power cut could tell a real one from none, and real ones are slow.
     wrap(os, "fsync", lambda number: "", lambda number: None)
     wrap(Output, "write_at", lambda output, *_: output._draft)
-    builtins.open = opened
+    patch(builtins, "open", opened)
 
     def copied(source, start, end, target, real=splitting.copy_range):
         real(source, start, (start + end) // 2, target)  # the kernel copies, so break it half way
         hook("write", str(target))
         real(source, start, end, target)
 
-    splitting.copy_range = copied
+    patch(splitting, "copy_range", copied)
     for name in ("mkdir", "write_bytes"):
         wrap(Path, name, lambda path, *_: path)
 
@@ -98,6 +101,17 @@ class Child:
         return subprocess.CompletedProcess(self.arguments, status, text, text)
 
 
+def in_a_child(arguments, hook):
+    return Child(arguments, hook).wait()
+
+
+def in_this_process(arguments, hook):
+    """For a run that nothing kills. A fork of the test process costs many times more than a tiny run."""
+    with pytest.MonkeyPatch.context() as patches:
+        _intercept(hook, patches.setattr)
+        return run(*arguments)
+
+
 class Counter:
     """Shared by forked processes, with no lock for a killed one to keep."""
 
@@ -112,7 +126,7 @@ class Counter:
         return number
 
 
-def inject(arguments, fault, number):
+def inject(arguments, fault, number, runner=in_a_child):
     """Break change `number`, counted from 1. None if the command makes fewer changes."""
     with tempfile.NamedTemporaryFile() as tally:
         counter = Counter(tally.name)
@@ -125,21 +139,21 @@ def inject(arguments, fault, number):
                 code = getattr(errno, fault)
                 raise OSError(code, os.strerror(code), path or None)
 
-        result = Child(arguments, hook).wait()
+        result = runner(arguments, hook)
         if os.path.getsize(tally.name) >= number:
             return result
     assert result.returncode == 0, result.stderr
     return None
 
 
-def every_fault(arguments, fault, folder):
+def every_fault(arguments, fault, folder, runner):
     """Yield after each broken run, having checked its message. Each starts from `folder` as it is now."""
     said = "was killed" if fault == "SIGKILL" else os.strerror(getattr(errno, fault))
     with tempfile.TemporaryDirectory() as spare:
         if existed := folder.exists():
             shutil.copytree(folder, f"{spare}/copy")
         for number in itertools.count(1):
-            if not (result := inject(arguments, fault, number)):
+            if not (result := inject(arguments, fault, number, runner)):
                 assert number > 1, "the command changed nothing"
                 return
             print(fault, number, result.returncode, result.stderr)
@@ -185,7 +199,8 @@ def every_kill(arguments, folder):
 
 def spare_the_start_up(monkeypatch):
     """For sweeps of tiny runs, whose time would otherwise go to forking workers and declaring options."""
-    monkeypatch.setattr("tokenmill.executors.local.start_pool", lambda size, work: OwnThread(1, work))
+    for module in ("executors.local", "mill.encode.estimates", "mill.encode.hopeless"):
+        monkeypatch.setattr(f"tokenmill.{module}.start_pool", lambda size, work: OwnThread(1, work))
     parser_for = cache(cli.make_parser)
     monkeypatch.setattr(cli, "make_parser", lambda wanted: parser_for(tuple(wanted)))
 

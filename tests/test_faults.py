@@ -9,7 +9,16 @@ from functools import partial
 from typing import NamedTuple
 
 import pytest
-from fault_injection import FAULTS, command, every_fault, every_kill, preprocess_command, spare_the_start_up
+from fault_injection import (
+    FAULTS,
+    command,
+    every_fault,
+    every_kill,
+    in_a_child,
+    in_this_process,
+    preprocess_command,
+    spare_the_start_up,
+)
 from read_back import documents, published, results
 from run_command import run
 from sample_data import texts, write_jsonl
@@ -111,6 +120,7 @@ CASES = {
     ("split-lines", "plain"): split_lines,
     ("split-lines", "redo"): partial(split_lines, redo=True),
 }
+FORKING = ("build", "plain")
 
 
 @pytest.fixture(autouse=True)
@@ -120,7 +130,6 @@ def small(monkeypatch):
     monkeypatch.setattr(duplicates, "AT_A_TIME", 17)
     monkeypatch.setattr(groups, "_LARGEST_GROUP", 1500)
     monkeypatch.setattr(groups, "_BATCH_TOKENS", 200)
-    monkeypatch.setattr("os.fsync", lambda number: None)
 
 
 def test_every_pipeline_has_a_case():
@@ -153,11 +162,15 @@ def served(folder):
 def broken_runs(case, out, fault):
     if fault == "SIGKILL" and not case.forks:
         return every_kill(case.command(out), out)
-    return every_fault(case.command(out), fault, out)
+    return every_fault(case.command(out), fault, out, in_a_child if case.forks else in_this_process)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("name", CASES, ids="-".join)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.forks_often] if name == FORKING else []) for name in CASES],
+    ids="-".join,
+)
 def test_a_fault_at_every_change_to_the_disk(tmp_path, monkeypatch, name, fault):
     out, seen = tmp_path / "out", set()
     case = CASES[name](tmp_path, out)

@@ -6,6 +6,7 @@ import resource
 import subprocess
 
 import pytest
+from fault_injection import spare_the_start_up
 from run_command import COMMAND, run
 
 import tokenmill as tm
@@ -33,6 +34,7 @@ def source(tmp_path):
 
 def test_random_files_are_cut_as_gnu_cuts_them(tmp_path, source, monkeypatch):
     monkeypatch.setattr(cuts, "_WINDOW", 3)
+    spare_the_start_up(monkeypatch)
     for seed in range(200):
         rng = random.Random(seed)
         size = rng.randint(1, 20)
