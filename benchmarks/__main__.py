@@ -40,6 +40,7 @@ BENCHMARKS = {
     "planning": remote.planning,
     "serve": serve.rates,
     "scale": serve.scale,
+    "views": views.views,
     "serve-views": serve.views,
     "chats": chats.build,
     "pack": chats.pack,

@@ -1,7 +1,8 @@
 """Show what is in a dataset, or one document with the file and line that it came from.
 
-example:
+examples:
   tokenmill inspect data/corpus --doc 7
+  tokenmill inspect data/corpus --by language --where 'score >= 3'
 """
 
 import logging
@@ -11,7 +12,18 @@ from json import dumps
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
-from tokenmill.cli.display import abridge, percentiles, show, show_chats, show_json, show_pairs, show_summary
+from tokenmill.cli.decontaminate import show_leak
+from tokenmill.cli.display import (
+    abridge,
+    percentiles,
+    shortened,
+    show,
+    show_breakdown,
+    show_chats,
+    show_json,
+    show_pairs,
+    show_summary,
+)
 from tokenmill.config.options import Foreign, flag
 from tokenmill.config.units import plural
 from tokenmill.errors import UsageError
@@ -29,7 +41,19 @@ def configure(parser: Parser) -> None:
     parser.add_argument("path", metavar="DATASET", help="a dataset's folder, or another tool's files")
     parser.add_argument("--doc", type=int, metavar="N", help="show this document, counting from 0")
     parser.add_argument(
-        "--split", metavar="NAME", default="train", help="train or val, for --doc and the lengths (train)"
+        "--split",
+        metavar="NAME",
+        default="train",
+        help="train or val, for --doc, --by, --where and the lengths (train)",
+    )
+    parser.add_argument(
+        "--by",
+        action="append",
+        metavar="COLUMN",
+        help="count documents and tokens for each value; repeatable",
+    )
+    parser.add_argument(
+        "--where", action="append", metavar="EXPR", help="only the documents for which this holds; repeatable"
     )
     for what in ("dropped", "repaired"):
         parser.add_argument(
@@ -71,6 +95,9 @@ def _show_request(title: str, request: Mapping[str, Any]) -> None:
 
 
 def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
+    import msgspec
+
+    from tokenmill.dataset.manifest import BUILT_IN_COLUMNS
     from tokenmill.dataset.noted import noted_records
     from tokenmill.dataset.reading import decode, trained_parts
 
@@ -83,28 +110,85 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
     parts = trained_parts(dataset.tokenizer, dataset.read(number)) if has_parts else {}
     noted = noted_records(dataset.folder, "", True) if dataset.manifest and dataset.records.repaired else ()
     repairs = sorted({each.reason for each in noted if (each.file, each.record) == origin})
+    stored = [name for name in dataset.columns if name not in BUILT_IN_COLUMNS]
+    row = number % len(dataset)
+    columns = dataset.column_reader().read(stored, row, row + 1).to_pylist()[0] if stored else {}
+    columns = msgspec.json.decode(msgspec.json.encode(columns, enc_hook=str))  # JSON has no dates and no NaN.
+    leak = None
+    if columns.get("benchmark_match"):
+        from tokenmill.curate.decontaminate.leaks import leak_of
+
+        leak = leak_of(dataset, row, columns)
     if json:
         text = dataset.text(number) if decodes else None
-        shown = {"document": number, **origin._asdict(), "ids": ids, "text": text, **parts}
-        return show_json(shown | ({"repaired": repairs} if repairs else {}))
+        shown = {
+            "document": number,
+            **origin._asdict(),
+            "ids": ids,
+            "text": text,
+            **parts,
+            **({"leak": leak} if leak else {}),
+        }
+        return show_json(
+            shown | ({"columns": columns} if columns else {}) | ({"repaired": repairs} if repairs else {})
+        )
     show(f"Document {number}, from {origin}, {plural(len(ids), 'token')}:\n")
     if parts:
         show_chats(parts)
     else:
         show(decode(dataset.tokenizer, dataset[number]) if decodes else "(--tokenizer would decode it.)")
+    if columns:
+        show("\nColumns:")
+        show_pairs((name, shortened(dumps(value, ensure_ascii=False))) for name, value in columns.items())
+    if leak:
+        show_leak(leak)
     if repairs:
         show(f"\nLeft out of its record, or changed: {', '.join(repairs)}")
     show(f"\nids: {abridge(ids)}")
 
 
-def run(doc: int | None, dropped: str | None, repaired: str | None, json: bool, **options: Any) -> None:
+def _show_breakdowns(dataset: "Dataset", by: list[str], json: bool) -> None:
+    from tokenmill.dataset.breakdown import breakdown
+
+    columns = dataset.column_reader()
+    found = {name: breakdown(columns, name) for name in by}
+    if json:
+        totals = {"documents": len(dataset), "tokens": dataset.num_tokens}
+        about = {"path": dataset.path, "split": dataset.split, "where": dataset.conditions}
+        return show_json(about | totals | {"by": found})
+    where = "".join(f", where {condition}" for condition in dataset.conditions)
+    totals_shown = f"{plural(len(dataset), 'document')}, {plural(dataset.num_tokens, 'token')}"
+    show(f"{dataset.path} [{dataset.split}]{where}: {totals_shown}")
+    for name, rows in found.items():
+        show_breakdown(name, rows)
+
+
+def _column_types(dataset: "Dataset") -> dict[str, str]:
+    if not (dataset.manifest and dataset.manifest.columns) or dataset.missing:
+        return {}
+    from tokenmill.dataset.breakdown import column_types
+
+    return column_types(dataset.column_reader())
+
+
+def run(
+    doc: int | None,
+    dropped: str | None,
+    repaired: str | None,
+    by: list[str] | None,
+    where: list[str] | None,
+    json: bool,
+    **options: Any,
+) -> None:
     from tokenmill.dataset.bare import BOUNDARIES, SIDES
     from tokenmill.dataset.lengths import length_statistics
     from tokenmill.dataset.making import describe_request
     from tokenmill.dataset.reading import open_dataset
 
-    if sum(given is not None for given in (doc, dropped, repaired)) > 1:
-        raise UsageError("Give only one of --doc, --dropped and --repaired.")
+    if sum(given is not None for given in (doc, dropped, repaired, by)) > 1:
+        raise UsageError("Give only one of --doc, --dropped and --repaired, or else --by.")
+    if where and (dropped is not None or repaired is not None):
+        raise UsageError("--where chooses among documents, so it cannot go with --dropped or --repaired.")
     dataset = open_dataset(**options)
     if dropped is not None or repaired is not None:
         from tokenmill.cli.dropped import show_noted
@@ -114,17 +198,27 @@ def run(doc: int | None, dropped: str | None, repaired: str | None, json: bool, 
         log.warning(
             "%s has no index, so each file is one document. --eos-id finds the real ones.", dataset.path
         )
+    if where:
+        dataset = dataset.views([(where, ())])[0][()]
+    if by:
+        return _show_breakdowns(dataset, by, json)
     if doc is not None:
         return _show_document(dataset, doc, json)
     measurable = not {BOUNDARIES, SIDES} & {*dataset.missing}
     summary, lengths = dataset.summary(), length_statistics(dataset.lengths()) if measurable else None
     request = describe_request(dataset.folder) if dataset.manifest else None
+    types = _column_types(dataset)
     if json:
-        return show_json(summary | {"lengths": lengths, "request": request})
+        return show_json(
+            summary | {"lengths": lengths, "request": request} | ({"column_types": types} if types else {})
+        )
     show_summary(summary)
+    if types:
+        show("\nColumns:")
+        show_pairs(types.items())
     if request:
         _show_request(f"Made by {request['command']}", request)
         for number, addition in enumerate(request["appends"], 1):
             _show_request(f"Append {number}", addition)
-    if lengths:
+    if lengths and len(dataset):
         _show_lengths(lengths)

@@ -12,6 +12,7 @@ from tokenmill.core.arrays import Array
 from tokenmill.dataset.columns import Columns
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.query import Where
+from tokenmill.query.kernels import plain
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +52,17 @@ def check_fresh(columns: Columns, names: Sequence[str]) -> None:
             )
 
 
-def _codes(column: Any, name: str) -> tuple[Array, list[Any]]:
-    """Each row's number among the column's distinct values, and those values."""
+def groupable(column: Any, name: str) -> Any:
+    """The column in a form in which equal values hash alike."""
     if pa.types.is_nested(column.type):
         raise UsageError(f"The column {name!r} holds {column.type}, so documents cannot be grouped by it.")
-    if pa.types.is_null(column.type):
-        return np.zeros(len(column), np.int64), [None]
-    if pa.types.is_floating(column.type):
-        column = pc.if_else(pc.is_nan(column), None, column)
-    encoded = pc.dictionary_encode(column, null_encoding="encode").combine_chunks()
+    column = column.cast(pa.string()) if pa.types.is_null(column.type) else plain(column)
+    return pc.add(column, 0.0) if pa.types.is_floating(column.type) else column  # This makes 0.0 of -0.0.
+
+
+def _codes(column: Any, name: str) -> tuple[Array, list[Any]]:
+    """Each row's number among the column's distinct values, and those values."""
+    encoded = pc.dictionary_encode(groupable(column, name), null_encoding="encode").combine_chunks()
     if len(encoded.dictionary) > MOST_CELLS:
         raise too_many_cells([name])
     return encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist()
@@ -74,7 +77,7 @@ def too_many_cells(by: Sequence[str]) -> UsageError:
 
 def _cells(table: Any, by: Sequence[str], places: Array) -> Iterator[tuple[Values, Array]]:
     if len(places) < len(table):
-        table = table.select(by).take(places)
+        table = table.select([*dict.fromkeys(by)]).take(places)
     cells: Array = np.zeros(len(places), np.int64)
     keys: list[Values] = [()]
     for name in by:
@@ -91,17 +94,27 @@ def _cells(table: Any, by: Sequence[str], places: Array) -> Iterator[tuple[Value
     yield from zip(keys, np.split(in_order, np.bincount(cells).cumsum()[:-1]))
 
 
+def _places(kept: Any) -> Array:
+    """Where an Arrow array is true. Few rows are in each of many cells, so empty bytes are skipped first."""
+    if not len(kept) or kept.offset:
+        return np.flatnonzero(kept).astype(np.uint32)
+    packed = np.frombuffer(kept.buffers()[1], np.uint8, -(-len(kept) // 8))
+    used = np.flatnonzero(packed != 0)
+    bits = np.flatnonzero(np.unpackbits(packed[used], bitorder="little").view(bool))
+    places: Array = (used[bits >> 3] * 8 + (bits & 7)).astype(np.uint32)
+    return places[: places.searchsorted(len(kept))]
+
+
 def choose(columns: Columns, choices: Sequence[Choice]) -> list[dict[Values, Chosen]]:
     """For each choice, its cells. One without `by` has the single cell `()`, even if that is empty."""
     wheres = [choice.where for choice in choices]
     found: list[dict[Values, Chosen]] = [{} if choice.by else {(): []} for choice in choices]
-    for first, table in columns.chunks(
-        [*dict.fromkeys(name for choice in choices for name in choice.fields)]
-    ):
+    names = [*dict.fromkeys(name for choice in choices for name in choice.fields)]
+    for first, table in columns.chunks(names or ["tokens"]):
         known: dict[Any, Any] = {}  # Conditions often share comparisons, and each is made once.
         for choice, where, cells in zip(choices, wheres, found):
             if where:
-                places = pc.indices_nonzero(where.on_columns(table, known)).to_numpy().astype(np.uint32)
+                places = _places(where.on_columns(table, known))
             else:
                 places = np.arange(len(table), dtype=np.uint32)
             if len(places):

@@ -319,7 +319,9 @@ class Dataset:
         if self.is_view:
             view = self.shards[0]
             bounds = (view.offsets(*each)[[0, -1]].tolist() for each in view.ranges())
-            trained = sum(int(np.count_nonzero(mask)) for each in bounds if (mask := view.mask(*each)) is not None)
+            trained = sum(
+                int(np.count_nonzero(mask)) for each in bounds if (mask := view.mask(*each)) is not None
+            )
         else:
             trained = sum(shard.trained for shard in self.manifest.shards)
         return {"trained_tokens": trained, "lengths": length_statistics(self.lengths())}

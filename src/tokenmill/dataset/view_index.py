@@ -4,26 +4,31 @@ The file is named by all that decides it, appears whole or not at all, and is ch
 Losing it costs only the time to make it again.
 """
 
+import errno
 import mmap
 import os
-import tempfile
+import re
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
+from tokenmill.config.units import show_size
 from tokenmill.core.arrays import Array, Fingerprint
 from tokenmill.dataset.shard import ShardRun
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.blob import checksum
-from tokenmill.storage.folder import private_temporary
+from tokenmill.storage.folder import locked, private_temporary
 
-_KEPT_SECONDS = 7 * 24 * 3600
+_KEPT_SECONDS, _KEPT_BYTES = 7 * 24 * 3600, 4 * 10**9
+_IN_USE_SECONDS = 600  # The other ranks of a run may still be about to open a file this young.
+_NAME = re.compile(r"[0-9a-f]{16,}\.view(\.draft)?")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
 _ARRAYS = ("starts", "ends", "numbers")
 Chosen = Sequence[tuple[int, Array]]
 
@@ -37,6 +42,15 @@ class Cell(Struct):
     fingerprint: str = ""
 
 
+class Recipe(NamedTuple):
+    key: str
+    shards: ShardRun
+    step: int
+    choose: Callable[
+        [], Sequence[dict[Any, Any]]
+    ]  # It gives each choice's cells, in chunks of `step` documents.
+
+
 class ViewIndex:
     """For each chosen document: where it `starts` among its dataset's tokens, where it `ends` among its cell's,
     and its number in the dataset. Serving reads only the first two.
@@ -44,8 +58,9 @@ class ViewIndex:
     The file holds those three arrays, the cells as JSON, the JSON's length and a checksum.
     """
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, recipe: Recipe) -> None:
+        """A damaged file is as good as none, so it too raises FileNotFoundError."""
+        self._recipe = recipe
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size - 16
             chunks = (file.read(min(1 << 20, size - at)) for at in range(0, size, 1 << 20))
@@ -56,10 +71,11 @@ class ViewIndex:
             file.seek(size - 8 - length)
             self.cells = msgspec.msgpack.decode(file.read(length), type=list[Cell])
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            os.utime(file.fileno())
+            with suppress(OSError):
+                os.utime(file.fileno())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._path,)
+        return find_index, (self._recipe,)  # The file may be gone by then, or on another machine.
 
     @cached_property
     def _arrays(self) -> Array:
@@ -68,15 +84,6 @@ class ViewIndex:
 
     def arrays(self, cell: Cell) -> Array:
         return self._arrays[:, cell.first : cell.first + cell.documents]
-
-
-def _reopen(path: str) -> ViewIndex:
-    try:
-        return ViewIndex(path)
-    except FileNotFoundError:
-        raise TokenmillError(
-            f"{path}, the list of a view's documents, is gone. Open the view again."
-        ) from None
 
 
 def _write(file: IO[bytes], shards: ShardRun, cells: list[Cell], chosen: Sequence[Chosen], step: int) -> None:
@@ -101,7 +108,7 @@ def _write(file: IO[bytes], shards: ShardRun, cells: list[Cell], chosen: Sequenc
             prints[number] += Fingerprint.of_hashes(hashes.take(places, axis=0))
     for cell, own_print in zip(cells, prints):
         cell.fingerprint = str(own_print)
-    listed = msgspec.msgpack.encode(cells)
+    listed = msgspec.msgpack.encode(cells, enc_hook=str)
     file.seek(8 * len(_ARRAYS) * count)
     file.write(listed + len(listed).to_bytes(8, "little"))
     file.seek(0)
@@ -109,37 +116,66 @@ def _write(file: IO[bytes], shards: ShardRun, cells: list[Cell], chosen: Sequenc
     file.write(total.encode())
 
 
-def _remove_unused(directory: str) -> None:
+def _remove_unused(directory: str, needed: int) -> None:
+    """Keep the most recently used files that fit beside a new one. A process can still read one that it maps."""
+    found = []
     for entry in os.scandir(directory):
         with suppress(FileNotFoundError):
-            if time.time() - entry.stat().st_mtime > _KEPT_SECONDS:
-                os.unlink(entry.path)  # A process that has it mapped can still read it.
-
-
-def find_index(
-    key: str, shards: ShardRun, step: int, choose: Callable[[], Sequence[dict[Any, Any]]]
-) -> ViewIndex:
-    """The index of that key. If there is none, `choose` gives each choice's cells, in chunks of `step` documents."""
-    directory = os.path.join(private_temporary(), "views")
-    path = os.path.join(directory, key)
-    with suppress(FileNotFoundError):
-        return ViewIndex(path)
-    is_damaged = os.path.exists(path)
-    cells: list[Cell] = []
-    chosen = []
-    for number, found in enumerate(choose()):
-        for values in sorted(found, key=lambda values: [(value is None, value) for value in values]):
-            first = cells[-1].first + cells[-1].documents if cells else 0
-            cells.append(Cell(number, list(values), first, sum(len(places) for _, places in found[values])))
-            chosen.append(found[values])
-    os.makedirs(directory, exist_ok=True)
-    _remove_unused(directory)
-    with tempfile.NamedTemporaryFile(dir=directory) as draft:
-        _write(draft.file, shards, cells, chosen, step)
-        draft.flush()
-        with suppress(FileNotFoundError):
-            if is_damaged:
+            if _NAME.fullmatch(entry.name):
+                found.append((time.time() - entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    for age, size, path in sorted(found):
+        needed += size
+        if age > _KEPT_SECONDS or (needed > _KEPT_BYTES and age > _IN_USE_SECONDS):
+            with suppress(FileNotFoundError):
                 os.unlink(path)
-        with suppress(FileExistsError):  # The first rank to finish wins, so that all map the same file.
-            os.link(draft.name, path)
-    return _reopen(path)
+
+
+def _make(path: str, recipe: Recipe) -> ViewIndex:
+    cells: list[Cell] = []
+    chosen, count = [], 0
+    for number, found in enumerate(recipe.choose()):
+        for values in sorted(found, key=lambda values: [(value is None, value) for value in values]):
+            cells.append(Cell(number, list(values), count, sum(len(places) for _, places in found[values])))
+            chosen.append(found[values])
+            count += cells[-1].documents
+    draft, size = f"{path}.draft", 8 * len(_ARRAYS) * count
+    try:
+        with _explained(f"{show_size(size)} in {os.path.dirname(path)}"):
+            _remove_unused(os.path.dirname(path), size)
+            with open(draft, "w+b") as file:
+                _write(file, recipe.shards, cells, chosen, recipe.step)
+            os.replace(draft, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+    return ViewIndex(path, recipe)
+
+
+@contextmanager
+def _explained(room: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise TokenmillError(
+            f"The list of a view's documents needs {room}: {error.strerror}. "
+            "Set TOKENMILL_VIEWS to a local directory that has room and that you can write to."
+        ) from None
+
+
+def find_index(recipe: Recipe) -> ViewIndex:
+    """The first process to ask makes the index while the others wait, so that all map the same file."""
+    directory = os.environ.get("TOKENMILL_VIEWS")
+    with ExitStack() as held:
+        with _explained(f"a file in {directory or 'the temporary directory'}"):
+            directory = directory or os.path.join(private_temporary(), "views")
+            path = os.path.join(directory, f"{recipe.key}.view")
+            with suppress(FileNotFoundError):
+                return ViewIndex(path, recipe)
+            os.makedirs(directory, exist_ok=True)
+            # Keys share a few locks, because a lock's file cannot safely be removed.
+            held.enter_context(locked(os.path.join(directory, f"{recipe.key[:2]}.lock")))
+        with suppress(FileNotFoundError):
+            return ViewIndex(path, recipe)
+        return _make(path, recipe)

@@ -1,145 +1,18 @@
-"""--where, evaluated a column at a time.
+"""The `where` language, which gives the same answers on records and on columns.
 
 As in SQL, a comparison with a null or absent value is unknown, and so is its negation. A record is kept
 only where the whole expression is true.
 """
 
-import operator
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from datetime import date, datetime
-from decimal import Decimal
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tokenmill.core.arrays import Array
-from tokenmill.core.dates import parse_moment
-from tokenmill.core.dotted import MISSING, column
-from tokenmill.query.syntax import ExpressionParser, Field, Literal, Node
-
-Truth = tuple[Array, Array]  # where it is true, and where it is false
-
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
-_FAMILIES = ({int, float, bool}, {str})
-_NOT_A_VALUE = {"", "na", "n/a", "nan", "null", "none"}
-
-
-def _like(value: Any, model: Any) -> Any:
-    """Read a text as the same kind of value as `model`. This is needed because CSV cells are all text."""
-    if isinstance(value, Decimal):
-        return float(value)
-    if not isinstance(value, str) or isinstance(model, str):
-        return value
-    text = value.strip().lower()
-    if text in _NOT_A_VALUE:
-        return None
-    if isinstance(model, date):
-        moment = parse_moment(value)
-        if isinstance(model, datetime):
-            return moment.replace(tzinfo=moment.tzinfo or model.tzinfo)
-        return moment.date()
-    if text in ("true", "false"):
-        return text == "true"
-    with suppress(ValueError):
-        return int(text)
-    return float(text)
-
-
-def _compare_pair(name: str, left: Any, right: Any) -> bool | None:
-    if name == "in" and not isinstance(right, list):
-        return left in right
-    if name == "in":
-        unknown = False  # an empty cell is unknown here too, or `not in` would keep it
-        for item in right:
-            equal = item is not None and _compare_pair("==", left, item)
-            if equal:
-                return True
-            unknown |= equal is None
-        return None if unknown else False
-    left, right = _like(left, right), _like(right, left)
-    if left is None or right is None:
-        return None
-    if isinstance(left, list | dict | bytes) != isinstance(right, list | dict | bytes):
-        raise TypeError
-    return bool(_COMPARISONS[name](left, right))
-
-
-class _Evaluation:
-    def __init__(self, rows: Sequence[dict[str, Any]], fields: Sequence[str]) -> None:
-        self._count = len(rows)
-        self._columns = {name: np.fromiter(column(rows, name), object, len(rows)) for name in fields}
-        self.problems: dict[int, str] = {}
-
-    def _values(self, operand: Field | Literal, matters: Array) -> tuple[Array, Array]:
-        """The values, and which of them are neither absent, null nor NaN."""
-        if isinstance(operand, Field):
-            values = self._columns[operand.name]
-            known = (values != MISSING) & (values != None) & (values == values)  # noqa: E711
-            return self._lengths(operand, values, known & matters) if operand.length else (values, known)
-        values = np.empty(self._count, object)
-        values.fill(operand.value)
-        return values, np.full(self._count, operand.value is not None)
-
-    def _lengths(self, field: Field, values: Array, known: Array) -> tuple[Array, Array]:
-        lengths = np.empty(self._count, object)
-        for row in np.flatnonzero(known).tolist():
-            try:
-                lengths[row] = len(values[row])
-            except TypeError:
-                known[row] = False
-                self.problems[row] = (
-                    f"--where cannot take len({field.name}) of {values[row]!r:.80}. Text and lists have a length."
-                )
-        return lengths, known
-
-    def truth(self, node: Node, matters: Array) -> Truth:
-        """Only the rows in `matters` are looked at, so `kind == 'a' and size > 3` can guard a field."""
-        if node.operator == "not":
-            return self.truth(node.operands[0], matters)[::-1]
-        if node.operator not in ("and", "or"):
-            return self._compare(node.operator, node.operands[0], node.operands[1], matters)
-        settled, unanimous = np.zeros(self._count, bool), np.ones(self._count, bool)
-        step = 1 if node.operator == "or" else -1
-        for operand in node.operands:
-            settles, agrees = self.truth(operand, matters & ~settled)[::step]
-            settled, unanimous = settled | settles, unanimous & agrees
-        return (settled, unanimous)[::step]  # type: ignore[return-value]
-
-    def _compare(self, name: str, left: Field | Literal, right: Field | Literal, matters: Array) -> Truth:
-        lefts, left_known = self._values(left, matters)
-        rights, right_known = self._values(right, matters)
-        if Literal(None) in (left, right):
-            true = (left_known | right_known) == (name == "!=")
-            return true & matters, ~true & matters
-        known, true = left_known & right_known & matters, np.zeros(self._count, bool)
-        listed = right.value if isinstance(right, Literal) and isinstance(right.value, list) else None
-        types = {*map(type, lefts[known]), *map(type, rights[known] if listed is None else listed)}
-        alike = any(types <= family for family in _FAMILIES)
-        if alike and name == "in" and listed is not None:
-            true[known] = list(map(set(listed).__contains__, lefts[known]))
-        elif alike and name != "in" and listed is None:
-            true[known] = _COMPARISONS[name](lefts[known], rights[known])
-        else:
-            for row in np.flatnonzero(known).tolist():
-                try:
-                    outcome = _compare_pair(name, lefts[row], rights[row])
-                except (TypeError, ValueError, OverflowError):
-                    outcome = None
-                    self.problems[row] = (
-                        f"--where cannot tell whether {lefts[row]!r:.80} {name} {rights[row]!r:.80}, in the test "
-                        f"of {' and '.join(o.name for o in (left, right) if isinstance(o, Field))}. "
-                        "Compare numbers with numbers, and text with quoted text."
-                    )
-                known[row], true[row] = outcome is not None, bool(outcome)
-        return true, known & ~true
+from tokenmill.errors import UsageError
+from tokenmill.query.records import RecordEvaluation
+from tokenmill.query.syntax import ExpressionParser, Node
 
 
 class Where:
@@ -151,11 +24,20 @@ class Where:
 
     def evaluate(self, rows: Sequence[dict[str, Any]]) -> tuple[Array, dict[int, str]]:
         """Which rows to keep, and the problem of each row whose values cannot be compared."""
-        evaluation = _Evaluation(rows, self.fields)
+        evaluation = RecordEvaluation(rows, self.fields)
         return evaluation.truth(self._tree, np.ones(len(rows), bool))[0], evaluation.problems
 
     def on_columns(self, table: Any, known: dict[Any, Any] | None = None) -> Any:
         """An Arrow array with no nulls: whether each row of a table is kept. `known` holds comparisons made on it."""
         import pyarrow as pa
+        import pyarrow.compute as pc
 
-        return pa.array(self.evaluate(table.select(self.fields).to_pylist())[0])
+        from tokenmill.query.columns import ColumnEvaluation
+
+        if not len(table):
+            return pa.array([], pa.bool_())
+        true, bad = ColumnEvaluation(table, {} if known is None else known).outcome(self._tree)
+        if bad is not None and (row := pc.index(bad, True).as_py()) >= 0:
+            raise UsageError(self.evaluate(table.select(self.fields).slice(row, 1).to_pylist())[1][0])
+        true = pc.and_kleene(true, true.is_valid()) if true.null_count else true
+        return true.combine_chunks() if isinstance(true, pa.ChunkedArray) else true

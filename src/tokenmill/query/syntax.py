@@ -49,7 +49,7 @@ def equality(name: str, value: Any) -> str:
         else f"`{name}`"
     )
     if value is None or isinstance(value, bool | int | float):
-        return f"{field} == {'null' if value is None else str(value).lower()}"
+        return f"{field} == {'null' if value is None else str(value).lower().replace('inf', '1e999')}"
     quoted = str(value).replace("\\", "\\\\").replace("'", "\\'")
     return f"{field} == '{quoted}'"
 
