@@ -75,7 +75,7 @@ class StretchStage(ListedStage[list[File]]):
         return receipt
 
 
-def _home(dataset: Dataset, command: str) -> str:
+def home_of(dataset: Dataset, command: str) -> str:
     """Another tool's files get a hidden folder beside the first of them."""
     if dataset.manifest:
         return f"{dataset.path}/{curation_folder(command)}"
@@ -94,7 +94,7 @@ class Curation(Pipeline[Report]):
     def of(cls, members: list[Member], settings: Any, options: RunOptions) -> Self:
         plan = CurationPlan(members, settings)
         first = open_dataset(plan.targets[0].path, **plan.targets[0].options)
-        return cls(open_folder(_home(first, cls.name)), plan, options)
+        return cls(open_folder(home_of(first, cls.name)), plan, options)
 
     @abstractmethod
     def values(self, split: int, first: int, last: int) -> Any:
@@ -173,7 +173,7 @@ class Curation(Pipeline[Report]):
     def _write_marks(self, split: int) -> dict[str, str]:
         """Another tool's files have no place for columns, so theirs go in a Parquet file for `annotate`."""
         dataset = self.splits[split].dataset
-        workspace, name = Workspace(open_folder(_home(dataset, self.name)), ""), f"{dataset.split}.parquet"
+        workspace, name = Workspace(open_folder(home_of(dataset, self.name)), ""), f"{dataset.split}.parquet"
         output = workspace.new_file()
         with pq.ParquetWriter(output, self.values(split, 0, 0).schema) as writer:
             for first in range(0, len(dataset), AT_A_TIME):
@@ -197,7 +197,7 @@ class Curation(Pipeline[Report]):
     def _is_published(self, target: Member) -> bool:
         dataset = open_dataset(target.path, **target.options)
         if dataset.manifest is None:
-            home = open_folder(_home(dataset, self.name))
+            home = open_folder(home_of(dataset, self.name))
             return all(f"{split}.parquet" in home.sizes("") for split in target.splits)
         columns = [dataset.manifest.columns.get(name, Column()) for name in self.column_names]
         is_current = all(column.stamp == self._stamp(target) and not column.stale for column in columns)

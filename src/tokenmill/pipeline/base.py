@@ -23,6 +23,7 @@ PIPELINES = {
     "columns": "tokenmill.curate.adding:AddColumns",
     "convert": "tokenmill.mill.convert_pipeline:Convert",
     "dedup": "tokenmill.curate.dedup.pipeline:Dedup",
+    "decontaminate": "tokenmill.curate.decontaminate.pipeline:Decontaminate",
     "preprocess": "tokenmill.compat.preprocess.pipeline:Preprocess",
     "split-lines": "tokenmill.lines.pipeline:SplitLines",
 }

@@ -1,0 +1,83 @@
+"""The columns that mark a leak, and showing one in its context. Showing needs the dataset, and not the benchmark."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypedDict
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.dataset.reading import Dataset, decode
+
+COMMAND = "decontaminate"
+MATCH_FIELDS = {
+    "benchmark": pa.string(),
+    "text": pa.string(),  # The item's, shortened if it is long.
+    "share": pa.float64(),
+    "start": pa.int64(),  # In the document's tokens.
+    "end": pa.int64(),
+}
+SCHEMA = pa.schema(
+    {"contaminated": pa.bool_(), "benchmark_item": pa.string(), "benchmark_match": pa.struct(MATCH_FIELDS)}
+)
+_CONTEXT = 100  # Characters on each side of a match.
+_LONGEST = 1000  # Characters of an item or a match.
+
+
+class Leak(TypedDict):
+    """Its texts are the user's own, so whoever shows them must escape them."""
+
+    dataset: str
+    split: str
+    document: int
+    origin: str  # The document's file and line.
+    benchmark: str
+    item: str  # The item's file and line.
+    item_text: str
+    share: float  # Of the item's own words.
+    before: str
+    match: str
+    after: str
+
+
+def abridged(text: str) -> str:
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"
+
+
+def leak_of(dataset: Dataset, document: int, columns: Mapping[str, Any]) -> Leak | None:
+    """The leak that a document's row of columns records, if any."""
+    match = columns.get("benchmark_match")
+    if not isinstance(match, dict) or match.keys() != MATCH_FIELDS.keys() or not dataset.contents.tokenizer:
+        return None
+    ids, start, end = dataset[document], match["start"], match["end"]
+    low = max(start - 4 * _CONTEXT, 0)
+    # Each is decoded from the same token, since decoders treat the start of a text in their own ways.
+    texts = [decode(dataset.tokenizer, ids[low:stop]) for stop in (start, end, end + 4 * _CONTEXT)]
+    opening, closing = (len(text.rstrip("\ufffd")) for text in texts[:2])
+    text = texts[2]
+    return Leak(
+        dataset=dataset.path,
+        split=dataset.split,
+        document=document,
+        origin=str(dataset.origin(document)),
+        benchmark=match["benchmark"],
+        item=columns.get("benchmark_item", ""),
+        item_text=match["text"],
+        share=match["share"],
+        before=text[:opening][-_CONTEXT:],
+        match=abridged(text[opening:closing]),
+        after=text[closing : closing + _CONTEXT],
+    )
+
+
+def leaks_in(dataset: Dataset, first: int, table: Any) -> Iterator[Leak]:
+    """The leaks in a table of the columns, whose first row is that of the document `first`."""
+    for place in pc.indices_nonzero(table["contaminated"].combine_chunks()).to_numpy():
+        if leak := leak_of(dataset, first + int(place), table.slice(place, 1).to_pylist()[0]):
+            yield leak
+
+
+def leaks(dataset: Dataset) -> Iterator[Leak]:
+    """Every leak that `decontaminate` marked in a split or a view, in order."""
+    if set(SCHEMA.names) <= set(dataset.columns):
+        for first, table in dataset.column_reader().chunks(SCHEMA.names):
+            yield from leaks_in(dataset, first, table)
