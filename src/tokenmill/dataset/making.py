@@ -73,9 +73,8 @@ def describe_request(folder: Folder) -> dict[str, Any] | None:
     """The command, its inputs as they were named, each option that is not the default, and the appends."""
     try:
         built = folder.read_json(BUILT, _BuiltAsked)
-    except (
-        TokenmillError
-    ) as error:  # The documents do not depend on this file, so they can still be described.
+    except TokenmillError as error:
+        # The documents do not depend on this file, so they can still be described.
         log.warning("How this dataset was made cannot be shown. %s", error)
         return None
     if built is None:
