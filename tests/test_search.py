@@ -18,11 +18,8 @@ from tokenmill.curate.search import scanning
 from tokenmill.curate.search.needles import Needles
 from tokenmill.formats import FORMATS
 
-WORDS = [
-    *"the parser argument it's naïve 你好 привет 😀 aaa 12345 . , <|end|> \ufffd ▁ help".split(),
-    "\n",
-    " ",
-]
+WORDS = ["the", "parser", "argument", "it's", "naïve", "你好", "привет", "😀", "aaa", "12345", "help"]
+WORDS += [".", ",", "<|end|>", "\ufffd", "▁", "\n", " "]
 
 
 def texts(count=60, seed=0):
@@ -137,7 +134,7 @@ def test_another_tools_file_is_searched_with_its_tokenizer(tmp_path, monkeypatch
     (foreign := tmp_path / "foreign").mkdir()
     for file in (tmp_path / "out").glob("*train*"):
         file.rename(foreign / file.name)
-    assert len(tm.search(foreign, "needle", tokenizer="bytes")) == 101
+    assert len(tm.search(foreign, "needle", tokenizer="bytes", dtype=dataset.contents.dtype)) == 101
 
 
 def rows_of(mix):

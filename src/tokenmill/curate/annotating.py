@@ -14,7 +14,7 @@ from tokenmill.core.arrays import offsets_of
 from tokenmill.core.tables import common_schema, conformed
 from tokenmill.curate.adding import add_columns, writable_manifest
 from tokenmill.curate.given_table import given_table
-from tokenmill.curate.joining import Match, match_keys
+from tokenmill.curate.joining import KeyMatch, match_keys
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.storage import PathLike
@@ -47,7 +47,7 @@ def _by_order(dataset: Dataset, rows: int) -> list[Dataset]:
     )
 
 
-def _by_key(splits: Sequence[Dataset], table: Any, keys: Sequence[str]) -> Match:
+def _by_key(splits: Sequence[Dataset], table: Any, keys: Sequence[str]) -> KeyMatch:
     parts = [split.table(keys) for split in splits]
     schema = common_schema(part.schema for part in parts)
     return match_keys(table, pa.concat_tables(conformed(part, schema) for part in parts), keys)
@@ -92,7 +92,7 @@ def annotate(
         writable_manifest(opened)
         given = given_table(table, keys, recipe)
         splits = _splits(opened) if keys else _by_order(opened, len(given))
-        match = _by_key(splits, given, keys) if keys else Match(np.arange(len(given)))
+        match = _by_key(splits, given, keys) if keys else KeyMatch(np.arange(len(given)))
         # Taking from a column in many chunks would join them again for every shard.
         values, spans = given.drop_columns(keys).combine_chunks(), _shard_spans(opened, splits)
 

@@ -12,7 +12,7 @@ from tokenmill.core.arrays import Array
 from tokenmill.errors import TokenmillError, UsageError
 
 
-class Match(NamedTuple):
+class KeyMatch(NamedTuple):
     rows: Array  # For each document, the number of its row, or -1.
     unmatched_rows: int = 0
     repeated_keys: int = 0  # How many keys are in several rows.
@@ -76,7 +76,7 @@ def _check_repeats(table: Any, keys: Sequence[str], repeats: Array, firsts: Arra
             )
 
 
-def match_keys(table: Any, documents: Any, keys: Sequence[str]) -> Match:
+def match_keys(table: Any, documents: Any, keys: Sequence[str]) -> KeyMatch:
     """Rows that share a document's key must agree. A null key matches nothing."""
     codes = _key_codes(table, documents, keys)
     of_rows, of_documents = codes[: len(table)], codes[len(table) :]
@@ -96,4 +96,4 @@ def match_keys(table: Any, documents: Any, keys: Sequence[str]) -> Match:
     is_repeat = (row_of[of_rows] != numbers) & (of_rows >= 0)
     if len(repeats := np.flatnonzero(is_repeat & used)):
         _check_repeats(table, keys, repeats, row_of[of_rows[repeats]])
-    return Match(row_of[of_documents], int((~used).sum()), len(np.unique(of_rows[is_repeat])))
+    return KeyMatch(row_of[of_documents], int((~used).sum()), len(np.unique(of_rows[is_repeat])))

@@ -1,7 +1,7 @@
 """Ruling out most of a corpus without decoding it.
 
 Wherever a phrase occurs, each of its bytes lies in some token, and few tokens of a vocabulary agree with the phrase
-around a given byte. An anchor is the byte for which those tokens are rarest.
+around a given byte. The anchor is the byte for which those tokens are rarest.
 """
 
 from functools import cache
@@ -13,10 +13,12 @@ from tokenmill.core.arrays import Array
 from tokenmill.curate.spelling import Strings
 
 _PLACES_TRIED = 24
-_IN_CACHE = 1 << 16  # ids
+_IN_CACHE = 1 << 17  # ids
+_MOST_COMPARED = 32  # bytes of ids; more are quicker to look up in a table
+_ID_COST = 2000  # Comparing with one more id costs as much as following up one token in so many.
 
 
-class Anchor(NamedTuple):
+class RareByte(NamedTuple):
     """Tables by id, of the tokens that can hold the anchor and of those that can then stand beside them."""
 
     holds: Array
@@ -27,10 +29,18 @@ class Anchor(NamedTuple):
 
     def places(self, ids: Array) -> Array:
         """Every occurrence of the phrase includes one of these places."""
-        held = np.empty(len(ids), bool)
+        wanted = np.flatnonzero(self.holds[: np.iinfo(ids.dtype).max + 1]).astype(ids.dtype)
+        parts = []
         for at in range(0, len(ids), _IN_CACHE):
-            self.holds.take(ids[at : at + _IN_CACHE], out=held[at : at + _IN_CACHE], mode="wrap")
-        places = np.flatnonzero(held)
+            own = ids[at : at + _IN_CACHE]
+            if len(wanted) * ids.itemsize > _MOST_COMPARED:
+                held = self.holds.take(own)
+            else:
+                held = np.zeros(len(own), bool)
+                for number in wanted:
+                    held |= own == number
+            parts.append(np.flatnonzero(held) + at)
+        places = np.concatenate(parts)
         places = places[self.opens[ids[places]] | self.before[ids.take(places - 1, mode="clip")]]
         kept: Array = places[self.closes[ids[places]] | self.after[ids.take(places + 1, mode="clip")]]
         return kept
@@ -55,7 +65,7 @@ def _placements(vocabulary: Strings, phrase: Array, place: int) -> tuple[Array, 
     return ids[agrees], starts[agrees], stops[agrees]
 
 
-def choose_anchor(vocabulary: Strings, phrase: bytes, counts: Array) -> Anchor:
+def choose_anchor(vocabulary: Strings, phrase: bytes, counts: Array) -> RareByte:
     """`counts` says how often each id occurs in a sample. It decides the speed, and never the result."""
 
     @cache
@@ -67,8 +77,12 @@ def choose_anchor(vocabulary: Strings, phrase: bytes, counts: Array) -> Anchor:
         chosen[ids] = True
         return chosen
 
+    def cost(place: int) -> float:
+        ids = over(place)[0]
+        return float(counts[ids].sum() + len(ids) * counts.sum() / _ID_COST)
+
     tried = range(0, len(phrase), -(-len(phrase) // _PLACES_TRIED))
-    ids, starts, stops = over(min(tried, key=lambda place: counts[over(place)[0]].sum()))
+    ids, starts, stops = over(min(tried, key=cost))
     before = np.diff(vocabulary.offsets) == 0  # A token that adds nothing may stand anywhere.
     after = before.copy()
     for start in set(starts[starts > 0].tolist()):
@@ -77,4 +91,4 @@ def choose_anchor(vocabulary: Strings, phrase: bytes, counts: Array) -> Anchor:
     for stop in set(stops[stops < len(phrase)].tolist()):
         neighbours, their_starts, _ = over(stop)
         after[neighbours[their_starts == stop]] = True
-    return Anchor(table(ids), table(ids[starts <= 0]), table(ids[stops >= len(phrase)]), before, after)
+    return RareByte(table(ids), table(ids[starts <= 0]), table(ids[stops >= len(phrase)]), before, after)

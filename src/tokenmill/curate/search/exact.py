@@ -75,7 +75,9 @@ class ExactScanner:
                 tokens = text.offsets.searchsorted([starts, stops - 1], "right") - 1
                 return np.column_stack([phrases, *tokens])
             spans = [spans[number] for number in np.unique(bounds.searchsorted(starts, "right") - 1).tolist()]
-        found = [self._find_decoded(batch.ids[start:stop]) + [0, start, start] for start, stop in spans]
+        found = [
+            self._find_decoded(batch.ids[start:stop]) + np.array([0, start, start]) for start, stop in spans
+        ]
         return np.concatenate([np.empty((0, 3), np.int64), *found])
 
     def _find_decoded(self, ids: Array) -> Array:
