@@ -5,6 +5,7 @@ One pass finds which values or bands to show, and a second counts them exactly.
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ def _bands(sample: Array) -> tuple[Rows, Callable[[Any], Any]]:
         numbers = _numbers(column).to_numpy()
         return pa.array(np.searchsorted(edges, numbers, "right"), mask=np.isnan(numbers))
 
-    return [{"from": low, "below": high} for low, high in zip(shown, shown[1:])], place
+    return [{"from": low, "below": high} for low, high in pairwise(shown)], place
 
 
 def _values(values: Any) -> tuple[Rows, Callable[[Any], Any]]:

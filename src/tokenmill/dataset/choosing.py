@@ -113,10 +113,9 @@ def choose(columns: Columns, choices: Sequence[Choice]) -> list[dict[Values, Cho
     for first, table in columns.chunks(names or ["tokens"]):
         known: dict[Any, Any] = {}  # Conditions often share comparisons, and each is made once.
         for choice, where, cells in zip(choices, wheres, found):
-            if where:
-                places = _places(where.on_columns(table, known))
-            else:
-                places = np.arange(len(table), dtype=np.uint32)
+            places = (
+                _places(where.on_columns(table, known)) if where else np.arange(len(table), dtype=np.uint32)
+            )
             if len(places):
                 for values, own in _cells(table, choice.by, places) if choice.by else [((), places)]:
                     cells.setdefault(values, []).append((first, own))
