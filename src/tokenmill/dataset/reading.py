@@ -331,7 +331,7 @@ class Dataset:
         return bool(self.manifest and not self.is_view and self.folder.sizes(directory).get(name))
 
     def summary(self) -> dict[str, Any]:
-        """What `--json` prints. It covers all splits. A view's covers its own documents, and lists the shards that hold them."""
+        """What `--json` prints. It covers all splits, or a view's own documents and the shards that hold them."""
         return {
             "path": self.path,
             **msgspec.to_builtins(self.contents),
