@@ -137,7 +137,7 @@ def test_a_damaged_list_is_made_again(whole, lists, damage):
 
 
 def test_ranks_map_one_file(whole, lists):
-    script = "import sys, tokenmill as tm; v = tm.open(sys.argv[1]).where('good'); print(open('/proc/self/maps').read())"
+    script = "import sys, tokenmill as t; v = t.open(sys.argv[1]).where('good'); print(open('/proc/self/maps').read())"
     command = [sys.executable, "-c", script, whole.path]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     inodes = [
