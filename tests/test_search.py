@@ -124,7 +124,7 @@ def test_a_match_stays_within_one_side_of_a_pair(tmp_path):
 @pytest.mark.parametrize("format", FORMATS)
 def test_another_tools_file_is_searched_with_its_tokenizer(tmp_path, monkeypatch, format):
     monkeypatch.setattr(scanning, "_STEP_TOKENS", 50)
-    monkeypatch.setattr(scanning, "_MARGIN", 0)
+    monkeypatch.setattr(scanning, "_MARGIN", 8)
     lines = ["needle, " * 100, "no", "a needle"]
     dataset = build(tmp_path, lines, format=format)
     assert [m.start - (dataset.contents.bos is not None) for m in tm.search(dataset, "needle")] == [
@@ -135,6 +135,17 @@ def test_another_tools_file_is_searched_with_its_tokenizer(tmp_path, monkeypatch
     for file in (tmp_path / "out").glob("*train*"):
         file.rename(foreign / file.name)
     assert len(tm.search(foreign, "needle", tokenizer="bytes", dtype=dataset.contents.dtype)) == 101
+
+
+@pytest.mark.parametrize("family", ["llama2", "sentencepiece"])
+def test_a_long_document_gives_the_same_tokens_when_it_is_read_in_steps(tmp_path, monkeypatch, family):
+    tokenizer = str(tiny_tokenizers.train(family, tmp_path / "t"))
+    dataset = build(tmp_path, ["the 😀😁😂 help " * 40], tokenizer)
+    whole = tm.search(dataset, "😁")
+    assert [dataset.tokenizer.decode(dataset[0][m.start : m.stop]) for m in whole] == ["😁"] * 40
+    monkeypatch.setattr(scanning, "_STEP_TOKENS", 37)
+    monkeypatch.setattr(scanning, "_MARGIN", 8)
+    assert [(m.start, m.stop) for m in tm.search(dataset, "😁")] == [(m.start, m.stop) for m in whole]
 
 
 def rows_of(mix):

@@ -31,6 +31,10 @@ class Strings(NamedTuple):
         offsets = np.concatenate([self.offsets[:-1], later.offsets + self.offsets[-1]])
         return Strings(np.concatenate([self.data, later.data]), offsets)
 
+    def begin_inside_a_character(self) -> Array:
+        inside: Array = self.data.take(self.offsets[:-1], mode="clip") >> 6 == 2
+        return inside & (np.diff(self.offsets) > 0)
+
     def take(self, numbers: Array) -> "Strings":
         """Arrow does this several times as fast as NumPy can."""
         buffers = [None, pa.py_buffer(np.ascontiguousarray(self.offsets)), pa.py_buffer(self.data)]

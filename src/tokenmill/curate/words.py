@@ -94,10 +94,7 @@ class WordFinder:
         self._fold, self._spelled = Folding(), Strings.of(spellings)
         self._is_partial = ~np.fromiter(map(_is_whole, spellings), bool, len(spellings))
         self._folded = self._fold(self._spelled)
-        # By id, whether a token begins inside a character.
-        self.continues = self._is_partial & (
-            self._spelled.data.take(self._spelled.offsets[:-1], mode="clip") >> 6 == 2
-        )
+        self.continues = self._spelled.begin_inside_a_character()
 
     def __call__(self, ids: Array, offsets: Array) -> Words:
         """Text i is ids[offsets[i]:offsets[i + 1]]. About 100,000 ids at a time stay in the processor's cache."""

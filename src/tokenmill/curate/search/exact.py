@@ -41,6 +41,7 @@ class ExactScanner:
     def __init__(self, tokenizer: Tokenizer, phrases: Sequence[str], sample: Array) -> None:
         spellings, wanted = token_bytes(tokenizer), [phrase.encode() for phrase in phrases]
         self._tokenizer, self._spelled, self._needles = tokenizer, Strings.of(spellings), Needles(wanted)
+        self.continues = self._spelled.begin_inside_a_character()
         probe = np.asarray(tokenizer.reference(True)(_PROBE), np.int64)
         decoded, joined = tokenizer.decode(probe).encode(), self._spelled.take(probe).data.tobytes()
         # A decoder writes U+FFFD for bytes that are not UTF-8, and no token spells that.

@@ -23,6 +23,7 @@ class LooseScanner:
                 f"A loose search compares words, and {phrases[wanted.index(b'')]!r} has none. Search for it exactly."
             )
         self._needles, self._finder = Needles(wanted), WordFinder(tokenizer)
+        self.continues = self._finder.continues
 
     def candidates(self, passages: Passages) -> Array:
         return np.arange(len(passages.starts))
@@ -33,8 +34,7 @@ class LooseScanner:
         phrases, starts, stops = self._needles.find(words.hashes.tobytes(), words.offsets * _HASH_BYTES)
         firsts, lasts = words.token_of(starts // _HASH_BYTES), words.last_token_of(stops // _HASH_BYTES - 1)
         # A character that is cut between tokens counts with the first, so the others are added here.
-        continues = self._finder.continues
         ends = batch.offsets[batch.offsets.searchsorted(lasts, "right")]
         for _ in range(3):
-            lasts += (lasts + 1 < ends) & continues[batch.ids.take(lasts + 1, mode="clip")]
+            lasts += (lasts + 1 < ends) & self.continues[batch.ids.take(lasts + 1, mode="clip")]
         return np.column_stack([phrases, firsts, lasts])[starts % _HASH_BYTES == 0]

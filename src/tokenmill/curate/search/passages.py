@@ -44,8 +44,13 @@ class Passages(NamedTuple):
                 yield own, Batch(gather(self.ids, starts, stops), offsets_of(stops - starts))
 
 
-def read_passages(shard: ShardReader, contents: Contents, start: int, stop: int, margin: int) -> Passages:
-    """The passages around a range of tokens. They are cut `margin` beyond it, since a document may be gigabytes."""
+def read_passages(
+    shard: ShardReader, contents: Contents, start: int, stop: int, margin: int, continues: Array
+) -> Passages:
+    """The passages around a range of tokens. They are cut `margin` beyond it, since a document may be gigabytes.
+
+    `continues` is true for each id that begins inside a character. No cut is made before one.
+    """
     first, last = shard.documents_to(start), shard.documents_to(stop - 1) + 1
     offsets = shard.offsets(first, last)
     low, high = max(int(offsets[0]), start - margin), min(int(offsets[-1]), stop + margin)
@@ -60,6 +65,10 @@ def read_passages(shard: ShardReader, contents: Contents, start: int, stop: int,
             starts += ids.take(starts, mode="clip") == contents.bos
         if contents.eos is not None:
             stops -= ids.take(stops - 1, mode="clip") == contents.eos
-    starts, stops = starts.clip(0, len(ids)), stops.clip(0, len(ids))
+    begin = int(continues.take(ids[:margin], mode="clip").argmin()) if offsets[0] < 0 else 0
+    end = len(ids)
+    if offsets[-1] > end:
+        end -= 1 + int(continues.take(ids[::-1][:margin], mode="clip").argmin())
+    starts, stops = starts.clip(begin, end), stops.clip(begin, end)
     kept = starts < stops
     return Passages(ids, low, starts[kept], stops[kept], documents[kept], offsets[documents[kept] - first])

@@ -60,7 +60,9 @@ class Scan:
 
     def _hits_from(self, dataset: Dataset, shards: ShardRun, number: int, start: int, stop: int) -> Array:
         """The matches that begin in a range of one shard's tokens."""
-        passages = read_passages(shards[number], dataset.contents, start, stop, self._margin)
+        passages = read_passages(
+            shards[number], dataset.contents, start, stop, self._margin, self._scanner.continues
+        )
         decode(self.tokenizer, np.array([passages.ids.min(), passages.ids.max()]))  # This refuses a stray id.
         parts = [np.empty(0, HIT)]
         for numbers, batch in passages.batches(self._scanner.candidates(passages)):
