@@ -6,7 +6,7 @@ import time
 
 import tokenmill as tm
 from benchmarks.harness import TOKENMILL, Bench, call, table
-from tokenmill.curate.search.searching import Search
+from tokenmill.curate.search.searching import PhraseSearch
 
 
 def _sentences(bench: Bench, count: int) -> list[str]:
@@ -38,7 +38,7 @@ def rates(bench: Bench) -> None:
 
     def row(path: object, name: str, phrases: list[str], loose: bool) -> list[str]:
         command = [*TOKENMILL, "search", path, *phrases, *["--loose"] * loose]
-        tokens, search = tm.open(str(path)).num_tokens, Search(str(path), phrases, loose, {})
+        tokens, search = tm.open(str(path)).num_tokens, PhraseSearch(str(path), phrases, loose, {})
         scans, wholes = [], []
         for _ in range(bench.rounds):
             started = time.process_time()

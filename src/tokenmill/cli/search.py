@@ -16,7 +16,7 @@ from tokenmill.config.units import parse_count
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from tokenmill.curate.search.searching import Match, Search
+    from tokenmill.curate.search.searching import Match, PhraseSearch
 
 _NUMBERS_SHOWN = 10
 _NAMES_SHOWN = 5
@@ -50,7 +50,7 @@ class _Findings:
     unserved: list["Match"] = field(default_factory=list)
 
 
-def _collect(search: "Search", limit: int, quiet: bool) -> list[_Findings]:
+def _collect(search: "PhraseSearch", limit: int, quiet: bool) -> list[_Findings]:
     import numpy as np
 
     findings = [_Findings(phrase) for phrase in search.phrases]
@@ -83,7 +83,7 @@ def _numbers(noun: str, numbers: list[int]) -> str:
     return f"{noun}{'s' * (len(numbers) > 1)} {_some(numbers, _NUMBERS_SHOWN)}"
 
 
-def _show_findings(search: "Search", found: _Findings, batch: int | None) -> None:
+def _show_findings(search: "PhraseSearch", found: _Findings, batch: int | None) -> None:
     verdict = f"{found.count:,} match{'es' * (found.count != 1)}"
     if search.mix is not None:
         verdict += "; served in this run" if found.listed and found.listed[0].positions else "; never served"
@@ -116,11 +116,11 @@ def run(
     json: bool,
     **options: Any,
 ) -> None:
-    from tokenmill.curate.search.searching import Search
+    from tokenmill.curate.search.searching import PhraseSearch
 
     most = parse_count(limit or (1000 if json else 10), "--limit")
     batch = parse_count(global_batch, "--global-batch") if global_batch else None
-    search = Search(path, inputs, loose, options)
+    search = PhraseSearch(path, inputs, loose, options)
     if batch and search.mix is None:
         raise UsageError(f"--global-batch gives the steps of a mix, and {path} is a dataset. Leave it out.")
     findings, names = _collect(search, most, quiet), [each.name for each in search.searched]

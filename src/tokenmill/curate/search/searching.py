@@ -88,7 +88,7 @@ def _in_view(hits: Array, view: ViewShard) -> Array:
     return own
 
 
-class Search:
+class PhraseSearch:
     """Hits are cheap and come as arrays. A caller makes a `Match` of as many as it wants."""
 
     def __init__(
@@ -171,6 +171,6 @@ def search(
     alone. Another tool's files take the options of `tm.open`, and need `tokenizer=`.
     """
     with explain_os_errors():
-        run = Search(dataset_or_mix, text, loose, options)
+        run = PhraseSearch(dataset_or_mix, text, loose, options)
         matches = [run.match(searched, hit) for searched, hits in run.hits(quiet) for hit in hits]
     return sorted(matches, key=lambda match: match.source or 0)
