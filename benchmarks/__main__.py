@@ -16,9 +16,11 @@ from benchmarks import (
     engines,
     growing,
     keeping,
+    leaks,
     remote,
     searching,
     serve,
+    views,
 )
 from benchmarks.harness import Bench, call
 
@@ -42,6 +44,7 @@ BENCHMARKS = {
     "scale": serve.scale,
     "views": views.views,
     "serve-views": serve.views,
+    "leaks": leaks.rates,
     "chats": chats.build,
     "pack": chats.pack,
     "indices": compat.indices,

@@ -1,6 +1,7 @@
 """What the tests of Slurm, Ray and --task share: a corpus, its local build, and a way to stop a worker."""
 
 import json
+import shutil
 import time
 from dataclasses import replace
 from unittest.mock import patch
@@ -67,6 +68,11 @@ class OtherJob:
             local(folder, "--keep", "copy=text")
         # Preprocess has only a prefix, so it keeps its work in a hidden folder beside that.
         self.workspace = self.out / ".p.tokenmill" if pipeline == "preprocess" else self.out
+        if pipeline == "decontaminate":  # Each split is an item.
+            local(folder, "--val", "0.5")
+            for copy in (self.out, folder / "here"):
+                shutil.copytree(folder / "local", copy)
+            self.workspace = self.out / ".tokenmill/decontaminate"
 
     def command(self, out):
         arrangement = ["--shuffle", "--dedup", "--shard-tokens", "5000"]
@@ -80,6 +86,7 @@ class OtherJob:
                 "--where",
                 "copy > 'doc1'",
             ],
+            "decontaminate": ["decontaminate", out, "--benchmark", self.files[0], "--key", "text"],
             "preprocess": preprocess_command(self.folder / "numbers/*", out),
             "split-lines": ["split-lines", *self.files, "-o", out, "--size", "1000"],
         }[self.pipeline]

@@ -89,6 +89,14 @@ def annotate(folder, out):
     return Case(lambda out: ["annotate", out, "--from", scores, "--replace"], "tokenmill.json")
 
 
+def decontaminate(folder, out):
+    question = "Which of the planets has the shortest day?"
+    succeed(*command(write_jsonl(folder / "a.jsonl", ["Jupiter.", question]), out))
+    shutil.copytree(out, folder / "clean")
+    options = ["--benchmark", write_jsonl(folder / "test.jsonl", [question]), "--workers", 1]
+    return Case(lambda out: ["decontaminate", out, *options], "tokenmill.json")
+
+
 def preprocess(folder, out):
     source = write_jsonl(folder / "in.jsonl", ["1 2", "3"])
     case = Case(lambda out: [*preprocess_command(source, out), "--workers", 1], "p_text_document.idx")
@@ -116,6 +124,7 @@ CASES = {
     ("columns", "annotate"): annotate,
     ("convert", "plain"): partial(convert, options=["--format", "parquet"]),
     ("convert", "arranged"): partial(convert, options=["--format", "npy", "--shuffle", "--dedup"]),
+    ("decontaminate", "plain"): decontaminate,
     ("preprocess", "redo"): preprocess,
     ("split-lines", "plain"): split_lines,
     ("split-lines", "redo"): partial(split_lines, redo=True),

@@ -322,3 +322,26 @@ def test_the_fineweb_edu_example_gives_the_shards_of_a_local_build(hub, tmp_path
     )
     assert ours and ours == theirs
     assert (hub.count("info"), hub.count("tree")) == (1, 1)
+
+
+def test_a_benchmark_is_its_test_split_and_each_names_its_own_subset(hub, tmp_path):
+    items = {
+        name: f"Which of these is the {name} question of the benchmark?" for name in ("a", "b", "trained")
+    }
+    splits = [{"split": split, "path": f"{split}.parquet"} for split in ("train", "test")]
+    configs = [{"config_name": name, "data_dir": name, "data_files": splits} for name in "ab"]
+    files = {f"{name}/test.parquet": parquet([items[name]]) for name in "ab"}
+    hub.add(
+        "o/d",
+        files | {f"{name}/train.parquet": parquet([items["trained"]]) for name in "ab"},
+        {"configs": configs},
+    )
+    (source := tmp_path / "in.jsonl").write_bytes(jsonl(items.values()))
+    assert build(out := tmp_path / "out", url=source).returncode == 0
+    command = ["decontaminate", out, "--key", "text", "--workers", 1, "--benchmark", URL]
+    assert "several subsets" in run(*command).stderr
+    assert run(*command, f"{URL},subset=b", "--subset", "a").returncode == 0
+    found = tm.open(out).table()["benchmark_item"].to_pylist()
+    assert found == [f"{URL}/a/test.parquet:1", f"{URL}/b/test.parquet:1", None]
+    assert run(*command, "--subset", "a", "--hub-split", "train", "--replace").returncode == 0
+    assert tm.open(out).table()["contaminated"].to_pylist() == [False, False, True]

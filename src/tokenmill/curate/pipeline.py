@@ -122,7 +122,10 @@ class Curation(Pipeline[Report]):
 
     def _stamp(self, target: Member) -> str:
         """It stands for the plan in a manifest, and so does not depend on where the datasets lie."""
-        members = [(name_from(target.path, m.path), m.version, m.is_target) for m in self.plan.members]
+        members = [
+            ("" if each is target else name_from(target.path, each.path), each.version, each.is_target)
+            for each in self.plan.members
+        ]
         return digest([members, self.plan.settings])
 
     def check_limits(self) -> None:

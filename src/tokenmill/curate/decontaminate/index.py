@@ -142,17 +142,19 @@ class Index:
         self.openings = Table(openings[0], openings[1].astype(np.int64))  # From a first n-gram to lengths.
         self.wholes = Table(passage_hashes(words, firsts, lengths), thin)
 
-        wanted = np.concatenate([all_grams[counted], openings[0]])
+        wanted = self._wanted = np.sort(np.concatenate([all_grams[counted], openings[0]]))
         bits = min(max(len(wanted).bit_length() + 7, 16), 31)
         self._shift, self._bitmap = np.uint64(64 - bits), np.zeros(1 << bits - 3, np.uint8)
         slots = (wanted >> self._shift).view(np.int64)
         np.bitwise_or.at(self._bitmap, slots >> 3, np.uint8(1) << (slots & 7).astype(np.uint8))
 
-    def likely(self, keys: Array) -> Array:
-        """The places of the n-grams that may be an item's. Under one in a hundred of the others is among them."""
+    def known(self, keys: Array) -> Array:
+        """The places of the n-grams that are an item's. The bitmap lets under one in a hundred of the others by."""
         slots = (keys >> self._shift).view(np.int64)
         bits = self._bitmap.take(slots >> 3) >> (slots.astype(np.uint8) & 7)
-        return np.flatnonzero((bits & 1).view(bool))
+        places = np.flatnonzero((bits & 1).view(bool))
+        likely = keys[places]
+        return places[self._wanted.take(self._wanted.searchsorted(likely), mode="clip") == likely]
 
     def totals(self, items: Array, benchmarks: int) -> list[int]:
         """For each benchmark, how many of its records some distinct items stand for."""

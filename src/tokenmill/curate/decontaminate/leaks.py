@@ -52,8 +52,8 @@ def leak_of(dataset: Dataset, document: int, columns: Mapping[str, Any]) -> Leak
     low = max(start - 4 * _CONTEXT, 0)
     # Each is decoded from the same token, since decoders treat the start of a text in their own ways.
     texts = [decode(dataset.tokenizer, ids[low:stop]) for stop in (start, end, end + 4 * _CONTEXT)]
-    opening, closing = (len(text.rstrip("\ufffd")) for text in texts[:2])
-    text = texts[2]
+    # A character that is cut between two tokens belongs to the match.
+    opening, closing, text = len(texts[0].rstrip("\ufffd")), len(texts[1]), texts[2]
     return Leak(
         dataset=dataset.path,
         split=dataset.split,

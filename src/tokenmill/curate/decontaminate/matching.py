@@ -63,7 +63,8 @@ def _whole(index: Index, words: Words, documents: Array, places: Array, keys: Ar
 def find_matches(index: Index, words: Words, token_offsets: Array) -> Array:
     """The matches in the documents that `words` are of, with their bounds in each document's own tokens."""
     keys = grams(words.hashes, GRAM)
-    places = index.likely(keys)
+    if not len(places := index.known(keys)):
+        return np.empty(0, MATCH)
     documents = words.offsets.searchsorted(places, "right") - 1
     inside = places + GRAM <= words.offsets[documents + 1]
     hits = documents[inside], places[inside], keys[places[inside]]
@@ -71,12 +72,7 @@ def find_matches(index: Index, words: Words, token_offsets: Array) -> Array:
     for low in range(0, len(hits[0]), _OPENINGS_AT_A_TIME):
         found.append(_whole(index, words, *(each[low : low + _OPENINGS_AT_A_TIME] for each in hits)))
     matches = np.concatenate(found)
-    first, last = token_offsets[matches["document"]], token_offsets[matches["document"] + 1]
-    # A match reaches to the next word, since only the starts of words are known.
-    following = words.token_of(np.minimum(matches["end"], len(words.hashes) - 1))
-    is_last = matches["end"] >= words.offsets[matches["document"] + 1]
-    matches["end"] = (
-        np.where(is_last, last, np.maximum(following, words.token_of(matches["end"] - 1) + 1)) - first
-    )
+    first = token_offsets[matches["document"]]
     matches["start"] = words.token_of(matches["start"]) - first
+    matches["end"] = words.last_token_of(matches["end"] - 1) + 1 - first
     return matches

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from msgspec import Struct
 
 from tokenmill.config.units import plural
-from tokenmill.core.tables import conformed
+from tokenmill.core.arrays import Array
+from tokenmill.core.tables import column_of, conformed, from_buffers
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
 from tokenmill.curate.decontaminate.index import GRAM
 from tokenmill.curate.decontaminate.leaks import COMMAND, SCHEMA, Leak, abridged, leaks_in
@@ -30,6 +31,11 @@ log = logging.getLogger(__name__)
 class Settings(Struct, frozen=True):
     benchmarks: list[Benchmark]
     replace: bool  # Whether the marks of earlier runs go.
+
+
+def _column(numbers: Array) -> Any:
+    kind = pa.from_numpy_dtype(numbers.dtype)
+    return from_buffers(kind, np.ascontiguousarray(numbers), valid=np.ones(len(numbers), bool))
 
 
 class Decontaminate(Curation):
@@ -73,19 +79,21 @@ class Decontaminate(Curation):
         places = map(scan.index.places.__getitem__, items.tolist())
         named = [(self.plan.settings.benchmarks[owner], number) for owner, number in places]
         origins, names, texts = (
-            pa.array(strings, pa.string()).take(which)
+            column_of(strings, [pa.string()]).take(_column(which))
             for strings in (
                 [benchmark.origins[number] for benchmark, number in named],
                 [benchmark.name for benchmark, _ in named],
                 [abridged(benchmark.texts[number]) for benchmark, number in named],
             )
         )
-        numbers = [pa.array(matches[name]) for name in ("share", "start", "end")]
+        numbers = [_column(matches[name]) for name in ("share", "start", "end")]
         details = pa.StructArray.from_arrays([names, texts, *numbers], fields=list(SCHEMA.types[2]))
         rows = np.full(last - first, -1)
         rows[matches["document"] - before] = np.arange(len(matches))
-        marked = pa.array(rows, mask=rows < 0)
-        return pa.table([rows >= 0, origins.take(marked), details.take(marked)], schema=SCHEMA)
+        marked = from_buffers(pa.int64(), rows, valid=rows >= 0)
+        return pa.Table.from_arrays(
+            [marked.is_valid(), origins.take(marked), details.take(marked)], schema=SCHEMA
+        )
 
     def _stored(self, split: int, first: int, last: int) -> Any:
         """The columns as they are stored now, or None if no run has made them for these documents."""
@@ -106,9 +114,9 @@ class Decontaminate(Curation):
     def values(self, split: int, first: int, last: int) -> Any:
         table = self._found(split, first, last)
         if not self.plan.settings.replace and (earlier := self._stored(split, first, last)) is not None:
-            is_kept = pc.and_not(earlier["contaminated"].fill_null(False), table["contaminated"])
+            is_kept = pc.and_not(earlier["benchmark_item"].is_valid(), table["contaminated"])
             columns = [pc.if_else(is_kept, earlier[name], table[name]) for name in SCHEMA.names]
-            table = pa.table(columns, schema=SCHEMA)
+            table = pa.Table.from_arrays(columns, schema=SCHEMA)
         return table.replace_schema_metadata({"version": self.splits[split].member.version})
 
     def _chunks(self, split: int) -> Iterator[tuple[int, Any]]:
@@ -118,23 +126,21 @@ class Decontaminate(Curation):
 
     def leaks(self) -> Iterator[Leak]:
         """The published leaks of this plan's benchmarks, in order."""
-        names = pa.array([benchmark.name for benchmark in self.plan.settings.benchmarks])
+        names = column_of([benchmark.name for benchmark in self.plan.settings.benchmarks])
         for number, split in enumerate(self.splits):
             for first, table in self._chunks(number):
                 is_ours = pc.is_in(pc.struct_field(table["benchmark_match"], "benchmark"), names)
-                yield from leaks_in(split.dataset, first, table.set_column(0, "contaminated", is_ours))
+                yield from leaks_in(split.dataset, first, table.set_column(0, SCHEMA.field(0), is_ours))
 
     def _split_report(self, split: int, earlier: Counter[str]) -> Report:
         """Marks that only an earlier run made are added to `earlier`, by benchmark."""
-        dataset, before, marked = self.splits[split].dataset, int(self.corpus.firsts[split]), 0
+        dataset, marked = self.splits[split].dataset, 0
         for first, table in self._chunks(split):
-            is_marked = table["contaminated"].to_numpy().copy()
-            marked += int(is_marked.sum())
-            for rows in self.stages[0].matches(before + first, before + first + len(table)):
-                is_marked[rows["document"] - before - first] = False
-            earlier.update(
-                pc.struct_field(table["benchmark_match"].filter(is_marked), "benchmark").to_pylist()
+            marked += len(table) - table["benchmark_item"].null_count
+            is_kept = pc.and_not(
+                table["contaminated"], self._found(split, first, first + len(table))["contaminated"]
             )
+            earlier.update(pc.struct_field(table["benchmark_match"].filter(is_kept), "benchmark").to_pylist())
         return {"path": dataset.path, "split": dataset.split, "documents": len(dataset), "marked": marked}
 
     def report(self) -> Report:
