@@ -1,6 +1,6 @@
 """datatrove's NGramsDecontFilter, which prints the CPU seconds of its filtering alone. CORPUS QUESTIONS OUT
 
-Its indexer needs lighteval, so the questions' n-grams are hashed here with the filter's own functions.
+Its indexer needs lighteval, so the questions' n-grams are hashed here as the filter hashes a document's.
 """
 
 import json
@@ -9,12 +9,16 @@ import time
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from datatrove.pipeline.decont import NGramsDecontFilter
 from datatrove.pipeline.readers import JsonlReader
 from datatrove.utils.text import ngrams, simplify_text
 
 corpus, questions, out = map(Path, sys.argv[1:])
 step = NGramsDecontFilter(str(out))
+step.hash_func = lambda text: xxhash.xxh64_intdigest(
+    text.encode()
+)  # Its own passes a str, which xxhash now refuses.
 hashes = set()
 for line in questions.read_text().splitlines():
     words = step.tokenizer.word_tokenize(simplify_text(json.loads(line)["question"], step.config.norm_config))

@@ -39,7 +39,8 @@ class _Record(NamedTuple):
 
 def _files(source: str, recipe: Recipe, own: dict[str, str]) -> tuple[list[Input], bool]:
     """A benchmark's files, and whether they were chosen by split. The split that people mean is `test`."""
-    subset, split = own.get("subset", recipe.subset), own.get("split", recipe.hub_split or "test")
+    subset = own.get("subset", recipe.subset)
+    split: str | None = own.get("split", recipe.hub_split or "test")
     is_repository = bool(_WHOLE_REPOSITORY.fullmatch(source))
     if source.startswith("hf://") and not is_repository:
         subset = split = None
