@@ -45,7 +45,8 @@ def rates(bench: Bench) -> None:
         file.writelines(line for number, line in enumerate(lines) if number % _ONE_IN == 0)
     _write_questions(sample, questions)
 
-    seconds = float(call(peer("datatrove_decontaminate", sample, questions, scratch / "index")))
+    filtering = peer("datatrove_decontaminate", sample, questions, scratch / "index")
+    seconds = statistics.median(float(call(filtering)) for _ in range(bench.rounds))
     size = sample.stat().st_size / 1e6
     theirs = size / seconds
     rows = [["datatrove, without start-up", f"{size:,.0f}", f"{seconds:.1f}", f"{theirs:.2f}", "1", ""]]
