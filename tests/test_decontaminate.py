@@ -19,14 +19,16 @@ import tokenmill as tm
 from tokenmill.curate import corpus
 from tokenmill.curate.decontaminate import benchmarks
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
-from tokenmill.curate.decontaminate.index import Index
+from tokenmill.curate.decontaminate.index import ItemIndex
 from tokenmill.curate.decontaminate.leaks import leaks
 from tokenmill.curate.decontaminate.matching import find_matches
 from tokenmill.curate.words import words_of_texts
 
 QUESTION = "A farmer has 17 sheep, and all but 9 run away. How many are left in the field?"
 OTHER = "Which planet of our solar system has the shortest day, and why?"
-INSTRUCTION = "Read the question below with care, think step by step, and write your answer on a line by itself."
+INSTRUCTION = (
+    "Read the question below with care, think step by step, and write your answer on a line by itself."
+)
 ALPHABETS = {"latin": "abcdéfghiklmnoprstüß", "cyrillic": "абвгдеёжзиклмнопрст", "greek": "αβγδεζηθικλμνπρστ"}
 
 
@@ -41,7 +43,7 @@ def sentence(count, seed):
 
 def matched(items, texts):
     """For each text, the numbers of the items that it holds."""
-    index = Index([Benchmark("b", [], items, [], 0)])
+    index = ItemIndex([Benchmark("b", [], items, [], 0)])
     found = words_of_texts(texts)
     matches = find_matches(index, found, np.arange(len(texts) + 1))
     return [

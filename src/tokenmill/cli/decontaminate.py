@@ -1,6 +1,6 @@
 """Mark the documents that hold a benchmark's items. Nothing is deleted: a `where` then leaves them out.
 
-examples:
+example:
   tokenmill decontaminate data/web --benchmark test.jsonl --key question --show 3
   tokenmill decontaminate data/web data/chats --key question --key choices \\
       --benchmark hf://datasets/openai/gsm8k,subset=main --benchmark hf://datasets/cais/mmlu,subset=all

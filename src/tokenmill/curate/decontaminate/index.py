@@ -43,7 +43,7 @@ def passage_hashes(words: Array, starts: Array, lengths: Array) -> Array:
     return (sums[starts + lengths] - sums[starts]) * inverses[starts]
 
 
-class Table:
+class Lookup:
     """Some numbers for each of some keys."""
 
     def __init__(self, keys: Array, numbers: Array) -> None:
@@ -87,7 +87,7 @@ def _sharing(keys: Array, items: Array) -> tuple[Array, Array]:
     return counts, firsts
 
 
-class Index:
+class ItemIndex:
     """Items of one benchmark that have the same words are one item here, which the first of them stands for."""
 
     def __init__(self, benchmarks: Sequence[Benchmark]) -> None:
@@ -134,13 +134,13 @@ class Index:
             0  # Such an item is only the instruction.
         )
         counted = starts[counts_here & ~is_thin[items]]
-        self.grams = Table(all_grams[counted], counted)
+        self.grams = Lookup(all_grams[counted], counted)
 
         thin = np.flatnonzero(is_thin & (self.copies > 0))
         firsts, lengths = self.offsets[thin], self.lengths[thin]
         openings = np.unique(np.stack([all_grams[firsts], lengths.astype(np.uint64)]), axis=1)
-        self.openings = Table(openings[0], openings[1].astype(np.int64))  # From a first n-gram to lengths.
-        self.wholes = Table(passage_hashes(words, firsts, lengths), thin)
+        self.openings = Lookup(openings[0], openings[1].astype(np.int64))  # From a first n-gram to lengths.
+        self.wholes = Lookup(passage_hashes(words, firsts, lengths), thin)
 
         wanted = self._wanted = np.sort(np.concatenate([all_grams[counted], openings[0]]))
         bits = min(max(len(wanted).bit_length() + 7, 16), 31)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenmill.core.arrays import Array, scramble
-from tokenmill.curate.decontaminate.index import ENOUGH, GRAM, Index, passage_hashes, run_starts
+from tokenmill.curate.decontaminate.index import ENOUGH, GRAM, ItemIndex, passage_hashes, run_starts
 from tokenmill.curate.words import Words, grams
 
 # `share` is that of the item's own words which are covered. `start` and `end` bound the match in the document.
@@ -23,7 +23,7 @@ def _firsts(documents: Array, keys: Array) -> Array:
     return np.unique(keys + scramble(documents.astype(np.uint64)), return_index=True)[1]
 
 
-def _by_coverage(index: Index, documents: Array, places: Array, keys: Array) -> Array:
+def _by_coverage(index: ItemIndex, documents: Array, places: Array, keys: Array) -> Array:
     firsts = _firsts(documents, keys)
     which, starts = index.grams.look_up(keys[firsts])
     if not len(starts):
@@ -47,7 +47,7 @@ def _by_coverage(index: Index, documents: Array, places: Array, keys: Array) -> 
     return _matches(documents[groups], items, own / index.own[items], start, end)[is_found]
 
 
-def _whole(index: Index, words: Words, documents: Array, places: Array, keys: Array) -> Array:
+def _whole(index: ItemIndex, words: Words, documents: Array, places: Array, keys: Array) -> Array:
     which, lengths = index.openings.look_up(keys)
     fits = places[which] + lengths <= words.offsets[documents[which] + 1]
     which, lengths = which[fits], lengths[fits]
@@ -60,7 +60,7 @@ def _whole(index: Index, words: Words, documents: Array, places: Array, keys: Ar
     return _matches(documents[which], items, 1.0, places[which], places[which] + index.lengths[items])
 
 
-def find_matches(index: Index, words: Words, token_offsets: Array) -> Array:
+def find_matches(index: ItemIndex, words: Words, token_offsets: Array) -> Array:
     """The matches in the documents that `words` are of, with their bounds in each document's own tokens."""
     keys = grams(words.hashes, GRAM)
     if not len(places := index.known(keys)):

@@ -28,7 +28,7 @@ from tokenmill.storage import open_folder
 log = logging.getLogger(__name__)
 
 
-class Settings(Struct, frozen=True):
+class LeakSettings(Struct, frozen=True):
     benchmarks: list[Benchmark]
     replace: bool  # Whether the marks of earlier runs go.
 
@@ -40,8 +40,8 @@ def _column(numbers: Array) -> Any:
 
 class Decontaminate(Curation):
     name = COMMAND
-    plan: CurationPlan[Settings]
-    plan_type = CurationPlan[Settings]
+    plan: CurationPlan[LeakSettings]
+    plan_type = CurationPlan[LeakSettings]
     column_names = tuple(SCHEMA.names)
 
     @cached_property
@@ -62,7 +62,9 @@ class Decontaminate(Curation):
                     f"that a check needs. The first is {abridged(benchmark.texts[0])!r}. "
                     "Check --key, or give a second one, such as the choices or the answer."
                 )
-        for target in [] if self.plan.settings.replace else self.plan.targets:
+        if self.plan.settings.replace:
+            return
+        for target in self.plan.targets:
             if (column := self._stored_columns(target).get("contaminated")) and column.stale:
                 log.warning(
                     "%s has documents that earlier runs did not see. They are checked against only the "

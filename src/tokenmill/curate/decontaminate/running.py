@@ -53,7 +53,7 @@ def decontaminate(
 def decontaminate_here(datasets: list[Named], options: dict[str, Any]) -> dict[str, Any]:
     """Do the work in this process, which forks the workers. With --task or --detach, the result is the status."""
     from tokenmill.curate.decontaminate.benchmarks import read_benchmarks
-    from tokenmill.curate.decontaminate.pipeline import Decontaminate, Settings
+    from tokenmill.curate.decontaminate.pipeline import Decontaminate, LeakSettings
     from tokenmill.curate.members import find_members
     from tokenmill.executors.choice import executor_for
     from tokenmill.pipeline.run import run
@@ -72,7 +72,7 @@ def decontaminate_here(datasets: list[Named], options: dict[str, Any]) -> dict[s
     with explain_os_errors():
         members = find_members(datasets, [], foreign)
         benchmarks = read_benchmarks(options["benchmark"], list(dict.fromkeys(keys)), recipe)
-        settings = Settings(benchmarks, switch(options["replace"], "--replace") or running.overwrite)
+        settings = LeakSettings(benchmarks, switch(options["replace"], "--replace") or running.overwrite)
         pipeline = Decontaminate.of(members, settings, running)
         result = dict(run(pipeline, executor))
         if "benchmarks" in result:

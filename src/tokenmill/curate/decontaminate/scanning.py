@@ -9,7 +9,7 @@ from tokenmill.core.arrays import Array
 from tokenmill.core.schema import File
 from tokenmill.curate.corpus import Corpus
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
-from tokenmill.curate.decontaminate.index import Index, run_starts
+from tokenmill.curate.decontaminate.index import ItemIndex, run_starts
 from tokenmill.curate.decontaminate.matching import MATCH, find_matches
 from tokenmill.curate.pipeline import StretchStage
 from tokenmill.executors.stage import Advance, Item
@@ -32,8 +32,8 @@ class ScanStage(StretchStage):
         self._benchmarks = benchmarks
 
     @cached_property
-    def index(self) -> Index:
-        return Index(self._benchmarks)
+    def index(self) -> ItemIndex:
+        return ItemIndex(self._benchmarks)
 
     def prepare(self) -> None:
         assert self.index.places
