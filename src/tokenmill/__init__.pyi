@@ -1,6 +1,7 @@
 from . import errors as errors
 from .curate.annotating import annotate as annotate
 from .curate.decontaminate.running import decontaminate as decontaminate
+from .curate.dedup.request import dedup as dedup
 from .curate.search.searching import Match as Match
 from .curate.search.searching import search as search
 from .dataset.reading import Dataset as Dataset

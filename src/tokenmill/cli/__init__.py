@@ -26,6 +26,7 @@ COMMANDS = {
     "annotate": "add columns to a dataset, such as a classifier's scores",
     "search": "find text in a dataset, or the steps at which a mix serves it",
     "decontaminate": "mark the documents that hold a benchmark's items",
+    "dedup": "mark near-duplicates, within datasets and across them",
     "split-lines": "cut line-oriented files into shards of whole lines",
     "inspect": "show what is in a dataset, or one document with its origin",
     "verify": "check that a dataset is whole",

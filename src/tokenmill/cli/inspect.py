@@ -1,6 +1,6 @@
 """Show what is in a dataset, or one document with the file and line that it came from.
 
-examples:
+example:
   tokenmill inspect data/corpus --doc 7
   tokenmill inspect data/corpus --by language --where 'score >= 3'
 """
@@ -24,6 +24,7 @@ from tokenmill.cli.display import (
     show_pairs,
     show_summary,
 )
+from tokenmill.cli.duplicates import count_marked, find_partner, show_marked, show_partner
 from tokenmill.config.options import Foreign, flag
 from tokenmill.config.units import plural
 from tokenmill.errors import UsageError
@@ -119,6 +120,7 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
         from tokenmill.curate.decontaminate.leaks import leak_of
 
         leak = leak_of(dataset, row, columns)
+    partner = find_partner(dataset, columns)
     if json:
         text = dataset.text(number) if decodes else None
         shown = {
@@ -128,6 +130,7 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
             "text": text,
             **parts,
             **({"leak": leak} if leak else {}),
+            **({"partner": partner} if partner else {}),
         }
         return show_json(
             shown | ({"columns": columns} if columns else {}) | ({"repaired": repairs} if repairs else {})
@@ -142,6 +145,8 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
         show_pairs((name, shortened(dumps(value, ensure_ascii=False))) for name, value in columns.items())
     if leak:
         show_leak(leak)
+    if partner:
+        show_partner(partner)
     if repairs:
         show(f"\nLeft out of its record, or changed: {', '.join(repairs)}")
     show(f"\nids: {abridge(ids)}")
@@ -207,15 +212,16 @@ def run(
     measurable = not {BOUNDARIES, SIDES} & {*dataset.missing}
     summary, lengths = dataset.summary(), length_statistics(dataset.lengths()) if measurable else None
     request = describe_request(dataset.folder) if dataset.manifest else None
-    types = _column_types(dataset)
+    types, marked = _column_types(dataset), count_marked(dataset)
     if json:
-        return show_json(
-            summary | {"lengths": lengths, "request": request} | ({"column_types": types} if types else {})
-        )
+        extras = {name: value for name, value in (("column_types", types), ("duplicates", marked)) if value}
+        return show_json(summary | {"lengths": lengths, "request": request} | extras)
     show_summary(summary)
     if types:
         show("\nColumns:")
         show_pairs(types.items())
+    if marked:
+        show_marked(marked)
     if request:
         _show_request(f"Made by {request['command']}", request)
         for number, addition in enumerate(request["appends"], 1):

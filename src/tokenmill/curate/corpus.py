@@ -58,7 +58,7 @@ class Corpus:
 
     @cached_property
     def stretches(self) -> list[Stretch]:
-        """They follow from the manifests alone. A shard is cut into equal counts of documents, and small ones are joined."""
+        """They follow from the manifests alone. Big shards are cut into equal counts, and small ones are joined."""
         most_documents, most_tokens = _stretch_limits(
             int(self.firsts[-1]), sum(each.num_tokens for each in self.splits)
         )
@@ -122,7 +122,9 @@ def _scattered(shard: ShardReader, places: Array) -> Documents:
     """Some documents of a shard. Those that lie near one another are read together."""
     near = max(_GAP_READ * shard.documents // max(shard.tokens, 1), 1)
     parts = []
-    for run in np.split(places, np.flatnonzero(np.diff(places) > near) + 1):
+    # No one read is much longer than a few blocks, however many documents lie near one another.
+    is_far = (np.diff(places) > near) | (np.diff(places // (near * _GAP_READ)) > 0)
+    for run in np.split(places, np.flatnonzero(is_far) + 1):
         parts.append(shard.read(int(run[0]), int(run[-1]) + 1)[run - run[0]])
     masks = [part.mask for part in parts if part.mask is not None]
     return Documents(

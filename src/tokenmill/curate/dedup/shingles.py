@@ -25,6 +25,12 @@ class Shingles(NamedTuple):
         counts = np.concatenate([np.diff(part.offsets) for part in parts])
         return cls(np.concatenate([part.values for part in parts]), offsets_of(counts))
 
+    def sums(self) -> Array:
+        """For each document, a number that is the same if its shingles are."""
+        sums, has_any = np.zeros(len(self.offsets) - 1, np.uint64), np.diff(self.offsets) > 0
+        sums[has_any] = np.add.reduceat(self.values, self.offsets[:-1][has_any])
+        return sums
+
     def owners(self) -> Array:
         return np.repeat(np.arange(len(self.offsets) - 1, dtype=np.uint64), np.diff(self.offsets))
 

@@ -5,7 +5,7 @@ cost no comparison. In each bucket of equal bands, a document is paired with onl
 before it, so boilerplate costs linear time too.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,8 +18,8 @@ from tokenmill.curate.corpus import Corpus, Stretch
 from tokenmill.curate.dedup import sketches
 from tokenmill.curate.dedup.shingles import MOST_SETS, Shingles, as_sets, shingles_of, similarities
 from tokenmill.curate.exchange import read_partition, read_rows_at, write_partitions
+from tokenmill.curate.pipeline import StretchStage
 from tokenmill.executors.stage import Advance, Item
-from tokenmill.pipeline.stage import ListedStage
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage.blob import Blob
 
@@ -39,34 +39,17 @@ VERDICT = np.dtype([("partner", "<i8"), ("similarity", "<f8")])
 COUNT = np.dtype([("document", "<i8"), ("copies", "<i8")])
 
 
-class Search(NamedTuple):
+class Comparison(NamedTuple):
     corpus: Corpus
     threshold: float
     protected: int  # So many documents come first and are never marked: those of --against.
-    groups: Callable[[Stretch], Array]  # A hash for each document. Only those with the same are compared.
+    by: tuple[str, ...]  # Only documents with the same values in these columns are compared.
 
 
-class _ByStretch(ListedStage[list[File]]):
-    receipt_type = list[File]
-
-    def __init__(self, workspace: Workspace, search: Search) -> None:
-        super().__init__(workspace)
-        self.search, self.corpus = search, search.corpus
-        self.count = len(self.corpus.stretches)
-
-    def items(self) -> list[Item]:
-        return [
-            Item(
-                number,
-                f"{self.corpus.splits[each.split].path}, from document {each.first:,}",
-                2 * each.tokens + 1,
-                each,
-            )
-            for number, each in enumerate(self.corpus.stretches)
-        ]
-
-    def files(self, receipt: list[File]) -> list[File]:
-        return receipt
+class _ByStretch(StretchStage):
+    def __init__(self, workspace: Workspace, comparison: Comparison) -> None:
+        super().__init__(workspace, comparison.corpus)
+        self.comparison, self.count = comparison, len(comparison.corpus.stretches)
 
     @cached_property
     def blobs(self) -> list[tuple[Blob, ...]]:
@@ -97,38 +80,58 @@ class SignStage(_ByStretch):
         for split in range(len(self.corpus.splits)):
             self.corpus.finder(split)
 
-    def work(self, item: Item, advance: Advance) -> list[File]:
-        stretch, rows = item.detail, sketches.band_rows(self.search.threshold)
-        numbers, groups = _numbers(stretch), self.search.groups(stretch)
-        signed, has_words = np.zeros(len(numbers), SIGNED), np.zeros(len(numbers), bool)
-        keys = np.empty((len(numbers), sketches.BINS // rows), np.uint64)
-        for first, documents in self.corpus.blocks(stretch):
+    def _groups(self, stretch: Stretch) -> Array:
+        if not self.comparison.by:
+            return np.zeros(stretch.last - stretch.first, np.uint64)
+        from tokenmill.curate.dedup.groups import group_hashes
+
+        return group_hashes(
+            self.corpus.splits[stretch.split], self.comparison.by, stretch.first, stretch.last
+        )
+
+    def _sign(self, stretch: Stretch, advance: Advance) -> tuple[Array, Array, Array]:
+        """For each document: its row, the keys of its bands, and whether it has any words."""
+        count, rows = stretch.last - stretch.first, sketches.band_rows(self.comparison.threshold)
+        signed, has_words = np.zeros(count, SIGNED), np.zeros(count, bool)
+        keys = np.empty((count, sketches.BINS // rows), np.uint64)
+        for first, documents in self.corpus.checked_blocks(stretch):
             own = slice(first, first + len(documents))
             shingles = shingles_of(documents, self.corpus.finder(stretch.split))
-            sketch, has_words[own] = sketches.sketches_of(shingles), np.diff(shingles.offsets) > 0
-            signed["digest"][own][has_words[own]] = np.add.reduceat(
-                shingles.values, shingles.offsets[:-1][has_words[own]]
-            )
-            signed["sketch"][own], signed["tokens"][own] = sketch.astype(np.uint8), documents.lengths
-            keys[own] = sketches.band_keys(sketch, rows) + groups[own, None]
+            sketch = sketches.sketches_of(shingles)
+            has_words[own] = np.diff(shingles.offsets) > 0
+            signed["digest"][own] = shingles.sums()
+            signed["sketch"][own] = sketch.astype(np.uint8)
+            signed["tokens"][own] = documents.lengths
+            keys[own] = sketches.band_keys(sketch, rows)
             advance(2 * len(documents.ids), len(documents.ids))
+        keys += self._groups(stretch)[:, None]
         signed["digest"] = scramble(signed["digest"] + keys[:, 0])
+        return signed, keys, has_words
+
+    def work(self, item: Item, advance: Advance) -> list[File]:
+        numbers = _numbers(item.detail)
+        signed, keys, has_words = self._sign(item.detail, advance)
         _, earliest, which = np.unique(signed["digest"], return_index=True, return_inverse=True)
-        is_copy = numbers[earliest[which]] < numbers
-        signed["same"] = np.where(is_copy & has_words, numbers[earliest[which]], NONE)
+        originals = numbers[earliest[which]]
+        is_copy = originals < numbers
+        signed["same"] = np.where(is_copy & has_words, originals, NONE)
         distinct = np.flatnonzero(has_words & ~is_copy)
         banded = np.empty((len(distinct), keys.shape[1]), BANDED)
-        banded["key"], banded["digest"], banded["document"] = (
-            keys[distinct],
-            signed["digest"][distinct, None],
-            numbers[distinct, None],
-        )
+        banded["key"] = keys[distinct]
+        banded["digest"] = signed["digest"][distinct, None]
+        banded["document"] = numbers[distinct, None]
         partitions = banded["key"].reshape(-1) % np.uint64(self.count)
         new_file = self.workspace.new_file
         return [
             new_file().write_all([signed]),
             write_partitions(new_file(), banded.reshape(-1), partitions, self.count),
+            new_file().write_all([np.array([np.count_nonzero(~has_words)], "<i8")]),
         ]
+
+    def without_words(self, split: int) -> int:
+        """Such documents are compared with nothing."""
+        counts = zip(self.corpus.stretches, self.blobs[2])
+        return sum(int(blob.read("<i8", 0, 1)[0]) for stretch, blob in counts if stretch.split == split)
 
 
 def _run_starts(*columns: Array) -> Array:
@@ -137,6 +140,11 @@ def _run_starts(*columns: Array) -> Array:
     for column in columns:
         is_first[1:] |= column[1:] != column[:-1]
     return np.maximum.accumulate(np.arange(len(is_first)) * is_first)
+
+
+def _ranks(*columns: Array) -> Array:
+    """For each of some sorted rows, how many before it have the same values."""
+    return np.arange(len(columns[0])) - _run_starts(*columns)
 
 
 def _candidates(rows: Array) -> Iterator[tuple[Array, Array]]:
@@ -163,7 +171,7 @@ def _distinct_pairs(documents: Array, partners: Array) -> Array:
     order = np.lexsort((partners, documents))
     pairs = np.empty(len(order), PAIR)
     pairs["document"], pairs["partner"] = documents[order], partners[order]
-    return pairs[_run_starts(pairs["document"], pairs["partner"]) == np.arange(len(pairs))]
+    return pairs[_ranks(pairs["document"], pairs["partner"]) == 0]
 
 
 class MatchStage(_ByStretch):
@@ -172,7 +180,7 @@ class MatchStage(_ByStretch):
     name, title = "match", "Matching"
 
     def __init__(self, sign: SignStage) -> None:
-        super().__init__(sign.workspace, sign.search)
+        super().__init__(sign.workspace, sign.comparison)
         self.sign = sign
 
     def work(self, item: Item, advance: Advance) -> list[File]:
@@ -181,7 +189,7 @@ class MatchStage(_ByStretch):
             *_candidates(read_partition(self.sign.blobs[1], BANDED, item.number)),
         ]
         pairs = _distinct_pairs(*map(np.concatenate, zip(*found)))
-        pairs = pairs[pairs["document"] >= self.search.protected]
+        pairs = pairs[pairs["document"] >= self.comparison.protected]
         advance(item.size, 0)
         return [
             write_partitions(
@@ -194,11 +202,11 @@ class ConfirmStage(_ByStretch):
     name, title = "confirm", "Confirming"
 
     def __init__(self, match: MatchStage) -> None:
-        super().__init__(match.workspace, match.search)
-        self._match = match
+        super().__init__(match.workspace, match.comparison)
+        self.match = match
 
     def prepare(self) -> None:
-        self._match.sign.prepare()
+        self.match.sign.prepare()
 
     def _true_similarities(self, pairs: Array, tokens: Array) -> Array:
         found = np.empty(len(pairs))
@@ -217,40 +225,36 @@ class ConfirmStage(_ByStretch):
     def _likeliest(self, pairs: Array, own: Array, before: int, confirmed: Array) -> tuple[Array, Array]:
         """The pairs that are worth reading, with their sizes in tokens. Exact copies are entered as such instead."""
         partners, which = np.unique(pairs["partner"], return_inverse=True)
-        theirs = self._match.sign.rows_of(SIGNED, partners).take(which)
+        theirs = self.match.sign.rows_of(SIGNED, partners).take(which)
         ours = own.take(pairs["document"] - before)
         is_copy = ours["digest"] == theirs["digest"]
         confirmed["same"][pairs["document"][is_copy] - before] = pairs["partner"][is_copy]
         estimates = np.count_nonzero(ours["sketch"] == theirs["sketch"], axis=1) / sketches.BINS
-        likely = np.flatnonzero(~is_copy & (estimates >= sketches.least_estimate(self.search.threshold)))
+        likely = np.flatnonzero(~is_copy & (estimates >= sketches.least_estimate(self.comparison.threshold)))
         # The earliest are the likeliest to have been kept, so they come before those that look more alike.
-        is_early = np.arange(len(likely)) - _run_starts(pairs["document"][likely]) < _NEIGHBOURS
+        is_early = _ranks(pairs["document"][likely]) < _NEIGHBOURS
         likely = likely[np.lexsort((-estimates[likely] - is_early, pairs["document"][likely]))]
-        chosen = np.sort(
-            likely[np.arange(len(likely)) - _run_starts(pairs["document"][likely]) < _MOST_PARTNERS]
-        )
+        chosen = np.sort(likely[_ranks(pairs["document"][likely]) < _MOST_PARTNERS])
         return pairs[chosen], ours["tokens"][chosen] + theirs["tokens"][chosen]
 
     def work(self, item: Item, advance: Advance) -> list[File]:
         stretch = item.detail
-        own = self._match.sign.rows_of(SIGNED, _numbers(stretch))
+        own = self.match.sign.rows_of(SIGNED, _numbers(stretch))
         confirmed = np.zeros(len(own), CONFIRMED)
-        confirmed["partners"], confirmed["same"] = (
-            NONE,
-            own["same"] if stretch.number >= self.search.protected else NONE,
-        )
-        proposed = read_partition(self._match.blobs[0], PAIR, item.number)
+        confirmed["partners"] = NONE
+        confirmed["same"] = own["same"] if stretch.number >= self.comparison.protected else NONE
+        proposed = read_partition(self.match.blobs[0], PAIR, item.number)
         proposed = _distinct_pairs(proposed["document"], proposed["partner"])
         # A document's pairs stay together, and memory stays bounded.
         cuts = np.unique(proposed["document"].searchsorted(proposed["document"][:: 1 << 16]))
         for candidates in np.split(proposed, cuts[1:]):
             pairs, tokens = self._likeliest(candidates, own, stretch.number, confirmed)
             found = self._true_similarities(pairs, tokens)
-            pairs, found = pairs[found >= self.search.threshold], found[found >= self.search.threshold]
-            places = (
-                pairs["document"] - stretch.number,
-                np.arange(len(pairs)) - _run_starts(pairs["document"]),
+            pairs, found = (
+                pairs[found >= self.comparison.threshold],
+                found[found >= self.comparison.threshold],
             )
+            places = pairs["document"] - stretch.number, _ranks(pairs["document"])
             confirmed["partners"][places], confirmed["similarities"][places] = pairs["partner"], found
         advance(item.size, 0)
         return [self.workspace.new_file().write_all([confirmed])]
@@ -263,14 +267,14 @@ class ResolveStage(_ByStretch):
     name, title = "resolve", "Resolving"
 
     def __init__(self, confirm: ConfirmStage) -> None:
-        super().__init__(confirm.workspace, confirm.search)
-        self._confirm = confirm
+        super().__init__(confirm.workspace, confirm.comparison)
+        self.confirm = confirm
 
     def _linked(self, own: Array) -> tuple[Array, Array]:
         """Those of the documents, and of all that they lead to, that have a partner, in order, with their rows."""
         numbers, rows, frontier, seen = [], [], own, set[int]()
         while len(frontier):
-            found = self._confirm.rows_of(CONFIRMED, frontier)
+            found = self.confirm.rows_of(CONFIRMED, frontier)
             is_linked = (found["same"] != NONE) | (found["partners"][:, 0] != NONE)
             numbers.append(frontier[is_linked])
             rows.append(found[is_linked])

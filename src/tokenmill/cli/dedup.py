@@ -1,0 +1,101 @@
+"""Mark each document that nearly copies an earlier one. No shard changes, and nothing is deleted.
+
+example:
+  tokenmill dedup data/web
+  tokenmill dedup data/web data/code --against data/eval --threshold 0.7
+  tokenmill dedup data/web --by crawl
+"""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.cli.arguments import Parser, add_json, add_options
+from tokenmill.cli.display import show, show_json, show_pairs, show_status
+from tokenmill.config.options import WHERE_TO_RUN, Foreign, RunOptions, flag
+from tokenmill.config.units import plural
+from tokenmill.curate.dedup.request import dedup_here, make_request
+
+
+def configure(parser: Parser) -> None:
+    parser.usage = "%(prog)s DATASET... [options]"
+    parser.add_argument("inputs", nargs="+", metavar="DATASET", help="of two copies, the earlier one is kept")
+    parser.add_argument(
+        "--against",
+        action="append",
+        metavar="DATASET",
+        help="also mark copies of this, which is only read; repeatable",
+    )
+    parser.add_argument(
+        "--threshold",
+        default=0.8,
+        metavar="SHARE",
+        help="the least share of word 5-grams that copies have in common (0.8)",
+    )
+    parser.add_argument(
+        "--by",
+        action="append",
+        metavar="COLUMN",
+        help="compare only documents with the same value; repeatable",
+    )
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="start afresh, and replace any other columns with these names",
+    )
+    add_json(parser)
+    add_options(parser, Foreign)
+    add_options(parser, RunOptions, only=WHERE_TO_RUN)
+
+
+def _part(count: int, total: int, noun: str) -> str:
+    return f"{count:,} of {plural(total, noun)} ({count / max(total, 1):.1%})"
+
+
+def _show_split(row: Mapping[str, Any]) -> None:
+    show(f"{row['path']} [{row['split']}]")
+    documents = _part(row["duplicates"], row["documents"], "document")
+    pairs = [("duplicates", f"{documents}, {_part(row['duplicate_tokens'], row['tokens'], 'token')}")]
+    for home in row["kept_in"]:
+        if (home["path"], home["split"]) != (row["path"], row["split"]):
+            pairs.append(("of those", f"{home['duplicates']:,} copy {home['path']} [{home['split']}]"))
+    if row["largest_cluster"] > 1:
+        pairs.append(("largest", f"a cluster of {row['largest_cluster']:,} documents"))
+    if row["without_words"]:
+        pairs.append(("not compared", f"{plural(row['without_words'], 'document')} without words"))
+    show_pairs(pairs)
+
+
+def _show_marks(marks: list[Mapping[str, str]], foreign: Mapping[str, Any]) -> None:
+    flags = [word for name, value in foreign.items() for word in (flag(name), str(value))]
+    for path in dict.fromkeys(each["path"] for each in marks):
+        show(f"\n{path} has no place for columns, so its marks are in Parquet. These commands attach them:")
+        show("  " + shlex.join(["tokenmill", "convert", path, *flags, "-o", "OUT"]))
+        for each in marks:
+            if each["path"] == path:
+                show(
+                    "  "
+                    + shlex.join(
+                        ["tokenmill", "annotate", "OUT", "--from", each["file"], "--split", each["split"]]
+                    )
+                )
+
+
+def run(
+    inputs: list[str],
+    against: list[str] | None,
+    threshold: str,
+    by: list[str] | None,
+    json: bool,
+    **options: Any,
+) -> None:
+    request = make_request(inputs, against, threshold, by, options)
+    report = dedup_here(request)
+    if json:
+        return show_json(report)
+    if "state" in report:  # Work that was left to a cluster gives its status.
+        return show_status(report)
+    for row in report["splits"]:
+        _show_split(row)
+    _show_marks(report["marks"], request.foreign)
+    show(f"\nTo leave them out: --where {shlex.quote(report['where'])}")
