@@ -1,6 +1,6 @@
 """Add a table's columns to a dataset, such as a classifier's scores. No shard changes.
 
-examples:
+example:
   tokenmill annotate data/corpus --from scores.parquet --on id
   tokenmill annotate data/corpus --from scores/ --on file,record --replace
   tokenmill annotate data/corpus --from scores.csv          # a row for each document, in order

@@ -1,6 +1,6 @@
 """Find text in a dataset, or the steps at which a mix serves it. A dataset is searched in all its splits.
 
-examples:
+example:
   tokenmill search data/corpus 'the quick brown fox' 'another phrase'
   tokenmill search mix.toml 'To be, or not to be' --loose --global-batch 512
 """

@@ -18,7 +18,7 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Inside = Annotated[str, Meta(pattern=r"\A(?!/)(?!(.*/)?\.\.(/|\Z))[^\x00-\x1f]+\Z")]
 
 
-class Member(Struct, frozen=True):
+class ArchiveMember(Struct, frozen=True):
     """Where a file lies in a tar archive."""
 
     archive: "Input"
@@ -34,7 +34,7 @@ class Input(Struct, frozen=True, omit_defaults=True):
     ranges: bool = True  # Whether its server can send a range of it.
     # The URL and the version under which a dataset took in this very content, if they were others.
     known_as: tuple[str, str] | None = None
-    member: Member | None = None
+    member: ArchiveMember | None = None
 
     @property
     def identity(self) -> "Input":

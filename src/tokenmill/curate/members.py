@@ -21,7 +21,7 @@ class Member(Struct, frozen=True):
     is_target: bool  # Whether it gets the columns. Otherwise it is only read.
 
 
-class Split(NamedTuple):
+class MemberSplit(NamedTuple):
     """One split of a member, open."""
 
     member: Member
@@ -68,7 +68,7 @@ def find_members(
     return members
 
 
-def open_splits(members: Iterable[Member]) -> list[Split]:
+def open_splits(members: Iterable[Member]) -> list[MemberSplit]:
     """Every split: those that are only read, then the validation splits, then the training splits."""
     splits = []
     for member in members:
@@ -78,5 +78,5 @@ def open_splits(members: Iterable[Member]) -> list[Split]:
                 raise TokenmillError(
                     f"{member.path} has changed since this work began. Run the command again."
                 )
-            splits.append(Split(member, dataset))
+            splits.append(MemberSplit(member, dataset))
     return sorted(splits, key=lambda each: each.member.is_target * (1 + (each.dataset.split == "train")))

@@ -29,4 +29,5 @@ def _name(dataset: Any, command: str) -> Named:
 
 def name_datasets(given: object, command: str) -> list[Named]:
     """Paths or open datasets, one or many. An open dataset stands for all its splits."""
-    return [_name(each, command) for each in ([given] if hasattr(given, "conditions") else each_of(given))]
+    datasets = [given] if hasattr(given, "conditions") else each_of(given)
+    return [_name(each, command) for each in datasets]

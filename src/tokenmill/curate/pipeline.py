@@ -19,7 +19,7 @@ from tokenmill.core.paths import JOURNAL, PENDING, curation_folder
 from tokenmill.core.schema import File, digest, sealed
 from tokenmill.curate.adding import add_columns
 from tokenmill.curate.corpus import Corpus
-from tokenmill.curate.members import Member, Split, open_splits
+from tokenmill.curate.members import Member, MemberSplit, open_splits
 from tokenmill.dataset.columns import AT_A_TIME
 from tokenmill.dataset.compared import name_from
 from tokenmill.dataset.manifest import COLUMNS, Column
@@ -105,7 +105,7 @@ class Curation(Pipeline[Report]):
         """What was found, as JSON can hold it. It is asked for once every stage is done."""
 
     @cached_property
-    def splits(self) -> list[Split]:
+    def splits(self) -> list[MemberSplit]:
         return open_splits(self.plan.members)
 
     @cached_property

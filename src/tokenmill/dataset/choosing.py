@@ -117,7 +117,8 @@ def choose(columns: Columns, choices: Sequence[Choice]) -> list[dict[Values, Cho
                 _places(where.on_columns(table, known)) if where else np.arange(len(table), dtype=np.uint32)
             )
             if len(places):
-                for values, own in _cells(table, choice.by, places) if choice.by else [((), places)]:
+                parts = _cells(table, choice.by, places) if choice.by else [((), places)]
+                for values, own in parts:
                     cells.setdefault(values, []).append((first, own))
             if len(cells) > MOST_CELLS:
                 raise too_many_cells(choice.by)

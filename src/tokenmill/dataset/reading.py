@@ -332,6 +332,7 @@ class Dataset:
 
     def summary(self) -> dict[str, Any]:
         """What `--json` prints. It covers all splits, or a view's own documents and the shards that hold them."""
+        listed = self.stored if self.is_view else self.all_shards
         return {
             "path": self.path,
             **msgspec.to_builtins(self.contents),
@@ -348,7 +349,7 @@ class Dataset:
                     "documents": shard.documents,
                     "tokens": shard.tokens,
                 }
-                for shard in (self.stored if self.is_view else self.all_shards)
+                for shard in listed
             ],
             **({"columns": self.columns} if self.manifest and self.manifest.columns else {}),
             **({"where": list(self.conditions)} if self.conditions else {}),

@@ -42,7 +42,7 @@ class Cell(Struct):
     fingerprint: str = ""
 
 
-class Recipe(NamedTuple):
+class ViewRecipe(NamedTuple):
     key: str
     shards: ShardRun
     step: int
@@ -58,7 +58,7 @@ class ViewIndex:
     The file holds those three arrays, the cells as JSON, the JSON's length and a checksum.
     """
 
-    def __init__(self, path: str, recipe: Recipe) -> None:
+    def __init__(self, path: str, recipe: ViewRecipe) -> None:
         """A damaged file is as good as none, so it too raises FileNotFoundError."""
         self._recipe = recipe
         with open(path, "rb") as file:
@@ -130,7 +130,7 @@ def _remove_unused(directory: str, needed: int) -> None:
                 os.unlink(path)
 
 
-def _make(path: str, recipe: Recipe) -> ViewIndex:
+def _make(path: str, recipe: ViewRecipe) -> ViewIndex:
     cells: list[Cell] = []
     chosen, count = [], 0
     for number, found in enumerate(recipe.choose()):
@@ -164,7 +164,7 @@ def _explained(room: str) -> Iterator[None]:
         ) from None
 
 
-def find_index(recipe: Recipe) -> ViewIndex:
+def find_index(recipe: ViewRecipe) -> ViewIndex:
     """The first process to ask makes the index while the others wait, so that all map the same file."""
     directory = os.environ.get("TOKENMILL_VIEWS")
     with ExitStack() as held:

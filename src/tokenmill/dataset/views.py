@@ -9,7 +9,7 @@ from tokenmill.dataset.choosing import Choice, Values, check_fresh, choose
 from tokenmill.dataset.columns import AT_A_TIME, Columns
 from tokenmill.dataset.manifest import Contents
 from tokenmill.dataset.shard import OwnShard
-from tokenmill.dataset.view_index import Recipe, find_index
+from tokenmill.dataset.view_index import ViewRecipe, find_index
 from tokenmill.dataset.view_shard import ViewShard
 from tokenmill.query.syntax import equality
 
@@ -36,7 +36,7 @@ def open_views(
     choices = [Choice(*each) for each in given]
     check_fresh(columns, [name for choice in choices for name in choice.fields])
     key = _key(columns, choices, contents)
-    index = find_index(Recipe(key, columns.shards, AT_A_TIME, partial(choose, columns, choices)))
+    index = find_index(ViewRecipe(key, columns.shards, AT_A_TIME, partial(choose, columns, choices)))
     for cell in index.cells:
         choice, values = choices[cell.choice], tuple[Any, ...](cell.values)
         conditions = (*choice.conditions, *map(equality, choice.by, values))

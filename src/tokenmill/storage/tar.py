@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, cast
 import xxhash
 
 from tokenmill.config.units import plural
-from tokenmill.core.schema import Input, Member
+from tokenmill.core.schema import ArchiveMember, Input
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.compression import COMPRESSIONS, decompress
 
@@ -170,7 +170,7 @@ def list_members(file: BinaryIO, archive: Input) -> list[Input]:
                 version = _content_version(MemberStream(stream, offset, size))
             if url in members:
                 replaced.append(url)
-            member = Member(archive, offset, compressed)
+            member = ArchiveMember(archive, offset, compressed)
             members[url] = Input(url, size, version, ranges=archive.ranges and not compressed, member=member)
         elif not header.isdir():
             links.append(url)
