@@ -150,7 +150,8 @@ def test_rerun_and_update(s3, corpus):
     s3.requests.clear()
     succeed(*build)
     assert {method for method, _ in s3.requests} == {"GET", "LIST"}
-    (corpus / "0.jsonl").unlink()
+    first = corpus / "0.jsonl"
+    first.write_text("".join(first.read_text().splitlines(keepends=True)[1:]))
     assert "--update" in run(*build).stderr
     succeed(*build, "--update")
     assert_as_local(s3, corpus)
@@ -168,8 +169,11 @@ def test_a_killed_build_resumes(s3, corpus, moment):
     s3.fault = kill
     with subprocess.Popen(COMMAND + build, start_new_session=True) as builder:
         assert builder.wait() == -signal.SIGKILL
-    with pytest.raises(TokenmillError, match="has not finished"):
-        tm.open(f"{s3.url}/out")
+    if "receipts" in moment:
+        with pytest.raises(TokenmillError, match="has not finished"):
+            tm.open(f"{s3.url}/out")
+    else:  # Once publishing has begun, the dataset is read through its journal.
+        assert tm.verify(f"{s3.url}/out")["checksums"]
     assert json.loads(succeed("status", f"{s3.url}/out", "--json"))["state"] == "stopped"
     succeed(*build)
     assert_as_local(s3, corpus)
