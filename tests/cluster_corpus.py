@@ -53,7 +53,8 @@ def until(condition):
     raise AssertionError("It never happened.")
 
 
-OTHER_PIPELINES = sorted(PIPELINES.keys() - {"build"})
+# The values that "columns" writes exist only in the process that asks for it, so it takes no executor.
+OTHER_PIPELINES = sorted(PIPELINES.keys() - {"build", "columns"})
 
 
 class OtherJob:
@@ -61,6 +62,8 @@ class OtherJob:
 
     def __init__(self, pipeline, folder):
         self.pipeline, self.folder, self.out = pipeline, folder, folder / "out"
+        self.here = folder / "here/out"  # Dedup writes a dataset's name in a column, so the names are alike.
+        self.here.parent.mkdir()
         self.files = sorted(corpus(folder).iterdir())
         for number in range(6):
             write_jsonl(folder / f"numbers/{number}.jsonl", [f"{number} {n}" for n in range(30)])
@@ -68,11 +71,11 @@ class OtherJob:
             local(folder, "--keep", "copy=text")
         # Preprocess has only a prefix, so it keeps its work in a hidden folder beside that.
         self.workspace = self.out / ".p.tokenmill" if pipeline == "preprocess" else self.out
-        if pipeline == "decontaminate":  # Each split is an item.
+        if pipeline in ("decontaminate", "dedup"):  # Each split is an item.
             local(folder, "--val", "0.5")
-            for copy in (self.out, folder / "here"):
+            for copy in (self.out, self.here):
                 shutil.copytree(folder / "local", copy)
-            self.workspace = self.out / ".tokenmill/decontaminate"
+            self.workspace = self.out / ".tokenmill" / pipeline
 
     def command(self, out):
         arrangement = ["--shuffle", "--dedup", "--shard-tokens", "5000"]
@@ -87,6 +90,7 @@ class OtherJob:
                 "copy > 'doc1'",
             ],
             "decontaminate": ["decontaminate", out, "--benchmark", self.files[0], "--key", "text"],
+            "dedup": ["dedup", out],
             "preprocess": preprocess_command(self.folder / "numbers/*", out),
             "split-lines": ["split-lines", *self.files, "-o", out, "--size", "1000"],
         }[self.pipeline]
@@ -109,5 +113,5 @@ class OtherJob:
 
     def assert_done_with_the_local_bytes(self):
         assert self.status()["state"] == "done"
-        assert run(*self.command(self.folder / "here")).returncode == 0
-        assert results(self.out) == results(self.folder / "here") != {}
+        assert run(*self.command(self.here)).returncode == 0
+        assert results(self.out) == results(self.here) != {}

@@ -18,6 +18,6 @@ def results(folder):
     """What any pipeline published, without logs and without the records that name this machine's paths."""
     files = published(folder)
     if "tokenmill.json" in files:
-        scratch = (".tokenmill/work/", ".tokenmill/lease/", ".tokenmill/logs/", ".tokenmill/decontaminate/")
+        scratch = tuple(f".tokenmill/{name}/" for name in ("work", "lease", "logs", "decontaminate", "dedup"))
         return {name: data for name, data in files.items() if not name.startswith(scratch)}
     return {name: data for name, data in files.items() if ".tokenmill/" not in name}

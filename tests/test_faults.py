@@ -27,6 +27,9 @@ import tokenmill as tm
 from tokenmill.mill.arrange import duplicates, fates, groups
 from tokenmill.pipeline.base import PIPELINES
 
+# Dedup writes a dataset's name in a column, so the two results lie in folders of one name.
+BROKEN, CLEAN = "broken/out", "clean/out"
+
 
 class Case(NamedTuple):
     command: Callable  # Takes the output folder.
@@ -63,7 +66,7 @@ def append(folder, out):
     succeed(*arguments(out))
     old.unlink()
     write_jsonl(folder / "in/b.jsonl", ["b", "c"])
-    shutil.copytree(out, folder / "clean")
+    shutil.copytree(out, folder / CLEAN)
     return Case(arguments, "tokenmill.json")
 
 
@@ -84,15 +87,22 @@ def convert(folder, out, options):
 
 def annotate(folder, out):
     succeed(*command(write_jsonl(folder / "a.jsonl", texts(3)), out))
-    shutil.copytree(out, folder / "clean")
+    shutil.copytree(out, folder / CLEAN)
     scores = write_jsonl(folder / "scores.jsonl", [{"score": score} for score in (1, 2, 3)])
     return Case(lambda out: ["annotate", out, "--from", scores, "--replace"], "tokenmill.json")
+
+
+def dedup(folder, out):
+    text = " ".join(map(str, range(60)))
+    succeed(*command(write_jsonl(folder / "a.jsonl", [text, "Another text.", text, f"{text} 60"]), out))
+    shutil.copytree(out, folder / CLEAN)
+    return Case(lambda out: ["dedup", out, "--workers", 1], "tokenmill.json")
 
 
 def decontaminate(folder, out):
     question = "Which of the planets has the shortest day?"
     succeed(*command(write_jsonl(folder / "a.jsonl", ["Jupiter.", question]), out))
-    shutil.copytree(out, folder / "clean")
+    shutil.copytree(out, folder / CLEAN)
     options = ["--benchmark", write_jsonl(folder / "test.jsonl", [question]), "--workers", 1]
     return Case(lambda out: ["decontaminate", out, *options], "tokenmill.json")
 
@@ -125,6 +135,7 @@ CASES = {
     ("convert", "plain"): partial(convert, options=["--format", "parquet"]),
     ("convert", "arranged"): partial(convert, options=["--format", "npy", "--shuffle", "--dedup"]),
     ("decontaminate", "plain"): decontaminate,
+    ("dedup", "plain"): dedup,
     ("preprocess", "redo"): preprocess,
     ("split-lines", "plain"): split_lines,
     ("split-lines", "redo"): partial(split_lines, redo=True),
@@ -181,15 +192,17 @@ def broken_runs(case, out, fault):
     ids="-".join,
 )
 def test_a_fault_at_every_change_to_the_disk(tmp_path, monkeypatch, name, fault):
-    out, seen = tmp_path / "out", set()
+    out, seen = tmp_path / BROKEN, set()
+    for each in (BROKEN, CLEAN):
+        (tmp_path / each).parent.mkdir()
     case = CASES[name](tmp_path, out)
     if not case.forks:
         spare_the_start_up(monkeypatch)
-    succeed(*case.command(tmp_path / "clean"))
-    before, after = results(out), results(tmp_path / "clean")
+    succeed(*case.command(tmp_path / CLEAN))
+    before, after = results(out), results(tmp_path / CLEAN)
     assert case.marker in after and before != after
     is_dataset = case.marker == "tokenmill.json"
-    old_or_new = (served(out), served(tmp_path / "clean")) if is_dataset else ()
+    old_or_new = (served(out), served(tmp_path / CLEAN)) if is_dataset else ()
     for broken in broken_runs(case, out, fault):
         left = results(out)
         if broken.returncode == 0:

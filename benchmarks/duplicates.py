@@ -1,0 +1,103 @@
+"""How fast dedup is beside datatrove's signatures, how its time and memory grow, and what a threshold marks."""
+
+import json
+import random
+import resource
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+import tokenmill as tm
+from benchmarks.harness import TOKENMILL, Bench, call, peer, table
+
+_ONE_IN = 50  # datatrove gets only this share of the documents.
+_COPIES = 1_000_000
+_NOTICE = (
+    "This page has moved. Please update your bookmarks, or write to us if you cannot find what you need."
+)
+_PAIRS, _WORDS = 500, 500
+_CHANGED = (0.004, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12)
+_THRESHOLDS = (0.9, 0.8, 0.7, 0.5)
+
+
+def _build(texts: Iterable[str], dataset: Path) -> Path:
+    """It returns the input that it wrote."""
+    source = dataset.with_suffix(".jsonl")
+    with open(source, "w") as file:
+        file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
+    call([*TOKENMILL, "build", source, "-o", dataset, "--tokenizer", "gpt2"])
+    return source
+
+
+def _ten_times(small: Path, large: Path) -> None:
+    """Exact copies cost less, so a column `part` keeps the ten apart, as if they were different texts."""
+    parts = [small.with_name(f"part-{number}") for number in range(10)]
+    for part in parts:
+        call(["cp", "-rl", small, part])
+    call([*TOKENMILL, "convert", *parts, "-o", large])
+    column, documents = large.with_suffix(".csv"), len(tm.open(small))
+    column.write_text("part\n" + "".join(f"{number}\n" * documents for number in range(10)))
+    call([*TOKENMILL, "annotate", large, "--from", column])
+
+
+def _measure(bench: Bench, *arguments: object) -> tuple[float, float]:
+    """The CPU seconds of the whole command, and the MB of its largest process."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    largest, _ = bench.memory([*TOKENMILL, "dedup", *arguments, "--overwrite", "--workers", 1], clear=False)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, largest
+
+
+def rates(bench: Bench) -> None:
+    prose, scratch = bench.corpora / "prose.jsonl", bench.scratch / "dedup"
+    small, large, copies, sample = (scratch / name for name in ("1", "10", "copies", "sample.jsonl"))
+    call([*TOKENMILL, "build", prose, "-o", small, "--tokenizer", "gpt2"])
+    _ten_times(small, large)
+    notices = _build([_NOTICE] * _COPIES, copies)
+    with open(prose, "rb") as lines, open(sample, "wb") as file:
+        file.writelines(line for number, line in enumerate(lines) if number % _ONE_IN == 0)
+
+    signing = peer("datatrove_minhash", sample, scratch / "signatures")
+    seconds = statistics.median(float(call(signing)) for _ in range(bench.rounds))
+    size = sample.stat().st_size / 1e6
+    theirs = size / seconds
+    name = f"datatrove's signatures alone, without start-up, on one document in {_ONE_IN}"
+    rows = [[name, f"{size:,.0f}", f"{seconds:.1f}", f"{theirs:.2f}", "1", "", ""]]
+    for name, size, rounds, dataset, options in (
+        ("the prose", prose.stat().st_size / 1e6, bench.rounds, small, []),
+        ("ten times the prose, one run", 10 * prose.stat().st_size / 1e6, 1, large, ["--by", "part"]),
+        (f"{_COPIES:,} copies of a notice, one run", notices.stat().st_size / 1e6, 1, copies, []),
+    ):
+        runs = [_measure(bench, dataset, *options) for _ in range(rounds)]
+        seconds, memory = map(statistics.median, zip(*runs))
+        speed = f"{size / seconds:.0f}", "" if dataset == copies else f"{size / seconds / theirs:.0f}"
+        marked = len(tm.open(dataset).where("duplicate"))
+        rows.append(
+            [f"tokenmill, {name}", f"{size:,.0f}", f"{seconds:.1f}", *speed, f"{memory:.0f}", f"{marked:,}"]
+        )
+    header = ("Run", "MB", "CPU s", "MB a CPU second", "Speed", "Largest process, MB", "Marked")
+    table("Marking near-duplicates", header, rows)
+
+
+def _edited_pairs(changed: float, rng: random.Random) -> Iterable[str]:
+    """Texts of random numbers, each followed by a copy in which that share of them is replaced."""
+    for _ in range(_PAIRS):
+        words = [str(number) for number in rng.choices(range(1000), k=_WORDS)]
+        yield " ".join(words)
+        for place in rng.sample(range(_WORDS), round(changed * _WORDS)):
+            words[place] = "changed"
+        yield " ".join(words)
+
+
+def thresholds(bench: Bench) -> None:
+    dataset, rng = bench.scratch / "edited", random.Random(0)
+    _build((text for changed in _CHANGED for text in _edited_pairs(changed, rng)), dataset)
+    columns = [[f"{changed:.1%}" for changed in _CHANGED]]
+    for threshold in _THRESHOLDS:
+        call([*TOKENMILL, "dedup", dataset, "--threshold", threshold, "--overwrite"])
+        is_marked = np.asarray(tm.open(dataset).table()["duplicate"])[1::2]
+        columns.append([f"{share:.0%}" for share in is_marked.reshape(-1, _PAIRS).mean(axis=1)])
+    header = ("Words changed", *(f"Threshold {threshold}" for threshold in _THRESHOLDS))
+    table(f"Edited copies of {_WORDS} words that are marked", header, zip(*columns))
