@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tokenmill.core.arrays import Array
 from tokenmill.dataset.columns import Columns
+from tokenmill.dataset.compared import warn_of_changed
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.query import Where
 from tokenmill.query.kernels import plain
@@ -39,9 +40,11 @@ class Choice(NamedTuple):
 def check_fresh(columns: Columns, names: Sequence[str]) -> None:
     """A column that was worked out from all documents is wrong, not just short, once they have changed."""
     for name in dict.fromkeys(map(columns.column_with, names)):
-        if (column := columns.stored.get(name)) is None or not column.stale:
+        if (column := columns.stored.get(name)) is None:
             continue
-        if column.made_by == "annotate":
+        if not column.stale:
+            warn_of_changed(columns.path, column)
+        elif column.made_by == "annotate":
             log.warning(
                 "The column %r of %s is null for some documents: %s.", name, columns.path, column.stale
             )

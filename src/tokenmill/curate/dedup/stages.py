@@ -5,6 +5,7 @@ cost no comparison. In each bucket of equal bands, a document is paired with onl
 before it, so boilerplate costs linear time too.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
@@ -37,6 +38,8 @@ CONFIRMED = np.dtype(
 )
 VERDICT = np.dtype([("partner", "<i8"), ("similarity", "<f8")])
 COUNT = np.dtype([("document", "<i8"), ("copies", "<i8")])
+
+Mark = tuple[int, float]  # A partner and its similarity.
 
 
 class Comparison(NamedTuple):
@@ -260,9 +263,24 @@ class ConfirmStage(_ByStretch):
         return [self.workspace.new_file().write_all([confirmed])]
 
 
+def _mark(same: int, partners: list[Mark], marks: dict[int, Mark | None]) -> tuple[Mark | None, int]:
+    """A document's mark and NONE, or else the earlier document whose fate must be known first."""
+    if same != NONE:
+        return (marks[same] or (same, 1.0), NONE) if same in marks else (None, same)
+    for partner, similarity in partners:
+        if partner not in marks:
+            return None, partner
+        if marks[partner] is None:
+            return (partner, similarity), NONE
+    return None, NONE
+
+
 class ResolveStage(_ByStretch):
-    """A document is marked if a confirmed partner is kept. That can depend on earlier stretches, so each item
-    also works out the fates of just those earlier documents that its own lead to."""
+    """A document is marked as a copy of its earliest confirmed partner that is kept.
+
+    That can depend on earlier stretches, so each item also works out the fates that it needs from them. It asks
+    about a later partner only if the earlier ones are marked, and so does not walk back through a whole cluster.
+    """
 
     name, title = "resolve", "Resolving"
 
@@ -270,35 +288,36 @@ class ResolveStage(_ByStretch):
         super().__init__(confirm.workspace, confirm.comparison)
         self.confirm = confirm
 
-    def _linked(self, own: Array) -> tuple[Array, Array]:
-        """Those of the documents, and of all that they lead to, that have a partner, in order, with their rows."""
-        numbers, rows, frontier, seen = [], [], own, set[int]()
-        while len(frontier):
-            found = self.confirm.rows_of(CONFIRMED, frontier)
-            is_linked = (found["same"] != NONE) | (found["partners"][:, 0] != NONE)
-            numbers.append(frontier[is_linked])
-            rows.append(found[is_linked])
-            earlier = np.unique(np.r_[rows[-1]["same"], rows[-1]["partners"].reshape(-1)])
-            new = set(earlier[(earlier != NONE) & (earlier < own[0])].tolist()) - seen
-            seen |= new
-            frontier = np.array(sorted(new), np.int64)
-        order = np.concatenate(numbers).argsort()
-        return np.concatenate(numbers)[order], np.concatenate(rows)[order]
+    def _marks(self, documents: Array) -> dict[int, Mark | None]:
+        """The fates of some documents, and of the earlier ones that they depend on. None means kept."""
+        marks: dict[int, Mark | None] = {}
+        links: dict[int, tuple[int, list[Mark]]] = {}
+        waiting = defaultdict[int, list[int]](list)
+        while len(documents):
+            rows, ready, unread = self.confirm.rows_of(CONFIRMED, documents), documents.tolist(), set[int]()
+            columns = (rows[name].tolist() for name in ("same", "partners", "similarities"))
+            for number, same, partners, alike in zip(ready, *columns):
+                links[number] = same, [pair for pair in zip(partners, alike) if pair[0] != NONE]
+            ready.reverse()
+            while ready:
+                mark, undecided = _mark(*links[number := ready.pop()], marks)
+                if undecided == NONE:
+                    marks[number] = mark
+                    ready += waiting.pop(number, ())
+                    continue
+                waiting[undecided].append(number)
+                if undecided not in links:
+                    unread.add(undecided)
+            documents = np.array(sorted(unread), np.int64)
+        return marks
 
     def work(self, item: Item, advance: Advance) -> list[File]:
         own = _numbers(item.detail)
-        numbers, rows = self._linked(own)
-        marked: dict[int, tuple[int, float]] = {}
-        columns = (rows[name].tolist() for name in ("same", "partners", "similarities"))
-        for number, same, partners, alike in zip(numbers.tolist(), *columns):
-            if same != NONE:
-                marked[number] = marked.get(same, (same, 1.0))
-            elif kept := [pair for pair in zip(partners, alike) if pair[0] != NONE and pair[0] not in marked]:
-                marked[number] = max(kept, key=lambda pair: pair[1])
-        verdicts = np.zeros(len(own), VERDICT)
+        rows = self.confirm.rows_of(CONFIRMED, own)
+        is_linked = (rows["same"] != NONE) | (rows["partners"][:, 0] != NONE)
+        marks, verdicts = self._marks(own[is_linked]), np.zeros(len(own), VERDICT)
         verdicts["partner"] = NONE
-        ours = [number for number in marked if number >= own[0]]
-        verdicts[np.array(ours, np.int64) - own[0]] = [marked[number] for number in ours]
+        verdicts[is_linked] = [marks[number] or (NONE, 0.0) for number in own[is_linked].tolist()]
         partners, copies = np.unique(verdicts["partner"][verdicts["partner"] != NONE], return_counts=True)
         counts = np.empty(len(partners), COUNT)
         counts["document"], counts["copies"] = partners, copies
