@@ -18,7 +18,7 @@ _BLOCK_TOKENS = 1 << 17  # So many, with all that is made of them, stay in the p
 _GAP_READ = 1 << 10  # Tokens between two wanted documents that are cheaper to read than to skip.
 
 
-class Stretch(Struct, frozen=True, array_like=True):
+class CorpusStretch(Struct, frozen=True, array_like=True):
     """Neighbouring documents of one split."""
 
     split: int  # Its place in the corpus.
@@ -57,12 +57,12 @@ class Corpus:
         return self._finders[key]
 
     @cached_property
-    def stretches(self) -> list[Stretch]:
+    def stretches(self) -> list[CorpusStretch]:
         """They follow from the manifests alone. Big shards are cut into equal counts, and small ones are joined."""
         most_documents, most_tokens = _stretch_limits(
             int(self.firsts[-1]), sum(each.num_tokens for each in self.splits)
         )
-        stretches: list[Stretch] = []
+        stretches: list[CorpusStretch] = []
         for split, (dataset, before) in enumerate(zip(self.splits, self.firsts.tolist())):
             first = last = tokens = 0
             for shard in dataset.shards:
@@ -75,11 +75,11 @@ class Corpus:
                     if last > first and (
                         last - first + count > most_documents or tokens + shard.tokens // parts > most_tokens
                     ):
-                        stretches.append(Stretch(split, first, last, before + first, tokens))
+                        stretches.append(CorpusStretch(split, first, last, before + first, tokens))
                         first, tokens = last, 0
                     last, tokens = last + count, tokens + shard.tokens // parts
             if last > first:
-                stretches.append(Stretch(split, first, last, before + first, tokens))
+                stretches.append(CorpusStretch(split, first, last, before + first, tokens))
         return stretches
 
     @cached_property
@@ -89,7 +89,7 @@ class Corpus:
     def stretch_of(self, numbers: Array) -> Array:
         return self.stretch_firsts.searchsorted(numbers, "right") - 1
 
-    def blocks(self, stretch: Stretch) -> Iterator[tuple[int, Documents]]:
+    def blocks(self, stretch: CorpusStretch) -> Iterator[tuple[int, Documents]]:
         """A stretch's documents, a few at a time, each time with the place in the stretch of the first."""
         at = 0
         for shard, low, high in self.splits[stretch.split].shards.cut(stretch.first, stretch.last):
@@ -98,7 +98,7 @@ class Corpus:
                     yield at + place, block
                 at += last - first
 
-    def checked_blocks(self, stretch: Stretch) -> Iterator[tuple[int, Documents]]:
+    def checked_blocks(self, stretch: CorpusStretch) -> Iterator[tuple[int, Documents]]:
         """As `blocks`. Each shard is compared with its checksums by the stretch in which it begins."""
         for shard, low, _ in self.splits[stretch.split].shards.cut(stretch.first, stretch.last):
             if low == 0:

@@ -15,7 +15,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Array, scramble
 from tokenmill.core.schema import File
-from tokenmill.curate.corpus import Corpus, Stretch
+from tokenmill.curate.corpus import Corpus, CorpusStretch
 from tokenmill.curate.dedup import sketches
 from tokenmill.curate.dedup.shingles import MOST_SETS, Shingles, as_sets, shingles_of, similarities
 from tokenmill.curate.exchange import read_partition, read_rows_at, write_partitions
@@ -72,7 +72,7 @@ class _ByStretch(StretchStage):
         return np.concatenate(parts)
 
 
-def _numbers(stretch: Stretch) -> Array:
+def _numbers(stretch: CorpusStretch) -> Array:
     return np.arange(stretch.last - stretch.first) + stretch.number
 
 
@@ -83,7 +83,7 @@ class SignStage(_ByStretch):
         for split in range(len(self.corpus.splits)):
             self.corpus.finder(split)
 
-    def _groups(self, stretch: Stretch) -> Array:
+    def _groups(self, stretch: CorpusStretch) -> Array:
         if not self.comparison.by:
             return np.zeros(stretch.last - stretch.first, np.uint64)
         from tokenmill.curate.dedup.groups import group_hashes
@@ -92,7 +92,7 @@ class SignStage(_ByStretch):
             self.corpus.splits[stretch.split], self.comparison.by, stretch.first, stretch.last
         )
 
-    def _sign(self, stretch: Stretch, advance: Advance) -> tuple[Array, Array, Array]:
+    def _sign(self, stretch: CorpusStretch, advance: Advance) -> tuple[Array, Array, Array]:
         """For each document: its row, the keys of its bands, and whether it has any words."""
         count, rows = stretch.last - stretch.first, sketches.band_rows(self.comparison.threshold)
         signed, has_words = np.zeros(count, SIGNED), np.zeros(count, bool)
