@@ -12,7 +12,7 @@ import numpy as np
 import tokenmill as tm
 from benchmarks.harness import TOKENMILL, Bench, call, peer, table
 
-_ONE_IN = 50  # datatrove gets only this share of the documents.
+_ONE_IN = 100  # datatrove gets only this share of the documents.
 _COPIES = 1_000_000
 _NOTICE = (
     "This page has moved. Please update your bookmarks, or write to us if you cannot find what you need."
