@@ -14,7 +14,7 @@ from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.mill.arrange.check import check_blob
 
-_BLOCK_TOKENS = 1 << 17  # So many, with all that is made of them, stay in the processor's cache.
+_BLOCK_TOKENS = 1 << 19  # Smaller blocks cost more calls, and larger ones leave the processor's cache.
 _GAP_READ = 1 << 10  # Tokens between two wanted documents that are cheaper to read than to skip.
 
 

@@ -39,14 +39,15 @@ def fold(character: str) -> str:
 def _code_points(data: Array, starts: Array) -> Array:
     """Bytes that are not UTF-8 give some character, so they can never stop the work."""
     padded = np.concatenate([data, np.zeros(3, np.uint8)])
-    points = padded[starts].astype(np.int32)
+    points = padded.take(starts).astype(np.int32)
     longer = np.flatnonzero(points >= 0xC0)
-    leads = points[longer]
-    widths = 2 + (leads >= 0xE0) + (leads >= 0xF0)
-    value, places = leads & (0x7F >> widths), starts[longer]
+    value, places = points.take(longer), starts.take(longer)
+    spare = (value < 0xE0).astype(np.int32) + (value < 0xF0)  # Of the four bytes that are read.
+    value &= (8 << spare) - 1
     for step in (1, 2, 3):
-        value = value << 6 | padded[places + step] & 0x3F
-    points[longer] = np.minimum(value >> 6 * (4 - widths), _CHARACTERS - 1)
+        value <<= 6
+        value |= padded[step:].take(places) & 0x3F
+    points[longer] = np.minimum(value >> 6 * spare, _CHARACTERS - 1)
     return points
 
 
@@ -58,7 +59,7 @@ class Folding:
         self._places = np.full(_CHARACTERS, -1, np.int32)
 
     def _learn(self, points: Array) -> None:
-        new = np.unique(points)
+        new = np.flatnonzero(np.bincount(points))
         self._places[new] = np.arange(len(new)) + len(self._known.offsets) - 1
         self._known = self._known.followed_by(
             Strings.of([fold(chr(point)).encode() for point in new.tolist()])
@@ -69,7 +70,7 @@ class Folding:
         begins = (strings.data & 0xC0) != 0x80
         points = _code_points(strings.data, np.flatnonzero(begins))
         with _LEARNING:
-            if (unknown := self._places[points] < 0).any():
+            if (unknown := self._places.take(points) < 0).any():
                 self._learn(points[unknown])
-        folded = self._known.take(self._places[points])
-        return Strings(folded.data, folded.offsets[offsets_of(begins)[strings.offsets]])
+        folded = self._known.take(self._places.take(points))
+        return Strings(folded.data, folded.offsets.take(offsets_of(begins).take(strings.offsets)))

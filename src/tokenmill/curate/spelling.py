@@ -17,6 +17,11 @@ _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _FROM_BYTE_LEVEL = {256 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
 
 
+def stray_id() -> TokenmillError:
+    advice = "Run `tokenmill verify`; for another tool's files, check --tokenizer and --dtype."
+    return TokenmillError(f"An id is not in the tokenizer's vocabulary. {advice}")
+
+
 class Strings(NamedTuple):
     """Strings of bytes, end to end. String i is data[offsets[i]:offsets[i + 1]]."""
 
@@ -47,8 +52,7 @@ class Strings(NamedTuple):
         try:
             _, offsets, data = pc.take(table, wanted).buffers()
         except pa.ArrowIndexError:
-            advice = "Run `tokenmill verify`; for another tool's files, check --tokenizer and --dtype."
-            raise TokenmillError(f"An id is not in the tokenizer's vocabulary. {advice}") from None
+            raise stray_id() from None
         bounds = np.frombuffer(offsets, np.int64, len(numbers) + 1)
         return Strings(np.frombuffer(data or b"", np.uint8, bounds[-1]), bounds)
 

@@ -1,36 +1,41 @@
 """From token ids to a hash for each word, which is the same however the text was tokenized."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from tokenmill.core.arrays import Array
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.curate.folding import GAP, Folding
-from tokenmill.curate.spelling import Strings, token_bytes
+from tokenmill.curate.spelling import Strings, stray_id, token_bytes
 from tokenmill.tokenizer import Tokenizer
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _BASE = 0xD1342543DE82EF95
 _LONG_WORD = 64  # bytes; a longer one is hashed by itself
 _MASKS = np.array([(1 << 8 * length) - 1 for length in range(9)], np.uint64)
+# A token's traits: it holds a part of a character, it holds no word or part of one, or it begins with a gap.
+_PARTIAL, _BLANK, _AFTER_GAP = 1, 2, 4
+_folding = cache(Folding)  # What is learnt of a character serves every text and tokenizer.
 
 
 class Words(NamedTuple):
     hashes: Array
     offsets: Array  # Text i has the words hashes[offsets[i]:offsets[i + 1]].
     starts: Array  # Where each word begins in the folded text.
-    token_starts: Array  # Where each token does.
     stops: Array  # Where each word ends.
+    tokens: Array  # The places of the tokens that the folded text is made of.
+    token_starts: Array  # Where each of them begins there.
 
     def token_of(self, words: Array) -> Array:
         """The token in which each of some words begins."""
-        return self.token_starts.searchsorted(self.starts[words], "right") - 1
+        return self.tokens[self.token_starts.searchsorted(self.starts[words], "right") - 1]
 
     def last_token_of(self, words: Array) -> Array:
         """The token in which the last character of each of some words begins."""
-        return self.token_starts.searchsorted(self.stops[words], "left") - 1
+        return self.tokens[self.token_starts.searchsorted(self.stops[words], "left") - 1]
 
 
 def _mix(values: Array) -> Array:
@@ -57,31 +62,34 @@ def _hashes(data: Array, starts: Array, lengths: Array) -> Array:
     return hashes
 
 
-def _words(folded: Strings, offsets: Array) -> Words:
-    """Text i is the strings from offsets[i] to offsets[i + 1]."""
+def _words(folded: Strings, tokens: Array, offsets: Array) -> Words:
+    """Each string is one of `tokens`. Text i has those from offsets[i] to offsets[i + 1]."""
     data = np.zeros(len(folded.data) + 9, np.uint8)
     data[1:-8] = folded.data
     inside = data != 0
-    edges, bounds = np.flatnonzero(inside[1:] != inside[:-1]), folded.offsets[offsets]
+    edges, bounds = np.flatnonzero(inside[1:] != inside[:-1]), folded.offsets[tokens.searchsorted(offsets)]
     if len(cut := np.unique(bounds[inside[bounds] & inside[bounds + 1]])):  # A word ends with its text.
         edges = np.insert(edges, edges.searchsorted(cut).repeat(2), cut.repeat(2))
-    starts = np.ascontiguousarray(edges[::2])
-    return Words(
-        _hashes(data[1:], starts, edges[1::2] - starts),
-        starts.searchsorted(bounds),
-        starts,
-        folded.offsets,
-        edges[1::2],
-    )
+    starts, stops = np.ascontiguousarray(edges[::2]), edges[1::2]
+    hashes = _hashes(data[1:], starts, stops - starts)
+    return Words(hashes, starts.searchsorted(bounds), starts, stops, tokens, folded.offsets)
 
 
 def words_of_texts(texts: Sequence[str]) -> Words:
     strings = Strings.of([text.encode(errors="replace") for text in texts])
-    return _words(Folding()(strings), np.arange(len(texts) + 1))
+    return _words(_folding()(strings), np.arange(len(texts)), np.arange(len(texts) + 1))
 
 
 def _is_whole(spelling: bytes) -> bool:
     return spelling.isascii() or spelling.decode(errors="ignore").encode() == spelling
+
+
+def _traits(folded: Strings, is_partial: Array) -> Array:
+    starts, stops = folded.offsets[:-1], folded.offsets[1:]
+    letters = offsets_of(folded.data != 0)
+    is_blank = letters[starts] == letters[stops]
+    is_after_gap = (stops > starts) & (folded.data.take(starts, mode="clip") == 0)
+    return np.where(is_partial, _PARTIAL, is_blank * _BLANK + is_after_gap * _AFTER_GAP).astype(np.uint8)
 
 
 class WordFinder:
@@ -91,23 +99,27 @@ class WordFinder:
         spellings = token_bytes(tokenizer)
         for number in tokenizer.special_tokens.values():
             spellings[number] = GAP.encode()
-        self._fold, self._spelled = Folding(), Strings.of(spellings)
-        self._is_partial = ~np.fromiter(map(_is_whole, spellings), bool, len(spellings))
+        self._fold, self._spelled = _folding(), Strings.of(spellings)
         self._folded = self._fold(self._spelled)
+        self._traits = _traits(self._folded, ~np.fromiter(map(_is_whole, spellings), bool, len(spellings)))
         self.continues = self._spelled.begin_inside_a_character()
 
     def __call__(self, ids: Array, offsets: Array) -> Words:
-        """Text i is ids[offsets[i]:offsets[i + 1]]. About 100,000 ids at a time stay in the processor's cache."""
-        table = self._folded
-        if len(partial := np.flatnonzero(self._is_partial.take(ids, mode="clip"))):
-            own = self._fold(self._spelled.take(ids[partial]))
-            self._spelled.take(
-                np.array([ids.min(), ids.max()])
-            )  # No stray id may pass for one of those below.
+        """Text i is ids[offsets[i]:offsets[i + 1]]. About half a million ids at a time are fastest."""
+        if len(ids) and (ids.min() < 0 or ids.max() >= len(self._traits)):
+            raise stray_id()
+        table, traits = self._folded, self._traits.take(ids)
+        # Copying a token is the dearest step, and a blank one before a gap changes no word.
+        is_needed = traits & _BLANK == 0
+        is_needed[:-1] |= traits[1:] & _AFTER_GAP == 0
+        if len(partial := np.flatnonzero(traits == _PARTIAL)):
+            own = self._fold(self._spelled.take(ids.take(partial)))
+            is_needed[partial] = own.offsets[1:] > own.offsets[:-1]
             ids = ids.astype(np.int32)
-            ids[partial] = np.arange(len(partial)) + len(self._is_partial)
+            ids[partial] = np.arange(len(partial)) + len(self._traits)
             table = table.followed_by(own)
-        return _words(table.take(ids), offsets)
+        tokens = np.flatnonzero(is_needed)
+        return _words(table.take(ids.take(tokens)), tokens, offsets)
 
 
 def grams(hashes: Array, size: int) -> Array:

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 import xxhash
 
-from tokenmill.core.arrays import Array, offsets_of
+from tokenmill.core.arrays import Array, offsets_of, scramble
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
 from tokenmill.curate.words import grams, words_of_texts
 
@@ -55,6 +55,23 @@ class Lookup:
         starts = self._keys.searchsorted(keys)
         counts = self._keys.searchsorted(keys, "right") - starts
         return np.repeat(np.arange(len(keys)), counts), self._numbers[ranges(starts, counts)]
+
+
+class Bitmap:
+    """Lets some keys by, and at most one in 2 ** `rarity` of all others."""
+
+    def __init__(self, keys: Array, rarity: int) -> None:
+        bits = min(max(len(keys).bit_length() + rarity, 16), 31)
+        self._shift, self._bytes = np.uint64(67 - bits), np.zeros(1 << bits - 3, np.uint8)
+        np.bitwise_or.at(self._bytes, self._places(keys), np.uint8(1) << (keys.astype(np.uint8) & 7))
+
+    def _places(self, keys: Array) -> Array:
+        return (keys >> self._shift).view(np.int64)
+
+    def passing(self, keys: Array) -> Array:
+        """The places of the keys that get by."""
+        bits = self._bytes.take(self._places(keys)) >> (keys.astype(np.uint8) & 7)
+        return np.flatnonzero((bits & 1).view(bool))
 
 
 def _words_of(texts: Sequence[str]) -> list[Array]:
@@ -143,16 +160,13 @@ class ItemIndex:
         self.wholes = Lookup(passage_hashes(words, firsts, lengths), thin)
 
         wanted = self._wanted = np.sort(np.concatenate([all_grams[counted], openings[0]]))
-        bits = min(max(len(wanted).bit_length() + 7, 16), 31)
-        self._shift, self._bitmap = np.uint64(64 - bits), np.zeros(1 << bits - 3, np.uint8)
-        slots = (wanted >> self._shift).view(np.int64)
-        np.bitwise_or.at(self._bitmap, slots >> 3, np.uint8(1) << (slots & 7).astype(np.uint8))
+        # The first is small enough for the processor's cache, and few n-grams reach the second.
+        self._coarse, self._fine = Bitmap(wanted, 4), Bitmap(scramble(wanted), 6)
 
     def known(self, keys: Array) -> Array:
-        """The places of the n-grams that are an item's. The bitmap lets under one in a hundred of the others by."""
-        slots = (keys >> self._shift).view(np.int64)
-        bits = self._bitmap.take(slots >> 3) >> (slots.astype(np.uint8) & 7)
-        places = np.flatnonzero((bits & 1).view(bool))
+        """The places of the n-grams that are an item's."""
+        places = self._coarse.passing(keys)
+        places = places.take(self._fine.passing(scramble(keys.take(places))))
         likely = keys[places]
         return places[self._wanted.take(self._wanted.searchsorted(likely), mode="clip") == likely]
 
