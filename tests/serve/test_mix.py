@@ -8,6 +8,7 @@ from sample_data import EOS, texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.formats import FORMATS
+from tokenmill.serve import order
 
 
 def build(folder, documents, **options):
@@ -147,10 +148,10 @@ def test_the_order_is_a_stored_format(counted, tmp_path, shuffle):
     assert np.array(mix.order(np.r_[:10, 10**10 : 10**10 + 2])).tolist() == PINNED[shuffle]
 
 
-def test_the_order_of_many_blocks_is_a_stored_format(counted):
+def test_the_order_of_many_blocks_is_a_stored_format(counted, monkeypatch):
     mix = tm.Mix(counted(60_000), 1, shuffle="block")
-    assert mix.order._block == 2**21
-    mix.order._block = 100
+    assert order._BLOCK_TOKENS == 2**21
+    monkeypatch.setattr(order, "_BLOCK_TOKENS", 100)
     assert served(mix, 6) == [17258, 50447, 34398, 27965, 34446, 7331]
 
 

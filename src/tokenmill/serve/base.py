@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,21 @@ from tokenmill.serve.order import Order
 from tokenmill.serve.ranges import RangeReader
 from tokenmill.serve.rows import SIDES, Extent, Rows
 from tokenmill.serve.source import Source, Sources, exact, listed, title
-from tokenmill.serve.stages import StageRequest, check_ends, number_members, until_a_repeat
+from tokenmill.serve.stages import (
+    StageRequest,
+    check_ends,
+    number_members,
+    position_after,
+    tokens_before,
+    until_a_repeat,
+)
+from tokenmill.serve.steps import GivenRamp, Steps, parse_ramp
 from tokenmill.serve.windows import Windows
 from tokenmill.storage.blob import CheckedTogether
 
 log = logging.getLogger(__name__)
 
 CHAT_DEFAULTS = (True, "refuse")  # of pack and overlong
-_BLOCK_TOKENS = 1 << 21
 _LONGEST_SEQUENCE = 1 << 26
 _NEARBY = 128  # When one position is asked for, this many around it are computed and kept.
 
@@ -62,38 +69,54 @@ class MixBase:
         pack: bool = True,
         overlong: str = "refuse",
         epochs: float | None = None,
+        max_seq_len: int | None = None,
+        global_batch: GivenRamp | None = None,
     ) -> None:
+        self.global_batch = None if global_batch is None else parse_ramp(global_batch, "global_batch")
         self.pack, self.overlong = chat_options(pack, overlong)
-        self.seq_len, self.seed = parse_count(seq_len, "seq_len"), parse_count(seed, "seed", least=0)
-        if self.seq_len > _LONGEST_SEQUENCE:
-            raise UsageError(f"seq_len can be at most {_LONGEST_SEQUENCE:,}.")
+        self.max_seq_len = None if max_seq_len is None else parse_count(max_seq_len, "max_seq_len")
+        self.seq_len, self.seed = self._checked_length(seq_len), parse_count(seed, "seed", least=0)
         shuffle = "full" if shuffle is True else shuffle
         self.shuffle = shuffle is not False and one_of("full", "block")(shuffle, "shuffle")
         self.wants_boundaries = None if boundaries is None else switch(boundaries, "boundaries")
         self.split, self.max_epochs = text(split, "split"), max_epochs
-        self.budget = self._count_samples(tokens, samples, "tokens", "samples")
+        # At most one is set. A budget in tokens stays one, since a later stage may change the length of a sample.
+        self.token_budget, self._sample_budget = self._amount(tokens, samples, "tokens", "samples")
         self.sources: list[Source] = []  # in order of first mention
-        self.samples: list[Samples] = []
+        self.samples: list[Samples] = []  # as the first stage that has each source cuts it
         self.stages: list[StageRequest] = []
         self.notes: list[str] = []  # on what views leave out
-        self._add_stage(0, listed(sources, self.split, epochs))
+        self._add_stage(0, listed(sources, self.split, epochs), self.seq_len)
+
+    def _checked_length(self, given: object) -> int:
+        seq_len = parse_count(given, "seq_len")
+        if max(seq_len, self.max_seq_len or 0) > _LONGEST_SEQUENCE:
+            raise UsageError(f"seq_len can be at most {_LONGEST_SEQUENCE:,}.")
+        if self.max_seq_len and self.max_seq_len % seq_len:
+            raise UsageError(f"seq_len {seq_len:,} must divide max_seq_len, which is {self.max_seq_len:,}.")
+        return seq_len
 
     @property
-    def _sizes(self) -> list[int]:
-        return [samples.count for samples in self.samples]
+    def budget(self) -> int | None:
+        """The length of the run in samples, if it was given."""
+        return position_after(self.stages, self.token_budget) if self.token_budget else self._sample_budget
+
+    @budget.setter
+    def budget(self, samples: int | None) -> None:
+        self.token_budget, self._sample_budget = None, samples
 
     @property
     def _kinds(self) -> set[str]:
         return {samples.dataset.contents.kind for samples in self.samples}
 
-    def _count_samples(
+    def _amount(
         self, tokens: object, samples: object, tokens_name: str, samples_name: str
-    ) -> int | None:
+    ) -> tuple[int | None, int | None]:
         if tokens is not None and samples is not None:
             raise UsageError(f"Give {tokens_name} or {samples_name}, not both.")
         if tokens is not None:
-            return parse_count(tokens, tokens_name, least=self.seq_len) // self.seq_len
-        return None if samples is None else parse_count(samples, samples_name)
+            return parse_count(tokens, tokens_name, least=self.seq_len), None
+        return None, None if samples is None else parse_count(samples, samples_name)
 
     def then(
         self,
@@ -106,43 +129,42 @@ class MixBase:
         pack: bool | None = None,
         overlong: str | None = None,
         epochs: float | None = None,
+        seq_len: int | None = None,
     ) -> Self:
-        """A new mix whose sources or weights change at `at_sample` or `at_tokens`.
+        """A new mix whose sources, weights or `seq_len` change at `at_sample` or `at_tokens`.
 
         Earlier positions are unchanged, and each source goes on from where it was. `tokens` or `samples` gives
         the whole run a new budget. The mix stage that adds the first chats may give `pack` and `overlong`.
         Epochs count within their own stage, and the next stage begins where they end, so it needs no position.
         """
-        budget = self._count_samples(tokens, samples, "tokens", "samples") or self.budget
-        start = self._count_samples(at_tokens, at_sample, "at_tokens", "at_sample")
-        start = start or self.stages[-1].end(self._sizes)
+        tokens_at, start = self._amount(at_tokens, at_sample, "at_tokens", "at_sample")
+        start = position_after(self.stages, tokens_at) if tokens_at else start or self.stages[-1].end()
         if start is None or start <= self.stages[-1][0]:
             raise UsageError(f"A stage needs at_sample or at_tokens, after sample {self.stages[-1][0]:,}.")
-        if budget is not None and start >= budget:
-            raise UsageError(
-                f"A stage at sample {start:,} would never begin in a run of {budget:,}. Raise the budget."
-            )
         later = copy(self)
         later.sources, later.samples, later.stages = [*self.sources], [*self.samples], [*self.stages]
-        later.budget = budget
+        if any(budget := self._amount(tokens, samples, "tokens", "samples")):
+            later.token_budget, later._sample_budget = budget
         later.pack, later.overlong = chat_options(
             self.pack if pack is None else pack, self.overlong if overlong is None else overlong
         )
         if self._kinds != {"text"} and (later.pack, later.overlong) != (self.pack, self.overlong):
             raise UsageError("pack and overlong hold for a whole run. Give them along with its first chats.")
-        later._add_stage(start, listed(sources, self.split, epochs))
+        length = self.stages[-1].seq_len if seq_len is None else self._checked_length(seq_len)
+        later._add_stage(start, listed(sources, self.split, epochs), length)
         return later
 
     def with_length(self, samples: int) -> Self:
         """The same run, cut short or made longer."""
         other = copy(self)
-        other.budget = parse_count(samples, "samples")
-        other.stages = [stage for stage in self.stages if stage[0] < other.budget]
-        if (last := other.stages[-1]).end(self._sizes) not in (None, other.budget):
+        length = parse_count(samples, "samples")
+        other.budget = length
+        other.stages = [stage for stage in self.stages if stage[0] < length]
+        if (last := other.stages[-1]).end() not in (None, length):
             # The shares stay, and the epochs no longer hold.
-            weights: list[tuple[int, Any]] = list(last.amounts(self._sizes).items())
+            weights: list[tuple[int, Any]] = list(last.amounts().items())
             written = [replace(self.sources[number], weight=weight) for number, weight in weights]
-            other.stages[-1] = StageRequest(last.start, weights, {}, written)
+            other.stages[-1] = last._replace(weights=weights, epochs={}, written=written)
         other._arrange()
         return other
 
@@ -157,10 +179,15 @@ class MixBase:
         other.wants_boundaries = False
         if self.pack and "chat" in self._kinds:
             other.pack = False
-            other.samples = [
-                Chats(each.dataset, self.seq_len, False, self.overlong) if isinstance(each, Chats) else each
-                for each in self.samples
-            ]
+            other.stages = []
+            for stage in self.stages:
+                cut = {
+                    n: other._cut(each.dataset, stage.seq_len, {}) if isinstance(each, Chats) else each
+                    for n, each in stage.samples.items()
+                }
+                other.stages.append(stage._replace(samples=cut))
+            firsts = {n: each for stage in reversed(other.stages) for n, each in stage.samples.items()}
+            other.samples = [firsts.get(n, each) for n, each in enumerate(self.samples)]
             weighted = len(self.sources) > 1 and self.stages[0][1][0][1] is not None
             if weighted or self.budget or len(self.stages) > 1:
                 log.warning(
@@ -171,27 +198,39 @@ class MixBase:
         other._arrange()
         return other
 
-    def _cut(self, dataset: Dataset, readers: dict[int, RangeReader]) -> Samples:
+    def _cut(self, dataset: Dataset, seq_len: int, readers: dict[int, RangeReader]) -> Samples:
         """`readers` lets the views of one dataset share a reader. Making one checks the shards, for chats too."""
         if id(dataset.stored) not in readers:
             readers[id(dataset.stored)] = RangeReader(dataset)
         if dataset.contents.kind == "text":
-            return Windows(dataset, self.seq_len, readers[id(dataset.stored)])
-        chats = Chats(dataset, self.seq_len, self.pack, self.overlong)
+            return Windows(dataset, seq_len, readers[id(dataset.stored)], self.max_seq_len)
+        chats = Chats(dataset, seq_len, self.pack, self.overlong)
         if chats.figures["dropped"] or chats.figures["truncated"]:
             losses = "{dropped} dropped, {truncated} truncated".format(**chats.figures)
-            log.warning("%s has chats over %d tokens: %s.", dataset.path, self.seq_len, losses)
+            log.warning("%s has chats over %d tokens: %s.", dataset.path, seq_len, losses)
         return chats
 
-    def _add_stage(self, start: int, written: list[Source]) -> None:
+    def _add_stage(self, start: int, written: list[Source], seq_len: int) -> None:
         readers: dict[int, RangeReader] = {}
         with explain_os_errors():
-            members, notes = members_of(written, lambda view: self._cut(view, readers))
-        stage = StageRequest(start, [], {}, written)
+            members, notes = members_of(written, lambda view: self._cut(view, seq_len, readers))
+        stage = StageRequest(start, [], {}, written, seq_len, {})
+        known = {
+            n: each
+            for earlier in self.stages
+            if earlier.seq_len == seq_len
+            for n, each in earlier.samples.items()
+        }
         for number, (source, _, samples) in zip(number_members(members, self.sources, self.samples), members):
-            if number == len(self.sources):
-                with explain_os_errors():
-                    self.samples.append(samples or self._cut(source.open(), readers))
+            is_new = number == len(self.sources)
+            with explain_os_errors():
+                stage.samples[number] = (
+                    known.get(number)
+                    or samples
+                    or self._cut(source.open() if is_new else self.samples[number].dataset, seq_len, readers)
+                )
+            if is_new:
+                self.samples.append(stage.samples[number])
                 self.sources.append(replace(source, weight=None, epochs=None))
             elif source.max_epochs is not None:
                 self.sources[number] = replace(self.sources[number], max_epochs=source.max_epochs)
@@ -199,6 +238,10 @@ class MixBase:
             if source.epochs is not None:
                 stage.epochs[number] = source.epochs
         self.stages.append(stage)
+        if self.budget is not None and start >= self.budget:
+            raise UsageError(
+                f"A stage at sample {start:,} would never begin in a run of {self.budget:,}. Raise the budget."
+            )
         for note in notes:
             if note not in self.notes:
                 log.warning("%s", note)
@@ -230,27 +273,30 @@ class MixBase:
         self.pad_id = next((number for number in ids if number is not None), 0)
         widths = {dataset.contents.dtype for dataset in datasets}
         self._dtype = np.dtype(widths.pop() if len(widths) == 1 else np.int64)
-        sizes, keys = self._sizes, []
-        stages = [stage.shares(sizes) for stage in self.stages]
-        check_ends(self.stages, sizes, self.budget)
+        stages, keys = [stage.resolved() for stage in self.stages], []
+        check_ends(self.stages, self.budget)
+        self._by_length: dict[int, dict[int, Samples]] = {}
+        for stage in self.stages:
+            self._by_length.setdefault(stage.seq_len, {}).update(stage.samples)
         # A source's order depends on its content, so that data can move. Each copy still gets its own order.
         copies: Counter[str] = Counter()
         for samples in self.samples:
             keys.append(salt("order", self.seed, samples.identity, copies[samples.identity]))
             copies[samples.identity] += 1
-        self.order = Order(stages, sizes, keys, self.shuffle, max(_BLOCK_TOKENS // self.seq_len, 1))
-        self._length = self.budget or self.stages[-1].end(sizes) or until_a_repeat(self.order, sizes)
+        self.order = Order(stages, keys, self.shuffle)
+        self._length = self.budget or self.stages[-1].end() or until_a_repeat(self.order)
         self._nearby: tuple[int, Array, Array] | None = None
         self._check_epochs()
 
     def _check_epochs(self) -> None:
-        for source, samples, drawn in zip(self.sources, self.samples, self.order.drawn(len(self)).tolist()):
+        for number, progress in self.order.progress(len(self)).items():
+            source, drawn, count = self.sources[number], progress.draw, progress.cutting.size
             limit = self.max_epochs if source.max_epochs is None else source.max_epochs
-            if limit is not None and drawn > exact(limit, "max_epochs") * samples.count:
+            if limit is not None and drawn > exact(limit, "max_epochs") * count:
                 name = title(source) if source.where else source.name or source.path
                 raise TokenmillError(
-                    f"{name} would be read {drawn / samples.count:,.4g} times ({drawn:,} samples "
-                    f"of its {samples.count:,}), over its max_epochs of {limit}. Lower its weight or the budget."
+                    f"{name} would be read {drawn / count:,.4g} times ({drawn:,} samples "
+                    f"of its {count:,}), over its max_epochs of {limit}. Lower its weight or the budget."
                 )
 
     def __len__(self) -> int:
@@ -268,10 +314,38 @@ class MixBase:
             raise IndexError(f"There is no sample {number}: the mix has 0 to {len(self) - 1}.")
         return number % len(self)
 
-    def gather(self, sources: Sequence[int], samples: Sequence[int]) -> dict[str, Array]:
-        """Read the given sample of each given source into one batch. Source -1 gives a row of padding."""
+    def seq_len_at(self, position: int) -> int:
+        return self.stages[self.order.stage_at(self._checked_position(position))].seq_len
+
+    @property
+    def length_limits(self) -> list[int]:
+        """The positions at which the length of a sample changes, and then the end of the run."""
+        return [
+            *(later.start for stage, later in pairwise(self.stages) if later.seq_len != stage.seq_len),
+            len(self),
+        ]
+
+    def steps(self, global_batch: GivenRamp | None = None) -> Steps | None:
+        """The run's steps under a global batch, or under the mix's own. Without either there are none."""
+        ramp = self.global_batch if global_batch is None else parse_ramp(global_batch, "--global-batch")
+        return None if ramp is None else Steps(ramp, self.length_limits, drop_last=not self.is_validation)
+
+    def tokens_before(self, position: int) -> int:
+        return tokens_before(self.stages, position)
+
+    def samples_of(self, source: int, seq_len: int | None = None) -> Samples:
+        return self._by_length[seq_len or self.seq_len][source]
+
+    def gather(
+        self, sources: Sequence[int], samples: Sequence[int], seq_len: int | None = None
+    ) -> dict[str, Array]:
+        """Read the given sample of each given source into one batch. Source -1 gives a row of padding.
+
+        Here and elsewhere, `seq_len` is needed only for samples of another length than the first stage's.
+        """
+        seq_len = seq_len or self.seq_len
         count, sides = len(sources), SIDES if self.has_pairs else ("",)
-        rows = Rows(count * len(sides), self.seq_len, self._dtype, self.boundaries, self.pad_id)
+        rows = Rows(count * len(sides), seq_len, self._dtype, self.boundaries, self.pad_id)
         by_source: dict[int, dict[int, int]] = {source: {} for source in set(sources)}
         for row, source in enumerate(sources):
             by_source[source][row] = samples[row]
@@ -280,7 +354,7 @@ class MixBase:
                 rows.pad(row + side * count, 0)
         with CheckedTogether():
             for source, own in by_source.items():
-                self.samples[source].fill(own, rows)
+                self._by_length[seq_len][source].fill(own, rows)
             filled = rows.finish()
         if self.has_pairs:
             filled = {
@@ -290,17 +364,27 @@ class MixBase:
             }
         return filled | {"source": np.array(sources, np.int64)}
 
-    def filled(self, source: int, sample: int) -> list[int]:
+    def filled(self, source: int, sample: int, seq_len: int | None = None) -> list[int]:
         """The tokens of a sample before its padding: one count, or one for each side of a pair."""
-        samples = self.samples[source]
+        samples = self.samples_of(source, seq_len)
         if not isinstance(samples, Chats):
-            return [self.seq_len]
+            return [seq_len or self.seq_len]
         lengths = [extent.stop - extent.start for extent in samples.extents(sample)]
         return lengths if self.has_pairs else [sum(lengths)]
 
     def locate_all(self, positions: Sequence[int]) -> tuple[list[int], list[int]]:
         sources, samples = self.order(np.array([self._checked_position(at) for at in positions], np.int64))
         return sources.tolist(), samples.tolist()
+
+    def common_seq_len(self, positions: Sequence[int]) -> int:
+        if len(self._by_length) == 1:
+            return self.seq_len
+        if len(lengths := set(map(self.seq_len_at, positions))) > 1:
+            raise UsageError(
+                f"One batch would have samples of {min(lengths):,} and of {max(lengths):,} tokens. Use a Loader, or "
+                "begin each stage with another seq_len at a multiple of the batch size."
+            )
+        return max(lengths, default=self.seq_len)
 
     def locate(self, position: int) -> tuple[int, int]:
         """The source that is served at a position, and the number of the sample within it."""
@@ -311,18 +395,24 @@ class MixBase:
 
     def positions_holding(self, source: int, extent: Extent) -> Iterator[int]:
         """In order, the positions whose samples hold any token of an extent of a source's document."""
-        samples = self.samples[source].containing(extent)
-        streams = [self.order.positions(source, sample, len(self)) for sample in samples]
+        streams = []
+        for seq_len, cut in self._by_length.items():
+            if source in cut:
+                streams += [
+                    self.order.positions(source, n, len(self), seq_len)
+                    for n in cut[source].containing(extent)
+                ]
         return (position for position, _ in groupby(heapq.merge(*streams)))
 
     def __getitem__(self, position: int) -> dict[str, Any]:
         source, sample = self.locate(position)
-        return {key: rows[0] for key, rows in self.gather([source], [sample]).items()} | {"source": source}
+        batch = self.gather([source], [sample], self.seq_len_at(position))
+        return {key: rows[0] for key, rows in batch.items()} | {"source": source}
 
     def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
         """torch's DataLoader fetches a whole batch through this."""
         sources, samples = self.locate_all(positions)
-        batch = self.gather(sources, samples) | {"source": sources}
+        batch = self.gather(sources, samples, self.common_seq_len(positions)) | {"source": sources}
         return [dict(zip(batch, values)) for values in zip(*batch.values())]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

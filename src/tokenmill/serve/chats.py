@@ -11,6 +11,7 @@ from tokenmill.core.schema import digest
 from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.view_shard import ViewShard
 from tokenmill.errors import TokenmillError
+from tokenmill.serve.order import Cutting
 from tokenmill.serve.pack import pack
 from tokenmill.serve.rows import Extent, NoSamplesError, Rows
 
@@ -37,6 +38,7 @@ class Chats:
         if packed:
             members, self._rows = pack(sizes, seq_len)
         self._members, self.count = kept[members], len(self._rows) - 1
+        self.cutting = Cutting(self.count, seq_len)
         served = sum(int(np.minimum(own[keep], seq_len).sum()) for _, own in self._sides)
         self.figures = {
             "unused_tokens": dataset.num_tokens - served,

@@ -24,7 +24,10 @@ AnyMix = TypeVar("AnyMix", bound=MixBase)
 VERSION = 1
 _SETTINGS = [name for name in signature(MixBase).parameters if name != "sources"]
 _OF_TRAINING = ("tokens", "samples", "epochs", "max_epochs")
+_OF_SCHEDULE = ("max_seq_len", "global_batch")
 _SYNONYMS = {"sources": "source", "stages": "stage"}
+_STARTS = {"at_sample": "samples", "at_tokens": "tokens"}
+_STAGE_KEYS = [*_STARTS, "source", "epochs", "seq_len"]
 _SOURCE_KEYS = [field.name for field in fields(Source)]
 
 
@@ -61,13 +64,16 @@ def _sources(given: object, directory: str) -> list[Source]:
     return sources
 
 
-def _start(stage: dict[str, Any], seq_len: int) -> int | None:
-    """None stands for the end of the epochs of the stage before."""
-    if "at_tokens" in stage:
-        return parse_count(stage["at_tokens"], "at_tokens", least=seq_len) // seq_len
-    if "at_sample" in stage:
-        return parse_count(stage["at_sample"], "at_sample")
-    return None
+def _check_order(stages: list[dict[str, Any]]) -> None:
+    for key in _STARTS:
+        given = [parse_count(stage[key], key) for stage in stages if key in stage]
+        if given != sorted(set(given)):
+            raise UsageError(f"Its stages have {key} {given}. Each must begin after the one before.")
+
+
+def _budget_until(stage: dict[str, Any]) -> dict[str, Any]:
+    """The budget that ends a run where a stage begins. It is empty for a stage that follows epochs."""
+    return {budget: stage[key] for key, budget in _STARTS.items() if key in stage}
 
 
 def _for_validation(stages: list[list[Source]]) -> list[Source]:
@@ -126,28 +132,27 @@ def load(mix_class: type[AnyMix], path: PathLike, split: str | None) -> AnyMix:
                 f"It has no `{min(absent)}`. A mix needs a seq_len and a [[source]] with a path."
             )
         stages, first = settings.pop("stage", []), _sources(settings.pop("source"), directory)
-        later = [
-            table_of(stage, "[[stage]]", ["at_sample", "at_tokens", "source", "epochs"], _SYNONYMS)
-            for stage in _one_or_several(stages)
-        ]
-        seq_len = parse_count(settings["seq_len"], "seq_len")
-        starts = [_start(stage, seq_len) for stage in later]
-        if (given := [start for start in starts if start]) != sorted(set(given)):
-            raise UsageError(f"Its stages begin at samples {given}. Each must begin after the one before.")
-        sources = [first, *(_sources(stage.pop("source", []), directory) for stage in later)]
+        later = [table_of(stage, "[[stage]]", _STAGE_KEYS, _SYNONYMS) for stage in _one_or_several(stages)]
+        _check_order(later)
+        sources = [first]
+        for stage in later:  # A stage that changes only the length keeps the sources of the one before.
+            is_length_only = "seq_len" in stage and "source" not in stage
+            sources.append(sources[-1] if is_length_only else _sources(stage.pop("source", []), directory))
         if split == "val" and settings.get("split") != "val":
-            sources, later, starts = [_for_validation(sources)], [], []
-            settings = {key: value for key, value in settings.items() if key not in _OF_TRAINING}
+            sources, later = [_for_validation(sources)], []
+            settings = {
+                key: value for key, value in settings.items() if key not in (*_OF_TRAINING, *_OF_SCHEDULE)
+            }
         if split is not None:
             settings["split"] = split
         options = _place_chat_options(settings, sources, may_ignore=was_saved)
         # Each stage is first given only its own length, so that max_epochs judges the run as it will be.
         budget = {key: settings.pop(key, None) for key in ("tokens", "samples")}
-        ends = [{"samples": start} for start in starts]
+        ends = [_budget_until(stage) for stage in later]
         budgets = [*ends, budget] if any(budget.values()) else [budget] * (len(later) + 1)
         mix = mix_class(sources[0], **settings, **budgets[0], **options[0])
         for number, stage in enumerate(later, 1):
-            if starts[number - 1] is None and not mix.stages[-1].epochs:
+            if not ends[number - 1] and not mix.stages[-1].epochs:
                 raise UsageError("Every [[stage]] needs at_sample or at_tokens, unless it follows epochs.")
             mix.budget = None
             mix = mix.then(sources[number], **stage, **budgets[number], **options[number])
@@ -190,6 +195,7 @@ def save(mix: MixBase, path: PathLike) -> None:
     settings = {key: getattr(mix, key) for key in _SETTINGS if key not in _OF_TRAINING}
     settings |= {
         "samples": mix.budget,
+        "global_batch": {str(step): size for step, size in (mix.global_batch or {}).items()} or None,
         "boundaries": mix.wants_boundaries,
         "max_epochs": mix.max_epochs and number(mix.max_epochs),
     }
@@ -199,7 +205,9 @@ def save(mix: MixBase, path: PathLike) -> None:
     document = {"version": VERSION} | given | first
     if later:
         document["stage"] = [
-            ({} if before.epochs else {"at_sample": stage.start}) | sources
+            ({} if before.epochs else {"at_sample": stage.start})
+            | ({} if before.seq_len == stage.seq_len else {"seq_len": stage.seq_len})
+            | sources
             for (before, stage), sources in zip(pairwise(mix.stages), later)
         ]
     open_folder(directory).write(name, tomli_w.dumps(document).encode())

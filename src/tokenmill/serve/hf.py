@@ -20,7 +20,7 @@ def _pairs(mix: MixBase) -> Iterator[Row]:
         sample = view[position]
         chosen, rejected = (
             (sample[side + "input_ids"][:length], sample[side + "labels"][:length] != UNTRAINED)
-            for side, length in zip(SIDES, mix.filled(*mix.locate(position)))
+            for side, length in zip(SIDES, mix.filled(*mix.locate(position), mix.seq_len_at(position)))
         )
         prompt = prompt_length(*chosen, *rejected)
         parts = chosen[0][:prompt], chosen[0][prompt:], rejected[0][prompt:]
@@ -32,7 +32,7 @@ def _documents(mix: MixBase) -> Iterator[Row]:
     view = View(mix, "hf")
     for position in range(len(mix)):
         sample = view[position]
-        [length] = mix.filled(*mix.locate(position))
+        [length] = mix.filled(*mix.locate(position), mix.seq_len_at(position))
         starts = np.flatnonzero(sample["position_ids"][:length] == 0).tolist() if mix.boundaries else [0]
         for start, stop in pairwise([*starts, length]):
             yield {name: sample[name][start:stop].tolist() for name in CHAT_COLUMNS}

@@ -138,14 +138,14 @@ class View:
         self.mix = mix.unpacked() if self._layout == "padded" else mix
         self._watch = ShuffleWatch([stage.start for stage in self.mix.stages])
 
-    def gather(self, sources: Sequence[int], samples: Sequence[int]) -> Batch:
+    def gather(self, sources: Sequence[int], samples: Sequence[int], seq_len: int | None = None) -> Batch:
         """The rows of `Mix.gather` in this layout. `join` makes a batch of them."""
-        batch = self.mix.gather(sources, samples)
+        batch = self.mix.gather(sources, samples, seq_len)
         if self._layout == "padded":
             sides = SIDES if self.mix.has_pairs else ("",)
             # A row of padding shows one token, because attention over none is not a number.
             lengths = [
-                self.mix.filled(source, sample) if source >= 0 else [1] * len(sides)
+                self.mix.filled(source, sample, seq_len) if source >= 0 else [1] * len(sides)
                 for source, sample in zip(sources, samples)
             ]
             batch |= {side + "length": own for side, own in zip(sides, np.array(lengths).T)}
@@ -157,10 +157,13 @@ class View:
 
     def __getitem__(self, position: int) -> Batch:
         source, sample = self.mix.locate(position)
-        return {key: rows[0] for key, rows in self.gather([source], [sample]).items()}
+        return {
+            key: rows[0]
+            for key, rows in self.gather([source], [sample], self.mix.seq_len_at(position)).items()
+        }
 
     def __getitems__(self, positions: Sequence[int]) -> list[Batch]:
         """torch's DataLoader fetches a whole batch through this."""
         self._watch.see(positions)
-        batch = self.gather(*self.mix.locate_all(positions))
+        batch = self.gather(*self.mix.locate_all(positions), self.mix.common_seq_len(positions))
         return [dict(zip(batch, values)) for values in zip(*batch.values())]

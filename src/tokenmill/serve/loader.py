@@ -1,4 +1,4 @@
-"""One data-parallel rank's batches. At step t, rank r of W gets the B positions from start + (t W + r) B."""
+"""One data-parallel rank's batches. Of each step's positions, rank r gets the r-th run of `batch_size`."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, NoReturn, cast
 
 import msgspec
@@ -19,6 +19,7 @@ from tokenmill.errors import UsageError
 from tokenmill.serve import state
 from tokenmill.serve.layouts import Batch, View, as_tensors, import_torch, join
 from tokenmill.serve.mix import Mix
+from tokenmill.serve.steps import BEGINNING, GivenRamp, Ramp, Steps, StepStart, Stride, parse_ramp
 from tokenmill.serve.turns import NO_DATALOADER, LoaderLock, LockedIterator, check_worker_rank
 from tokenmill.storage import is_url
 from tokenmill.storage.background import Background
@@ -45,6 +46,20 @@ def _ranks(dp_rank: int | None, dp_size: int | None) -> tuple[int, int]:
     return rank, size
 
 
+def _global_ramp(mix: Mix, batch_size: GivenRamp | None, dp_size: int) -> Ramp:
+    if batch_size is not None:
+        return {step: rows * dp_size for step, rows in parse_ramp(batch_size, "batch_size").items()}
+    if mix.global_batch is None:
+        raise UsageError(
+            "A Loader needs batch_size, the rows for each rank, unless its mix has a global_batch."
+        )
+    if uneven := [size for size in mix.global_batch.values() if size % dp_size]:
+        raise UsageError(
+            f"The mix's global_batch of {uneven[0]:,} cannot be shared by {dp_size:,} ranks. Change one of them."
+        )
+    return mix.global_batch
+
+
 def _device(device: Any) -> Any:
     try:
         return import_torch().device(device)
@@ -55,15 +70,18 @@ def _device(device: Any) -> Any:
 class Loader:
     """Yields dicts of NumPy arrays, or of torch tensors on `device`. Every rank makes the same number of steps.
 
-    Training drops the samples that do not fill a last step, and says so. Validation pads that step with
-    untrained rows, and starts over each time it is iterated. `drop_last` chooses otherwise.
+    `batch_size` is the rows for each rank, or a ramp such as {0: 8, 1000: 16}, from steps to rows. Without it, the
+    ranks share the mix's `global_batch`.
+    Training drops the samples that do not fill a step before the length changes or the run ends, and says so.
+    Validation pads that step with untrained rows, and starts over each time it is iterated. `drop_last` chooses
+    otherwise.
     Threads may share a Loader, and other processes may not.
     """
 
     def __init__(
         self,
         mix: Mix,
-        batch_size: int,
+        batch_size: GivenRamp | None = None,
         dp_rank: int | None = None,
         dp_size: int | None = None,
         *,
@@ -80,12 +98,15 @@ class Loader:
             )
         self._view = View(mix, layout, with_source=with_source)
         mix = cast(Mix, self._view.mix)  # the "padded" layout serves it unpacked
-        self.mix, self.batch_size = mix, parse_count(batch_size, "batch_size")
+        self.mix = mix
         self.dp_rank, self.dp_size = _ranks(dp_rank, dp_size)
-        self.global_batch = self.batch_size * self.dp_size
-        self.position = parse_count(start, "start", least=0)  # samples served so far, over all ranks
         self.drop_last = not mix.is_validation if drop_last is None else drop_last
-        self._skipped: list[tuple[int, int]] = []
+        self._steps = Steps(_global_ramp(mix, batch_size, self.dp_size), mix.length_limits, self.drop_last)
+        self.position = parse_count(start, "start", least=0)
+        self._skipped: list[tuple[int, int]] = []  # Ranges of positions.
+        self._skipped_steps: list[
+            range
+        ] = []  # As they were asked for, since a state may number steps otherwise.
         self._device = None if device is None else _device(device)
         self._remote = any(is_url(str(source.path)) for source in mix.sources)
         default = _REMOTE_PREFETCH if self._remote else _PREFETCH
@@ -98,41 +119,68 @@ class Loader:
         self._last_pass = (0, 0)  # how many passes have begun, and the thread that began the last
         if self.position > len(mix):
             raise UsageError(f"start is {self.position:,}, but the mix has only {len(mix):,} samples.")
-        if self.drop_last and len(mix) < self.global_batch:
+        if not any(self._steps.strides()):
             raise UsageError(
-                f"The mix has {len(mix):,} samples, fewer than one step of {self.global_batch:,}. Raise its budget, "
-                "lower the batch, or pass drop_last=False."
+                f"The mix has {len(mix):,} samples, fewer than one step of {self._steps.size_at(0):,}. Raise its "
+                "budget, lower the batch, or pass drop_last=False."
             )
         if self.dp_rank == 0:
+            if mix.global_batch not in (None, self._steps.ramp):
+                log.warning(
+                    "The Loader's batch_size takes the place of the mix's global_batch, so `tokenmill mix` numbers "
+                    "the steps otherwise. Leave out batch_size to follow the mix."
+                )
             for warning in mix.summary()["warnings"][len(mix.notes) :][:10]:  # Its notes were logged already.
                 log.warning("%s", warning)
 
-    def _runs(self) -> Iterator[range]:
-        """The first position of each step that is still to come, in runs between the skipped ranges."""
-        position, size = self.position, self.global_batch
-        end = len(self.mix) - size + 1 if self.drop_last else len(self.mix)
-        for start, stop in sorted(self._skipped):
-            if position < stop:
-                yield range(position, min(start - size + 1, end), size)
-                position = stop
-        yield range(position, end, size)
+    @property
+    def position(self) -> int:
+        """The samples served so far, over all ranks."""
+        return self._reached.position
+
+    @position.setter
+    def position(self, position: int) -> None:
+        self._reached = StepStart(self._steps.ended_by(position), position)
+
+    def _strides(self) -> list[Stride]:
+        """The steps that are still to come."""
+        return list(self._steps.strides(self._reached, self._skipped))
+
+    def _next(self) -> StepStart:
+        stride = next(self._steps.strides(self._reached, self._skipped), None)
+        return stride.start(0) if stride else self._reached
 
     def __len__(self) -> int:
         """The steps that are left."""
-        return sum(map(len, self._runs()))
-
-    def _next_position(self) -> int:
-        return next((run.start for run in self._runs() if run), self.position)
+        return sum(stride.steps for stride in self._strides())
 
     @property
     def step(self) -> int:
         """The number of the next step, as `tokenmill mix --step` and `skip` count them."""
-        return self._next_position() // self.global_batch
+        return self._next().step
+
+    @property
+    def global_batch(self) -> int:
+        """The rows of the next step, over all ranks."""
+        return self._steps.size_at(self.step)
+
+    @property
+    def batch_size(self) -> int:
+        """This rank's rows in the next step."""
+        return self.global_batch // self.dp_size
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("batch_size", "global_batch"):
+            raise UsageError(
+                f"A Loader's {name} cannot be set. Give the whole ramp when you make it, as in "
+                "batch_size={0: 8, 1000: 16}, or load its state into a new Loader."
+            )
+        super().__setattr__(name, value)
 
     @property
     def dropped(self) -> int:
-        """The samples at the end that do not fill a step."""
-        return max(len(self.mix) - [*self._runs()][-1].start, 0) % self.global_batch if self.drop_last else 0
+        """The samples still to come that do not fill a step, before the length changes or the run ends."""
+        return sum(self._steps.dropped(self._reached, self._skipped).values())
 
     def skip(self, steps: int | range) -> None:
         """Leave out the next few steps, or a range of them such as range(1200, 1300). Call it on every rank.
@@ -140,53 +188,69 @@ class Loader:
         Later steps keep their samples and numbers, and the saved state remembers the range.
         """
         with self._lock:
-            size = self.global_batch
             if not isinstance(steps, range):
-                start = self._next_position()
-                stop = start + parse_count(steps, "steps", least=0) * size
-            elif steps.step == 1 and steps.start >= 0:
-                offset = self.position % size
-                start, stop = steps.start * size + offset, steps.stop * size + offset
-            else:
+                steps = range(self.step, self.step + parse_count(steps, "steps", least=0))
+            elif steps.step != 1 or steps.start < 0:
                 raise UsageError(f"skip takes a count of steps, or a range of consecutive ones, not {steps}.")
-            if start < stop:
-                self._skipped = sorted({*self._skipped, (start, stop)})
-            if start <= self.position < stop:
-                self.position = min(stop, len(self.mix))
-            self._jumps += 1
+            self._skipped_steps.append(steps)
+            self._leave_out(steps)
+
+    def _start_of(self, step: int) -> int:
+        # A range that was skipped under another batch size shifts the steps after it.
+        earlier = [stride.start(0) for stride in self._strides() if stride.step <= step]
+        return self._steps.start_of(step, max(earlier, default=self._reached))
+
+    def _leave_out(self, steps: range) -> None:
+        start, stop = self._start_of(steps.start), self._start_of(steps.stop)
+        if start < stop:
+            self._skipped = sorted({*self._skipped, (start, stop)})
+            if steps.start <= self._reached.step:
+                self._reached = StepStart(self._steps.ended_by(stop, self._reached), stop)
+        self._jumps += 1
+
+    def _return_to(self, start: StepStart, skipped: list[tuple[int, int]]) -> None:
+        self._reached, self._skipped = start, skipped
+        for steps in self._skipped_steps:
+            self._leave_out(steps)
 
     def state_dict(self) -> dict[str, Any]:
         """A small state that fits in JSON. It counts the batches handed over, never those prefetched."""
-        return msgspec.structs.asdict(state.describe(self.mix, self.position, self._skipped))
+        return msgspec.structs.asdict(state.describe(self.mix, self._reached, self._skipped))
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Go on from a saved state, at any dp_size and batch size."""
+        """Go on from a saved state, at any dp_size and batch size. The steps are numbered on from the saved one."""
         with self._lock:
-            self.position, skipped = state.restore(self.mix, saved)
-            self._skipped = sorted({*self._skipped, *skipped})
+            step, position, skipped = state.restore(self.mix, saved)
+            self._return_to(
+                StepStart(self._steps.ended_by(position) if step is None else step, position), skipped
+            )
             self._iterated = False
             self._jumps += 1
 
-    def _plans(self) -> Iterator[tuple[int, list[int], list[int]]]:
-        """For each step: the position after it, and this rank's sources and samples."""
-        own = np.arange(self.batch_size) + self.dp_rank * self.batch_size
-        count = max(_AT_A_TIME // self.batch_size, 1)
-        for run in list(self._runs()):
-            for first in range(0, len(run), count):
-                steps = run[first : first + count]
-                positions = (np.array(steps)[:, None] + own).reshape(-1)
-                sources, samples = self.mix.order(np.minimum(positions, len(self.mix) - 1))
-                sources[positions >= len(self.mix)] = -1
-                afters = (min(step + self.global_batch, len(self.mix)) for step in steps)
+    def _plans(self) -> Iterator[tuple[StepStart, list[int], list[int], int]]:
+        """For each step: what follows it, this rank's sources and samples, and their length."""
+        for stride in self._strides():
+            rows, seq_len = stride.size // self.dp_size, self.mix.seq_len_at(stride.position)
+            own, count = np.arange(rows) + self.dp_rank * rows, max(_AT_A_TIME // rows, 1)
+            for first in range(0, stride.steps, count):
+                steps = range(first, min(first + count, stride.steps))
+                positions = (np.array(steps)[:, None] * stride.size + stride.position + own).reshape(-1)
+                sources, samples = self.mix.order(np.minimum(positions, stride.limit - 1))
+                sources[positions >= stride.limit] = -1
                 yield from zip(
-                    afters, sources.reshape(len(steps), -1).tolist(), samples.reshape(len(steps), -1).tolist()
+                    (stride.start(step + 1) for step in steps),
+                    sources.reshape(-1, rows).tolist(),
+                    samples.reshape(-1, rows).tolist(),
+                    repeat(seq_len),
                 )
 
-    def _make(self, after: int, sources: list[int], samples: list[int]) -> tuple[int, Batch]:
-        return after, join(self._view.gather(sources, samples))
+    def _make(
+        self, after: StepStart, sources: list[int], samples: list[int], seq_len: int
+    ) -> tuple[StepStart, Batch]:
+        return after, join(self._view.gather(sources, samples, seq_len))
 
-    def _batches(self) -> Iterator[tuple[int, Batch]]:
-        """Each batch, with the position after it. Threads take over once reading on demand proves slow."""
+    def _batches(self) -> Iterator[tuple[StepStart, Batch]]:
+        """Each batch, with what follows it. Threads take over once reading on demand proves slow."""
         plans = self._plans()
         if self._on_demand or not self._prefetch:
             behind = 0.0
@@ -199,7 +263,7 @@ class Loader:
                     break
         background = Background(_REMOTE_THREADS if self._remote else 1)
         try:
-            ahead: deque[Future[tuple[int, Batch]]] = deque()
+            ahead: deque[Future[tuple[StepStart, Batch]]] = deque()
             while True:
                 wanted = islice(plans, self._prefetch + 1 - len(ahead))
                 ahead.extend(background.submit(partial(self._make, *plan)) for plan in wanted)
@@ -234,18 +298,24 @@ class Loader:
         own = self._last_pass = (self._last_pass[0] + 1, threading.get_ident())
         # A validation pass that was cut short must not shorten the next, or their losses would not compare.
         if self.mix.is_validation and (self._iterated or not len(self)):
-            self.position = 0
+            self._return_to(BEGINNING, self._skipped)
         self._iterated = True
-        if self.dp_rank == 0 and len(self) and self.dropped:
-            unserved = f"{self.dropped} of {len(self.mix)}"
-            log.warning("The last %s samples do not fill a step, and will not be served.", unserved)
+        if self.dp_rank == 0 and len(self):
+            self._warn_of_dropped()
         while len(self):
             jumps = self._jumps
-            for self.position, batch in self._batches():  # noqa: B020
-                served = self.position
+            for served, batch in self._batches():
+                self._reached = served
                 yield batch if self._device is None else as_tensors(batch, self._to_device)
                 self._check_not_restarted(own)
-                if (jumps, served) != (self._jumps, self.position):
+                if (jumps, served) != (self._jumps, self._reached):
                     break
         if self.mix.is_validation:  # so that a total divided by len(loader) is a mean
-            self.position = 0
+            self._return_to(BEGINNING, self._skipped)
+
+    def _warn_of_dropped(self) -> None:
+        for limit, count in self._steps.dropped(self._reached, self._skipped).items():
+            which = f"last {count} of {limit} samples"
+            if limit < len(self.mix):
+                which = f"{count} samples before the length changes at sample {limit}"
+            log.warning("The %s do not fill a step, and will not be served.", which)

@@ -28,6 +28,8 @@ class Mix(MixBase):
     With `epochs`, every source that gives none of its own is served exactly that many times.
     Chats are packed whole unless `pack` is false; `overlong` is "refuse", "drop" or "truncate". Neither
     applies to text.
+    With `max_seq_len`, stages of any length that divides it go on with one epoch. `global_batch` is a size or a ramp
+    from steps to sizes, for a Loader that is given no `batch_size` and for the steps that `tokenmill mix` shows.
     """
 
     def view(self, layout: str, *, with_source: bool = False) -> View:
@@ -46,7 +48,7 @@ class Mix(MixBase):
     def trace(self, position: int) -> list[Span]:
         """The documents that a sample is made of, in order, each with its file and line."""
         source, sample = self.locate(position)
-        samples = self.samples[source]
+        samples = self.samples_of(source, self.seq_len_at(position))
         return [
             Span(source, e.document, *samples.dataset.origin(e.document), e.start, e.stop)
             for e in samples.extents(sample)

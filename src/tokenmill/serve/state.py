@@ -12,7 +12,8 @@ import msgspec
 from tokenmill.core.schema import Count, digest
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.mix import Mix
-from tokenmill.serve.order import VERSION
+from tokenmill.serve.order import VERSION, MixStage
+from tokenmill.serve.steps import Skipped, StepStart
 
 _DESCRIPTION = 400  # characters
 
@@ -20,7 +21,9 @@ _DESCRIPTION = 400  # characters
 class LoaderState(msgspec.Struct):
     version: int
     position: Count
-    skipped: str  # ranges of positions: "100-200 500-600"
+    # Ranges of positions, and then the number of the step: "100-200 500-600 @12". The step has no key of its own,
+    # since a checkpoint of release 0.1.0 would lack that key and could not be loaded.
+    skipped: str
     seed: int
     seq_len: int
     shuffle: str
@@ -30,10 +33,18 @@ class LoaderState(msgspec.Struct):
     description: str  # for messages alone
 
 
-def describe(mix: Mix, position: int, skipped: list[tuple[int, int]]) -> LoaderState:
+def _timing(mix: Mix, begun: list[MixStage]) -> list[Any]:
+    """The lengths count only where a mix uses them, so that the states of release 0.1.0 still match."""
+    starts, lengths = [stage.start for stage in begun], [stage.seq_len for stage in begun]
+    return [starts, lengths, mix.max_seq_len] if mix.max_seq_len or len(set(lengths)) > 1 else starts
+
+
+def describe(mix: Mix, reached: StepStart, skipped: Skipped) -> LoaderState:
+    step, position = reached
     begun = [stage for stage in mix.order.stages if stage.start < max(position, 1)]
+    cut_from = f" with max_seq_len {mix.max_seq_len:,}" if mix.max_seq_len else ""
     words = "; ".join(
-        f"from sample {stage.start:,}: "
+        f"from sample {stage.start:,}, of {stage.seq_len:,} tokens{cut_from}: "
         + ", ".join(
             f"{float(share):.4g} of {str(mix.sources[n].path).rpartition('/')[2]} ({mix.samples[n].identity[:8]})"
             for n, share in list(stage.shares.items())[:20]
@@ -43,19 +54,19 @@ def describe(mix: Mix, position: int, skipped: list[tuple[int, int]]) -> LoaderS
     return LoaderState(
         VERSION,
         position,
-        " ".join(f"{start}-{stop}" for start, stop in skipped),
+        " ".join([*(f"{start}-{stop}" for start, stop in skipped), f"@{step}"]),
         mix.seed,
         mix.seq_len,
         mix.shuffle or "off",
-        digest([stage.start for stage in begun]),
+        digest(_timing(mix, begun)),
         digest([[(number, mix.samples[number].identity) for number in stage.shares] for stage in begun]),
         digest([[str(share) for share in stage.shares.values()] for stage in begun]),
         words[:_DESCRIPTION],
     )
 
 
-def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int, list[tuple[int, int]]]:
-    """The position and the skipped ranges, if this mix has the same past."""
+def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int | None, int, list[tuple[int, int]]]:
+    """The step, the position and the skipped ranges, if this mix has the same past. Old states have no step."""
     try:
         version = dict(saved).get("version", VERSION)
         if version != VERSION:
@@ -63,7 +74,9 @@ def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int, list[tuple[int, in
                 f"The loader's state has version {version!r}; this reads {VERSION}. Upgrade tokenmill."
             )
         old = msgspec.convert(dict(saved), LoaderState)
-        ranges = (each.split("-") for each in old.skipped.split())
+        listed, has_step, number = old.skipped.partition("@")
+        step = msgspec.convert(int(number), Count) if has_step else None
+        ranges = (each.split("-") for each in listed.split())
         skipped = [(int(start), int(stop)) for start, stop in ranges]
         if any(start >= stop for start, stop in skipped):  # it would send the loader back
             raise ValueError("a skipped range ends before it starts")
@@ -71,7 +84,7 @@ def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int, list[tuple[int, in
         raise TokenmillError(
             f"This is not a loader's state ({error}). Pass what state_dict() gave."
         ) from None
-    new = describe(mix, old.position, [])
+    new = describe(mix, StepStart(0, old.position), [])
     differences = [
         f"{name} was {getattr(old, name)} and is now {getattr(new, name)}"
         for name in ("seed", "seq_len", "shuffle")
@@ -85,8 +98,9 @@ def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int, list[tuple[int, in
     if old.position > len(mix):
         differences.append(f"it is at sample {old.position:,}, and this mix ends at {len(mix):,}")
     if differences:
+        length = "" if old.seq_len == new.seq_len else f", seq_len={new.seq_len}"
         raise TokenmillError(
             f"The loader's state is from another mix: {'; '.join(differences)}. To change the mix from here on, "
-            f"keep the old one and add .then(..., at_sample={old.position})."
+            f"keep the old one and add .then(..., at_sample={old.position}{length})."
         )
-    return old.position, skipped
+    return step, old.position, skipped

@@ -10,6 +10,7 @@ import xxhash
 from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.dataset.view_shard import ViewShard
+from tokenmill.serve.order import Cutting
 from tokenmill.serve.ranges import RangeReader, TokenRanges, joined
 from tokenmill.serve.rows import Extent, NoSamplesError, Rows
 
@@ -17,16 +18,22 @@ _PROBES, _PROBE_TOKENS = 64, 1 << 14
 
 
 class Windows:
-    def __init__(self, dataset: Dataset, seq_len: int, reader: RangeReader) -> None:
+    def __init__(
+        self, dataset: Dataset, seq_len: int, reader: RangeReader, max_seq_len: int | None = None
+    ) -> None:
         self.dataset, self._seq_len, self._reader = dataset, seq_len, reader
         self._shards = dataset.shards
         self._starts = [0, *accumulate(shard.tokens for shard in self._shards)]
         self._view = view if isinstance(view := self._shards[0], ViewShard) else None
-        self.count = max(dataset.num_tokens - 1, 0) // seq_len
+        longest = max_seq_len or seq_len
+        self.cutting = Cutting(
+            max(dataset.num_tokens - 1, 0) // longest, longest, longest // seq_len, bool(max_seq_len)
+        )
+        self.count = self.cutting.size
         if not self.count:
             raise NoSamplesError(
                 f"{dataset.path} has {dataset.num_tokens:,} tokens in its {dataset.split} split, too few for one "
-                f"sample of {seq_len:,}. Lower seq_len, or leave it out."
+                f"sample of {longest:,}. Lower {'max_' * bool(max_seq_len)}seq_len, or leave it out."
             )
         self.figures = {"unused_tokens": dataset.num_tokens - self.count * seq_len - 1}
         self.identity = str(dataset.split_fingerprint) if dataset.manifest else self._probe()
