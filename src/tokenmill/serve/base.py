@@ -71,7 +71,9 @@ class MixBase:
         epochs: float | None = None,
         max_seq_len: int | None = None,
         global_batch: GivenRamp | None = None,
+        align: int = 1,
     ) -> None:
+        self.align = parse_count(align, "align")
         self.global_batch = None if global_batch is None else parse_ramp(global_batch, "global_batch")
         self.pack, self.overlong = chat_options(pack, overlong)
         self.max_seq_len = None if max_seq_len is None else parse_count(max_seq_len, "max_seq_len")
@@ -94,6 +96,8 @@ class MixBase:
             raise UsageError(f"seq_len can be at most {_LONGEST_SEQUENCE:,}.")
         if self.max_seq_len and self.max_seq_len % seq_len:
             raise UsageError(f"seq_len {seq_len:,} must divide max_seq_len, which is {self.max_seq_len:,}.")
+        if seq_len % self.align:
+            raise UsageError(f"align {self.align:,} must divide every seq_len, and one is {seq_len:,}.")
         return seq_len
 
     @property
@@ -203,8 +207,13 @@ class MixBase:
         if id(dataset.stored) not in readers:
             readers[id(dataset.stored)] = RangeReader(dataset)
         if dataset.contents.kind == "text":
+            if self.align > 1:
+                raise UsageError(
+                    f"{dataset.path} is text, which is cut into windows, so align cannot pad its documents. Give "
+                    'pack="fit", or leave out align.'
+                )
             return Windows(dataset, seq_len, readers[id(dataset.stored)], self.max_seq_len)
-        chats = Chats(dataset, seq_len, self.pack, self.overlong)
+        chats = Chats(dataset, seq_len, self.pack, self.overlong, self.align)
         if chats.figures["dropped"] or chats.figures["truncated"]:
             losses = "{dropped} dropped, {truncated} truncated".format(**chats.figures)
             log.warning("%s has chats over %d tokens: %s.", dataset.path, seq_len, losses)
@@ -345,7 +354,7 @@ class MixBase:
         """
         seq_len = seq_len or self.seq_len
         count, sides = len(sources), SIDES if self.has_pairs else ("",)
-        rows = Rows(count * len(sides), seq_len, self._dtype, self.boundaries, self.pad_id)
+        rows = Rows(count * len(sides), seq_len, self._dtype, self.boundaries, self.pad_id, self.align)
         by_source: dict[int, dict[int, int]] = {source: {} for source in set(sources)}
         for row, source in enumerate(sources):
             by_source[source][row] = samples[row]

@@ -13,13 +13,13 @@ from tokenmill.dataset.view_shard import ViewShard
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.order import Cutting
 from tokenmill.serve.pack import pack
-from tokenmill.serve.rows import Extent, NoSamplesError, Rows
+from tokenmill.serve.rows import Extent, NoSamplesError, Rows, aligned
 
 
 class Chats:
     """`overlong` says what becomes of a chat that is longer than the sequence: refuse, drop or truncate."""
 
-    def __init__(self, dataset: Dataset, seq_len: int, packed: bool, overlong: str) -> None:
+    def __init__(self, dataset: Dataset, seq_len: int, packed: bool, overlong: str, align: int = 1) -> None:
         self.dataset, self._seq_len = dataset, seq_len
         self._firsts = dataset.stored.first_tokens.tolist()
         offsets = dataset.shards.offsets(0, len(dataset))
@@ -36,7 +36,7 @@ class Chats:
         kept, sizes = np.flatnonzero(keep), np.minimum(longest[keep], seq_len)
         members, self._rows = np.arange(len(kept)), np.arange(len(kept) + 1)
         if packed:
-            members, self._rows = pack(sizes, seq_len)
+            members, self._rows = pack(aligned(sizes, align), seq_len)
         self._members, self.count = kept[members], len(self._rows) - 1
         self.cutting = Cutting(self.count, seq_len)
         served = sum(int(np.minimum(own[keep], seq_len).sum()) for _, own in self._sides)
@@ -96,7 +96,7 @@ class Chats:
                 ids, mask = self._read(document, side)
                 rows.ids[into, at : at + len(ids)], rows.trained[into, at : at + len(ids)] = ids, mask
                 starts.append(into * self._seq_len + at)
-                at += len(ids)
+                at = rows.pad_to_align(into, at + len(ids))
             if rows.starts is not None:
                 rows.starts += starts
             rows.pad(into, at)

@@ -196,6 +196,7 @@ def save(mix: MixBase, path: PathLike) -> None:
     settings |= {
         "samples": mix.budget,
         "global_batch": {str(step): size for step, size in (mix.global_batch or {}).items()} or None,
+        "align": mix.align if mix.align > 1 else None,
         "boundaries": mix.wants_boundaries,
         "max_epochs": mix.max_epochs and number(mix.max_epochs),
     }

@@ -28,6 +28,7 @@ class Mix(MixBase):
     With `epochs`, every source that gives none of its own is served exactly that many times.
     Chats are packed whole unless `pack` is false; `overlong` is "refuse", "drop" or "truncate". Neither
     applies to text.
+    `align` pads each whole document to a multiple of that many tokens, as context parallelism needs.
     With `max_seq_len`, stages of any length that divides it go on with one epoch. `global_batch` is a size or a ramp
     from steps to sizes, for a Loader that is given no `batch_size` and for the steps that `tokenmill mix` shows.
     """

@@ -1,7 +1,7 @@
 """The rows of a batch, while its sources fill them."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,13 @@ from tokenmill.storage.blob import LocalBlob, read_ranges
 UNTRAINED = -100
 SIDES = ("chosen_", "rejected_")  # a preference pair has each key twice, with these prefixes
 _SHORT = 256  # below this mean length, one step over all tokens is quicker than a copy for each document
+
+Lengths = TypeVar("Lengths", int, Array)
+
+
+def aligned(lengths: Lengths, align: int) -> Lengths:
+    """The room that documents take in a row: each length, rounded up to a multiple of `align`."""
+    return lengths + -lengths % align
 
 
 class NoSamplesError(TokenmillError):
@@ -30,13 +37,17 @@ class Extent(NamedTuple):
 class Rows:
     """Each row has one id more than the sequence, so that inputs and targets are two views of it."""
 
-    def __init__(self, count: int, seq_len: int, dtype: np.dtype, boundaries: bool, pad_id: int) -> None:
-        self.seq_len, self._pad_id = seq_len, pad_id
+    def __init__(
+        self, count: int, seq_len: int, dtype: np.dtype, boundaries: bool, pad_id: int, align: int = 1
+    ) -> None:
+        self.seq_len, self._pad_id, self.align = seq_len, pad_id, align
         self.ids = buffers.empty((count, seq_len + 1), dtype)
         # Where documents start, counted over all rows end to end; a row's own start need not be listed.
         self.starts: list[int] | None = [] if boundaries else None
         self.reads: list[tuple[LocalBlob, int, int, int]] = []  # of all sources, made together by `finish`
         self._trained: Array | None = None
+        # True at the padding that aligns a document.
+        self._gaps = np.zeros((count, seq_len), bool) if align > 1 and boundaries else None
 
     @property
     def trained(self) -> Array:
@@ -52,6 +63,17 @@ class Rows:
         if self.starts is not None and start < self.seq_len:
             self.starts.append(row * self.seq_len + start)
 
+    def pad_to_align(self, row: int, stop: int) -> int:
+        """Pad the document that ends at `stop` to a multiple of `align`, and return where the next one may begin.
+
+        This padding is untrained and belongs to its document, so the positions count on through it.
+        """
+        if (end := aligned(stop, self.align)) > stop:
+            self.ids[row, stop:end], self.trained[row, stop:end] = self._pad_id, False
+            if self._gaps is not None:
+                self._gaps[row, stop:end] = True
+        return end
+
     def finish(self) -> dict[str, Array]:
         read_ranges(self.ids, self.reads)
         shape = (len(self.ids), self.seq_len)
@@ -62,6 +84,8 @@ class Rows:
         batch = {"input_ids": inputs, "targets": targets}
         if self.starts is not None:
             self._separate_documents(self.starts, batch)
+        if self._gaps is not None:
+            batch["align_padding"] = self._gaps
         return batch
 
     def _separate_documents(self, starts: list[int], batch: dict[str, Array]) -> None:

@@ -34,8 +34,10 @@ class LoaderState(msgspec.Struct):
 
 
 def _timing(mix: Mix, begun: list[MixStage]) -> list[Any]:
-    """The lengths count only where a mix uses them, so that the states of release 0.1.0 still match."""
+    """The lengths and align count only where a mix uses them, so that the states of release 0.1.0 still match."""
     starts, lengths = [stage.start for stage in begun], [stage.seq_len for stage in begun]
+    if mix.align > 1:
+        return [starts, lengths, mix.max_seq_len, mix.align]
     return [starts, lengths, mix.max_seq_len] if mix.max_seq_len or len(set(lengths)) > 1 else starts
 
 
@@ -43,8 +45,9 @@ def describe(mix: Mix, reached: StepStart, skipped: Skipped) -> LoaderState:
     step, position = reached
     begun = [stage for stage in mix.order.stages if stage.start < max(position, 1)]
     cut_from = f" with max_seq_len {mix.max_seq_len:,}" if mix.max_seq_len else ""
+    padding = f" and align {mix.align:,}" if mix.align > 1 else ""
     words = "; ".join(
-        f"from sample {stage.start:,}, of {stage.seq_len:,} tokens{cut_from}: "
+        f"from sample {stage.start:,}, of {stage.seq_len:,} tokens{cut_from}{padding}: "
         + ", ".join(
             f"{float(share):.4g} of {str(mix.sources[n].path).rpartition('/')[2]} ({mix.samples[n].identity[:8]})"
             for n, share in list(stage.shares.items())[:20]
