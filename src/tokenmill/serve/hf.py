@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.dataset.hf import CHAT_COLUMNS, PAIR_COLUMNS, import_datasets, prompt_length, schema_of
+from tokenmill.errors import UsageError
 from tokenmill.serve.base import MixBase
 from tokenmill.serve.layouts import View
 from tokenmill.serve.rows import SIDES, UNTRAINED
@@ -28,7 +29,7 @@ def _pairs(mix: MixBase) -> Iterator[Row]:
 
 
 def _documents(mix: MixBase) -> Iterator[Row]:
-    """What a sample keeps apart by its boundaries becomes separate rows, and its padding is left out."""
+    """What a sample keeps apart by its boundaries becomes separate rows, and the padding at its end is left out."""
     view = View(mix, "hf")
     for position in range(len(mix)):
         sample = view[position]
@@ -39,6 +40,11 @@ def _documents(mix: MixBase) -> Iterator[Row]:
 
 
 def to_hf(mix: MixBase) -> Any:
+    if mix.has_pairs and mix.align > 1:
+        raise UsageError(
+            "to_hf() gives pairs no labels, so the padding of align would be trained on. Leave out align, or use "
+            'a Loader or mix.view("padded").'
+        )
     datasets = import_datasets()
     rows, columns = (_pairs, PAIR_COLUMNS) if mix.has_pairs else (_documents, CHAT_COLUMNS)
     features = datasets.Features.from_arrow_schema(schema_of(columns))

@@ -4,6 +4,9 @@ None        input_ids, targets (shifted) and source; with boundaries position_id
 "hf"        input_ids and unshifted labels; with boundaries, one flattened row, seq_idx and FlashAttention's arguments
 "padded"    input_ids, unshifted labels and attention_mask; one chat a row, padded to the longest in the batch
 "megatron"  tokens, shifted labels, loss_mask and position_ids; with boundaries cu_seqlens for each row
+
+With align and boundaries, None and "megatron" follow Transformer Engine: cu_seqlens adds up the documents' own
+lengths, and cu_seqlens_padded says where they begin. transformers has one form, so to it the padding is untrained text.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -39,6 +42,15 @@ def _padded(batch: Batch) -> Batch:
     return _hf(batch) | {"attention_mask": real.astype(np.int64)}
 
 
+def _both_forms(bounds: Array, padding: Array | None) -> Batch:
+    """`bounds` are places along the last axis of `padding`, which is true where a document was padded to align it."""
+    if padding is None:
+        return {"cu_seqlens": bounds}
+    before = np.zeros((*padding.shape[:-1], padding.shape[-1] + 1), np.int32)
+    padding.cumsum(-1, out=before[..., 1:])
+    return {"cu_seqlens": bounds - np.take_along_axis(before, bounds, -1), "cu_seqlens_padded": bounds}
+
+
 def _megatron(batch: Batch) -> Batch:
     inputs, trained = batch["input_ids"], batch["targets"] != UNTRAINED
     length = inputs.shape[-1]
@@ -57,7 +69,7 @@ def _megatron(batch: Batch) -> Batch:
         into[: len(starts)] = starts
     return laid | {
         "position_ids": positions,
-        "cu_seqlens": bounds,
+        **_both_forms(bounds, batch.get("align_padding")),
         "max_seqlen": (positions.max(-1) + 1).astype(np.int32),
     }
 
@@ -94,7 +106,8 @@ def join(batch: Batch) -> Batch:
     bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
     longest = int(np.diff(bounds).max())
     if "targets" in batch:
-        return batch | {"cu_seqlens": bounds, "max_seqlen": longest}
+        padding = batch["align_padding"].reshape(-1) if "align_padding" in batch else None
+        return batch | _both_forms(bounds, padding) | {"max_seqlen": longest}
     flat = {key: rows if key == _SOURCE_IDS else rows.reshape(1, -1) for key, rows in batch.items()}
     return flat | {
         # Convolution and Mamba layers keep documents apart by this, and not by their positions.

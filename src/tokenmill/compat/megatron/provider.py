@@ -5,9 +5,12 @@ flags promise, so a sample with one key more or less hangs the run or makes the 
 """
 
 import logging
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import accumulate, groupby, pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,7 @@ from tokenmill.config.options import flag
 from tokenmill.errors import UsageError
 from tokenmill.serve.layouts import Batch, View
 from tokenmill.serve.mix import Mix
+from tokenmill.serve.steps import Ramp, parse_ramp
 from tokenmill.storage import PathLike
 
 log = logging.getLogger(__name__)
@@ -36,18 +40,23 @@ class MegatronView(View):
         self.split, self._with_mask = split, with_mask
 
     def __getitem__(self, position: int) -> Batch:
-        return self._add_mask(super().__getitem__(position))
+        return self._adapt(super().__getitem__(position))
 
     def __getitems__(self, positions: Sequence[int]) -> list[Batch]:
-        return [self._add_mask(sample) for sample in super().__getitems__(positions)]
+        return [self._adapt(sample) for sample in super().__getitems__(positions)]
 
-    def _add_mask(self, sample: Batch) -> Batch:
+    def _adapt(self, sample: Batch) -> Batch:
+        # Megatron's own SFT dataset also counts the padding in cu_seqlens. Its loop needs that list to end at the
+        # sequence length, and without context parallelism it sends no other list to the other ranks.
+        if "cu_seqlens_padded" in sample:
+            sample["cu_seqlens"] = sample.pop("cu_seqlens_padded")
         # Preference pairs have other keys, and need a training loop of their own.
         if not self._with_mask or "tokens" not in sample:
             return sample
-        hidden = causal_mask(self.mix.seq_len)
+        seq_len = len(sample["tokens"])
+        hidden = causal_mask(seq_len)
         if self.mix.boundaries:
-            places = np.arange(self.mix.seq_len)
+            places = np.arange(seq_len)
             document_starts = places - sample["position_ids"]
             hidden = hidden | (places < document_starts[:, None])
         return sample | {"attention_mask": hidden}
@@ -61,6 +70,60 @@ def _running_args() -> Any:
     return None
 
 
+def _check_seq_len(mix: Mix, what: str, consumed: int, args: Any) -> None:
+    """Megatron has one length from its start to its end, but may go on from a checkpoint with another."""
+    position = min(consumed, len(mix) - 1)
+    seq_len, limit = mix.seq_len_at(position), next(at for at in mix.length_limits if at > position)
+    if getattr(args, "seq_length", seq_len) != seq_len:
+        where = f" at sample {position:,}" if len(mix.length_limits) > 1 else ""
+        raise UsageError(
+            f"{what} has seq_len {seq_len}{where}, but --seq-length is {args.seq_length}. Change one of them."
+        )
+    if limit < len(mix):
+        later = mix.seq_len_at(limit)
+        raise UsageError(
+            f"{what} goes from seq_len {seq_len} to {later} at sample {limit:,}, and Megatron keeps one length. Make "
+            f"a step end there, stop with --train-samples {limit}, and resume with --seq-length {later}."
+        )
+
+
+def _changes(ramp: Ramp) -> Ramp:
+    """A ramp without the steps that keep the size."""
+    return dict(next(run) for _, run in groupby(ramp.items(), itemgetter(1)))
+
+
+def _ramp_of(schedule: str, seq_length: int) -> Ramp:
+    """Megatron's schedule counts tokens. A size holds from the first step that begins at its threshold or later."""
+    ramp: Ramp = {}
+    step = position = 0
+    for tokens, size in parse_ramp(schedule, "--step-batch-size-schedule").items():
+        if ramp:
+            steps = max(-((position - tokens // seq_length) // ramp[step]), 0)
+            step, position = step + steps, position + steps * ramp[step]
+        ramp[step] = size
+    return ramp
+
+
+def _check_global_batch(ramp: Ramp, seq_length: int, args: Any) -> None:
+    """Megatron makes the batches, so under another ramp its steps would not be those of `tokenmill mix`."""
+    if schedule := getattr(args, "step_batch_size_schedule", None):
+        theirs = _ramp_of(schedule, seq_length)
+    elif size := getattr(args, "global_batch_size", None):
+        theirs = {0: size}
+    else:
+        return
+    ramp = _changes(ramp)
+    if ramp == _changes(theirs) and not getattr(args, "rampup_batch_size", None):
+        return
+    starts = accumulate(((stop - start) * ramp[start] for start, stop in pairwise(ramp)), initial=0)
+    wanted = " ".join(f"{start * seq_length}:{size}" for start, size in zip(starts, ramp.values()))
+    advice = f'--step-batch-size-schedule "{wanted}"' if len(ramp) > 1 else f"--global-batch-size {ramp[0]}"
+    raise UsageError(
+        f"The train mix has global_batch {ramp}, and Megatron's flags give other batches. Give {advice} and no "
+        "other flag for the global batch, or take global_batch out of the mix."
+    )
+
+
 def _check_flags(mix: Mix, split: Split, args: Any) -> None:
     """A flag that this version of Megatron lacks counts as not given."""
     what = f"The {split.name} mix"
@@ -69,10 +132,10 @@ def _check_flags(mix: Mix, split: Split, args: Any) -> None:
         raise UsageError(
             f"{what} holds preference pairs, which Megatron's loop cannot train on. Use a Loader."
         )
-    if getattr(args, "seq_length", mix.seq_len) != mix.seq_len:
-        raise UsageError(
-            f"{what} has seq_len {mix.seq_len}, but --seq-length is {args.seq_length}. Change one of them."
-        )
+    is_train = split is Split.train
+    _check_seq_len(mix, what, getattr(args, "consumed_train_samples", 0) if is_train else 0, args)
+    if is_train and mix.global_batch:
+        _check_global_batch(mix.global_batch, getattr(args, "seq_length", mix.seq_len), args)
     if mix.boundaries and not set(given) & set(_SENDS_BOUNDARIES):
         raise UsageError(
             f"{what} keeps documents apart, but Megatron would not tell every rank where they begin. Give "
@@ -83,10 +146,13 @@ def _check_flags(mix: Mix, split: Split, args: Any) -> None:
             f"{what} has no boundaries, which {flag(given[0])} needs. "
             "Give the mix boundaries=True, or leave out that flag."
         )
-    if "sft" in given and getattr(args, "context_parallel_size", 1) > 1:
+    # --sft cuts each document into this many chunks. The other flag cuts whole rows, and needs no padding.
+    chunks = 2 * getattr(args, "context_parallel_size", 1)
+    if "sft" in given and chunks > 2 and mix.align % chunks:
         raise UsageError(
-            "With --context-parallel-size, --sft needs every chat padded, and a mix does not do that. "
-            "Give --dataloader-inter-document-masking in place of --sft."
+            f"With --context-parallel-size {chunks // 2}, --sft needs every document padded to a multiple of "
+            f'{chunks}. Give the mix align={math.lcm(mix.align, chunks)} (and pack="fit" for text), or give '
+            "--dataloader-inter-document-masking in place of --sft."
         )
     if getattr(args, "hybrid_context_parallel", False):
         raise UsageError("A mix cannot serve --hybrid-context-parallel. Leave out that flag.")
