@@ -160,7 +160,7 @@ def test_no_room_for_the_list(whole, lists, monkeypatch):
 
 
 def test_old_lists_make_way(whole, lists, monkeypatch):
-    monkeypatch.setattr("tokenmill.dataset.view_index._KEPT_BYTES", 100)
+    monkeypatch.setattr("tokenmill.dataset.lists._KEPT_BYTES", 100)
     view = whole.where("good")
     expected, (old,) = ids(view), lists.glob("*.view")
     (lists / "notes").write_text("mine")

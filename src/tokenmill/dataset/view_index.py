@@ -5,10 +5,7 @@ Losing it costs only the time to make it again.
 """
 
 import errno
-import mmap
 import os
-import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -20,14 +17,10 @@ from msgspec import Struct
 
 from tokenmill.config.units import show_size
 from tokenmill.core.arrays import Array, Fingerprint
+from tokenmill.dataset.lists import SEAL_BYTES, list_path, making, map_sealed, remove_unused, seal
 from tokenmill.dataset.shard import ShardRun
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.blob import checksum
-from tokenmill.storage.folder import locked, private_temporary
 
-_KEPT_SECONDS, _KEPT_BYTES = 7 * 24 * 3600, 4 * 10**9
-_IN_USE_SECONDS = 600  # The other ranks of a run may still be about to open a file this young.
-_NAME = re.compile(r"[0-9a-f]{16,}\.view(\.draft)?")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
 _ARRAYS = ("starts", "ends", "numbers")
 Chosen = Sequence[tuple[int, Array]]
@@ -59,20 +52,10 @@ class ViewIndex:
     """
 
     def __init__(self, path: str, recipe: ViewRecipe) -> None:
-        """A damaged file is as good as none, so it too raises FileNotFoundError."""
-        self._recipe = recipe
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size - 16
-            chunks = (file.read(min(1 << 20, size - at)) for at in range(0, size, 1 << 20))
-            if size < 8 or checksum(chunks).encode() != file.read():
-                raise FileNotFoundError(path)
-            file.seek(size - 8)
-            length = int.from_bytes(file.read(8), "little")
-            file.seek(size - 8 - length)
-            self.cells = msgspec.msgpack.decode(file.read(length), type=list[Cell])
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            with suppress(OSError):
-                os.utime(file.fileno())
+        self._recipe, self._map = recipe, map_sealed(path)
+        end = len(self._map) - SEAL_BYTES - 8
+        length = int.from_bytes(self._map[end : end + 8], "little")
+        self.cells = msgspec.msgpack.decode(self._map[end - length : end], type=list[Cell])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find_index, (self._recipe,)  # The file may be gone by then, or on another machine.
@@ -111,23 +94,7 @@ def _write(file: IO[bytes], shards: ShardRun, cells: list[Cell], chosen: Sequenc
     listed = msgspec.msgpack.encode(cells, enc_hook=str)
     file.seek(8 * len(_ARRAYS) * count)
     file.write(listed + len(listed).to_bytes(8, "little"))
-    file.seek(0)
-    total = checksum(iter(lambda: file.read(1 << 20), b""))
-    file.write(total.encode())
-
-
-def _remove_unused(directory: str, needed: int) -> None:
-    """Keep the most recently used files that fit beside a new one. A process can still read one that it maps."""
-    found = []
-    for entry in os.scandir(directory):
-        with suppress(FileNotFoundError):
-            if _NAME.fullmatch(entry.name):
-                found.append((time.time() - entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    for age, size, path in sorted(found):
-        needed += size
-        if age > _KEPT_SECONDS or (needed > _KEPT_BYTES and age > _IN_USE_SECONDS):
-            with suppress(FileNotFoundError):
-                os.unlink(path)
+    seal(file)
 
 
 def _make(path: str, recipe: ViewRecipe) -> ViewIndex:
@@ -141,7 +108,7 @@ def _make(path: str, recipe: ViewRecipe) -> ViewIndex:
     draft, size = f"{path}.draft", 8 * len(_ARRAYS) * count
     try:
         with _explained(f"{show_size(size)} in {os.path.dirname(path)}"):
-            _remove_unused(os.path.dirname(path), size)
+            remove_unused(os.path.dirname(path), size)
             with open(draft, "w+b") as file:
                 _write(file, recipe.shards, cells, chosen, recipe.step)
             os.replace(draft, path)
@@ -169,13 +136,10 @@ def find_index(recipe: ViewRecipe) -> ViewIndex:
     directory = os.environ.get("TOKENMILL_VIEWS")
     with ExitStack() as held:
         with _explained(f"a file in {directory or 'the temporary directory'}"):
-            directory = directory or os.path.join(private_temporary(), "views")
-            path = os.path.join(directory, f"{recipe.key}.view")
+            path = list_path(f"{recipe.key}.view")
             with suppress(FileNotFoundError):
                 return ViewIndex(path, recipe)
-            os.makedirs(directory, exist_ok=True)
-            # Keys share a few locks, because a lock's file cannot safely be removed.
-            held.enter_context(locked(os.path.join(directory, f"{recipe.key[:2]}.lock")))
+            held.enter_context(making(path))
         with suppress(FileNotFoundError):
             return ViewIndex(path, recipe)
         return _make(path, recipe)

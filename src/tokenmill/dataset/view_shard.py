@@ -43,6 +43,13 @@ class ViewShard(ShardReader):
         highs = np.minimum(ends[documents], np.repeat(stops, counts))
         return counts, stored_starts[documents] + lows - begins, highs - lows
 
+    def stored_starts(self, tokens: Array) -> Array:
+        """Where some of the view's tokens lie among the stored ones."""
+        starts, ends, _ = self._index.arrays(self._cell)
+        documents = ends.searchsorted(tokens, "right")
+        stored: Array = starts[documents] + tokens - np.where(documents > 0, ends[documents - 1], 0)
+        return stored
+
     def _parts(self, start: int, stop: int) -> Iterator[tuple[ShardReader, int, int]]:
         if start < stop:
             _, starts, lengths = self.stored_ranges(np.array([start]), np.array([stop]))

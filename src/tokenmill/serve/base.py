@@ -24,9 +24,10 @@ from tokenmill.dataset.reading import Dataset
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.serve.cells import Samples, members_of
 from tokenmill.serve.chats import Chats
+from tokenmill.serve.fit import FittedRows
 from tokenmill.serve.order import Order
 from tokenmill.serve.ranges import RangeReader
-from tokenmill.serve.rows import SIDES, Extent, Rows
+from tokenmill.serve.rows import SIDES, Extent, Rows, aligned
 from tokenmill.serve.source import Source, Sources, exact, listed, title
 from tokenmill.serve.stages import (
     StageRequest,
@@ -47,8 +48,11 @@ _LONGEST_SEQUENCE = 1 << 26
 _NEARBY = 128  # When one position is asked for, this many around it are computed and kept.
 
 
-def chat_options(pack: object, overlong: object) -> tuple[bool, str]:
-    return switch(pack, "pack"), one_of("refuse", "drop", "truncate")(overlong, "overlong")
+def chat_options(pack: object, overlong: object) -> tuple[bool | str, str]:
+    if not isinstance(pack, bool) and pack != "fit":
+        raise UsageError(f'pack is either true or false, or "fit" for whole documents of text, not {pack!r}.')
+    policy = one_of("refuse", "drop", "truncate")(overlong, "overlong")
+    return pack if isinstance(pack, bool) else "fit", policy
 
 
 class MixBase:
@@ -66,7 +70,7 @@ class MixBase:
         boundaries: bool | None = None,
         split: str = "train",
         max_epochs: float | None = None,
-        pack: bool = True,
+        pack: bool | str = True,
         overlong: str = "refuse",
         epochs: float | None = None,
         max_seq_len: int | None = None,
@@ -113,6 +117,10 @@ class MixBase:
     def _kinds(self) -> set[str]:
         return {samples.dataset.contents.kind for samples in self.samples}
 
+    @property
+    def _fits_text(self) -> bool:
+        return self.pack == "fit" and "text" in self._kinds
+
     def _amount(
         self, tokens: object, samples: object, tokens_name: str, samples_name: str
     ) -> tuple[int | None, int | None]:
@@ -130,7 +138,7 @@ class MixBase:
         at_tokens: int | float | str | None = None,
         tokens: int | float | str | None = None,
         samples: int | float | str | None = None,
-        pack: bool | None = None,
+        pack: bool | str | None = None,
         overlong: str | None = None,
         epochs: float | None = None,
         seq_len: int | None = None,
@@ -152,7 +160,13 @@ class MixBase:
         later.pack, later.overlong = chat_options(
             self.pack if pack is None else pack, self.overlong if overlong is None else overlong
         )
-        if self._kinds != {"text"} and (later.pack, later.overlong) != (self.pack, self.overlong):
+        if later.pack != self.pack and (
+            self.pack == "fit" or (later.pack == "fit" and "text" in self._kinds)
+        ):
+            raise UsageError(
+                'pack="fit" holds for a whole run. Give it to the Mix itself, and to no later stage.'
+            )
+        if self._kinds != {"text"} and (bool(later.pack), later.overlong) != (bool(self.pack), self.overlong):
             raise UsageError("pack and overlong hold for a whole run. Give them along with its first chats.")
         length = self.stages[-1].seq_len if seq_len is None else self._checked_length(seq_len)
         later._add_stage(start, listed(sources, self.split, epochs), length)
@@ -174,6 +188,10 @@ class MixBase:
 
     def unpacked(self) -> Self:
         """The mix that the "padded" layout serves: a row is one chat, or one window of text."""
+        if self._fits_text:
+            raise UsageError(
+                'The "padded" layout cannot keep documents apart. Use layout="hf", or leave out pack="fit".'
+            )
         if self.wants_boundaries and "text" in self._kinds:
             raise UsageError(
                 'The "padded" layout cannot keep the documents in a window of text apart. Use layout="hf", or '
@@ -207,13 +225,15 @@ class MixBase:
         if id(dataset.stored) not in readers:
             readers[id(dataset.stored)] = RangeReader(dataset)
         if dataset.contents.kind == "text":
+            if self.pack == "fit":
+                return FittedRows(dataset, seq_len, readers[id(dataset.stored)], self.align)
             if self.align > 1:
                 raise UsageError(
                     f"{dataset.path} is text, which is cut into windows, so align cannot pad its documents. Give "
                     'pack="fit", or leave out align.'
                 )
             return Windows(dataset, seq_len, readers[id(dataset.stored)], self.max_seq_len)
-        chats = Chats(dataset, seq_len, self.pack, self.overlong, self.align)
+        chats = Chats(dataset, seq_len, bool(self.pack), self.overlong, self.align)
         if chats.figures["dropped"] or chats.figures["truncated"]:
             losses = "{dropped} dropped, {truncated} truncated".format(**chats.figures)
             log.warning("%s has chats over %d tokens: %s.", dataset.path, seq_len, losses)
@@ -251,12 +271,17 @@ class MixBase:
             raise UsageError(
                 f"A stage at sample {start:,} would never begin in a run of {self.budget:,}. Raise the budget."
             )
+        if self._fits_text and self.max_seq_len:
+            notes.append(
+                "Fitted rows are packed anew for each seq_len, so max_seq_len cannot carry their epoch over: a "
+                "stage with another length begins a new one."
+            )
         for note in notes:
             if note not in self.notes:
                 log.warning("%s", note)
                 self.notes = [*self.notes, note]
         self._arrange()
-        if self._kinds == {"text"} and (self.pack, self.overlong) != CHAT_DEFAULTS:
+        if self._kinds == {"text"} and (bool(self.pack), self.overlong) != CHAT_DEFAULTS:
             raise UsageError(
                 f"{'overlong' if self.pack else 'pack'}= applies to chats, and this mix has only text, which is cut "
                 "into windows. Leave it out, or give it to the .then() that adds the first chats."
@@ -274,7 +299,12 @@ class MixBase:
             raise UsageError(
                 "Packed chats would attend to one another. Leave out boundaries=False, or give pack=False."
             )
-        self.boundaries = "chat" in kinds if self.wants_boundaries is None else self.wants_boundaries
+        if self._fits_text and self.wants_boundaries is False:
+            raise UsageError(
+                'With pack="fit", documents would attend to one another. Leave out boundaries=False.'
+            )
+        packs = "chat" in kinds or self._fits_text
+        self.boundaries = packs if self.wants_boundaries is None else self.wants_boundaries
         for dataset in datasets:
             if self.boundaries and not dataset.knows_documents:
                 raise UsageError(f"{dataset.path} has no index, so boundaries need its Source's eos_id.")
@@ -374,12 +404,12 @@ class MixBase:
         return filled | {"source": np.array(sources, np.int64)}
 
     def filled(self, source: int, sample: int, seq_len: int | None = None) -> list[int]:
-        """The tokens of a sample before its padding: one count, or one for each side of a pair."""
+        """The places that a sample's aligned documents take: one count, or one for each side of a pair."""
         samples = self.samples_of(source, seq_len)
-        if not isinstance(samples, Chats):
+        if isinstance(samples, Windows):
             return [seq_len or self.seq_len]
-        lengths = [extent.stop - extent.start for extent in samples.extents(sample)]
-        return lengths if self.has_pairs else [sum(lengths)]
+        lengths = [aligned(extent.stop - extent.start, self.align) for extent in samples.extents(sample)]
+        return lengths if self.has_pairs else [min(sum(lengths), seq_len or self.seq_len)]
 
     def locate_all(self, positions: Sequence[int]) -> tuple[list[int], list[int]]:
         sources, samples = self.order(np.array([self._checked_position(at) for at in positions], np.int64))

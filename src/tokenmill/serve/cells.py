@@ -9,6 +9,7 @@ from tokenmill.config.units import plural
 from tokenmill.dataset.reading import Dataset
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.serve.chats import Chats
+from tokenmill.serve.fit import FittedRows
 from tokenmill.serve.rows import NoSamplesError
 from tokenmill.serve.shares import Values, label, match, tempered
 from tokenmill.serve.source import Source, exact, title
@@ -16,7 +17,7 @@ from tokenmill.serve.windows import Windows
 
 # A dataset cut into `count` numbered samples. Its `identity` covers everything that decides what each sample
 # holds, and its `figures` go into the summary.
-Samples = Windows | Chats
+Samples = Windows | FittedRows | Chats
 Views = dict[Values, Dataset]
 
 _MOST_NAMED = 8  # values in one message

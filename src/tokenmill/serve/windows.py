@@ -17,6 +17,18 @@ from tokenmill.serve.rows import Extent, NoSamplesError, Rows
 _PROBES, _PROBE_TOKENS = 64, 1 << 14
 
 
+def identity_of(dataset: Dataset) -> str:
+    """Other tools' files have no fingerprint, and may be terabytes: a million tokens stand for them."""
+    if dataset.manifest:
+        return str(dataset.split_fingerprint)
+    total = dataset.num_tokens
+    digest = xxhash.xxh3_128(b"%d" % total)
+    for start in range(0, total, max(total // _PROBES, _PROBE_TOKENS)):
+        for shard, first, last in dataset.shards.cut_tokens(start, min(start + _PROBE_TOKENS, total)):
+            digest.update(shard.ids(first, last).astype("<u4").data)
+    return digest.hexdigest()
+
+
 class Windows:
     def __init__(
         self, dataset: Dataset, seq_len: int, reader: RangeReader, max_seq_len: int | None = None
@@ -36,16 +48,7 @@ class Windows:
                 f"sample of {longest:,}. Lower {'max_' * bool(max_seq_len)}seq_len, or leave it out."
             )
         self.figures = {"unused_tokens": dataset.num_tokens - self.count * seq_len - 1}
-        self.identity = str(dataset.split_fingerprint) if dataset.manifest else self._probe()
-
-    def _probe(self) -> str:
-        """Other tools' files have no fingerprint, and may be terabytes: a million tokens stand for them."""
-        total = self.dataset.num_tokens
-        digest = xxhash.xxh3_128(b"%d" % total)
-        for start in range(0, total, max(total // _PROBES, _PROBE_TOKENS)):
-            for _, shard, first, last in self._by_shard(start, min(start + _PROBE_TOKENS, total)):
-                digest.update(shard.ids(first, last).astype("<u4").data)
-        return digest.hexdigest()
+        self.identity = identity_of(dataset)
 
     def _by_shard(self, start: int, stop: int) -> Iterator[tuple[int, ShardReader, int, int]]:
         """Cut a range of the dataset's tokens into a range in each shard, given with the shard and its number."""
