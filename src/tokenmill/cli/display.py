@@ -110,6 +110,14 @@ def _totals(rows: Sequence[Mapping[str, Any]]) -> str:
     return ", ".join(plural(sum(row[f"{noun}s"] for row in rows), noun) for noun in ("document", "token"))
 
 
+def _fim(summary: Mapping[str, Any]) -> str:
+    if "fim" not in summary:
+        return ""
+    markers = "markers {}, {} and {}".format(*summary["fim"])
+    cut = summary.get("fim_documents")
+    return markers if cut is None else f"{plural(cut, 'document')} cut in three, with {markers}"
+
+
 def show_summary(summary: Mapping[str, Any]) -> None:
     records, shards, tokenizer = summary["records"], summary["shards"], summary["tokenizer"]
     show(f"{summary['path']}: {_totals([summary])}")
@@ -127,6 +135,7 @@ def show_summary(summary: Mapping[str, Any]) -> None:
             ("format", f"{summary['format']}, {summary['dtype']}, {plural(len(shards), 'shard')}"),
             ("validation", held_out and "where" not in summary and _totals(held_out)),
             ("tokenizer", tokenizer and ", ".join([tokenizer["name"], *framing])),
+            ("fim", _fim(summary)),
             ("engine", engine(summary)),
             ("columns", ", ".join(summary.get("columns", []))),
             *accounts,

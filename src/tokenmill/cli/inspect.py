@@ -76,6 +76,8 @@ def _flags(name: str, value: Any) -> list[str]:
     """An option as it would be typed."""
     if isinstance(value, bool):
         return [flag(name if value else f"no_{name}")]
+    if name == "fim_tokens":
+        value = ",".join(value)
     words = []
     values = value if isinstance(value, list) else [value]
     for each in values:
@@ -98,6 +100,7 @@ def _show_request(title: str, request: Mapping[str, Any]) -> None:
 def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
     import msgspec
 
+    from tokenmill.dataset.fim import fim_parts
     from tokenmill.dataset.manifest import BUILT_IN_COLUMNS
     from tokenmill.dataset.noted import noted_records
     from tokenmill.dataset.reading import decode, trained_parts
@@ -109,6 +112,7 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
     decodes = dataset.contents.tokenizer is not None
     has_parts = decodes and dataset.contents.masked
     parts = trained_parts(dataset.tokenizer, dataset.read(number)) if has_parts else {}
+    cut = fim_parts(dataset, number)
     noted = noted_records(dataset.folder, "", True) if dataset.manifest and dataset.records.repaired else ()
     repairs = sorted({each.reason for each in noted if (each.file, each.record) == origin})
     stored = [name for name in dataset.columns if name not in BUILT_IN_COLUMNS]
@@ -129,6 +133,7 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
             "ids": ids,
             "text": text,
             **parts,
+            **({"fim": cut} if cut else {}),
             **({"leak": leak} if leak else {}),
             **({"partner": partner} if partner else {}),
         }
@@ -140,6 +145,8 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
         show_chats(parts)
     else:
         show(decode(dataset.tokenizer, dataset[number]) if decodes else "(--tokenizer would decode it.)")
+    for name, part in cut.items():
+        show(f"\nIts {name.replace('_', ' ')}:\n{part}")
     if columns:
         show("\nColumns:")
         show_pairs((name, shortened(dumps(value, ensure_ascii=False))) for name, value in columns.items())

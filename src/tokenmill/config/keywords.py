@@ -56,6 +56,9 @@ class BuildKeywords(_SharedKeywords, total=False):
     bos_token: str | None
     eos_token: str | None
     special_text: Literal["plain", "token"]
+    fim: Quantity
+    fim_order: Literal["psm", "spm", "both"]
+    fim_tokens: str | Sequence[str] | None
     kind: Literal["text", "chat", "preference"]
     template: PathLike | None
     template_arg: Pairs

@@ -25,6 +25,7 @@ from tokenmill.config.values import (
     switch,
     text,
     text_pairs,
+    three_tokens,
 )
 from tokenmill.errors import UsageError, choices
 
@@ -65,6 +66,15 @@ class Recipe:
     eos_token: str | None = option(None, "TOKEN", text, "the EOS, in place of the tokenizer's own")
     special_text: str = option(
         "plain", "plain|token", one_of("plain", "token"), "what a marker such as <|endoftext|> in a text is"
+    )
+    fim: float | None = option(
+        None, "SHARE", fraction, "fill in the middle: cut this share of documents in three, by their hash"
+    )
+    fim_order: str = option(
+        "psm", "ORDER", one_of("psm", "spm", "both"), "psm (prefix first), spm (suffix first) or both"
+    )
+    fim_tokens: tuple[str, ...] | None = option(
+        None, "PREFIX,SUFFIX,MIDDLE", three_tokens, "the markers of --fim (the tokenizer's usual ones)"
     )
     kind: str = option(
         "text", "KIND", one_of("text", "chat", "preference"), "a record is text, a chat or a preference"
@@ -114,7 +124,7 @@ class Arrangement:
     )
     max_tokens: int | None = option(None, "N", parse_count, "stop before the training split passes N tokens")
     shuffle: bool = option(False, None, switch, "shuffle all documents")
-    seed: int = option(0, "N", partial(parse_count, least=0), "for --sample, --val and --shuffle")
+    seed: int = option(0, "N", partial(parse_count, least=0), "for --sample, --fim, --val and --shuffle")
 
     @property
     def compares(self) -> bool:

@@ -39,6 +39,14 @@ def each_of(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
+def three_tokens(value: object, name: str) -> tuple[str, ...]:
+    """From one text with commas, or from a list, in which a token may hold a comma."""
+    given = [part.strip() for part in value.split(",")] if isinstance(value, str) else each_of(value)
+    if len(given) != 3 or len({text(token, name) for token in given}) != 3:
+        raise UsageError(f"{name} takes three different tokens, as PREFIX,SUFFIX,MIDDLE, not {value!r}.")
+    return tuple(given)
+
+
 def lower_case(value: object, name: str) -> str:
     return text(value, name).strip().lower()
 

@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 import xxhash
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from tokenmill.errors import TokenmillError
 
@@ -78,6 +78,7 @@ class Shard(Struct, frozen=True):
     # Origins are stored relative to their piece, so a shard that moves need not be rewritten.
     first_input: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # It is added to 32-bit numbers.
     records_before: Count = 0
+    fim_documents: Count | UnsetType = UNSET  # How many are cut in three, in a dataset made with --fim.
 
 
 def files_of(shards: Iterable[Shard]) -> list[File]:

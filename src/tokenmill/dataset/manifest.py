@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from tokenmill.core.arrays import Fingerprint
 from tokenmill.core.paths import MANIFEST
@@ -54,6 +54,7 @@ class Contents(Struct, frozen=True):
     bos: Count | None = None  # the id before each document
     eos: Count | None = None  # and after
     masked: bool = False  # whether only some tokens are trained on
+    fim: tuple[Count, Count, Count] | UnsetType = UNSET  # the markers of a prefix, a suffix and a middle
 
 
 class Column(Struct, frozen=True, omit_defaults=True):

@@ -326,6 +326,12 @@ class Dataset:
             trained = sum(shard.trained for shard in self.manifest.shards)
         return {"trained_tokens": trained, "lengths": length_statistics(self.lengths())}
 
+    def _fim_figures(self) -> dict[str, int]:
+        """A view has no count, since that would mean reading its tokens."""
+        if not (self.manifest and self.contents.fim) or self.is_view:
+            return {}
+        return {"fim_documents": sum(shard.fim_documents or 0 for shard in self.manifest.shards)}
+
     def _lists_rejects(self) -> bool:
         directory, _, name = REJECTED.rpartition("/")
         return bool(self.manifest and not self.is_view and self.folder.sizes(directory).get(name))
@@ -355,6 +361,7 @@ class Dataset:
             **({"where": list(self.conditions)} if self.conditions else {}),
             **({"missing": self.missing} if self.missing else {}),
             **self._chat_figures(),
+            **self._fim_figures(),
             **self.report,
         }
 

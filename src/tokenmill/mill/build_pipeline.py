@@ -90,6 +90,10 @@ class Build(DatasetPipeline):
         # A template's markers are always tokens. Those in a message are dealt with before it is rendered.
         special_text = self.plan.recipe.special_text if is_text else "token"
         encoder = cache(partial(engines.choose, self.tokenizer, special_text, self.options.engine))
+        if self.plan.recipe.fim:
+            from tokenmill.mill.encode.fim import FimKind
+
+            return FimKind(self.plan, self.tokenizer, encoder)
         if is_text:
             return TextKind(self.plan, encoder)
         from tokenmill.mill.encode.chats import ChatKind

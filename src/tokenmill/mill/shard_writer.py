@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec import UNSET
 
 from tokenmill.core.arrays import Documents, Fingerprint
 from tokenmill.core.paths import STAGED
@@ -23,14 +24,14 @@ class _Draft:
     """One shard that is being written, with the hidden files that describe its documents."""
 
     def __init__(self, folder: Folder, contents: Contents, lasting: bool) -> None:
-        self._lasting = lasting
+        self._lasting, self._fim = lasting, contents.fim
         self._folder, self._stem = folder, f"{STAGED}/{unique()}"
         self._outputs: dict[str, Output] = {}
         name = contents.tokenizer.name if contents.tokenizer else ""
         self._writer = find_format(contents.format).writer(Target(self._open, np.dtype(contents.dtype), name))
         self._fingerprint = Fingerprint()
         self._columns: ColumnWriter | None = None
-        self.tokens = self._trained = 0
+        self.tokens = self._trained = self._cut_documents = 0
 
     def _open(self, role: str) -> Output:
         if role not in self._outputs:
@@ -55,6 +56,11 @@ class _Draft:
             self._open("keys").write(documents.keys)
         if documents.val_keys is not None:
             self._open("val_keys").write(documents.val_keys)
+        if self._fim:  # The first of the three markers opens a document, or follows its BOS.
+            starts = documents.offsets[:-1][documents.lengths > len(self._fim)]
+            self._cut_documents += int(
+                np.count_nonzero(documents.ids[np.r_[starts, starts + 1]] == self._fim[0])
+            )
         hashes = documents.hashes()
         if documents.columns is not None:
             self._open(HASHES).write(hashes)
@@ -68,8 +74,8 @@ class _Draft:
         if self._columns:
             self._columns.finish()
         files = {role: output.finish() for role, output in sorted(self._outputs.items())}
-        total = self._fingerprint
-        return Shard(split, total.documents, self.tokens, self._trained, str(total), files)
+        total, cut = self._fingerprint, self._cut_documents if self._fim else UNSET
+        return Shard(split, total.documents, self.tokens, self._trained, str(total), files, fim_documents=cut)
 
 
 class ShardWriter:

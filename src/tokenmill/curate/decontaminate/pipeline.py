@@ -55,6 +55,7 @@ class Decontaminate(Curation):
         return index.totals(np.arange(len(index.places)), len(self.plan.settings.benchmarks))
 
     def check(self) -> None:
+        super().check()
         for benchmark, checked in zip(self.plan.settings.benchmarks, self._checked):
             if not checked:
                 raise TokenmillError(

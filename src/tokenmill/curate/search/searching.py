@@ -11,6 +11,7 @@ from tokenmill.config import values
 from tokenmill.core.arrays import Array
 from tokenmill.core.progress import Progress
 from tokenmill.curate.search.scanning import Scan
+from tokenmill.dataset.fim import warn_of_cuts
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.view_shard import ViewShard
 from tokenmill.errors import UsageError, explain_os_errors
@@ -109,6 +110,7 @@ class PhraseSearch:
             self.searched = [Searched(dataset.split, dataset) for dataset in opened]
         # A mix has one vocabulary, though some of its sources may not say which.
         datasets = [each.dataset for each in self.searched]
+        warn_of_cuts(datasets)
         named = next((dataset for dataset in datasets if dataset.contents.tokenizer), datasets[0])
         self._scan = Scan(named, self.phrases, loose)
 

@@ -7,6 +7,7 @@ import numpy as np
 from tokenmill.core.arrays import Documents
 from tokenmill.core.dotted import MISSING, column
 from tokenmill.engines import Encoder, EngineMismatch
+from tokenmill.engines.encoder import Encoded
 from tokenmill.mill.encode.batch import RecordBatch, RecordError
 from tokenmill.mill.plan.model import Plan
 from tokenmill.tokenizer.framing import frame
@@ -42,9 +43,12 @@ class TextKind:
     def content(self, row: str) -> bytes:
         return row.encode()
 
+    def tokenize(self, batch: RecordBatch) -> Encoded:
+        return self.encoder().encode(batch.rows)
+
     def encode(self, batch: RecordBatch) -> Documents:
         try:
-            ids, offsets, failed = self.encoder().encode(batch.rows)
+            ids, offsets, failed = self.tokenize(batch)
         except EngineMismatch as error:
             raise RecordError(error.index, str(error)) from None
         # Some tokenizers make nothing of a text that is all white space.

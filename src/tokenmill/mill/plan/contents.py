@@ -1,9 +1,12 @@
 """What a build's shards will have in common: their format, the width of an id, and the ids around a document."""
 
+from msgspec import UNSET
+
 from tokenmill.config.options import Arrangement, Recipe
 from tokenmill.dataset.manifest import Contents, TokenizerInfo
 from tokenmill.formats import find_format
 from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.fim_markers import resolve_markers
 from tokenmill.tokenizer.framing import resolve_framing
 
 
@@ -21,4 +24,5 @@ def describe_contents(recipe: Recipe, arrangement: Arrangement, tokenizer: Token
     info = TokenizerInfo.of(tokenizer)
     format.check_tokenizer_name(info.name)
     dtype = format.dtype_for(tokenizer.max_id, arrangement.dtype)
-    return Contents(format.name, dtype, info, recipe.kind, bos, eos, recipe.kind != "text")  # type: ignore[arg-type]
+    fim = resolve_markers(tokenizer, recipe.fim_tokens, (bos, eos)) if recipe.fim else UNSET
+    return Contents(format.name, dtype, info, recipe.kind, bos, eos, recipe.kind != "text", fim)  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace as amend
 
 from tokenmill.config.options import Arrangement
@@ -43,9 +44,17 @@ def merged_contents(datasets: Sequence[Dataset], arrangement: Arrangement) -> Co
         )
     bos, eos = framings.pop() if len(framings) == 1 else (None, None)
     masked = any(dataset.contents.masked for dataset in datasets)
-    return amend(
-        first.contents, format=format.name, dtype=dtype, tokenizer=tokenizer, bos=bos, eos=eos, masked=masked
-    )
+    shared = amend(first.contents, format=format.name, dtype=dtype, tokenizer=tokenizer)
+    return amend(shared, bos=bos, eos=eos, masked=masked, fim=_common_markers(datasets))
+
+
+def _common_markers(datasets: Sequence[Dataset]) -> tuple[int, int, int] | UnsetType:
+    paths = {dataset.contents.fim: dataset.path for dataset in datasets if dataset.contents.fim}
+    if len(paths) > 1:
+        raise TokenmillError(
+            f"{' and '.join(paths.values())} were built with different --fim-tokens. Build them with the same."
+        )
+    return next(iter(paths), UNSET)
 
 
 def records_width(dataset: Dataset) -> bool:

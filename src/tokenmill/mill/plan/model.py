@@ -51,6 +51,8 @@ class Plan(Struct, frozen=True, dict=True):
         contents = self.contents
         tokenizer = contents.tokenizer and contents.tokenizer.hash
         resolved = {"tokenizer": tokenizer, "bos": contents.bos, "eos": contents.eos}
+        if self.recipe.fim:
+            given["fim_tokens"] = contents.fim
         return dict(sorted((given | resolved | {"format": contents.format, "dtype": contents.dtype}).items()))
 
     @property

@@ -84,7 +84,7 @@ def with_pieces(plan: Plan, part_size: int) -> Plan:
     arrangement, staged = plan.arrangement, plan.staged_contents
     later = {declared.name for declared in fields(Arrangement)}
     own = {name: value for name, value in plan.settings.items() if name not in later}
-    seed = arrangement.seed if plan.recipe.sample else None
+    seed = arrangement.seed if plan.recipe.sample or plan.recipe.fim else None
     settings = digest([own, staged.format, staged.dtype, arrangement.compares, seed, part_size])
     pieces = [
         Piece(digest([settings, [(plan.inputs[s.input].identity, s.start, s.end) for s in spans]]), spans)

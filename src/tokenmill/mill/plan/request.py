@@ -38,6 +38,18 @@ class Request(NamedTuple):
         )
 
 
+def _check_fim(recipe: Recipe) -> None:
+    if not recipe.fim and (recipe.fim_tokens or recipe.fim_order != Recipe.fim_order):
+        raise UsageError("--fim-tokens and --fim-order need the share of documents to cut, as in --fim 0.5.")
+    if recipe.fim and recipe.kind != "text":
+        raise UsageError(f"--fim cuts plain text, so it cannot go with --kind {recipe.kind}. Leave it out.")
+    if recipe.fim and recipe.special_text != "plain":
+        raise UsageError(
+            "--fim could cut through a marker in a text, so it cannot go with --special-text token. "
+            "Leave one of them out."
+        )
+
+
 def _checked(inputs: Paths, output: PathLike, **given: Any) -> Request:
     check_names(given, Recipe, Arrangement, RunOptions)
     recipe, options = parse(Recipe, given), parse(RunOptions, given)
@@ -48,6 +60,7 @@ def _checked(inputs: Paths, output: PathLike, **given: Any) -> Request:
         raise UsageError(
             "--template, --template-arg, --map, --train-on and --each-turn are for chats. Give --kind chat."
         )
+    _check_fim(recipe)
     arrangement = parse(Arrangement, given)
     if recipe.val_by and not arrangement.val:
         raise UsageError(

@@ -1,0 +1,32 @@
+"""What fill in the middle adds to a build."""
+
+import statistics
+
+from tokenizers import Tokenizer
+
+from benchmarks.harness import Bench, table
+
+
+def cost(bench: Bench) -> None:
+    library, tokenizer = Tokenizer.from_file(str(bench.gpt2)), bench.scratch / "with-markers.json"
+    library.add_special_tokens(["<fim_prefix>", "<fim_suffix>", "<fim_middle>"])
+    library.save(str(tokenizer))
+
+    def row(name: str, share: float) -> tuple[object, ...]:
+        plain = bench.build(bench.corpora / name, "--eos-token", "<|endoftext|>", tokenizer=tokenizer)
+        commands = {"plain": plain, "fim": [*plain, "--fim", share]}
+        rounds = [tuple(bench.race(commands, rounds=1).values()) for _ in range(bench.rounds)]
+        ratios = [cut / whole for whole, cut in rounds]
+        medians = (f"{statistics.median(seconds):.2f}" for seconds in zip(*rounds))
+        return (
+            name,
+            share,
+            *medians,
+            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        )
+
+    table(
+        "Fill in the middle",
+        ("Input", "--fim", "Plain, s", "With --fim, s", "Ratio"),
+        (row("code.jsonl", share) for share in (0.5, 1)),
+    )

@@ -1,0 +1,49 @@
+"""Reading the documents that `--fim` has cut in three."""
+
+import logging
+from collections.abc import Iterable
+
+import numpy as np
+
+from tokenmill.core.arrays import Array
+from tokenmill.dataset.reading import Dataset, decode
+
+log = logging.getLogger(__name__)
+
+
+def fim_parts(dataset: Dataset, document: int) -> dict[str, str]:
+    """A document's parts in the order of its text, or none if it is whole.
+
+    Where the suffix comes first, no marker stands between the prefix and the middle, so they are one part.
+    """
+    contents = dataset.contents
+    ids = dataset[document]
+    if not contents.fim or not len(ids):
+        return {}
+    places = np.flatnonzero(np.isin(ids, contents.fim))
+    if ids[places].tolist() != list(contents.fim) or places[0] > 1:
+        return {}
+    prefix, suffix, middle = (part[1:] for part in np.split(ids, places)[1:])
+    # Datasets that were merged may each have their own EOS, and then the contents name none.
+    eos = dataset.tokenizer.eos_id if contents.bos is None and contents.eos is None else contents.eos
+    middle = middle[:-1] if ids[-1] == eos else middle
+    runs: dict[str, Array] = (
+        {"prefix": prefix, "middle": middle} if len(prefix) else {"prefix_and_middle": middle}
+    )
+    parts, so_far, shown = {}, ids[:0], 0
+    for name, run in (runs | {"suffix": suffix}).items():
+        # Decode from the start each time, because some decoders drop a leading space.
+        so_far = np.concatenate([so_far, run])
+        text = decode(dataset.tokenizer, so_far)
+        parts[name], shown = text[shown:], len(text)
+    return parts
+
+
+def warn_of_cuts(datasets: Iterable[Dataset]) -> None:
+    """The commands that compare text read the parts in the order in which they are stored."""
+    for path in dict.fromkeys(dataset.path for dataset in datasets if dataset.contents.fim):
+        log.warning(
+            "%s was built with --fim. Text that runs across one of a document's two cuts is not seen as one "
+            "passage, so a match there can be missed. A build without --fim has no such gaps.",
+            path,
+        )
