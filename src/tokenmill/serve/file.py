@@ -3,10 +3,10 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from inspect import signature
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 from tokenmill.config.units import parse_count
 from tokenmill.config.values import text
@@ -14,17 +14,15 @@ from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.serve.base import CHAT_DEFAULTS, MixBase, chat_options
 from tokenmill.serve.shares import label
 from tokenmill.serve.source import Source, listed
+from tokenmill.serve.validation import AnyMix, validation_of
 from tokenmill.storage import PathLike, is_url, locate, open_folder
 from tokenmill.storage.toml import read_toml, table_of
 
 log = logging.getLogger(__name__)
 
-AnyMix = TypeVar("AnyMix", bound=MixBase)
-
 VERSION = 1
 _SETTINGS = [name for name in signature(MixBase).parameters if name != "sources"]
 _OF_TRAINING = ("tokens", "samples", "epochs", "max_epochs")
-_OF_SCHEDULE = ("max_seq_len", "global_batch")
 _SYNONYMS = {"sources": "source", "stages": "stage"}
 _STARTS = {"at_sample": "samples", "at_tokens": "tokens"}
 _STAGE_KEYS = [*_STARTS, "source", "epochs", "seq_len"]
@@ -76,25 +74,6 @@ def _budget_until(stage: dict[str, Any]) -> dict[str, Any]:
     return {budget: stage[key] for key, budget in _STARTS.items() if key in stage}
 
 
-def _for_validation(stages: list[list[Source]]) -> list[Source]:
-    """List each dataset or view once. A run's weights and limits would repeat one and cut another short."""
-    found: dict[object, Source] = {}
-    for sources in stages:
-        for source in listed(sources, "val"):
-            key, named = (source.path, source.where, source.by), source.named_values
-            first = found.get(key, source)
-            # The values that no stage names stay out.
-            once: Any = 1
-            if named is not None and first.named_values is not None:
-                once = dict.fromkeys(map(label, [*first.named_values, *named]), 1)
-            found[key] = replace(
-                first, weight=None, weights=None, alpha=None, max_epochs=None, epochs=once, split="val"
-            )
-    if any(source.named_values for source in found.values()):
-        return list(found.values())
-    return [replace(source, epochs=None) for source in found.values()]
-
-
 def _place_chat_options(
     settings: dict[str, Any], stages: list[list[Source]], may_ignore: bool
 ) -> list[dict[str, Any]]:
@@ -102,7 +81,9 @@ def _place_chat_options(
     pack, overlong = chat_options(settings.pop("pack", True), settings.pop("overlong", "refuse"))
     options = {"pack": pack, "overlong": overlong}
     placed: list[dict[str, Any]] = [{} for _ in stages]
-    if (pack, overlong) == CHAT_DEFAULTS:
+    if pack == "fit":  # It is for text too, so it stays with the whole run.
+        settings["pack"] = options.pop("pack")
+    if (bool(pack), overlong) == CHAT_DEFAULTS:
         return placed
     for number, sources in enumerate(stages):
         with explain_os_errors():
@@ -111,7 +92,7 @@ def _place_chat_options(
         if kinds != {"text"}:
             placed[number] = options
             return placed
-    if may_ignore:
+    if may_ignore and pack != "fit":
         log.warning("The mix has only text, so its pack and overlong do nothing. Take them out of its file.")
     else:
         placed[0] = options  # the Mix refuses them
@@ -138,12 +119,9 @@ def load(mix_class: type[AnyMix], path: PathLike, split: str | None) -> AnyMix:
         for stage in later:  # A stage that changes only the length keeps the sources of the one before.
             is_length_only = "seq_len" in stage and "source" not in stage
             sources.append(sources[-1] if is_length_only else _sources(stage.pop("source", []), directory))
-        if split == "val" and settings.get("split") != "val":
-            sources, later = [_for_validation(sources)], []
-            settings = {
-                key: value for key, value in settings.items() if key not in (*_OF_TRAINING, *_OF_SCHEDULE)
-            }
-        if split is not None:
+        # A file that is itself of the validation split is served as it is written.
+        is_for_validation = split == "val" and settings.get("split") != "val"
+        if split is not None and not is_for_validation:
             settings["split"] = split
         options = _place_chat_options(settings, sources, may_ignore=was_saved)
         # Each stage is first given only its own length, so that max_epochs judges the run as it will be.
@@ -156,7 +134,7 @@ def load(mix_class: type[AnyMix], path: PathLike, split: str | None) -> AnyMix:
                 raise UsageError("Every [[stage]] needs at_sample or at_tokens, unless it follows epochs.")
             mix.budget = None
             mix = mix.then(sources[number], **stage, **budgets[number], **options[number])
-        return mix
+        return validation_of(mix, None) if is_for_validation else mix
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
@@ -201,7 +179,7 @@ def save(mix: MixBase, path: PathLike) -> None:
         "max_epochs": mix.max_epochs and number(mix.max_epochs),
     }
     if all(samples.dataset.contents.kind == "text" for samples in mix.samples):
-        del settings["pack"], settings["overlong"]
+        settings |= {"pack": "fit" if mix.pack == "fit" else None, "overlong": None}
     given = {key: value for key, value in settings.items() if value is not None}
     document = {"version": VERSION} | given | first
     if later:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tokenmill.serve import report
 from tokenmill.serve.base import MixBase
 from tokenmill.serve.layouts import View
+from tokenmill.serve.validation import validation_of
 from tokenmill.storage import PathLike
 
 
@@ -36,6 +37,13 @@ class Mix(MixBase):
     def view(self, layout: str, *, with_source: bool = False) -> View:
         """The samples as "hf", "padded" or "megatron" has them, for a trainer that brings its own DataLoader."""
         return View(self, layout, with_source=with_source)
+
+    def validation(self, seq_len: int | None = None) -> "Mix":
+        """A mix of every source's validation split, once, whatever the weights, epochs, budget and stages.
+
+        It is packed as this mix is. Its `seq_len` is the first stage's, or that of a longer stage with chats.
+        """
+        return validation_of(self, seq_len)
 
     def to_hf(self) -> Any:
         """The run, in order, as a `datasets.IterableDataset` with a row for each chat, pair or window of text.
@@ -71,7 +79,7 @@ class Mix(MixBase):
 
     @classmethod
     def load(cls, path: PathLike, *, split: str | None = None) -> "Mix":
-        """Read a mix file. With split="val", it gives the validation split of each source, once and whole."""
+        """Read a mix file. With split="val", it gives the `validation()` of the run in the file."""
         from tokenmill.serve.file import load
 
         return load(Mix, path, split)
