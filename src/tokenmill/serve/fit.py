@@ -16,7 +16,7 @@ from tokenmill.serve.ranges import RangeReader
 from tokenmill.serve.rows import Extent, NoSamplesError, Rows
 from tokenmill.serve.windows import identity_of
 
-_VERSION = 1  # Raise this when the layout of an index changes.
+_VERSION = 2  # Raise this when the layout of an index changes.
 
 
 class FittedRows:

@@ -18,14 +18,18 @@ from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.dataset.lists import SEAL_BYTES, list_path, making, map_sealed, remove_unused, seal
 from tokenmill.dataset.shard import ShardRun
 from tokenmill.errors import TokenmillError
-from tokenmill.serve.pack import pack_block, runs
+from tokenmill.serve.pack import Packing, runs
 
 log = logging.getLogger(__name__)
 
-_BLOCK = 1 << 18  # The most stretches that are packed together, unless one document has more.
+_BLOCK = 1 << 20  # The most stretches that are packed together, unless one document has more.
 _FEW = 1 << 11  # So few stretches are packed sooner than a file is made.
 _SMALL_FILE = 1 << 20  # A map holds its file open, which a mix of thousands of small sources cannot afford.
-_STRETCH_BYTES = 24  # at most, with its row
+_IN_CACHE = 1 << 14  # rows
+# A stretch is one number: its length, and below that its start, counted from its block's.
+_START_BITS, _ROW_BITS = 36, 27
+_START_MASK = (1 << _START_BITS) - 1
+_STRETCH_BYTES = 16  # at most, with its row
 _BLOCK_FIELDS = 4
 
 
@@ -38,37 +42,45 @@ class FitRecipe(NamedTuple):
 
 def _blocks(shards: ShardRun, seq_len: int) -> Iterator[tuple[Array, Array]]:
     """Each block's offsets of documents, and how many stretches each of them is cut into."""
-    first = 0
+    first, most = 0, min(_BLOCK, _START_MASK // seq_len)
     while first < shards.documents:
-        offsets = shards.offsets(first, min(first + _BLOCK, shards.documents))
+        offsets = shards.offsets(first, min(first + most, shards.documents))
         cuts = (np.diff(offsets) + (seq_len - 1)) // seq_len
-        count = max(int(cuts.cumsum().searchsorted(_BLOCK, "right")), 1)
+        count = max(int(cuts.cumsum().searchsorted(most, "right")), 1)
         if offsets[count] > offsets[0]:
             yield offsets[: count + 1], cuts[:count]
         first += count
 
 
-def _fit(offsets: Array, cuts: Array, seq_len: int, align: int) -> tuple[Array, Array]:
-    """A block's stretches in the order of their rows, and how many each row has."""
-    starts = offsets[:-1].repeat(cuts) + runs(np.zeros_like(cuts), cuts) * seq_len
-    lengths = np.minimum(offsets[1:].repeat(cuts) - starts, seq_len + 1)
-    members, widths = pack_block((np.minimum(lengths, seq_len) + (align - 1)) // align, seq_len // align)
-    # Packing sorts rows by length, which would show in a run that is not fully shuffled.
-    firsts = offsets_of(widths)[:-1]
-    order = members[firsts].argsort()
-    members = members[runs(firsts[order], widths[order])]
-    return np.column_stack([starts, lengths]).take(members, axis=0), widths[order]
+def _fit(offsets: Array, cuts: Array, seq_len: int, align: int) -> Iterator[tuple[Array, Array]]:
+    """Some rows at a time: their stretches, and how many each row has."""
+    starts = (offsets[:-1] - offsets[0] - offsets_of(cuts)[:-1] * seq_len).repeat(cuts)
+    starts += np.arange(0, len(starts) * seq_len, seq_len)
+    stretches = np.minimum((offsets[1:] - offsets[0]).repeat(cuts) - starts, seq_len + 1) << _START_BITS
+    stretches |= starts
+    stretches.sort()
+    lengths = np.minimum(stretches >> _START_BITS, seq_len)
+    packing = Packing((lengths + (align - 1)) // align if align > 1 else lengths, seq_len // align)
+    # Packing sorts rows by length, which would show in a run that is not fully shuffled. So they are put in
+    # the order of their first stretches. Sorting numbers is several times quicker than finding their order.
+    order = (stretches[packing.leaders()] & _START_MASK) << _ROW_BITS | np.arange(packing.count)
+    order.sort()
+    for first in range(0, packing.count, _IN_CACHE):
+        members, widths = packing.members(order[first : first + _IN_CACHE] & ((1 << _ROW_BITS) - 1))
+        yield stretches[members], widths
 
 
 def _write(file: IO[bytes], recipe: FitRecipe) -> None:
     table, rows, documents = [], 0, 0
     for offsets, cuts in _blocks(recipe.shards, recipe.seq_len):
-        stretches, widths = _fit(offsets, cuts, recipe.seq_len, recipe.align)
-        place = file.tell() // 8
-        file.write(stretches.data)
-        file.write((place + 2 * offsets_of(widths)).data)
-        table += [int(offsets[0]), rows, place + stretches.size, len(widths)]
-        rows, documents = rows + len(widths), documents + int(np.count_nonzero(cuts > 1))
+        place, widths = file.tell() // 8, []
+        for stretches, own in _fit(offsets, cuts, recipe.seq_len, recipe.align):
+            file.write(stretches.data)
+            widths.append(own)
+        places = place + offsets_of(np.concatenate(widths))
+        file.write(places.data)
+        table += [int(offsets[0]), rows, int(places[-1]), len(places) - 1]
+        rows, documents = rows + len(places) - 1, documents + int(np.count_nonzero(cuts > 1))
     file.write(np.array([*table, len(table), documents], np.int64).data)
     seal(file)
 
@@ -137,11 +149,13 @@ class FitIndex:
 
     def stretches(self, rows: Array) -> tuple[Array, Array, Array]:
         """How many stretches each of some rows has, and every stretch's start and length."""
-        at = rows + self._shifts[self._first_rows.searchsorted(rows, "right") - 1]
+        blocks = self._first_rows.searchsorted(rows, "right") - 1
+        at = rows + self._shifts[blocks]
         lows = self._words[at]
-        sizes = self._words[at + 1] - lows
-        pairs = self._words[runs(lows, sizes)]
-        return sizes >> 1, pairs[::2], pairs[1::2]
+        counts = self._words[at + 1] - lows
+        stretches = self._words[runs(lows, counts)]
+        starts = (stretches & _START_MASK) + self._first_tokens[blocks].repeat(counts)
+        return counts, starts, stretches >> _START_BITS
 
     def rows_holding(self, start: int, stop: int) -> list[int]:
         """The rows that have any of a range of one document's tokens, as an input or as a target."""

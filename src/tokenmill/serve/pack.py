@@ -21,45 +21,72 @@ def runs(firsts: Array, counts: Array) -> Array:
     return numbers
 
 
-def _patterns(lengths: Array, capacity: int) -> tuple[list[int], list[int], list[int]]:
-    """The lengths in every pattern, end to end; how many each pattern has; and how many rows follow it."""
-    sizes, counts = (column.tolist() for column in np.unique(lengths, return_counts=True))
-    slots: list[int] = []
-    widths, repeats = [], []
+def _patterns(lengths: Array, capacity: int) -> tuple[list[int], list[int], list[int], list[int]]:
+    """An entry of a pattern takes some copies of one length, from a place in the sorted lengths on.
+
+    Returns each entry's place and copies, and each pattern's first entry and count of rows.
+    """
+    bounds = np.r_[0, np.flatnonzero(lengths[1:] != lengths[:-1]) + 1, len(lengths)]
+    sizes, counts, ends = lengths[bounds[:-1]].tolist(), np.diff(bounds).tolist(), bounds[1:].tolist()
+    places: list[int] = []
+    all_copies, entries, repeats = [], [], []
     while sizes:
-        room, at, pattern, rows, before = capacity, len(sizes), [], counts[-1], len(slots)
-        while (at := bisect_right(sizes, room, 0, at) - 1) >= 0:
+        room, at, pattern, rows = capacity, len(sizes), [], counts[-1]
+        while room and (at := bisect_right(sizes, room, 0, at) - 1) >= 0:
             size, count = sizes[at], counts[at]
             if (copies := room // size) > count:
                 copies = count
             if count < rows * copies:
                 rows = count // copies
             pattern.append((at, copies))
-            slots += [size] * copies
             room -= copies * size
-        widths.append(len(slots) - before)
+        entries.append(len(places))
         repeats.append(rows)
         for at, copies in pattern:  # from the longest down, so no deletion moves a later one
+            places.append(ends[at] - counts[at])
+            all_copies.append(copies)
             counts[at] -= copies * rows
             if not counts[at]:
-                del sizes[at], counts[at]
-    return slots, widths, repeats
+                del sizes[at], counts[at], ends[at]
+    return places, all_copies, entries, repeats
 
 
-def pack_block(lengths: Array, capacity: int) -> tuple[Array, Array]:
-    """The items in the order of their rows, and how many each row has. Lengths are from 1 to the capacity."""
-    slots, pattern_widths, repeats = _patterns(lengths, capacity)
-    widths = np.repeat(pattern_widths, repeats)
-    narrow = np.min_scalar_type(capacity)  # NumPy sorts small integers many times faster.
-    sizes = np.array(slots, narrow)[runs(offsets_of(pattern_widths)[:-1].repeat(repeats), widths)]
-    members = np.empty(len(lengths), np.int64)
-    members[sizes.argsort(kind="stable")] = lengths.astype(narrow).argsort(kind="stable")
-    return members, widths
+class Packing:
+    """The rows for some sorted lengths, each from 1 to the capacity. An item is known by its place among them."""
+
+    def __init__(self, lengths: Array, capacity: int) -> None:
+        places, copies, entries, repeats = map(np.array, _patterns(lengths, capacity))
+        # A slot of a pattern has one item in its first row, and moves on by its stride with each further row.
+        self._items, self._strides = runs(places, copies), copies.repeat(copies)
+        self._first_slots, self._widths = offsets_of(copies)[entries], np.add.reduceat(copies, entries)
+        self._patterns, self._first_rows = np.arange(len(repeats)).repeat(repeats), offsets_of(repeats)
+        self.count = len(self._patterns)
+
+    def leaders(self) -> Array:
+        """The first item of each row."""
+        slots = self._first_slots[self._patterns]
+        turns = np.arange(self.count) - self._first_rows[self._patterns]
+        items: Array = self._items[slots] + turns * self._strides[slots]
+        return items
+
+    def members(self, rows: Array) -> tuple[Array, Array]:
+        """The items of some rows, end to end, and how many each row has."""
+        patterns = self._patterns[rows]
+        widths, turns = self._widths[patterns], rows - self._first_rows[patterns]
+        slots = runs(self._first_slots[patterns], widths)
+        return self._items[slots] + turns.repeat(widths) * self._strides[slots], widths
+
+
+def _pack_block(lengths: Array, capacity: int) -> tuple[Array, Array]:
+    order = lengths.argsort(kind="stable")
+    packing = Packing(lengths[order], capacity)
+    members, widths = packing.members(np.arange(packing.count))
+    return order[members], widths
 
 
 def pack(lengths: Array, capacity: int) -> tuple[Array, Array]:
     """Row r holds the chats members[offsets[r]:offsets[r + 1]]. Each length is from 1 to the capacity."""
     firsts = range(0, len(lengths), _BLOCK)
-    members, widths = zip(*(pack_block(lengths[first : first + _BLOCK], capacity) for first in firsts))
+    members, widths = zip(*(_pack_block(lengths[first : first + _BLOCK], capacity) for first in firsts))
     numbered = [block + first for block, first in zip(members, firsts)]
     return np.concatenate(numbered), offsets_of(np.concatenate(widths))
