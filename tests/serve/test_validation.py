@@ -92,17 +92,27 @@ def test_each_source_is_covered_once_whatever_the_schedule(root, tmp_path, seed)
         (["small", "large"], {"boundaries": True, "shuffle": "block"}),
         (["small", "out"], {"pack": False}),
         (["small", "out"], {}),
+        (["small", "out"], {"pack": "fit", "align": 8}),
     ],
     ids=str,
 )
 def test_the_loss_is_the_same_at_any_world_size_and_batch_size(root, names, options):
     run = tm.Mix({root / name: 10**n for n, name in enumerate(names)}, 64, samples=5, **options)
     val = run.validation()
-    assert (val.pack, val.boundaries, val.shuffle) == (run.pack, run.boundaries, run.shuffle)
+    assert all(getattr(val, name) == getattr(run, name) for name in ("boundaries", *options))
     expected = losses(val, 1, 1)
     assert set(expected[1]) == {0, 1}
     for batch_size, ranks in ((3, 1), (2, 3), (5, 7), (len(val), 2)):
         assert losses(val, batch_size, ranks) == expected
+
+
+@pytest.mark.parametrize("align", [1, 8])
+def test_fitted_rows_have_every_held_out_target_once(root, align):
+    run = tm.Mix({root / "small": 9, root / "large": 1}, 64, pack="fit", align=align, samples=9)
+    _, counts = losses(run.then(root / "large", at_sample=4, seq_len=128).validation(), 2, 3)
+    held_out = [tm.open(root / name, split="val") for name in ("small", "large")]
+    # A document's first token is no target.
+    assert [counts[0], counts[1]] == [dataset.num_tokens - len(dataset) for dataset in held_out]
 
 
 def test_a_dataset_under_two_names_is_covered_once(root):
