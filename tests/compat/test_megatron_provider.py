@@ -77,3 +77,48 @@ def test_megatron_recognises_each_split(data):
     assert [view.split in (theirs.valid, theirs.test) for view in views] == [False, True, True]
     assert [view.split == theirs.valid for view in views] == [False, True, False]
     assert {theirs.valid: "found"}[Split.valid] == "found"
+
+
+def test_a_longer_stage_is_served_to_a_run_that_resumes_there(data):
+    mix = tm.Mix(data, seq_len=16, samples=8).then(data, at_sample=4, seq_len=32)
+
+    def train(size, **flags):
+        return mix_provider(mix, args=Args(**flags))([size, 0, 0])[0]
+
+    with pytest.raises(tm.UsageError, match="--train-samples 4, and resume with --seq-length 32"):
+        train(8, seq_length=16)
+    with pytest.raises(tm.UsageError, match="seq_len 32 at sample 4, but --seq-length is 16"):
+        train(8, seq_length=16, consumed_train_samples=4)
+    assert train(4, seq_length=16)[3]["attention_mask"].shape == (1, 16, 16)
+    resumed = train(8, seq_length=32, consumed_train_samples=4)[4]
+    assert resumed["attention_mask"].shape == (1, 32, 32)
+    assert resumed["tokens"].tolist() == mix[4]["input_ids"].tolist()
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    ["0:2 192:4 448:8", "0:2,0.17K:4 400:8 1M:8", "0:2 160:3 192:4 448:8", "0:2 224:4 448:8", "0:2"],
+)
+def test_a_ramp_is_accepted_only_if_megatron_would_make_the_same_steps(data, schedule):
+    megatron("utils")
+    from megatron.core.num_microbatches_calculator import StepBatchsizeNumMicroBatchesCalculator
+
+    calculator, sizes = StepBatchsizeNumMicroBatchesCalculator(1, 1, False, 1, schedule, 32), []
+    for _ in range(7):
+        calculator.update(sum(sizes), consistency_check=True)
+        sizes.append(calculator.get_current_global_batch_size())
+    mix = tm.Mix(data, seq_len=32, global_batch={0: 2, 3: 4, 5: 8})
+    provide = mix_provider(mix, args=Args(step_batch_size_schedule=schedule, global_batch_size=1))
+    if sizes == [2, 2, 2, 4, 4, 8, 8]:
+        assert len(provide([30, 0, 0])[0]) == 30
+    else:
+        with pytest.raises(tm.UsageError, match='--step-batch-size-schedule "0:2 192:4 448:8"'):
+            provide([30, 0, 0])
+
+
+def test_the_global_batch_of_the_train_mix_must_be_megatrons(data):
+    mix, other = (tm.Mix(data, seq_len=32, global_batch=size) for size in (4, 2))
+    assert all(mix_provider(mix, other, other, args=Args(global_batch_size=4))([8, 8, 8]))
+    for args in (Args(global_batch_size=2), Args(global_batch_size=4, rampup_batch_size=[1, 1, 8])):
+        with pytest.raises(tm.UsageError, match="--global-batch-size 4"):
+            mix_provider(mix, args=args)([8, 0, 0])
