@@ -52,14 +52,29 @@ def _blocks(shards: ShardRun, seq_len: int) -> Iterator[tuple[Array, Array]]:
         first += count
 
 
-def _fit(offsets: Array, cuts: Array, seq_len: int, align: int) -> Iterator[tuple[Array, Array]]:
+def _cut(offsets: Array, cuts: Array, seq_len: int) -> Array:
+    """A block's stretches, from the shortest up. The work is done in place, since fresh memory costs more."""
+    lengths = np.diff(offsets)
+    stretches = np.empty(int(cuts.sum()), np.int64)
+    # First come the documents' last stretches, and then the full rows that lead up to them.
+    [kept], [long] = cuts.nonzero(), (cuts > 1).nonzero()
+    full = cuts[long] - 1
+    lengths[long] -= full * seq_len
+    last = lengths << _START_BITS
+    last += offsets[1:]
+    last -= lengths
+    last.take(kept, out=stretches[: len(kept)], mode="clip")
+    stretches[len(kept) :] = offsets[long].repeat(full) + runs(np.zeros_like(full), full) * seq_len
+    stretches[len(kept) :] += (seq_len + 1) << _START_BITS
+    stretches[: len(kept)].sort()
+    stretches -= offsets[0]
+    return stretches
+
+
+def _fit(stretches: Array, seq_len: int, align: int) -> Iterator[tuple[Array, Array]]:
     """Some rows at a time: their stretches, and how many each row has."""
-    starts = (offsets[:-1] - offsets[0] - offsets_of(cuts)[:-1] * seq_len).repeat(cuts)
-    starts += np.arange(0, len(starts) * seq_len, seq_len)
-    stretches = np.minimum((offsets[1:] - offsets[0]).repeat(cuts) - starts, seq_len + 1) << _START_BITS
-    stretches |= starts
-    stretches.sort()
-    lengths = np.minimum(stretches >> _START_BITS, seq_len)
+    lengths = stretches >> _START_BITS
+    np.minimum(lengths, seq_len, out=lengths)
     packing = Packing((lengths + (align - 1)) // align if align > 1 else lengths, seq_len // align)
     # Packing sorts rows by length, which would show in a run that is not fully shuffled. So they are put in
     # the order of their first stretches. Sorting numbers is several times quicker than finding their order.
@@ -74,7 +89,7 @@ def _write(file: IO[bytes], recipe: FitRecipe) -> None:
     table, rows, documents = [], 0, 0
     for offsets, cuts in _blocks(recipe.shards, recipe.seq_len):
         place, widths = file.tell() // 8, []
-        for stretches, own in _fit(offsets, cuts, recipe.seq_len, recipe.align):
+        for stretches, own in _fit(_cut(offsets, cuts, recipe.seq_len), recipe.seq_len, recipe.align):
             file.write(stretches.data)
             widths.append(own)
         places = place + offsets_of(np.concatenate(widths))

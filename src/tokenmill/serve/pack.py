@@ -64,9 +64,10 @@ class Packing:
 
     def leaders(self) -> Array:
         """The first item of each row."""
-        slots = self._first_slots[self._patterns]
-        turns = np.arange(self.count) - self._first_rows[self._patterns]
-        items: Array = self._items[slots] + turns * self._strides[slots]
+        repeats, strides = np.diff(self._first_rows), self._strides[self._first_slots]
+        items: Array = np.arange(self.count)
+        items *= strides.repeat(repeats)
+        items += (self._items[self._first_slots] - self._first_rows[:-1] * strides).repeat(repeats)
         return items
 
     def members(self, rows: Array) -> tuple[Array, Array]:
