@@ -1,7 +1,10 @@
-"""Pretrain a small model from raw files. Run it again, on any number of ranks, and it resumes.
+"""Pretrain a small model from raw files. Stop or kill it, run it again on any number of ranks, and it resumes.
 
-torchrun --nproc-per-node 2 examples/pretrain.py corpus/ --stop-at 20
-torchrun --nproc-per-node 1 examples/pretrain.py corpus/
+A whole schedule: the batch grows from 4 rows to 16, and the last 10 steps have 4 rows of 512 tokens.
+
+    SCHEDULE="--global-batch 0:4,5:8,10:16,30:4 --long-from 30 --long-seq-len 512 --val 1%"
+    torchrun --nproc-per-node 2 examples/pretrain.py corpus/ $SCHEDULE --stop-at 7
+    torchrun --nproc-per-node 1 examples/pretrain.py corpus/ $SCHEDULE
 """
 
 import argparse
@@ -10,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import cross_entropy
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import tokenmill as tm
@@ -21,24 +25,75 @@ parser.add_argument("--max-tokens", help="read no more than this, such as 10M")
 parser.add_argument("--out", type=Path, default=Path("data/pretrain"))
 parser.add_argument("--tokenizer", default="gpt2")
 parser.add_argument("--seq-len", type=int, default=128)
-parser.add_argument("--global-batch", type=int, default=8)
+parser.add_argument(
+    "--global-batch", default="8", help="rows over all ranks, or a ramp of STEP:ROWS,STEP:ROWS"
+)
 parser.add_argument("--steps", type=int, default=40)
+parser.add_argument("--long-from", type=int, help="the step at which the long-context stage begins")
+parser.add_argument("--long-seq-len", type=int, help="that stage's length, a multiple of --seq-len")
+parser.add_argument("--val", help="hold this much out, such as 1%%, and report its loss at each checkpoint")
+parser.add_argument("--save-every", type=int, default=10, help="steps between checkpoints")
 parser.add_argument("--stop-at", type=int, help="save and stop after this many steps")
 args = parser.parse_args()
+if (args.long_from is None) != (args.long_seq_len is None):
+    parser.error("--long-from and --long-seq-len go together")
+if args.save_every < 1:
+    parser.error("--save-every must be 1 or more")
 
 gpu = torch.cuda.is_available()
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpu else torch.device("cpu")
 dist.init_process_group("nccl" if gpu else "gloo", device_id=device if gpu else None)
 rank, world = dist.get_rank(), dist.get_world_size()
-if args.global_batch % world:
-    parser.error(f"--global-batch must be a multiple of the {world} ranks")
 
-# Every rank calls this: one builds, and the others wait for it.
-data = tm.build(
-    args.corpus, args.out / "data", tokenizer=args.tokenizer, subset=args.subset, max_tokens=args.max_tokens
-)
-mix = tm.Mix(data, seq_len=args.seq_len, samples=args.steps * args.global_batch, seed=0)
-loader = tm.Loader(mix, args.global_batch // world, dp_rank=rank, dp_size=world, layout="hf", device=device)
+
+def schedule(data: tm.Dataset) -> tm.Mix:
+    """What each step sees. Nothing here depends on the number of ranks, so that can change at any step."""
+    # With max_seq_len, the long stage goes on with the epoch, and repeats nothing that the short one served.
+    mix = tm.Mix(data, seq_len=args.seq_len, max_seq_len=args.long_seq_len, global_batch=args.global_batch)
+    rows = [mix.steps().size_at(step) for step in range(args.steps)]
+    mix = mix.with_length(sum(rows))
+    if args.long_from is not None:
+        mix = mix.then(data, at_sample=sum(rows[: args.long_from]), seq_len=args.long_seq_len)
+    return mix
+
+
+@torch.no_grad()
+def validation_loss(model: torch.nn.Module, held_out: tm.Loader) -> float:
+    """The last step is padded with untrained rows, so add up the loss and the targets, and divide once."""
+    model.eval()
+    totals = torch.zeros(2, dtype=torch.float64, device=device)
+    for batch in held_out:
+        logits, targets = model(batch["input_ids"]).logits.flatten(0, 1), batch["targets"].flatten()
+        totals[0] += cross_entropy(logits, targets, reduction="sum")
+        totals[1] += (targets != -100).sum()
+    model.train()
+    dist.all_reduce(totals)
+    return float(totals[0] / totals[1])
+
+
+def report(line: str) -> None:
+    if rank == 0:
+        print(line, flush=True)
+
+
+try:
+    # Every rank calls this: one builds, and the others wait for it.
+    data = tm.build(
+        args.corpus,
+        args.out / "data",
+        tokenizer=args.tokenizer,
+        subset=args.subset,
+        max_tokens=args.max_tokens,
+        val=args.val,
+    )
+    mix = schedule(data)
+    # With no batch_size, the ranks share the mix's global batch.
+    loader = tm.Loader(mix, dp_rank=rank, dp_size=world, layout="hf", device=device)
+    held_out = (
+        tm.Loader(mix.validation(), 8, dp_rank=rank, dp_size=world, device=device) if args.val else None
+    )
+except tm.TokenmillError as error:
+    parser.error(str(error))
 
 torch.manual_seed(0)
 size = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -60,13 +115,19 @@ for step, batch in enumerate(loader, loader.step):
     # The sum of the ids shows which data a step saw, however many ranks shared it.
     totals = torch.stack([loss.detach().double() / world, batch["input_ids"].sum().double()])
     dist.all_reduce(totals)
-    if rank == 0:
-        print(f"step {step} loss {totals[0]:.4f} ids {totals[1]:.0f}", flush=True)
-    if step + 1 == args.stop_at:
+    rows, length = batch["input_ids"].shape
+    report(f"step {step} loss {totals[0]:.4f} ids {totals[1]:.0f} batch {rows * world} x {length}")
+
+    done = step + 1
+    if done % args.save_every == 0 or done in (args.stop_at, args.steps):
+        if held_out is not None:
+            report(f"validation after {done} steps: loss {validation_loss(model, held_out):.4f}")
+        if rank == 0:  # The loader's state is the same on every rank.
+            unfinished = checkpoint.with_suffix(".new")
+            torch.save({name: part.state_dict() for name, part in parts.items()}, unfinished)
+            unfinished.replace(checkpoint)  # A kill leaves the old checkpoint or the new one.
+    if done == args.stop_at:
         break
 
-if rank == 0:  # the loader's state is the same on every rank
-    torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint.with_suffix(".new"))
-    checkpoint.with_suffix(".new").replace(checkpoint)
 del parallel  # or it keeps gloo's threads running, and they can abort the process as it exits
 dist.destroy_process_group()
