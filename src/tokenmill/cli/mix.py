@@ -1,12 +1,14 @@
 """Show what a training run will see, or where one sample came from.
 
 example:
+  tokenmill mix mix.toml --global-batch 0:256,1000:512
   tokenmill mix mix.toml --step 1200 --global-batch 512
 """
 
 import os
 import shlex
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,15 +20,23 @@ from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
     from tokenmill.serve.mix import Mix
+    from tokenmill.serve.steps import Steps
 
 _MOST_FOUND = 1000
 _MOST_ROWS = 40
+_MOST_SHARE_COLUMNS = 8
 _COLUMNS = {
     "source": "{name}",
     "share": "{share:.2%}",
     "samples": "{samples:,}",
     "tokens": "{tokens:,}",
     "epochs": "{epochs:,.2f}",
+}
+# A source that has one of these figures gets its line under the table.
+_REMARKS = {
+    "chats": "{name}: {chats:,} chats fill {fill:.2%} of their rows; {dropped:,} dropped, {truncated:,} truncated",
+    "fitted_documents": "{name}: {fitted_documents:,} documents fill {fill:.2%} of their rows",
+    "skipped_tokens": "{name}: {skipped_tokens:,} tokens are skipped, in windows begun before the length changes",
 }
 
 
@@ -36,7 +46,11 @@ def configure(parser: Parser) -> None:
     what.add_argument("--step", metavar="N", help="show this step's samples, counting from 0")
     what.add_argument("--find", metavar="FILE:LINE", help="show the positions at which a record is served")
     what.add_argument("--print", dest="target", choices=["megatron"], help="give Megatron's --data-path")
-    parser.add_argument("--global-batch", metavar="B", help="samples in a step, over all ranks")
+    parser.add_argument(
+        "--global-batch",
+        metavar="B",
+        help="samples in a step over all ranks, or a ramp such as 0:256,1000:512",
+    )
     parser.add_argument("--all", dest="every", action="store_true", help="list every source, however many")
     add_json(parser)
 
@@ -57,15 +71,39 @@ def _show_sources(columns: Mapping[str, str], rows: list[Any], every: bool) -> l
     return shown
 
 
+def _show_timeline(summary: Mapping[str, Any]) -> None:
+    """Of many sources the largest get a column. The tables of the stages have the rest."""
+    columns = {"from sample": "{start:,}", "after tokens": "{tokens_before:,}", "length": "{seq_len:,}"}
+    if summary["steps"] is not None:
+        columns = {"from step": "{step:,}"} | columns | {"batch": "{global_batch:,}"}
+    largest = sorted(summary["sources"], key=lambda row: -row["tokens"])[:_MOST_SHARE_COLUMNS]
+    for source in sorted(largest, key=lambda row: row["source"]):
+        heading = source["name"]
+        while heading in columns:  # A source may be named like another, or like a column.
+            heading += " "
+        columns[heading] = f"{{shares[{source['source']}]:.2%}}"
+    shares = [
+        defaultdict(float, {row["source"]: row["share"] for row in stage["sources"]})
+        for stage in summary["stages"]
+    ]
+    show("\nTimeline:")
+    show_table(columns, (row | {"shares": shares[row["stage"]]} for row in summary["timeline"]))
+
+
 def _show_summary(summary: Mapping[str, Any], every: bool) -> None:
-    total = plural(summary["samples"], "sample")
-    show(f"{total} of {summary['seq_len']:,} tokens, {summary['tokens']:,} in all\n")
+    lengths = " and ".join(f"{length:,}" for length in dict.fromkeys(s["seq_len"] for s in summary["stages"]))
+    steps = "" if summary["steps"] is None else f", in {plural(summary['steps'], 'step')}"
+    show(f"{plural(summary['samples'], 'sample')} of {lengths} tokens, {summary['tokens']:,} in all{steps}\n")
     for row in _show_sources(_COLUMNS | {"unused tail": "{unused_tokens:,}"}, summary["sources"], every):
-        if "chats" in row:
-            show(
-                "{name}: {chats:,} chats fill {fill:.2%} of their rows; "
-                "{dropped:,} dropped, {truncated:,} truncated".format(**row)
-            )
+        for key, line in _REMARKS.items():
+            if key in row:
+                show(line.format(**row))
+    if left := summary["samples_in_no_step"]:
+        show(
+            f"Not served: {plural(left, 'sample')} too few for a step, where the length changes or the run ends."
+        )
+    if len(summary["timeline"]) > 1:
+        _show_timeline(summary)
     if len(summary["stages"]) > 1:
         for stage in summary["stages"]:
             show(f"\nSamples {stage['start']:,} to {stage['end'] - 1:,}:")
@@ -87,14 +125,17 @@ def _sample(mix: "Mix", position: int) -> dict[str, Any]:
     return {"position": position, "source": name_of(mix, spans[0].source), "spans": described}
 
 
-def _step(mix: "Mix", step: int, batch: int | None, json: bool) -> None:
-    if batch is None:
-        raise UsageError("--step needs --global-batch, the number of samples in a step over all ranks.")
-    if step * batch >= len(mix):
+def _step(mix: "Mix", step: int, steps: "Steps | None", json: bool) -> None:
+    if steps is None:
         raise UsageError(
-            f"There is no step {step:,}: at this batch size the last is {(len(mix) - 1) // batch:,}."
+            "--step needs --global-batch, the number of samples in a step over all ranks, or global_batch in the "
+            "mix file."
         )
-    samples = (_sample(mix, position) for position in range(step * batch, min((step + 1) * batch, len(mix))))
+    if not (positions := steps.positions_of(step)):
+        raise UsageError(
+            f"There is no step {step:,}: at this batch size the last is {steps.ended_by(len(mix)) - 1:,}."
+        )
+    samples = (_sample(mix, position) for position in positions)
     if json:
         return show_json({"step": step, "samples": list(samples)})
     for sample in samples:
@@ -103,15 +144,22 @@ def _step(mix: "Mix", step: int, batch: int | None, json: bool) -> None:
             show("-- {file}:{record} (document {document}, tokens {start} to {stop})\n{text}".format(**span))
 
 
-def _find(mix: "Mix", place: str, batch: int | None, json: bool) -> None:
+def _find(mix: "Mix", place: str, steps: "Steps | None", json: bool) -> None:
     file, _, line = place.rpartition(":")
     if not file:
         raise UsageError(f"--find takes FILE:LINE, such as corpus/a.jsonl:120, not {place!r}.")
     positions = mix.find(file, parse_count(line, "The line of --find"), _MOST_FOUND)
     if json:
-        return show_json({"positions": positions})
+        return show_json(
+            {"positions": positions} | ({"steps": [*map(steps.holding, positions)]} if steps else {})
+        )
     for position in positions:
-        show(f"position {position}" + (f", step {position // batch}" if batch else ""))
+        if steps is None:
+            show(f"position {position}")
+        elif (step := steps.holding(position)) is None:
+            show(f"position {position}, among samples too few for a step")
+        else:
+            show(f"position {position}, step {step}")
     if not positions:
         show(f"{place} is never served: it was dropped, is in another split, or lies beyond the budget.")
     elif len(positions) == _MOST_FOUND:
@@ -135,12 +183,13 @@ def run(
             f"{path} is a folder, not a mix file. `tokenmill inspect` shows a dataset; to mix it, "
             "write a TOML file with seq_len and a [[source]] table that has its path."
         )
-    mix, batch = Mix.load(path), parse_count(global_batch, "--global-batch") if global_batch else None
+    mix = Mix.load(path)
+    steps = mix.steps(global_batch)
     if step is not None:
-        return _step(mix, parse_count(step, "--step", least=0), batch, json)
+        return _step(mix, parse_count(step, "--step", least=0), steps, json)
     if find is not None:
-        return _find(mix, find, batch, json)
-    summary = mix.summary()
+        return _find(mix, find, steps, json)
+    summary = mix.summary(global_batch)
     if target:
         words = megatron_data_path(mix)
         show_json({"data_path": words}) if json else show(shlex.join(words))

@@ -17,6 +17,7 @@ from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
     from tokenmill.curate.search.searching import Match, PhraseSearch
+    from tokenmill.serve.steps import Steps
 
 _NUMBERS_SHOWN = 10
 _NAMES_SHOWN = 5
@@ -34,7 +35,9 @@ def configure(parser: Parser) -> None:
     parser.add_argument(
         "--limit", metavar="N", help="matches to list for each phrase (10, or 1000 with --json)"
     )
-    parser.add_argument("--global-batch", metavar="B", help="samples in a step, to show a mix's steps")
+    parser.add_argument(
+        "--global-batch", metavar="B", help="samples in a step or a ramp, to show a mix's steps"
+    )
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     add_json(parser)
     add_options(parser, Foreign)
@@ -70,8 +73,9 @@ def _collect(search: "PhraseSearch", limit: int, quiet: bool) -> list[_Findings]
     return findings
 
 
-def _steps(match: "Match", batch: int) -> list[int]:
-    return sorted({position // batch for position in match.positions or ()})
+def _steps(match: "Match", steps: "Steps") -> list[int]:
+    holding = {steps.holding(position) for position in match.positions or ()}
+    return sorted(step for step in holding if step is not None)
 
 
 def _some(items: list[Any], most: int) -> str:
@@ -83,7 +87,7 @@ def _numbers(noun: str, numbers: list[int]) -> str:
     return f"{noun}{'s' * (len(numbers) > 1)} {_some(numbers, _NUMBERS_SHOWN)}"
 
 
-def _show_findings(search: "PhraseSearch", found: _Findings, batch: int | None) -> None:
+def _show_findings(search: "PhraseSearch", found: _Findings, steps: "Steps | None") -> None:
     verdict = f"{found.count:,} match{'es' * (found.count != 1)}"
     if search.mix is not None:
         verdict += "; served in this run" if found.listed and found.listed[0].positions else "; never served"
@@ -98,8 +102,11 @@ def _show_findings(search: "PhraseSearch", found: _Findings, batch: int | None) 
             f"    {context if len(context) <= _LONGEST_CONTEXT else f'{context[:half]} ... {context[-half:]}'}"
         )
         if match.positions:
-            steps = f"; {_numbers('step', _steps(match, batch))}" if batch else ""
-            show(f"    served at {_numbers('position', match.positions)}{steps}")
+            when = ""
+            if steps:
+                numbers = _steps(match, steps)
+                when = f"; {_numbers('step', numbers)}" if numbers else "; among samples too few for a step"
+            show(f"    served at {_numbers('position', match.positions)}{when}")
         elif match.positions is not None:
             show("    never served: it was dropped or cut off, or the run ends before it")
     if more := found.count - len(found.listed):
@@ -119,15 +126,15 @@ def run(
     from tokenmill.curate.search.searching import PhraseSearch
 
     most = parse_count(limit or (1000 if json else 10), "--limit")
-    batch = parse_count(global_batch, "--global-batch") if global_batch else None
     search = PhraseSearch(path, inputs, loose, options)
-    if batch and search.mix is None:
+    if global_batch and search.mix is None:
         raise UsageError(f"--global-batch gives the steps of a mix, and {path} is a dataset. Leave it out.")
+    steps = None if search.mix is None else search.mix.steps(global_batch)
     findings, names = _collect(search, most, quiet), [each.name for each in search.searched]
     tokens = sum(each.dataset.num_tokens for each in search.searched)
     if json:
         matches = [
-            asdict(match) | ({"steps": _steps(match, batch)} if batch else {})
+            asdict(match) | ({"steps": _steps(match, steps)} if steps else {})
             for found in findings
             for match in found.listed
         ]
@@ -139,4 +146,4 @@ def run(
     noun = ("split" if search.mix is None else "source") + "s" * (len(names) > 1)
     show(f"Searched {tokens:,} tokens in the {noun} {_some(names, _NAMES_SHOWN)}.")
     for found in findings:
-        _show_findings(search, found, batch)
+        _show_findings(search, found, steps)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tokenmill.serve import report
 from tokenmill.serve.base import MixBase
 from tokenmill.serve.layouts import View
+from tokenmill.serve.steps import GivenRamp
 from tokenmill.serve.validation import validation_of
 from tokenmill.storage import PathLike
 
@@ -27,8 +28,8 @@ class Mix(MixBase):
     `sources` is a path, a list of them (every sample once), or a dict from paths to shares of tokens. Any
     path may be a `Source`. Without `tokens` or `samples`, the run ends before any source would repeat.
     With `epochs`, every source that gives none of its own is served exactly that many times.
-    Chats are packed whole unless `pack` is false; `overlong` is "refuse", "drop" or "truncate". Neither
-    applies to text.
+    Chats are packed whole unless `pack` is false; `overlong` is "refuse", "drop" or "truncate". Text is cut
+    into windows, unless `pack="fit"` packs its documents whole too, and cuts only those longer than a row.
     `align` pads each whole document to a multiple of that many tokens, as context parallelism needs.
     With `max_seq_len`, stages of any length that divides it go on with one epoch. `global_batch` is a size or a ramp
     from steps to sizes, for a Loader that is given no `batch_size` and for the steps that `tokenmill mix` shows.
@@ -67,9 +68,12 @@ class Mix(MixBase):
         """The first `limit` positions at which a record is served. `file` may be just the end of its path."""
         return report.find(self, os.fspath(file), record, limit)
 
-    def summary(self) -> dict[str, Any]:
-        """How much of each source the run will see, in all and in each mix stage, with warnings."""
-        return report.summary(self)
+    def summary(self, global_batch: GivenRamp | None = None) -> dict[str, Any]:
+        """How much of each source the run will see, in all and in each mix stage, with its timeline and warnings.
+
+        The timeline has steps if the mix or this call gives a `global_batch`.
+        """
+        return report.summary(self, global_batch)
 
     def save(self, path: PathLike) -> None:
         """Write the mix to a TOML file that `Mix.load` reads. Local paths are saved relative to it."""

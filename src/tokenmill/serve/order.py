@@ -91,11 +91,10 @@ class Order:
         self._members = [np.array(list(stage.shares)) for stage in stages]
         self._blends = [Blend(list(stage.shares.values())) for stage in stages]
         self._drawn_before = [np.zeros(len(keys), np.int64)]
-        self.at_start: list[
-            dict[int, SourceProgress]
-        ] = []  # For each stage, of every source that has been listed.
+        # For each stage, of every source that has been listed.
+        self.at_start: list[dict[int, SourceProgress]] = []
         for number, stage in enumerate(stages):
-            progress = self._progress(number - 1, stage.start) if number else {}
+            progress = self.progress_before_stage(number) if number else {}
             for source, cutting in stage.cuttings.items():
                 progress[source] = _taken_over(
                     progress.get(source, SourceProgress(cutting)), cutting, shuffle
@@ -129,6 +128,10 @@ class Order:
         for source, draws in zip(self.stages[stage].shares, self._draws(stage, position)):
             progress[source] = progress[source]._replace(draw=progress[source].draw + draws)
         return progress
+
+    def progress_before_stage(self, stage: int) -> dict[int, SourceProgress]:
+        """How far each source had come when the stage before ended, in that stage's cutting."""
+        return self._progress(stage - 1, self.stages[stage].start)
 
     def progress(self, position: int) -> dict[int, SourceProgress]:
         """How far each source that has been listed has come before a position."""

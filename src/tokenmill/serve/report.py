@@ -1,6 +1,8 @@
 """What a run will see, and where in it a record is served."""
 
 import heapq
+from collections import Counter, defaultdict
+from fractions import Fraction
 from itertools import groupby, islice
 from typing import Any
 
@@ -11,9 +13,11 @@ from tokenmill.serve.base import MixBase
 from tokenmill.serve.cells import some
 from tokenmill.serve.rows import Extent
 from tokenmill.serve.source import title
+from tokenmill.serve.steps import GivenRamp
+from tokenmill.serve.timeline import new_epoch_warnings, timeline
 from tokenmill.storage import locate
 
-_MANY_EPOCHS = 4
+MANY_EPOCHS = 4
 _MOST_WARNINGS = 8  # of one kind; more are said in one line
 
 
@@ -21,58 +25,99 @@ def name_of(mix: MixBase, number: int) -> str:
     return title(mix.sources[number])
 
 
-def summary(mix: MixBase) -> dict[str, Any]:
-    names = [name_of(mix, number) for number in range(len(mix.sources))]
+def _seen(mix: MixBase, number: int, samples: int, tokens: int, epochs: float) -> dict[str, Any]:
+    return {
+        "source": number,
+        "name": name_of(mix, number),
+        "samples": samples,
+        "tokens": tokens,
+        "epochs": epochs,
+    }
 
-    def seen(number: int, drawn: int) -> dict[str, Any]:
-        epochs = drawn / mix.samples[number].count
-        return {
-            "source": number,
-            "name": names[number],
-            "samples": drawn,
-            "tokens": drawn * mix.seq_len,
-            "epochs": epochs,
-        }
 
-    stages, unseen, partial, repeated = [], {}, {}, {}
-    counted = {number for stage in mix.stages for number in stage.epochs}
+def _stages(mix: MixBase) -> list[dict[str, Any]]:
+    stages = []
     for stage, end in zip(mix.order.stages, [*(stage.start for stage in mix.order.stages[1:]), len(mix)]):
         drawn = (mix.order.drawn(end) - mix.order.drawn(stage.start)).tolist()
         members = [
-            seen(number, drawn[number]) | {"share": float(share)} for number, share in stage.shares.items()
+            _seen(mix, n, drawn[n], drawn[n] * stage.seq_len, drawn[n] / stage.cuttings[n].size)
+            | {"share": float(share)}
+            for n, share in stage.shares.items()
         ]
-        stages.append({"start": stage.start, "end": end, "sources": members})
-    sources = []
+        stages.append({"start": stage.start, "end": end, "seq_len": stage.seq_len, "sources": members})
+    return stages
+
+
+def _sources(mix: MixBase, stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each source over the whole run. Its share is one of tokens, since samples may differ in length."""
+    tokens: Counter[int] = Counter()
+    part_epochs: dict[int, Fraction] = defaultdict(Fraction)
+    for stage, order_stage in zip(stages, mix.order.stages):
+        for row in stage["sources"]:
+            tokens[row["source"]] += row["tokens"]
+            part_epochs[row["source"]] += Fraction(row["samples"], order_stage.cuttings[row["source"]].size)
+    total, progress, sources = tokens.total(), mix.order.progress(len(mix)), []
     for number, (drawn, samples) in enumerate(zip(mix.order.drawn(len(mix)).tolist(), mix.samples)):
-        about = {"path": samples.dataset.path, "share": drawn / len(mix), "samples_an_epoch": samples.count}
+        about = {
+            "path": samples.dataset.path,
+            "share": tokens[number] / total,
+            "samples_an_epoch": samples.count,
+        }
         if conditions := samples.dataset.conditions:
             about["where"] = list(conditions)
             about |= {"documents": len(samples.dataset), "tokens_an_epoch": samples.dataset.num_tokens}
-        sources.append(seen(number, drawn) | about | samples.figures)
+        if number in progress and progress[number].skipped:
+            about["skipped_tokens"] = progress[number].skipped
+        seen = _seen(mix, number, drawn, tokens[number], float(part_epochs[number]))
+        sources.append(seen | about | samples.figures)
+    return sources
+
+
+def _source_warnings(mix: MixBase, sources: list[dict[str, Any]]) -> list[str]:
+    unseen, partial, repeated = {}, {}, {}
+    counted = {number for stage in mix.stages for number in stage.epochs}
+    for number, row in enumerate(sources):
         limited = mix.max_epochs is not None or mix.sources[number].max_epochs is not None
-        name, epochs = names[number], drawn / samples.count
-        if not drawn:
+        name, epochs = row["name"], row["epochs"]
+        if not row["samples"]:
             unseen[number] = f"{name} is never drawn. Raise its weight or the budget, or leave it out."
-        elif drawn < samples.count and mix.sources[number].split == "val":
+        elif epochs < 1 and mix.sources[number].split == "val":
             partial[number] = (
-                f"Validation covers only {drawn:,} of the {samples.count:,} samples of {name}. To cover "
-                "every source whole, list them with no weights and no budget."
+                f"Validation covers only {row['samples']:,} of the {row['samples_an_epoch']:,} samples of {name}. "
+                "To cover every source whole, list them with no weights and no budget."
             )
-        elif epochs > _MANY_EPOCHS and not limited and number not in counted:
+        elif epochs > MANY_EPOCHS and not limited and number not in counted:
             repeated[number] = f"{name} repeats: {epochs:,.1f} epochs. If that is meant, set max_epochs."
-    warnings = list(mix.notes)
+    warnings = []
     for found, what in (
         (unseen, "are never drawn"),
         (partial, "have a validation split that is covered only in part"),
-        (repeated, f"repeat over {_MANY_EPOCHS} times with no max_epochs"),
+        (repeated, f"repeat over {MANY_EPOCHS} times with no max_epochs"),
     ):
         if len(found) > _MOST_WARNINGS:
             worst = sorted(found, key=lambda number: -sources[number]["epochs"])
-            warnings.append(f"{len(found):,} sources {what}: {some([names[number] for number in worst])}.")
+            warnings.append(f"{len(found):,} sources {what}: {some([sources[n]['name'] for n in worst])}.")
         else:
             warnings += found.values()
-    totals = {"samples": len(mix), "tokens": len(mix) * mix.seq_len, "seq_len": mix.seq_len, "seed": mix.seed}
-    return totals | {"sources": sources, "stages": stages, "warnings": warnings}
+    return warnings
+
+
+def summary(mix: MixBase, global_batch: GivenRamp | None = None) -> dict[str, Any]:
+    stages, steps = _stages(mix), mix.steps(global_batch)
+    sources = _sources(mix, stages)
+    names = [row["name"] for row in sources]
+    return {
+        "samples": len(mix),
+        "tokens": mix.tokens_before(len(mix)),
+        "seq_len": mix.seq_len,
+        "seed": mix.seed,
+        "steps": steps.ended_by(len(mix)) if steps else None,
+        "samples_in_no_step": sum(steps.dropped().values()) if steps else None,
+        "sources": sources,
+        "stages": stages,
+        "timeline": timeline(mix, steps),
+        "warnings": [*mix.notes, *_source_warnings(mix, sources), *new_epoch_warnings(mix, names)],
+    }
 
 
 def find(mix: MixBase, file: str, record: int, limit: int) -> list[int]:

@@ -110,6 +110,15 @@ class Steps:
         step = self.ended_by(position)
         return step if self.start_of(step) <= position else None
 
+    def positions_of(self, step: int) -> range:
+        """A step's positions. The step after the last has the samples at the end that fill none, if there are any."""
+        for stride in self._unskipped(BEGINNING):
+            if step < stride.after.step:
+                number = step - stride.step
+                return range(stride.start(number).position, stride.start(number + 1).position)
+        end = self._limits[-1]
+        return range(end - self.dropped().get(end, 0), end) if step == self.ended_by(end) else range(0)
+
     def start_of(self, step: int, origin: StepStart = BEGINNING) -> int:
         """The position at which a step begins, or the run's end if it has no such step."""
         for stride in self._unskipped(origin):
