@@ -62,7 +62,7 @@ def test_the_first_spot_check_catches_what_the_probe_missed(monkeypatch, tokeniz
 
 
 @pytest.mark.parametrize("words", [3, 300, 6000])
-def test_about_a_thousandth_is_checked(monkeypatch, tokenizer, words):
+def test_about_three_parts_in_ten_thousand_are_checked(monkeypatch, tokenizer, words):
     encoder, checked, total = choose(tokenizer, "plain"), [], 0
     encode = Reference.encode
     monkeypatch.setattr(Reference, "encode", lambda self, batch: checked.extend(batch) or encode(self, batch))
@@ -70,7 +70,7 @@ def test_about_a_thousandth_is_checked(monkeypatch, tokenizer, words):
         batch = [f"{call} " + "argument " * words] * (12_000 // words)
         total += sum(map(len, batch))
         encoder.encode(batch)
-    assert 0.0004 < sum(map(len, checked)) / total < 0.003
+    assert 0.00012 < sum(map(len, checked)) / total < 0.001
 
 
 def test_the_reference_takes_over_when_the_engine_panics(monkeypatch, tokenizer):

@@ -13,6 +13,7 @@ from tokenmill.engines.hazards import check_patterns, overlapping_markers
 from tokenmill.engines.loading import finish_loading, splits_digits
 from tokenmill.engines.probe import probe
 from tokenmill.engines.reference import Reference
+from tokenmill.engines.seams import Seams
 from tokenmill.engines.versions import is_swept
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.tokenizer import Tokenizer
@@ -57,6 +58,7 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
         encoder = attempt(start, name)
         if isinstance(encoder, Encoder):
             encoder.note = "; ".join(refusals) or None
+            encoder.seams = Seams(tokenizer)
             return encoder
         reason = str(encoder).strip().partition("\n")[0]
         refusals.append(f"not {name}: {reason[:200]}")

@@ -3,17 +3,20 @@
 import os
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.core.arrays import offsets_of
 from tokenmill.engines.base import Engine, Flat, attempt, flatten
+from tokenmill.engines.seams import Seams
 from tokenmill.errors import TokenmillError
 
-_CHECKED_SHARE = 0.001
+_CHECKED_SHARE = 0.0003  # The reference is some seventy times slower, so even this adds a fiftieth.
 _LONGEST_CHECK = 16_384  # characters
+_PART = 1 << 20  # characters. A text of more than twice this is encoded a part at a time.
 
 
 class Encoded(NamedTuple):
@@ -50,6 +53,7 @@ class Encoder:
         """A text that holds one of `routed`, or whose ids hold one of `forbidden`, goes to the reference."""
         self.engine = engine
         self.note: str | None = None
+        self.seams: Seams | None = None
         self._fast, self._reference = fast, reference
         self._forbidden = np.array(sorted(forbidden), np.uint32)
         self._find_routed = re.compile("|".join(map(re.escape, routed))).search if routed else None
@@ -57,10 +61,44 @@ class Encoder:
 
     def encode(self, texts: list[str]) -> Encoded:
         """The ids of each text, with no BOS or EOS."""
+        if self.seams and max(map(len, texts), default=0) > 2 * _PART:
+            return self._with_long_texts(texts, self.seams)
+        return self._checked(texts)
+
+    def _checked(self, texts: list[str]) -> Encoded:
         encoded = self.encode_unchecked(texts)
         if self._fast is not self._reference and (characters := sum(map(len, texts))):
             self._spot_check(texts, characters, encoded)
         return encoded
+
+    def _with_long_texts(self, texts: list[str], seams: Seams) -> Encoded:
+        long = {index for index, text in enumerate(texts) if len(text) > 2 * _PART}
+        ids, offsets, failed = self._checked(["" if at in long else text for at, text in enumerate(texts)])
+        # A bytearray grows in place, where joining arrays would hold every id twice.
+        joined, lengths, done = bytearray(), np.diff(offsets), 0
+        for index in sorted(long):
+            joined += ids[done : offsets[index]].data
+            done, start = offsets[index], len(joined)
+            try:
+                problem = self._append_parts(seams.parts(texts[index], _PART), joined)
+            except EngineMismatch:
+                raise EngineMismatch(self.engine, index) from None
+            if problem:
+                failed[index] = problem
+                del joined[start:]
+            lengths[index] = (len(joined) - start) // ids.itemsize
+        joined += ids[done:].data
+        return Encoded(np.frombuffer(joined, np.uint32), offsets_of(lengths), failed)
+
+    def _append_parts(self, parts: Iterable[str], joined: bytearray) -> str | None:
+        """Add the ids of one text, or return why it has none."""
+        for number, part in enumerate(parts):
+            ids, _, failed = self._checked([part])
+            if failed:
+                return failed[0]
+            repeated = len(self.encode_unchecked([part[0]]).ids) if number else 0
+            joined += ids[repeated:].data
+        return None
 
     def encode_unchecked(self, texts: list[str]) -> Encoded:
         flat = attempt(self._routed, texts)

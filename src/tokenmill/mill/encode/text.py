@@ -51,6 +51,7 @@ class TextKind:
             ids, offsets, failed = self.tokenize(batch)
         except EngineMismatch as error:
             raise RecordError(error.index, str(error)) from None
+        batch.rows = [None] * len(batch.rows)  # A long text is let go before framing copies its ids.
         # Some tokenizers make nothing of a text that is all white space.
         verdicts = dict.fromkeys(np.flatnonzero(offsets[1:] == offsets[:-1]).tolist(), _EMPTY)
         for row, why in failed.items():
