@@ -30,6 +30,12 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
         print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
+def ratios(above: Sequence[float], below: Sequence[float]) -> str:
+    """The ratio of two figures in each round, as its median and its range."""
+    found = [a / b for a, b in zip(above, below, strict=True)]
+    return f"{statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
+
+
 def call(command: Command) -> bytes:
     done = subprocess.run(list(map(str, command)), capture_output=True)
     if done.returncode:

@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 import tokenmill as tm
-from benchmarks.harness import TOKENMILL, Bench, call, table
+from benchmarks.harness import TOKENMILL, Bench, call, ratios, table
 
-_LOADERS = {
-    "ours": "tokenmill",
-    "megatron": "Megatron-Core",
-    "nanogpt": "nanoGPT's get_batch",
-    "limit": "one NumPy gather and two casts",
-    "ours+boundaries": "tokenmill, boundaries=True",
-    "megatron+boundaries": "Megatron-Core, end-of-document options on",
-}
+# What is compared, our side, and the other.
+_PAIRS = [
+    ("Tensors, to Megatron-Core", "ours", "megatron"),
+    ("With boundaries, to Megatron-Core's end-of-document options", "ours+boundaries", "megatron+boundaries"),
+    ("Tensors, to nanoGPT's get_batch", "ours", "nanogpt"),
+    ("Arrays, to one NumPy gather and two casts", "arrays", "limit"),
+    ("The prose in over 5,000 shards, to the same in one", "many", "one"),
+]
 _SCALE = """
 import os, resource, sys, time, tokenmill as tm
 from tokenmill import Loader, Mix
@@ -67,18 +67,30 @@ def _dataset(bench: Bench, name: str) -> Path:
 
 
 def rates(bench: Bench) -> None:
-    arguments = [_dataset(bench, "prose"), _dataset(bench, "code"), bench.scratch / "indices"]
-    command = [sys.executable, "-m", "benchmarks.peers.serving"]
-    rounds = [
-        [float(call([*command, who, *arguments]).split()[-1]) for who in _LOADERS]
-        for _ in range(bench.rounds)
-    ]
-    rate = dict(zip(_LOADERS, map(statistics.median, zip(*rounds))))
+    prose = _dataset(bench, "prose")
+    call([*TOKENMILL, "convert", prose, "-o", f"{prose}-many", "--shard-tokens=12000"])
+    assert len(tm.open(f"{prose}-many").shards) > 5000
+    arguments = [prose, _dataset(bench, "code"), bench.scratch / "indices"]
+    rate: dict[str, list[float]] = {who: [] for _, *sides in _PAIRS for who in sides}
+    for _ in range(bench.rounds):
+        for who, found in rate.items():
+            found.append(
+                float(call([sys.executable, "-m", "benchmarks.peers.serving", who, *arguments]).split()[-1])
+            )
     rows = [
-        (name, f"{rate[who]:,.0f}", f"{rate['ours+boundaries' if '+' in who else 'ours'] / rate[who]:.2f}")
-        for who, name in _LOADERS.items()
+        (
+            name,
+            f"{statistics.median(rate[ours]):,.0f}",
+            f"{statistics.median(rate[other]):,.0f}",
+            ratios(rate[ours], rate[other]),
+        )
+        for name, ours, other in _PAIRS
     ]
-    table("Serving on one core", ("Loader", "Samples a second", "tokenmill's ratio"), rows)
+    table(
+        "Serving on one core, in samples a CPU second",
+        ("Comparison", "tokenmill", "The other", "Ratio"),
+        rows,
+    )
 
 
 def scale(bench: Bench) -> None:
@@ -104,8 +116,9 @@ def views(bench: Bench) -> None:
             [float(call([sys.executable, "-c", _VIEW, path, where, boundaries])) for where in ("", "chosen")]
             for _ in range(bench.rounds)
         ]
-        plain, view = map(statistics.median, zip(*rounds))
-        rows.append((str(boundaries), f"{plain:,.0f}", f"{view:,.0f}", f"{view / plain:.2f}"))
+        plain, view = zip(*rounds)
+        medians = (f"{statistics.median(each):,.0f}" for each in (plain, view))
+        rows.append((str(boundaries), *medians, ratios(view, plain)))
     header = ("Boundaries", "Whole dataset", "View", "Ratio")
     table("Serving a random half of the documents, in samples a CPU second", header, rows)
     opened = call([sys.executable, "-c", _CELLS, path]).decode().split()

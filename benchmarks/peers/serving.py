@@ -1,4 +1,4 @@
-"""Samples a second on one core, at 2,048 tokens and batch 32, on a 70:30 mix. WHO FIRST SECOND SCRATCH"""
+"""Samples a CPU second on one core, at 2,048 tokens and batch 32, on a 70:30 mix. WHO FIRST SECOND SCRATCH"""
 
 import itertools
 import os
@@ -13,13 +13,18 @@ import torch
 import tokenmill as tm
 
 who, first, second, scratch = sys.argv[1:]
-SEQ_LEN, BATCH, SAMPLES = 2048, 32, 1_000_000
+SEQ_LEN, BATCH, SAMPLES = 2048, 32, 2_000_000
 WEIGHTS = {first: 0.7, second: 0.3}
 
 
 def ours(boundaries: bool) -> Iterator[object]:
     mix = tm.Mix(WEIGHTS, SEQ_LEN, samples=SAMPLES, boundaries=boundaries, max_epochs=100)
     return iter(tm.Loader(mix, BATCH, device="cpu"))
+
+
+def arrays(sources: dict[str, float]) -> Iterator[object]:
+    """As NumPy arrays, which is what the bare gather gives."""
+    return iter(tm.Loader(tm.Mix(sources, SEQ_LEN, samples=SAMPLES, max_epochs=100), BATCH))
 
 
 def megatron(boundaries: bool) -> Iterator[object]:
@@ -62,7 +67,7 @@ def limit() -> Iterator[object]:
     """One bare gather and two casts, with no blend and no order."""
     data = np.asarray(np.memmap(f"{first}/train_00000.bin", np.uint16, "r"))
     windows = np.lib.stride_tricks.sliding_window_view(data, SEQ_LEN + 1)[::SEQ_LEN]
-    for picks in np.random.default_rng(0).integers(len(windows), size=(SAMPLES // BATCH, BATCH)):
+    for picks in np.random.default_rng(0).integers(len(windows), size=(200_000, BATCH)):
         rows = windows[picks]
         yield rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64)
 
@@ -73,14 +78,20 @@ for folder in WEIGHTS:  # into the page cache, for every loader alike
             pass
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 torch.set_num_threads(1)
-name, _, boundaries = who.partition("+")
-batches = (
-    {"ours": ours, "megatron": megatron}[name](bool(boundaries))
-    if name in ("ours", "megatron")
-    else {"nanogpt": nanogpt, "limit": limit}[name]()
-)
-for _ in itertools.islice(batches, 50):
-    pass
-started = time.perf_counter()
-count = sum(BATCH for _ in itertools.takewhile(lambda _: time.perf_counter() - started < 2, batches))
-print(count / (time.perf_counter() - started))
+# With the allocator's default, each of the gather's results would be new memory, with a fault for every page.
+np.empty(24 << 20, np.uint8)
+batches = {
+    "ours": lambda: ours(False),
+    "ours+boundaries": lambda: ours(True),
+    "arrays": lambda: arrays(WEIGHTS),
+    "one": lambda: arrays({first: 1}),
+    "many": lambda: arrays({f"{first}-many": 1}),
+    "megatron": lambda: megatron(False),
+    "megatron+boundaries": lambda: megatron(True),
+    "nanogpt": nanogpt,
+    "limit": limit,
+}[who]()
+for seconds in (1, 1.5):  # The first pass warms up, and the second counts.
+    started, deadline = time.process_time(), time.perf_counter() + seconds
+    count = sum(BATCH for _ in itertools.takewhile(lambda _: time.perf_counter() < deadline, batches))  # noqa: B023
+print(count / (time.process_time() - started))

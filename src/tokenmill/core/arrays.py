@@ -151,3 +151,17 @@ class Fingerprint:
 
     def __str__(self) -> str:
         return "".join(f"{lane:016x}" for lane in self.lanes)
+
+
+def cut_ranges(ends: Array, starts: Array, stops: Array) -> tuple[Array, Array, Array, Array]:
+    """Cut ranges, none of them empty, at the ends of some spans that lie end to end from 0.
+
+    Returns how many parts each range has, and for every part its span, its start within that span, and its length.
+    """
+    firsts = ends.searchsorted(starts, "right")
+    counts = ends.searchsorted(stops, "left") - firsts + 1
+    before = offsets_of(counts)
+    spans = np.repeat(firsts - before[:-1], counts) + np.arange(before[-1])
+    begins = np.where(spans > 0, ends[spans - 1], 0)
+    lows = np.maximum(begins, np.repeat(starts, counts))
+    return counts, spans, lows - begins, np.minimum(ends[spans], np.repeat(stops, counts)) - lows

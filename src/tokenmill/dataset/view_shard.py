@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.core.arrays import ORIGIN, Array, Fingerprint, offsets_of
+from tokenmill.core.arrays import ORIGIN, Array, Fingerprint, cut_ranges
 from tokenmill.dataset.shard import ShardReader, ShardRun
 from tokenmill.dataset.view_index import Cell, ViewIndex
 from tokenmill.storage.blob import CheckedTogether
@@ -34,14 +34,8 @@ class ViewShard(ShardReader):
         Returns how many parts each range has, and every part's start and length.
         """
         stored_starts, ends, _ = self._index.arrays(self._cell)
-        firsts = ends.searchsorted(starts, "right")
-        counts = ends.searchsorted(stops, "left") - firsts + 1
-        before = offsets_of(counts)
-        documents = np.repeat(firsts - before[:-1], counts) + np.arange(before[-1])
-        begins = np.where(documents > 0, ends[documents - 1], 0)
-        lows = np.maximum(begins, np.repeat(starts, counts))
-        highs = np.minimum(ends[documents], np.repeat(stops, counts))
-        return counts, stored_starts[documents] + lows - begins, highs - lows
+        counts, documents, within, lengths = cut_ranges(ends, starts, stops)
+        return counts, stored_starts[documents] + within, lengths
 
     def stored_starts(self, tokens: Array) -> Array:
         """Where some of the view's tokens lie among the stored ones."""

@@ -24,6 +24,7 @@ from tokenmill.dataset.reading import Dataset
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.serve.cells import Samples, members_of
 from tokenmill.serve.chats import Chats
+from tokenmill.serve.fetching import Fetch, Fetcher
 from tokenmill.serve.fit import FittedRows
 from tokenmill.serve.order import Order
 from tokenmill.serve.ranges import RangeReader
@@ -375,8 +376,16 @@ class MixBase:
     def samples_of(self, source: int, seq_len: int | None = None) -> Samples:
         return self._by_length[seq_len or self.seq_len][source]
 
+    def fetcher(self, seq_len: int) -> Fetcher:
+        """What plans the `fetch` of `gather`, for many batches at once."""
+        return Fetcher(self._by_length[seq_len], seq_len, self._dtype)
+
     def gather(
-        self, sources: Sequence[int], samples: Sequence[int], seq_len: int | None = None
+        self,
+        sources: Sequence[int],
+        samples: Sequence[int],
+        seq_len: int | None = None,
+        fetch: Fetch | None = None,
     ) -> dict[str, Array]:
         """Read the given sample of each given source into one batch. Source -1 gives a row of padding.
 
@@ -385,6 +394,9 @@ class MixBase:
         seq_len = seq_len or self.seq_len
         count, sides = len(sources), SIDES if self.has_pairs else ("",)
         rows = Rows(count * len(sides), seq_len, self._dtype, self.boundaries, self.pad_id, self.align)
+        rows.is_fetched = fetch is not None and fetch(rows.ids)
+        if rows.is_fetched and not self.boundaries and -1 not in sources:
+            return rows.finish() | {"source": np.array(sources, np.int64)}
         by_source: dict[int, dict[int, int]] = {source: {} for source in set(sources)}
         for row, source in enumerate(sources):
             by_source[source][row] = samples[row]

@@ -12,7 +12,7 @@ from tokenmill.dataset.view_shard import ViewShard
 from tokenmill.errors import UsageError
 from tokenmill.serve.fit_index import FitIndex, FitRecipe
 from tokenmill.serve.order import Cutting
-from tokenmill.serve.ranges import RangeReader
+from tokenmill.serve.ranges import RangeReader, StoredRuns
 from tokenmill.serve.rows import Extent, NoSamplesError, Rows
 from tokenmill.serve.windows import identity_of
 
@@ -27,7 +27,7 @@ class FittedRows:
             raise UsageError(f'{dataset.path} has no index, so pack="fit" needs its Source\'s eos_id.')
         if not dataset.num_tokens:
             raise NoSamplesError(f"{dataset.path} has no tokens in its {dataset.split} split. Leave it out.")
-        self.dataset, self._seq_len, self._reader = dataset, seq_len, reader
+        self.dataset, self._seq_len, self.reader, self._align = dataset, seq_len, reader, align
         self._view = view if isinstance(view := dataset.shards[0], ViewShard) else None
         self.identity = digest([identity_of(dataset), len(dataset), "fit", align])
         self._index = FitIndex(FitRecipe(self._key(), dataset.shards, seq_len, align))
@@ -46,18 +46,21 @@ class FittedRows:
         versions = [blob.checksum or (blob.url, blob.version) for blob in files]
         return digest([_VERSION, self.identity, self._seq_len, self.dataset.contents, versions])
 
-    def _stored(self, starts: Array) -> Array:
-        return starts if self._view is None else self._view.stored_starts(starts)
+    def runs(self, samples: Array) -> StoredRuns:
+        counts, starts, lengths = self._index.stretches(samples)
+        stored = starts if self._view is None else self._view.stored_starts(starts)
+        return StoredRuns.end_to_end(counts, stored, lengths, self._align)
 
     def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
         """Copy samples into the batch. `samples` maps the number of a row to the number of its sample."""
-        counts, starts, lengths = self._index.stretches(np.array(list(samples.values())))
-        stretches = zip(self._stored(starts).tolist(), lengths.tolist())
-        seq_len, ranges, marks = self._seq_len, [], []
+        numbers, seq_len, marks = np.array(list(samples.values())), self._seq_len, []
+        if not rows.is_fetched:
+            self.reader.fill(self.runs(numbers).ranges(samples, seq_len + 1), rows)
+        counts, _, lengths = self._index.stretches(numbers)
+        remaining = iter(lengths.tolist())
         for row, count in zip(samples, counts.tolist()):
             at = 0
-            for start, length in islice(stretches, count):
-                ranges.append((row * (seq_len + 1) + at, start, length))
+            for length in islice(remaining, count):
                 if at:
                     marks.append(row * seq_len + at)
                 at += length
@@ -65,7 +68,6 @@ class FittedRows:
                     at = rows.pad_to_align(row, at)
             if at <= seq_len:
                 rows.pad(row, at)
-        self._reader.fill(ranges, rows)
         if rows.starts is not None:
             rows.starts += marks
 

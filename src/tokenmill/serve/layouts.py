@@ -19,6 +19,7 @@ from tokenmill.core.arrays import Array
 from tokenmill.errors import UsageError, choices, install_advice
 from tokenmill.serve import buffers
 from tokenmill.serve.base import MixBase
+from tokenmill.serve.fetching import Fetch
 from tokenmill.serve.rows import SIDES, UNTRAINED
 from tokenmill.serve.shuffling import ShuffleWatch
 
@@ -151,9 +152,15 @@ class View:
         self.mix = mix.unpacked() if self._layout == "padded" else mix
         self._watch = ShuffleWatch([stage.start for stage in self.mix.stages])
 
-    def gather(self, sources: Sequence[int], samples: Sequence[int], seq_len: int | None = None) -> Batch:
+    def gather(
+        self,
+        sources: Sequence[int],
+        samples: Sequence[int],
+        seq_len: int | None = None,
+        fetch: Fetch | None = None,
+    ) -> Batch:
         """The rows of `Mix.gather` in this layout. `join` makes a batch of them."""
-        batch = self.mix.gather(sources, samples, seq_len)
+        batch = self.mix.gather(sources, samples, seq_len, fetch)
         if self._layout == "padded":
             sides = SIDES if self.mix.has_pairs else ("",)
             # A row of padding shows one token, because attention over none is not a number.

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice, repeat
 from typing import Any, NoReturn, cast
 
@@ -17,6 +17,7 @@ import numpy as np
 from tokenmill.config.units import parse_count
 from tokenmill.errors import UsageError
 from tokenmill.serve import state
+from tokenmill.serve.fetching import Fetch
 from tokenmill.serve.layouts import Batch, View, as_tensors, import_torch, join
 from tokenmill.serve.mix import Mix
 from tokenmill.serve.steps import BEGINNING, GivenRamp, Ramp, Steps, StepStart, Stride, parse_ramp
@@ -27,6 +28,9 @@ from tokenmill.storage.background import Background
 log = logging.getLogger(__name__)
 
 _AT_A_TIME = 4096  # positions; NumPy's overhead for a call is then microseconds a batch
+_TOKENS_AT_A_TIME = (
+    1 << 23
+)  # A plan may have an entry for each document, so long rows are planned fewer at a time.
 _PREFETCH, _REMOTE_PREFETCH, _REMOTE_THREADS = 4, 16, 8
 _WORTH_HIDING = 0.001  # Reading ahead pays once a batch takes this many seconds on average.
 _GRACE = 0.05  # seconds, for a pause that is not the storage's doing
@@ -227,11 +231,13 @@ class Loader:
             self._iterated = False
             self._jumps += 1
 
-    def _plans(self) -> Iterator[tuple[StepStart, list[int], list[int], int]]:
-        """For each step: what follows it, this rank's sources and samples, and their length."""
+    def _plans(self) -> Iterator[tuple[StepStart, list[int], list[int], int, Fetch | None]]:
+        """For each step: what follows it, this rank's sources and samples, their length, and how to fetch them."""
+        fetcher = lru_cache(1)(self.mix.fetcher)
         for stride in self._strides():
             rows, seq_len = stride.size // self.dp_size, self.mix.seq_len_at(stride.position)
-            own, count = np.arange(rows) + self.dp_rank * rows, max(_AT_A_TIME // rows, 1)
+            own = np.arange(rows) + self.dp_rank * rows
+            count = max(min(_AT_A_TIME, _TOKENS_AT_A_TIME // seq_len) // rows, 1)
             for first in range(0, stride.steps, count):
                 steps = range(first, min(first + count, stride.steps))
                 positions = (np.array(steps)[:, None] * stride.size + stride.position + own).reshape(-1)
@@ -242,12 +248,13 @@ class Loader:
                     sources.reshape(-1, rows).tolist(),
                     samples.reshape(-1, rows).tolist(),
                     repeat(seq_len),
+                    fetcher(seq_len).plan(sources, samples, rows),
                 )
 
     def _make(
-        self, after: StepStart, sources: list[int], samples: list[int], seq_len: int
+        self, after: StepStart, sources: list[int], samples: list[int], seq_len: int, fetch: Fetch | None
     ) -> tuple[StepStart, Batch]:
-        return after, join(self._view.gather(sources, samples, seq_len))
+        return after, join(self._view.gather(sources, samples, seq_len, fetch))
 
     def _batches(self) -> Iterator[tuple[StepStart, Batch]]:
         """Each batch, with what follows it. Threads take over once reading on demand proves slow."""
@@ -277,7 +284,7 @@ class Loader:
         assert self._device is not None
         if self._device.type == "cuda":  # from pinned memory, the copy does not hold up the host
             return tensor.pin_memory().to(self._device, non_blocking=True)
-        return tensor.to(self._device)
+        return tensor if self._device.type == "cpu" else tensor.to(self._device)
 
     def __getitem__(self, index: object) -> NoReturn:
         """torch's DataLoader takes a Loader for a list of samples, and ends up here."""

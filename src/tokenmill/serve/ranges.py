@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.arrays import Array
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.dataset.reading import Dataset
-from tokenmill.serve.rows import Rows
+from tokenmill.serve.rows import Rows, aligned
 from tokenmill.storage import is_url
 from tokenmill.storage.blob import LocalBlob
 
@@ -16,12 +17,47 @@ from tokenmill.storage.blob import LocalBlob
 TokenRanges = Iterable[tuple[int, int, int]]
 
 
-def joined(places: Array, starts: Array, lengths: Array) -> TokenRanges:
-    """Ranges from arrays. Neighbours in both the store and the batch become one, which saves a read."""
-    is_first = np.ones(len(starts), bool)
-    is_first[1:] = (starts[1:] - starts[:-1] != lengths[:-1]) | (places[1:] - places[:-1] != lengths[:-1])
-    [firsts] = is_first.nonzero()
-    return zip(places[firsts].tolist(), starts[firsts].tolist(), np.add.reduceat(lengths, firsts).tolist())
+class StoredRuns(NamedTuple):
+    """Runs of stored tokens, in the order in which they lie in some rows."""
+
+    rows: Array  # The row of each, counted among the samples that were asked for.
+    offsets: Array  # Where each begins in its row.
+    starts: Array  # Where each begins among the stored tokens.
+    lengths: Array
+
+    @staticmethod
+    def of_windows(samples: Array, seq_len: int) -> "StoredRuns":
+        count = len(samples)
+        return StoredRuns(
+            np.arange(count), np.zeros(count, np.int64), samples * seq_len, np.full(count, seq_len + 1)
+        )
+
+    @staticmethod
+    def end_to_end(counts: Array, starts: Array, lengths: Array, align: int = 1) -> "StoredRuns":
+        """`counts` says how many go into each row. Each takes room up to a multiple of `align`."""
+        rows, before = np.arange(len(counts)).repeat(counts), offsets_of(aligned(lengths, align))
+        return StoredRuns(rows, before[:-1] - before[offsets_of(counts)[rows]], starts, lengths)
+
+    def joined(self) -> "StoredRuns":
+        """Neighbours in both the store and their row become one, which saves a read."""
+        is_first = np.ones(len(self.rows), bool)
+        is_first[1:] = (
+            (np.diff(self.starts) != self.lengths[:-1])
+            | (np.diff(self.offsets) != self.lengths[:-1])
+            | (np.diff(self.rows) != 0)
+        )
+        [firsts] = is_first.nonzero()
+        return StoredRuns(
+            self.rows[firsts],
+            self.offsets[firsts],
+            self.starts[firsts],
+            np.add.reduceat(self.lengths, firsts),
+        )
+
+    def ranges(self, rows: Iterable[int], width: int) -> TokenRanges:
+        """`rows` gives each sample's row in a batch of that width."""
+        places = np.array(list(rows))[self.rows] * width + self.offsets
+        return zip(places.tolist(), self.starts.tolist(), self.lengths.tolist())
 
 
 class RangeReader:
@@ -38,6 +74,15 @@ class RangeReader:
             readers = [shard.reader for shard in self._shards]  # Opening a reader checks its shard's header.
             if not dataset.contents.masked:
                 self._local = [reader.local_ids() for reader in readers]
+
+    @property
+    def tokens(self) -> int:
+        return self._firsts[-1]
+
+    def local_shards(self, dtype: np.dtype) -> list[tuple[LocalBlob, int, int]]:
+        """Each shard's file, the offset of its ids, and their count, if all are plain ids of `dtype`."""
+        found = [(*local, shard.tokens) for local, shard in zip(self._local, self._shards) if local]
+        return found if dtype == self._dtype and len(found) == len(self._shards) else []
 
     def fill(self, ranges: TokenRanges, rows: Rows) -> None:
         """Copy the ranges into the batch, with any loss mask. Plain local reads wait for `rows.finish`."""

@@ -45,6 +45,7 @@ class Rows:
         # Where documents start, counted over all rows end to end; a row's own start need not be listed.
         self.starts: list[int] | None = [] if boundaries else None
         self.reads: list[tuple[LocalBlob, int, int, int]] = []  # of all sources, made together by `finish`
+        self.is_fetched = False  # Whether `ids` has the stored tokens already.
         self._trained: Array | None = None
         # True at the padding that aligns a document.
         self._gaps = np.zeros((count, seq_len), bool) if align > 1 and boundaries else None
@@ -75,7 +76,8 @@ class Rows:
         return end
 
     def finish(self) -> dict[str, Array]:
-        read_ranges(self.ids, self.reads)
+        if self.reads:
+            read_ranges(self.ids, self.reads)
         shape = (len(self.ids), self.seq_len)
         inputs, targets = buffers.empty(shape, np.int64), buffers.empty(shape, np.int64)
         inputs[:], targets[:] = self.ids[:, :-1], self.ids[:, 1:]

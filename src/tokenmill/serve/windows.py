@@ -7,11 +7,12 @@ from itertools import accumulate, pairwise
 import numpy as np
 import xxhash
 
+from tokenmill.core.arrays import Array
 from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import ShardReader
 from tokenmill.dataset.view_shard import ViewShard
 from tokenmill.serve.order import Cutting
-from tokenmill.serve.ranges import RangeReader, TokenRanges, joined
+from tokenmill.serve.ranges import RangeReader, StoredRuns, TokenRanges
 from tokenmill.serve.rows import Extent, NoSamplesError, Rows
 
 _PROBES, _PROBE_TOKENS = 64, 1 << 14
@@ -33,7 +34,7 @@ class Windows:
     def __init__(
         self, dataset: Dataset, seq_len: int, reader: RangeReader, max_seq_len: int | None = None
     ) -> None:
-        self.dataset, self._seq_len, self._reader = dataset, seq_len, reader
+        self.dataset, self._seq_len, self.reader = dataset, seq_len, reader
         self._shards = dataset.shards
         self._starts = [0, *accumulate(shard.tokens for shard in self._shards)]
         self._view = view if isinstance(view := self._shards[0], ViewShard) else None
@@ -58,20 +59,29 @@ class Windows:
             yield number, self._shards[number], start - base, end - base
             start = end
 
-    def ranges(self, samples: Mapping[int, int]) -> TokenRanges:
-        """The stored tokens that make up some samples. `samples` maps the number of a row to that of its sample."""
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether each sample is one run of the stored tokens, which in a view it need not be."""
+        return self._view is None
+
+    def runs(self, samples: Array) -> StoredRuns:
+        whole = StoredRuns.of_windows(samples, self._seq_len)
+        if self._view is None:
+            return whole
+        return StoredRuns.end_to_end(
+            *self._view.stored_ranges(whole.starts, whole.starts + whole.lengths)
+        ).joined()
+
+    def _ranges(self, samples: Mapping[int, int]) -> TokenRanges:
         length, width = self._seq_len, self._seq_len + 1
-        if self._view is None:  # With one range a sample, arrays would cost more than they save.
+        if self.is_contiguous:  # With one range a sample, arrays would cost more than they save.
             return [(row * width, sample * length, width) for row, sample in samples.items()]
-        starts = np.array([sample * length for sample in samples.values()])
-        counts, starts, lengths = self._view.stored_ranges(starts, starts + width)
-        # The parts lie end to end, so those of each sample need only be moved to its row.
-        moves = np.array([(row - number) * width for number, row in enumerate(samples)])
-        return joined(lengths.cumsum() - lengths + moves.repeat(counts), starts, lengths)
+        return self.runs(np.array(list(samples.values()))).ranges(samples, width)
 
     def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
         """Copy samples into the batch. `samples` maps the number of a row to the number of its sample."""
-        self._reader.fill(self.ranges(samples), rows)
+        if not rows.is_fetched:
+            self.reader.fill(self._ranges(samples), rows)
         if rows.starts is not None:
             self._mark_ends(samples, rows, rows.starts)
 
