@@ -20,6 +20,7 @@ from tokenmill import inputs
 from tokenmill.core.dotted import MISSING
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import Kind, Reading, base, parquet
+from tokenmill.inputs.jsonl import JsonLines
 
 TEXTS = ["plain", 'a "quote", a\ttab; a | bar', "two\r\nlines\n\n", "é \u2028 \x85 😀", " padded "]
 VIEWS = [pa.string_view()] if hasattr(pa, "string_view") else []
@@ -299,3 +300,19 @@ print(next(blocks).decode(Reading()).rows[0]["text"], bool({"pyarrow", "isal"} &
 """
     done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True)
     assert done.stdout == f"row 0 {heavy}\n"
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([b'{"text":"a"}{"text":"b"}', b"", b'{"text":"c"}'], {0: ("bad_json",), 2: "c"}),
+        ([b'{"text":"a"}{"text":"b"}', b'{"text":', b'"c"}'], dict.fromkeys(range(3), ("bad_json",))),
+        ([b'{"text":"a"}{"text":"b"}', b'{"text":"c"}'], {0: ("bad_json",), 1: "c"}),
+        ([b'{"x":"}', b'{","text":"a"}{"text":"b"}'], dict.fromkeys(range(2), ("bad_json",))),
+    ],
+)
+@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
+def test_a_line_is_one_record_however_many_values_the_block_holds(lines, expected, end):
+    records = JsonLines(0, end.join([*lines, b""])).decode(Reading())
+    found = {number: row["text"] for number, row in zip(records.numbers, records.rows)}
+    assert found | {reject.number: (reject.reason,) for reject in records.rejects} == expected

@@ -4,7 +4,8 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypedDict, cast
@@ -31,12 +32,26 @@ def read(source: FileRange) -> Iterator[Block]:
 
 
 @cache
-def _decoder(fields: tuple[str, ...] | None) -> Callable[[bytes], Row]:
+def _decoder(fields: tuple[str, ...] | None) -> "msgspec.json.Decoder[Any]":
     """With a TypedDict, msgspec skips the other fields without building them."""
     if fields is None:
-        return msgspec.json.Decoder(dict).decode
+        return msgspec.json.Decoder(dict)
     shape = cast(Any, TypedDict)("Needed", dict.fromkeys(base.top_level(fields), Any), total=False)
-    return msgspec.json.Decoder(shape).decode
+    return msgspec.json.Decoder(shape)
+
+
+def _braced_lines(data: bytes) -> int:
+    """The number of lines if each break between two lies between } and {, and otherwise 0.
+
+    `decode_lines` copies no line, but takes no notice of where they end. No JSON value has only white space
+    between } and {, so none spans two such lines, and as many values as lines means one on each.
+    """
+    count, end, last = 1, 0, len(data) - 1
+    while (end := data.find(b"\n", end + 1, last)) > 0:
+        if not data.endswith((b"}\n{", b"}\r\n{"), 0, end + 2):
+            return 0
+        count += 1
+    return count if data.startswith(b"{") else 0
 
 
 @dataclass
@@ -44,12 +59,13 @@ class JsonLines(Block):
     data: bytes
 
     def decode(self, reading: Reading) -> Records:
+        decoder = _decoder(reading.fields)
+        if count := _braced_lines(self.data):
+            with suppress(*_FAILURES):
+                if len(rows := decoder.decode_lines(self.data)) == count:
+                    return Records(rows, range(count), count)
         # readlines finds line ends several times faster than split, and JSON ignores them.
-        lines, fast = io.BytesIO(self.data).readlines(), _decoder(reading.fields)
-        try:
-            return Records(list(map(fast, lines)), range(len(lines)), len(lines))
-        except _FAILURES:
-            pass
+        lines, fast = io.BytesIO(self.data).readlines(), decoder.decode
         outcomes: dict[int, Row | Reject] = {}
         repaired: dict[str, list[int]] = {}
         for number, line in enumerate(lines):
