@@ -30,6 +30,7 @@ from benchmarks.harness import Bench, call
 BENCHMARKS = {
     "peers": build.peers,
     "bare": build.bare,
+    "long": build.long_document,
     "growth": build.growth,
     "cores": build.cores,
     "stages": engines.stages,
@@ -44,6 +45,7 @@ BENCHMARKS = {
     "dropped": dropped.memory,
     "overlap": remote.overlap,
     "planning": remote.planning,
+    "resolves": remote.resolves,
     "serve": serve.rates,
     "scale": serve.scale,
     "views": views.views,

@@ -1,10 +1,12 @@
-"""Reading from a stand-in Hub: how well downloading overlaps tokenizing, and how long planning takes."""
+"""Reading from a stand-in Hub: how downloading overlaps tokenizing, the time to plan, and the requests made."""
 
+import statistics
 import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import tokenmill
 from benchmarks.harness import Bench, Command, table
 from tests.stand_in_hub import Hub
 
@@ -13,6 +15,15 @@ _DOWNLOAD = """
 import shutil, sys, urllib.request
 for url in sys.argv[1:]:
     shutil.copyfileobj(urllib.request.urlopen(url), open("/dev/null", "wb"))
+"""
+
+
+# The Hub's own file system, which datatrove reads through.
+_STREAM = """
+import sys, huggingface_hub, pyarrow.parquet as pq
+with huggingface_hub.HfFileSystem().open(sys.argv[1]) as file:
+    for _ in pq.ParquetFile(file).iter_batches(1000, columns=["text"]):
+        pass
 """
 
 
@@ -49,6 +60,46 @@ def overlap(bench: Bench) -> None:
         f"Downloading while tokenizing {size / 1e6:.0f} MB of Parquet",
         ["Link, MB/s", "Download alone, s", "Tokenize alone, s", "Build, s", "To the slower (target 1.3)"],
         results,
+    )
+
+
+def _spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
+def resolves(bench: Bench) -> None:
+    """Count the requests that the Hub's rate limit applies to, for one file that one task reads."""
+    text, path = pq.read_table(bench.corpora / "prose.parquet", columns=["text"]), bench.scratch / "a.parquet"
+    pq.write_table(text, path, row_group_size=max(len(text) * 5_000_000 // text.nbytes, 1))
+    url, rows = "hf://datasets/stand/in/a.parquet", []
+    ours = bench.build(url, "--workers", 4, "--piece-size", "8MiB", tokenizer="bytes")
+    with Hub() as hub:
+        hub.add("stand/in", {path.name: path.read_bytes()})
+        cases = {
+            "HfFileSystem": ([sys.executable, "-c", _STREAM, url], None),
+            "tokenmill, 4 workers": (ours, None),
+            "The same, when the address expires": (ours, hub.expire),
+            "The same, with a passing 403": (ours, 403),
+        }
+        counts: dict[str, list[float]] = {name: [] for name in cases}
+        fingerprints = set()
+        for name, (command, fault) in cases.items():
+            for _ in range(bench.rounds):
+                hub.requests.clear()
+                if fault:
+                    hub.fail("cdn", fault, after=5)
+                bench.race({name: _at(hub, command)}, 1)
+                counts[name].append(hub.count("resolve"))
+                if command is ours:
+                    fingerprints.add(tokenmill.open(bench.out).fingerprint)
+            ratios = [count / peers for count, peers in zip(counts[name], counts["HfFileSystem"])]
+            rows.append([name, hub.count("cdn"), _spread(counts[name]), _spread(ratios)])
+    if len(fingerprints) != 1:
+        sys.exit("A fault changed the dataset.")
+    table(
+        f"Requests for one Parquet file of {path.stat().st_size / 1e6:.0f} MB",
+        ["Reader", "To the CDN", "`resolve` (target 3)", "To HfFileSystem's"],
+        rows,
     )
 
 

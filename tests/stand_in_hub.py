@@ -1,6 +1,7 @@
 """A stand-in for the Hugging Face Hub and its CDN, and a plain web server, on loopback."""
 
 import hashlib
+import itertools
 import json
 import re
 import socket
@@ -43,13 +44,18 @@ def _oid(data):
 
 
 class Hub:
-    """`rate` is bytes a second for all transfers together. `web` holds the files under `url`/web/."""
+    """`rate` is bytes a second for all transfers together. `web` holds the files under `url`/web/.
+
+    Each `resolve` signs a new address. If it named a range, the CDN answers 403 for any other.
+    """
 
     def __init__(self, page=1000, rate=None, cdn=True, token="hf_StandInToken0123456789"):
         self.page, self.rate, self.cdn, self.token = page, rate, cdn, token
         self.repositories, self.web, self.requests = {}, {}, []
         self.peak = 0  # the most transfers at once
         self._blobs, self._trees, self._faults = {}, {}, []
+        self._signed = {}  # For each valid signature, the only range that it opens, if any.
+        self._serial = itertools.count()
         self._lock, self._active, self._free_at = threading.Lock(), 0, 0.0
 
     def __enter__(self):
@@ -98,6 +104,19 @@ class Hub:
         self._faults.append(
             {"route": route, "fault": fault, "times": times, "after": after, "headers": headers or {}}
         )
+
+    def expire(self):
+        """End the life of every address that has been signed so far."""
+        self._signed.clear()
+
+    def _sign(self, only_range):
+        signature = f"{SIGNATURE}-{next(self._serial)}"
+        self._signed[signature] = only_range
+        return signature
+
+    def _admits(self, query, asked_range):
+        signature = parse_qs(query).get("Signature", [""])[0]
+        return self._signed.get(signature, "expired") in (None, asked_range)
 
     def count(self, *routes):
         return sum(request.route in routes for request in self.requests)
@@ -174,7 +193,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(self.fault, headers)
         elif match:
             self.repository(hub, match[1] or "models", match[2], unquote(match[4] or "main"), match[5] or "")
-        elif route == "cdn" and SIGNATURE in url.query:
+        elif route == "cdn" and not hub._admits(url.query, self.headers["range"]):
+            self.answer(403, {})
+        elif route == "cdn":
             self.file(hub._blobs[rest], {"ETag": f'"cdn-{rest}"'})
         elif route == "web" and rest in hub.web:
             self.file(hub.web[rest], {"ETag": f'"{_oid(hub.web[rest])}"'})
@@ -218,7 +239,7 @@ class _Handler(BaseHTTPRequestHandler):
         data, headers = hub._blobs[oid], {"X-Repo-Commit": commit}
         if not hub.cdn or kind == "models" or path == "README.md":
             return self.file(data, headers | {"ETag": f'"{oid}"'})
-        location = f"{hub.cdn_url}/cdn/{oid}?name={quote(path)}&Signature={SIGNATURE}"
+        location = f"{hub.cdn_url}/cdn/{oid}?name={quote(path)}&Signature={hub._sign(self.headers['range'])}"
         linked = {"Location": location, "X-Linked-ETag": f'"{oid}"', "X-Linked-Size": len(data)}
         return self.answer(302, headers | linked)
 

@@ -22,6 +22,7 @@ DATA = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(retry, "OUTAGE", 0)
     monkeypatch.setattr(secrets, "_typed", {})
     with Hub() as server:
         server.web |= {"a.jsonl": DATA, "a.jsonl.gz": gzip.compress(DATA), "empty.jsonl": b""}

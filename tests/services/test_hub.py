@@ -1,29 +1,36 @@
 """Reading datasets from a stand-in Hub, with requests counted at the server."""
 
+import gzip
 import io
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import HfApi, HfFileSystem, constants, hf_hub_download
+import requests
+from huggingface_hub import HfApi, HfFileSystem, constants, hf_hub_download, snapshot_download
 from read_back import documents
 from run_command import COMMAND, run
 from sample_data import texts
 from stand_in_hub import SIGNATURE, Hub
+from tokenizers import Tokenizer, models
 
 import tokenmill as tm
-from tokenmill.storage.remote import retry
+from tokenmill.storage.remote import hub as transport
+from tokenmill.storage.remote import retry, web
 from tokenmill.storage.sources import list_files
 
 URL = "hf://datasets/o/d"
 TEXTS = texts(300)
+FIRST_WAIT, OUTAGE = retry.FIRST_WAIT, retry.OUTAGE
 
 
 @pytest.fixture
@@ -37,7 +44,32 @@ def hub(monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", hub.env["HF_TOKEN_PATH"])
         monkeypatch.setattr(retry, "FIRST_WAIT", 0.001)
+        monkeypatch.setattr(retry, "OUTAGE", 0)
         yield hub
+
+
+@pytest.fixture
+def waits(hub, monkeypatch):
+    """The real schedule of retries in this process, with each wait noted in place of being waited."""
+    noted = []
+    monkeypatch.setattr(retry, "FIRST_WAIT", FIRST_WAIT)
+    monkeypatch.setattr(retry, "OUTAGE", OUTAGE)
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=noted.append))
+    return noted
+
+
+@pytest.fixture
+def download(hub, tmp_path, monkeypatch):
+    """What `hf download` calls, with an empty cache that the builds use too."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", cache := str(tmp_path / "cache"))
+    return lambda **options: Path(
+        snapshot_download("o/d", repo_type="dataset", endpoint=hub.url, cache_dir=cache, **options)
+    )
+
+
+def go_offline(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests.clear()
 
 
 def jsonl(lines):
@@ -49,12 +81,12 @@ def parquet(lines, **columns):
     return file.getvalue()
 
 
-def build(out, *options, url=URL):
-    return run("build", url, "-o", out, "--tokenizer", "bytes", "--workers", 1, *options)
+def build(out, *options, url=URL, workers=1):
+    return run("build", url, "-o", out, "--tokenizer", "bytes", "--workers", workers, *options)
 
 
-def in_workers(out, workers, *options, url=URL):
-    command = [*COMMAND, "build", url, "-o", out, "--tokenizer", "bytes", "--workers", workers, *options]
+def in_workers(out, workers, *options, url=URL, tokenizer="bytes"):
+    command = [*COMMAND, "build", url, "-o", out, "--tokenizer", tokenizer, "--workers", workers, *options]
     return subprocess.run(list(map(str, command)), capture_output=True, text=True)
 
 
@@ -122,7 +154,8 @@ def test_an_endless_rate_limit_fails_clearly(hub, tmp_path, route):
     hub.fail(route, 429, times=1000)
     done = build(tmp_path)
     assert done.returncode == 1
-    assert "429" in done.stderr and "--max-downloads" in done.stderr
+    assert all(word in done.stderr for word in ("429", "hf auth login", "--max-running", "hf download"))
+    assert "--max-downloads" not in done.stderr
     assert hub.count(route) == retry.ATTEMPTS
     assert not (tmp_path / "tokenmill.json").exists()
 
@@ -149,32 +182,213 @@ def test_a_broken_transfer_loses_and_doubles_nothing(hub, tmp_path, fault, name,
     assert hub.count("cdn") > after
 
 
-@pytest.mark.parametrize("status", [401, 403, 404])
-def test_a_refusal_in_a_worker_names_the_file_and_is_not_retried(hub, tmp_path, monkeypatch, status):
+@pytest.mark.parametrize(
+    ("route", "status", "cause"),
+    [
+        ("resolve", 401, "the Hub answered 401"),
+        ("resolve", 403, "the Hub answered 403"),
+        ("resolve", 404, "the Hub answered 404"),
+        ("cdn", 404, "the Hub gave access, but its CDN answered 404"),
+    ],
+)
+def test_a_refusal_in_a_worker_names_the_file_and_is_not_waited_out(
+    hub, tmp_path, monkeypatch, route, status, cause
+):
     monkeypatch.setenv("HF_TOKEN", hub.token)
     hub.add("o/d", {f"{n}.jsonl": jsonl(texts(400, n)) for n in range(4)})
-    hub.fail("cdn", status, times=1000, after=2)
-    done = in_workers(tmp_path, 2, "--piece-size", "64KiB")
-    assert done.returncode == 1
-    assert f".jsonl: the Hub answered {status}" in done.stderr
+    hub.fail(route, status, times=1000, after=2)
+    done = build(tmp_path, "--piece-size", "64KiB", workers=2)
+    assert done.returncode == 1 and f".jsonl: {cause}" in done.stderr
     assert not any(word in done.stderr for word in ("Waiting", "Traceback", hub.token, SIGNATURE))
-    refused = [request.path for request in hub.requests if request.status == status]
-    assert len(refused) == len(set(refused))
+
+
+def test_the_stand_in_signs_an_address_for_one_range_and_for_a_time(hub):
+    hub.add("o/d", {"a.txt": b"0123456789"})
+    resolve, first, second = (
+        f"{hub.url}/datasets/o/d/resolve/main/a.txt",
+        {"Range": "bytes=0-1"},
+        {"Range": "bytes=2-3"},
+    )
+    narrow, wide = (requests.get(resolve, headers=headers, timeout=60).url for headers in (first, {}))
+
+    def answers(address):
+        return [requests.get(address, headers=each, timeout=60).status_code for each in (first, second)]
+
+    assert (answers(narrow), answers(wide)) == ([206, 403], [206, 206])
+    hub.expire()
+    assert answers(wide) == [403, 403]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.jsonl.gz"])
+@pytest.mark.parametrize(("fault", "resolves"), [(None, 1), ("expiry", 2), (403, 2)])
+def test_all_workers_share_one_address_and_one_renewal(hub, tmp_path, name, fault, resolves):
+    lines = texts(6000)
+    data = parquet(lines) if name == "a.parquet" else jsonl(lines)
+    hub.add("o/d", {name: gzip.compress(data, 0) if name.endswith(".gz") else data}, {"license": "mit"})
+    if fault:
+        hub.fail("cdn", hub.expire if fault == "expiry" else fault, after=3)
+    # Both --where and --max-bad read some of the file before the work begins.
+    options = ["--piece-size", "64KiB", "--where", "text != ''", "--max-bad", "1%"]
+    done = build(tmp_path, *options, workers=4)
+    assert read(done, tmp_path) == lines
+    assert hub.count("resolve") <= resolves and hub.count("cdn") > 4
+    assert any(request.status == 403 for request in hub.requests) == bool(fault)
+    assert SIGNATURE.encode() not in files_under(tmp_path) + (done.stdout + done.stderr).encode()
+
+
+def test_a_task_that_lists_nothing_still_resolves_a_file_once(hub, tmp_path):
+    lines = texts(6000)
+    hub.add("o/d", {"a.jsonl": jsonl(lines)}, {"license": "mit"})
+    assert build(tmp_path, "--piece-size", "64KiB", "--task", "0/2").returncode == 0
+    hub.requests.clear()
+    assert in_workers(tmp_path, 4, "--piece-size", "64KiB", "--task", "1/2").returncode == 0
+    assert (hub.count("info", "tree"), hub.count("resolve")) == (0, 1)
+    assert read(build(tmp_path, "--piece-size", "64KiB"), tmp_path) == lines
+
+
+def test_an_address_is_renewed_each_time_it_expires_and_with_no_wait(hub, waits):
+    hub.add("o/d", {"a.txt": b"0123456789"})
+    fetch = transport.fetcher(*list_files(f"{URL}/a.txt").files)
+    for start in range(10):
+        assert fetch(start, start + 1) == b"%d" % start
+        hub.expire()
+    assert (hub.count("resolve"), waits) == (10, [])
+
+
+@pytest.mark.parametrize("small", [True, False])
+def test_a_file_that_the_hub_sends_itself_is_read_with_the_token(hub, monkeypatch, small):
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    monkeypatch.setattr(web, "SMALL_FILE", 10 if small else 9)
+    hub.cdn, commit = False, hub.add("o/d", {"a.txt": b"0123456789", "b.txt": b"abcdefghij"}, gated=True)
+    hub.fail("resolve", 307, headers={"Location": f"/datasets/o/d/resolve/{commit}/b.txt"})
+    fetch = transport.fetcher(*list_files(f"{URL}/a.txt").files)
+    assert [fetch(at, at + 2) for at in (4, 0, 8)] == [b"ef", b"ab", b"ij"]
+    assert hub.count("resolve") == (2 if small else 5)
+
+
+@pytest.mark.parametrize(
+    ("route", "fault"),
+    [("info", 503), ("tree", 502), ("resolve", 503), ("cdn", 500), ("cdn", 403), ("cdn", "drop")],
+)
+def test_an_outage_of_minutes_is_waited_out_aloud(hub, waits, caplog, route, fault):
+    hub.add("o/d", {"a.txt": b"0123456789"})
+    hub.fail(route, fault, times=35 if fault == 403 else 18)  # Each 403 is first met with a new address.
+    assert transport.fetcher(*list_files(f"{URL}/a.txt").files)(2, 8) == b"234567"
+    assert sum(waits) > 6 * 60 and max(waits) <= 40
+    assert caplog.text.count("will keep trying for") == len(waits) and SIGNATURE not in caplog.text
+
+
+def test_a_cdn_that_keeps_refusing_is_not_taken_for_a_gate(hub, waits):
+    hub.add("o/d", {"a.txt": b"0123456789"})
+    hub.fail("cdn", 403, times=1000)
+    with pytest.raises(tm.TokenmillError, match=r"a\.txt: the Hub gave access, but its CDN answered 403"):
+        transport.fetcher(*list_files(f"{URL}/a.txt").files)(2, 8)
+    assert OUTAGE <= sum(waits) < OUTAGE + 41
+
+
+def test_a_hub_that_was_never_reached_is_not_waited_for_long(hub, waits, monkeypatch):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{unheard.getsockname()[1]}")
+        monkeypatch.setattr(web, "_reached", set())
+        with pytest.raises(tm.TokenmillError, match=r"no internet.*hf download"):
+            list_files(URL)
+    assert sum(waits) < 60
+
+
+@pytest.mark.parametrize("offline", ["0", "1"])
+def test_a_finished_build_asks_nothing_of_the_hub(hub, tmp_path, monkeypatch, offline):
+    model = Tokenizer(models.WordLevel({"<unk>": 0, "</s>": 1}, "<unk>"))
+    model.add_special_tokens(["</s>"])
+    files = {"tokenizer.json": model.to_str().encode(), "tokenizer_config.json": b'{"eos_token": "</s>"}'}
+    hub.add("o/m", files, kind="models")
+    hub.add("o/d", {"a.jsonl": jsonl(TEXTS)})
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    out = tmp_path / "out"
+    assert in_workers(out, 1, tokenizer="o/m").returncode == 0
+    built = tm.open(out).fingerprint
+    hub.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", offline)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+    done = in_workers(out, 1, tokenizer="o/m")
+    assert done.returncode == 0 and "cannot" not in done.stderr, done.stderr
+    assert hub.requests == [] and tm.open(out).fingerprint == built
+
+
+def test_append_still_looks_for_new_files(hub, tmp_path):
+    hub.add("o/d", {"a.jsonl": jsonl(["old"])})
+    assert read(build(tmp_path), tmp_path) == ["old"]
+    hub.add("o/d", {"a.jsonl": jsonl(["old"]), "b.jsonl": jsonl(["new"])})
+    assert read(build(tmp_path, "--append"), tmp_path) == ["old", "new"]
+
+
+@pytest.mark.parametrize("revision", ["main", "refs/pr/3"])
+def test_files_fetched_ahead_give_the_dataset_of_an_online_build(
+    hub, tmp_path, monkeypatch, download, revision
+):
+    files = {f"{subset}/{n}.parquet": parquet(texts(700, n)) for subset in "ab" for n in range(2)}
+    card = {"configs": [{"config_name": name, "data_files": f"{name}/*"} for name in "ab"]}
+    hub.add("o/d", files, card, branch=revision)
+    url, options = f"{URL}@{revision}", ["--subset", "b", "--piece-size", "64KiB"]
+    expected = read(build(online := tmp_path / "online", *options, url=url), online)
+    download(revision=revision, allow_patterns=["README.md", "b/*"])
+
+    hub.requests.clear()
+    assert read(build(out := tmp_path / "listed online", *options, url=url), out) == expected
+    assert hub.count("resolve", "cdn") == 0
+
+    go_offline(hub, monkeypatch)
+    assert read(build(out := tmp_path / "offline", *options, url=url), out) == expected
+    assert hub.requests == []
+    for path in [*online.glob("train_*"), online / ".tokenmill" / "inputs.json"]:
+        assert path.read_bytes() == (out / path.relative_to(online)).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("fetched", "message"),
+    [
+        (None, "run `hf download o/d --repo-type dataset`"),
+        (["*.jsonl"], "--include README.md`"),
+        (["README.md", "a.jsonl"], "--include b.jsonl`"),
+    ],
+)
+def test_what_was_not_fetched_ahead_is_named(hub, tmp_path, monkeypatch, download, fetched, message):
+    hub.add("o/d", {"a.jsonl": jsonl(["a"]), "b.jsonl": jsonl(["b"])}, {"license": "mit"})
+    if fetched:
+        download(allow_patterns=fetched)
+    go_offline(hub, monkeypatch)
+    done = build(tmp_path / "out")
+    assert done.returncode == 1 and message in done.stderr
+    assert hub.requests == [] and not (tmp_path / "out" / "tokenmill.json").exists()
+
+
+def test_a_cache_with_no_listing_serves_only_a_file_that_is_named(hub, tmp_path, monkeypatch, download):
+    hub.add("o/d", {"a.jsonl": jsonl(["a"]), "b.jsonl": jsonl(["b"])})
+    hf_hub_download("o/d", "a.jsonl", repo_type="dataset", endpoint=hub.url, cache_dir=constants.HF_HUB_CACHE)
+    go_offline(hub, monkeypatch)
+    done = build(out := tmp_path / "out")
+    assert done.returncode == 1 and "some may be missing" in done.stderr
+    assert read(build(out, url=f"{URL}/a.jsonl"), out) == ["a"]
+
+
+def test_a_cached_file_of_the_wrong_size_is_passed_over(hub, tmp_path, download):
+    hub.add("o/d", {"a.jsonl": jsonl(["a", "b"])})
+    (download() / "a.jsonl").write_bytes(jsonl(["a"]))
+    assert read(build(out := tmp_path / "out"), out) == ["a", "b"]
 
 
 def test_a_moving_branch_is_read_at_the_listed_commit(hub, tmp_path):
     hub.add("o/d", {"a.jsonl": jsonl(TEXTS)}, {"license": "mit"})
     hub.fail("tree", lambda: hub.add("o/d", {"a.jsonl": jsonl(["new"])}))
     assert read(build(tmp_path), tmp_path) == TEXTS
-    done = build(tmp_path)
-    assert done.returncode and "--update" in done.stderr
+    assert read(build(tmp_path), tmp_path) == TEXTS
     assert read(build(tmp_path, "--update"), tmp_path) == ["new"]
 
 
 def test_a_resume_never_mixes_commits(hub, tmp_path):
     old, new = ({f"{n}.jsonl": jsonl(texts(400, n + seed)) for n in range(4)} for seed in (0, 10))
     hub.add("o/d", old)
-    hub.fail("cdn", 403, after=3)
+    hub.fail("resolve", 403, after=3)
     assert build(tmp_path, "--piece-size", "64KiB").returncode == 1
     hub.add("o/d", new)
     done = build(tmp_path, "--piece-size", "64KiB")
@@ -337,7 +551,8 @@ def test_a_benchmark_is_its_test_split_and_each_names_its_own_subset(hub, tmp_pa
         {"configs": configs},
     )
     (source := tmp_path / "in.jsonl").write_bytes(jsonl(items.values()))
-    assert build(out := tmp_path / "out", url=source).returncode == 0
+    out = tmp_path / "out"
+    assert build(out, url=source).returncode == 0
     command = ["decontaminate", out, "--key", "text", "--workers", 1, "--benchmark", URL]
     assert "several subsets" in run(*command).stderr
     assert run(*command, f"{URL},subset=b", "--subset", "a").returncode == 0

@@ -80,11 +80,14 @@ def _list(recipe: Recipe, names: Sequence[str], folder: Folder) -> list[Input]:
     return discover(names, recipe, _is_output(folder))
 
 
-def _list_what_is_left(plan: Plan, folder: Folder) -> list[Input]:
+def _list_what_is_left(plan: Plan, old: Plan, folder: Folder, ask_hub: bool) -> list[Input]:
     """The inputs of a finished dataset, which may have been deleted or be out of reach."""
     files: dict[str, Input] = {}
     finder = Finder(plan.recipe, _is_output(folder))
     for name in plan.names:
+        if name.startswith("hf://") and not ask_hub:
+            files |= {file.url: file for file in old.inputs if file.url.startswith("hf://")}
+            continue
         try:
             with without_retries():
                 files |= {file.url: file for file in finder.files(name)}
@@ -131,7 +134,12 @@ def plan_build(request: Request, tokenizer: Tokenizer, folder: Folder) -> Plan:
     )
     same_request = bool({plan.request, plan.place} & {old.request, old.place, *existing.built.requests})
     may_be_gone = same_request and not options.update
-    files = _list_what_is_left(plan, folder) if may_be_gone else _list(plan.recipe, plan.names, folder)
+    if may_be_gone:
+        # Every rank of every run opens a finished dataset, which would soon use up the Hub's rate limit.
+        ask_hub = options.append or bool(changed_settings(old, plan)) or folder.find(PENDING) is not None
+        files = _list_what_is_left(plan, old, folder, ask_hub)
+    else:
+        files = _list(plan.recipe, plan.names, folder)
     matches = match_held(files, existing.built)
     if options.append:
         new = [file for file, match in zip(files, matches) if match is None]

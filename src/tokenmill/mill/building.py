@@ -1,22 +1,27 @@
 """`tokenmill.build`: raw files to a dataset. Nothing heavy is imported until the work begins."""
 
+import os
 import re
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from typing_extensions import Unpack
 
 from tokenmill.config.keywords import BuildKeywords, show_keywords
 from tokenmill.config.values import PathLike, Paths, each_of
+from tokenmill.core.paths import MANIFEST, PENDING
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.executors import fresh
 from tokenmill.mill.filtering.names import parse_name
 from tokenmill.mill.plan.request import Request, make_requests
+from tokenmill.storage import open_folder
 
 if TYPE_CHECKING:
     from tokenmill.dataset.reading import Dataset
     from tokenmill.mill.build_pipeline import Build
     from tokenmill.mill.filtering.loading import LoadedFilter
+    from tokenmill.tokenizer import Tokenizer
 
 _SCHEME = re.compile(r"([\w+.-]+)://")
 _SCHEMES_OF_ANY_PROCESS = {"file", "hf", "http", "https", *fresh.FSSPEC_SCHEMES}
@@ -95,10 +100,25 @@ def _needs_this_process(request: Request) -> bool:
     return imported or by_descriptor or not schemes <= _SCHEMES_OF_ANY_PROCESS
 
 
-def _pipeline(request: Request) -> "Build":
+def _tokenizer_of_finished(request: Request) -> "Tokenizer | None":
+    """A finished dataset's own copy of a tokenizer from the Hub, so that opening it again makes no request."""
+    name, options = str(request.recipe.tokenizer), request.options
+    on_hub = "/" in name and not os.path.exists(os.path.expanduser(name))
+    if not on_hub or options.overwrite or options.update or options.append:
+        return None
+    with suppress(TokenmillError, OSError):  # The runner names the damage.
+        folder = open_folder(request.output)
+        if folder.find(MANIFEST) is not None and folder.find(PENDING) is None:
+            from tokenmill.mill.existing import kept_tokenizer
+
+            return kept_tokenizer(request.output, name)
+    return None
+
+
+def _pipeline(request: Request, dry_run: bool) -> "Build":
     # The tokenizer comes first and the heavy imports after, so that they overlap the loading of its engine.
     try:
-        tokenizer = request.resolve_tokenizer()
+        tokenizer = (None if dry_run else _tokenizer_of_finished(request)) or request.resolve_tokenizer()
     except TokenmillError:
         from tokenmill.mill.existing import kept_tokenizer
 
@@ -116,7 +136,6 @@ def _pipeline(request: Request) -> "Build":
 def build_here(requests: list[Request], dry_run: bool) -> "list[Dataset | dict[str, Any]]":
     """Carry out the requests in this process, which forks the workers."""
     from tokenmill.engines.loading import finish_loading
-    from tokenmill.executors.choice import executor_for
     from tokenmill.mill.filtering.loading import load_anew
 
     filters: list[LoadedFilter] = []  # While they are held, each is loaded only once.
@@ -124,7 +143,10 @@ def build_here(requests: list[Request], dry_run: bool) -> "list[Dataset | dict[s
         with explain_os_errors():
             names = dict.fromkeys(name for request in requests for name in each_of(request.recipe.filter))
             filters += map(load_anew, names)
-            work = [(_pipeline(request), executor_for(request.options)) for request in requests]
+            pipelines = [_pipeline(request, dry_run) for request in requests]
+            from tokenmill.executors.choice import executor_for  # It imports NumPy.
+
+            work = [(pipeline, executor_for(pipeline.options)) for pipeline in pipelines]
             if dry_run:
                 return [pipeline.preview() for pipeline, _ in work]
             from tokenmill.pipeline.run import run_all

@@ -1,4 +1,4 @@
-"""Datasets on the Hugging Face Hub: listed once at one commit, and then read by plain ranged requests.
+"""Datasets on the Hugging Face Hub: listed once at one commit, and then read from the cache or by ranged requests.
 
 huggingface_hub supplies the endpoint and the user's token. Its HfApi and HfFileSystem are not used: they do
 not retry every route after a rate limit, and the latter lists a folder again in every process that
@@ -6,6 +6,7 @@ opens a file there.
 """
 
 import glob
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,16 +17,26 @@ import msgspec
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from tokenmill.config.units import plural
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.storage.remote import card, web
-from tokenmill.storage.remote.retry import Fetch, Transient
+from tokenmill.storage.remote import card, hub_cache, web
+from tokenmill.storage.remote.cdn import ResolvedFile
+from tokenmill.storage.remote.retry import Fetch, GaveUp, Transient
 from tokenmill.storage.sources import Listing
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _URL = re.compile(r"(hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?)(?:/(.*))?")
 _WEBSITE = "https://huggingface.co"
 _MISSING = {"EntryNotFound": "path", "RevisionNotFound": "revision"}
+_RATE_LIMIT = (
+    "The Hub counts the requests of each account, or of each address without one. Run `hf auth login` or set "
+    "HF_TOKEN, run fewer tasks at once (--max-running), or fetch the files ahead with `hf download`."
+)
+_NO_INTERNET = (
+    "If this machine has no internet, fetch the files ahead with `hf download`, and set HF_HUB_OFFLINE=1."
+)
 
 
 class _Repository(msgspec.Struct):
@@ -41,8 +52,6 @@ def _parse(url: str) -> tuple[str, str, str | None, str]:
 
 
 def _headers() -> dict[str, str]:
-    if constants.HF_HUB_OFFLINE:
-        raise TokenmillError("HF_HUB_OFFLINE is set, so no dataset can be read from the Hub. Unset it.")
     return build_hf_headers(library_name="tokenmill")
 
 
@@ -50,6 +59,12 @@ def _headers() -> dict[str, str]:
 def _explained(url: str, repository: str) -> Iterator[None]:
     try:
         yield
+    except GaveUp as error:
+        if error.last.status == 429:
+            raise TokenmillError(f"{error} {_RATE_LIMIT}") from None
+        if not error.last.outage:
+            raise TokenmillError(f"{error} {_NO_INTERNET}") from None
+        raise
     except web.Refused as error:
         login = "run `hf auth login` or set HF_TOKEN"
         if error.code == "GatedRepo":
@@ -86,14 +101,15 @@ class _Snapshot:
         self._root, self._repository = root, repository
         self._api = f"{constants.ENDPOINT}/api/datasets/{repository}"
         at = f"/revision/{quote(revision, safe='')}" if revision else ""
-        self.info = _api(root, self._api + at, _Repository)[0]
+        info = _api(root, self._api + at, _Repository)[0]
+        self.commit, self._card_data = info.sha, info.cardData
         self._trees: dict[str, list[card.Entry]] = {}
 
     def card_data(self) -> dict[str, Any]:
-        if self.info.cardData is not None:
-            return self.info.cardData
+        if self._card_data is not None:
+            return self._card_data
         try:
-            url = _resolve_url(self._repository, self.info.sha, "README.md")
+            url = _resolve_url(self._repository, self.commit, "README.md")
             readme = web.get(f"{self._root}/README.md", url, _headers(), lambda response: response.content)
             return card.front_matter(readme)
         except web.Refused as error:
@@ -106,7 +122,7 @@ class _Snapshot:
             if not listed or f"{directory}/".startswith(f"{listed}/"):
                 return entries
         entries = []
-        tree = f"{self._api}/tree/{self.info.sha}/{quote(directory, safe='')}".rstrip("/")
+        tree = f"{self._api}/tree/{self.commit}/{quote(directory, safe='')}".rstrip("/")
         url: str | None = f"{tree}?recursive=true"
         try:
             while url:
@@ -130,7 +146,12 @@ def list_files(url: str, subset: str | None = None, split: str | None = None) ->
     if path and (subset or split):
         raise UsageError(f"{url} names files itself. Leave out either the path, or --subset and --hub-split.")
     with _explained(url, repository):
-        snapshot, how = _Snapshot(root, repository, revision), "folder"
+        snapshot: _Snapshot | hub_cache.CachedSnapshot
+        if constants.HF_HUB_OFFLINE:
+            snapshot = hub_cache.CachedSnapshot(repository, revision, path)
+        else:
+            snapshot = _Snapshot(root, repository, revision)
+        how = "folder"
         if not path:
             card_data = snapshot.card_data()
             card.refuse_script(repository, card_data, snapshot.matching)
@@ -143,17 +164,28 @@ def list_files(url: str, subset: str | None = None, split: str | None = None) ->
             entries, how = snapshot.matching(path), "file"
     if not entries:
         raise TokenmillError(f"{url} matches no file on the Hub. Check the path.")
-    commit = snapshot.info.sha
+    commit = snapshot.commit
+    # Only a warning, since a token budget or one task's share may need none of them.
+    if constants.HF_HUB_OFFLINE and (
+        missing := [entry.path for entry in entries if not hub_cache.find(repository, commit, entry)]
+    ):
+        message = "The cache lacks %s of %s, such as %s. The work stops if it comes to one."
+        log.warning(message, plural(len(missing), "file"), url, missing[0])
     files = [Input(f"{root}/{entry.path}", entry.size, entry.oid or commit, commit) for entry in entries]
     return Listing(how, root, files)
 
 
 def fetcher(file: Input) -> Fetch:
     _, repository, _, path = _parse(file.url)
+    if copy := hub_cache.find(repository, file.commit, card.Entry("file", path, file.size)):
+        return hub_cache.fetcher(file, copy)
+    resolved = ResolvedFile(file, _resolve_url(repository, file.commit, path), _headers())
     # The commit pins the content; the ETag differs between the Hub and its CDN.
-    ranges = web.Ranges(file, _resolve_url(repository, file.commit, path), _headers(), "")
+    ranges = web.Ranges(file, resolved.request, "")
 
     def fetch(start: int, end: int) -> bytes:
+        if constants.HF_HUB_OFFLINE:
+            raise hub_cache.absent(file.url, repository, file.commit, path)
         with _explained(file.url, repository):
             return ranges(start, end)
 

@@ -9,24 +9,29 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from functools import lru_cache
-from typing import IO, TypeAlias, TypeVar
+from functools import lru_cache, partial
+from typing import TypeAlias, TypeVar
+from urllib.parse import urlsplit
 
 import requests
 import urllib3
 
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.storage.remote.retry import Transient, changed, with_retries
+from tokenmill.storage.remote.retry import Fetch, Transient, changed, with_retries
 from tokenmill.storage.secrets import reveal
 from tokenmill.storage.sources import Listing
 
 T = TypeVar("T")
 Response: TypeAlias = requests.Response
+# One attempt at a file: it sends these headers, and gives the answer to the function that reads it.
+Request = Callable[[Mapping[str, str], Callable[[Response], bytes]], bytes]
+SMALL_FILE = 10 << 20  # The Hub keeps a file of up to this size in git, and sends it without its CDN.
 _TIMEOUT = 60
 _CONNECTIONS = 100
 _CHUNK = 1 << 20
 _URL_LOGGERS = ("urllib3.connection", "urllib3.connectionpool")
+_reached: set[str] = set()  # The hosts that have answered. Any other may be misspelt, or out of bounds.
 
 
 class Refused(TokenmillError):
@@ -64,10 +69,11 @@ def _unlogged() -> Iterator[None]:
         _inside.request = False
 
 
-def _send(url: str, headers: Mapping[str, str]) -> Response:
+def _send(url: str, headers: Mapping[str, str], follow: bool) -> Response:
     # Given no `auth`, requests would put a password from ~/.netrc in place of the token.
     auth = (lambda request: request) if "authorization" in map(str.lower, headers) else None
-    return _client(os.getpid()).get(url, headers=headers, auth=auth, stream=True, timeout=_TIMEOUT)
+    client = _client(os.getpid())
+    return client.get(url, headers=headers, auth=auth, stream=True, timeout=_TIMEOUT, allow_redirects=follow)
 
 
 def _cause(error: BaseException) -> str:
@@ -94,34 +100,39 @@ def _asked_wait(headers: Mapping[str, str]) -> float | None:
     return None
 
 
+def request(
+    what: str, url: str, headers: Mapping[str, str], use: Callable[[Response], T], follow: bool = True
+) -> T:
+    """Make one attempt. `use` reads the answer, and `what` stands for the URL in messages."""
+    try:
+        with _unlogged(), _send(url, headers, follow) as response:
+            _reached.add(urlsplit(url).netloc)
+            code = response.status_code
+            status = f"the server answered {code} {response.reason or ''}".strip()
+            if code in (408, 429) or code >= 500:
+                raise Transient(status, _asked_wait(response.headers), outage=True, status=code)
+            if code >= 400 and code != 416:
+                advice = "Check the URL." if code == 404 else "Check your access to it."
+                error = Refused(f"{what}: {status}. {advice}")
+                error.status, error.code = code, response.headers.get("x-error-code", "")
+                raise error
+            return use(response)
+    except (
+        requests.exceptions.InvalidURL,
+        requests.exceptions.InvalidSchema,
+        requests.exceptions.InvalidHeader,
+        requests.exceptions.MissingSchema,
+        requests.TooManyRedirects,
+        urllib3.exceptions.LocationValueError,
+    ) as error:
+        raise UsageError(f"{what} cannot be requested ({type(error).__name__}). Check the URL.") from None
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        raise Transient(_cause(error), outage=urlsplit(url).netloc in _reached) from None
+
+
 def get(what: str, url: str, headers: Mapping[str, str], use: Callable[[Response], T]) -> T:
-    """`use` reads the body, within the retry. `what` stands for the URL in messages."""
-
-    def attempt() -> T:
-        try:
-            with _unlogged(), _send(url, headers) as response:
-                status = f"the server answered {response.status_code} {response.reason or ''}".strip()
-                if response.status_code in (408, 429) or response.status_code >= 500:
-                    raise Transient(status, _asked_wait(response.headers))
-                if response.status_code >= 400 and response.status_code != 416:
-                    advice = "Check the URL." if response.status_code == 404 else "Check your access to it."
-                    error = Refused(f"{what}: {status}. {advice}")
-                    error.status, error.code = response.status_code, response.headers.get("x-error-code", "")
-                    raise error
-                return use(response)
-        except (
-            requests.exceptions.InvalidURL,
-            requests.exceptions.InvalidSchema,
-            requests.exceptions.InvalidHeader,
-            requests.exceptions.MissingSchema,
-            requests.TooManyRedirects,
-            urllib3.exceptions.LocationValueError,
-        ) as error:
-            raise UsageError(f"{what} cannot be requested ({type(error).__name__}). Check the URL.") from None
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise Transient(_cause(error)) from None
-
-    return with_retries(what, attempt)
+    """`use` reads the body within the retry, so a broken transfer is tried again too."""
+    return with_retries(what, lambda: request(what, url, headers, use))
 
 
 def _version(response: Response) -> str:
@@ -151,12 +162,11 @@ def list_files(url: str) -> Listing:
 
 
 class Ranges:
-    """Fetches ranges of one file. From a server that ignores them, it keeps the file on disk instead."""
+    """Fetches ranges of one file. If the server sends it whole, it is kept: on disk, unless it is small."""
 
-    def __init__(self, file: Input, url: str, headers: Mapping[str, str], version: str) -> None:
-        self._file, self._url, self._version = file, url, version
-        self._headers = {**headers, "Accept-Encoding": "identity"}
-        self._whole: IO[bytes] | None = None
+    def __init__(self, file: Input, request: Request, version: str) -> None:
+        self._file, self._request, self._version = file, request, version
+        self._whole: Fetch | None = None
         self._first = threading.Lock()
         self._answered = False
 
@@ -169,9 +179,10 @@ class Ranges:
 
     def _fetch(self, start: int, end: int) -> bytes:
         if self._whole:
-            return os.pread(self._whole.fileno(), end - start, start)
-        headers = self._headers | {"Range": f"bytes={start}-{end - 1}"}
-        return get(self._file.url, self._url, headers, lambda response: self._read(response, start, end))
+            return self._whole(start, end)
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        read = partial(self._read, start=start, end=end)
+        return with_retries(self._file.url, lambda: self._request(headers, read))
 
     def _read(self, response: Response, start: int, end: int) -> bytes:
         first, size = _range(response)
@@ -185,14 +196,23 @@ class Ranges:
                 asked = f"{end - start:,} from {start}"
                 raise Transient(f"the server sent {len(data):,} bytes from {first}, not {asked}")
             return data
-        whole = tempfile.TemporaryFile()  # noqa: SIM115
-        whole.writelines(_stored_bytes(response))
-        whole.flush()
-        if whole.tell() != self._file.size:
-            raise Transient(f"the server sent {whole.tell():,} bytes of a file of {self._file.size:,}")
+        size, whole = _keep(_stored_bytes(response), self._file.size <= SMALL_FILE)
+        if size != self._file.size:
+            raise Transient(f"the server sent {size:,} bytes of a file of {self._file.size:,}")
         self._whole = whole
-        return os.pread(whole.fileno(), end - start, start)
+        return whole(start, end)
+
+
+def _keep(body: Iterator[bytes], in_memory: bool) -> tuple[int, Fetch]:
+    """The size of a body, and a way to read any range of it."""
+    if in_memory:
+        data = b"".join(body)
+        return len(data), lambda start, end: data[start:end]
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.writelines(body)
+    file.flush()
+    return file.tell(), lambda start, end: os.pread(file.fileno(), end - start, start)
 
 
 def fetcher(file: Input) -> Ranges:
-    return Ranges(file, reveal(file.url), {}, file.version)
+    return Ranges(file, partial(request, file.url, reveal(file.url)), file.version)
