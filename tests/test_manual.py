@@ -26,7 +26,7 @@ def blocks(page):
 
 def commands(script):
     lines = [shlex.split(line, comments=True) for line in script.replace("\\\n", " ").splitlines()]
-    return [words for words in lines if words and words[0] not in ("make", "pip")]
+    return [words for words in lines if words and words[0] not in ("make", "pip", "hf", "export")]
 
 
 def parsers(parser):
