@@ -50,9 +50,12 @@ def gather(values: Array, starts: Array, stops: Array) -> Array:
 
 def scramble(values: Array) -> Array:
     """SplitMix64's finalizer: a bijection of uint64 in which every bit depends on every other."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    values = values ^ (values >> np.uint64(30))  # A new array, which the later steps can change in place.
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> np.uint64(27)
+    values *= np.uint64(0x94D049BB133111EB)
+    values ^= values >> np.uint64(31)
+    return values
 
 
 def hashes_of(contents: Iterable[bytes]) -> Array:

@@ -46,6 +46,8 @@ class Fetcher:
             [rows] = (sources == source).nonzero()
             own = self._texts[source].runs(samples[rows])
             parts.append(own._replace(rows=rows[own.rows]))
+        if len(parts) == 1:
+            return parts[0]
         joined = StoredRuns(*map(np.concatenate, zip(*parts)))
         order = joined.rows.argsort(kind="stable")
         return StoredRuns(*(column[order[joined.lengths[order] > 0]] for column in joined))

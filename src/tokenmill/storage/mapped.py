@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.arrays import Array
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.blob import LocalBlob
 from tokenmill.storage.watch import ChangeWatch
 
 _MOST_MAPS = 1 << 14  # A quarter of Linux's usual limit for a process.
 _RANGES_A_CALL = 1024  # Linux's IOV_MAX.
-_VECTOR_BYTES = 16  # A struct iovec is an address and a size.
+_Vector = ctypes.c_size_t * 2  # A struct iovec: an address and a size.
+_VECTOR_BYTES = ctypes.sizeof(_Vector)
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 _libc = ctypes.CDLL(None)
@@ -34,9 +35,9 @@ if _readv := getattr(_libc, "process_vm_readv", None):
 
 def _kernel_copies() -> bool:
     """Other systems lack the call, and some containers forbid it."""
-    byte = np.zeros(1, np.uint8)
-    vector = np.array([byte.ctypes.data, 1], np.int64)
-    return bool(_readv) and _readv(os.getpid(), vector.ctypes.data, 1, vector.ctypes.data, 1, 0) == 1  # type: ignore[misc]
+    byte = ctypes.c_char()
+    vector = _Vector(ctypes.addressof(byte), 1)
+    return _readv is not None and _VECTOR_BYTES == 16 and _readv(os.getpid(), vector, 1, vector, 1, 0) == 1
 
 
 def worth_mapping(blobs: Sequence[LocalBlob]) -> bool:
@@ -53,8 +54,11 @@ def _unmap(maps: list[tuple[int, int]]) -> None:
 class Copy(NamedTuple):
     """Ranges that are ready to be copied into one array."""
 
-    sources: Array  # A row for each range: its address and its size.
-    places: Array  # Likewise, with its offset in the array.
+    vectors: Array  # The address and size of each range, among those of other copies.
+    first: int
+    last: int
+    # The offset in the array and the size of each range, unless they fill it from its start with no gap.
+    places: Array | None
     files: list[int]
     size: int
 
@@ -88,27 +92,34 @@ class MappedFiles:
             self._map(number)
         bases = self._addresses[files]
         # A copy from address 0 fails, as one from a file with no map must.
-        sources = np.stack([np.where(bases, bases + offsets, 0), sizes], axis=1)
-        into, numbers, bounds = np.stack([places, sizes], axis=1), files.tolist(), edges.tolist()
-        totals = np.diff(np.r_[0, sizes.cumsum()][edges]).tolist()
+        vectors = np.stack([np.where(bases, bases + offsets, 0), sizes], axis=1)
+        before = offsets_of(sizes)
+        is_packed = np.array_equal(places, before[:-1] - before[edges[:-1]].repeat(np.diff(edges)))
+        into = (
+            None
+            if is_packed and np.diff(edges).max() <= _RANGES_A_CALL
+            else np.stack([places, sizes], axis=1)
+        )
+        numbers, bounds = files.tolist(), edges.tolist()
         return [
-            Copy(sources[first:last], into[first:last], numbers[first:last], total)
-            for first, last, total in zip(bounds, bounds[1:], totals)
+            Copy(vectors, first, last, None if into is None else into[first:last], numbers[first:last], size)
+            for first, last, size in zip(bounds, bounds[1:], np.diff(before[edges]).tolist())
         ]
 
     def copy(self, copy: Copy, out: Array) -> bool:
         """Fill `out`, and raise if a file has changed. After False, read the ranges plainly."""
         assert _readv
-        places = copy.places.copy()
-        places[:, 0] += _address_of(out)
-        count, copied = len(places), 0
-        for first in range(0, count, _RANGES_A_CALL):
-            some, skip = min(count - first, _RANGES_A_CALL), first * _VECTOR_BYTES
-            copied += _readv(
-                self._process, _address_of(places) + skip, some, _address_of(copy.sources) + skip, some, 0
-            )
-        self._watch.check(copy.files)
-        return copied == copy.size
+        vectors, first, last, places, files, size = copy
+        sources, count = _address_of(vectors) + first * _VECTOR_BYTES, last - first
+        if places is None:
+            copied = _readv(self._process, _Vector(_address_of(out), size), 1, sources, count, 0)
+        else:
+            copied, places = 0, places + np.array([_address_of(out), 0])
+            for done in range(0, count, _RANGES_A_CALL):
+                some, skip = min(count - done, _RANGES_A_CALL), done * _VECTOR_BYTES
+                copied += _readv(self._process, _address_of(places) + skip, some, sources + skip, some, 0)
+        self._watch.check(files)
+        return copied == size
 
 
 def _address_of(array: Array) -> int:

@@ -61,7 +61,6 @@ class ChangeWatch:
     def check(self, numbers: list[int]) -> None:
         """Raise if one of these files, which were just read, is no longer the one that was opened."""
         trusted = self._trusted()
-        for number in numbers:
-            if number not in trusted:
-                self._blobs[number].check()
-                trusted.add(number)
+        for number in set(numbers) - trusted:
+            self._blobs[number].check()
+            trusted.add(number)
