@@ -22,6 +22,7 @@ from benchmarks import (
     leaks,
     remote,
     searching,
+    serial,
     serve,
     views,
 )
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "stages": engines.stages,
     "families": engines.families,
     "shuffle": arrange.shuffle,
+    "serial": serial.serial,
     "merge": arrange.merge,
     "split": arrange.split,
     "append": growing.append,

@@ -24,7 +24,7 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.mill.arrange import duplicates, fates, groups
+from tokenmill.mill.arrange import fates, groups
 from tokenmill.pipeline.base import PIPELINES
 
 # Dedup writes a dataset's name in a column, so the two results lie in folders of one name.
@@ -147,7 +147,6 @@ FORKING = ("build", "plain")
 def small(monkeypatch):
     """Even a tiny input then has several groups, buckets and chunks."""
     monkeypatch.setattr(fates, "AT_A_TIME", 17)
-    monkeypatch.setattr(duplicates, "AT_A_TIME", 17)
     monkeypatch.setattr(groups, "_LARGEST_GROUP", 1500)
     monkeypatch.setattr(groups, "_BATCH_TOKENS", 200)
 

@@ -12,7 +12,7 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.mill.arrange import duplicates, fates, groups
+from tokenmill.mill.arrange import fates, groups, shuffle
 from tokenmill.mill.ranks import ranks
 
 EVERYTHING = [
@@ -32,7 +32,6 @@ EVERYTHING = [
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr(fates, "AT_A_TIME", 17)
-    monkeypatch.setattr(duplicates, "AT_A_TIME", 17)
     monkeypatch.setattr(groups, "_LARGEST_GROUP", 1500)
     monkeypatch.setattr(groups, "_BATCH_TOKENS", 200)
     monkeypatch.setattr("os.fsync", lambda number: None)
@@ -144,16 +143,16 @@ def test_every_option_gives_the_same_bytes_for_any_worker_count(tmp_path, val):
 
 def test_finished_tasks_are_kept(tmp_path, monkeypatch):
     source, out = write_jsonl(tmp_path / "in.jsonl", texts(60)), tmp_path / "out"
-    scatter, calls = groups.Stretches.scatter, tmp_path / "calls"
+    scatter, calls = shuffle.ScatterStage.work, tmp_path / "calls"
 
-    def counted(self, stretch, *rest):
+    def counted(self, item, *rest):
         with calls.open("a") as file:
-            print(stretch.number, file=file)
+            print(item.number, file=file)
         if len(calls.read_text().split()) == 3:
             raise tm.TokenmillError("stopped")
-        return scatter(self, stretch, *rest)
+        return scatter(self, item, *rest)
 
-    monkeypatch.setattr(groups.Stretches, "scatter", counted)
+    monkeypatch.setattr(shuffle.ScatterStage, "work", counted)
     assert run(*command(source, out, "--shuffle", "--workers", 1)).returncode == 1
     pieces = build(source, out, "--shuffle")["pieces"]
     assert pieces["reused"] == pieces["total"]

@@ -24,8 +24,9 @@ from tokenmill.dataset.noted import stored_notes
 from tokenmill.dataset.reading import Dataset
 from tokenmill.executors.stage import Stage
 from tokenmill.mill.arrange import budget
+from tokenmill.mill.arrange.candidates import Candidates
 from tokenmill.mill.arrange.fates import HeldDocuments
-from tokenmill.mill.arrange.select import SelectStage
+from tokenmill.mill.arrange.limits import SettleStage
 from tokenmill.mill.arrange.stages import WriteStage
 from tokenmill.mill.build_plan import plan_build
 from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged, renamed
@@ -61,7 +62,9 @@ class Build(DatasetPipeline):
     def __init__(self, folder: Folder, plan: Plan, options: RunOptions) -> None:
         super().__init__(folder, plan, options)
         self.encode = EncodeStage(self.workspace, plan, options, self._record_kind)
-        self._write = WriteStage(SelectStage(self.workspace, plan, self.encode, self._held))
+        self._settle = SettleStage(self.workspace, self.encode.sources)
+        sources = self._settle.sources if self.encode.open_ended else self.encode.sources
+        self._write = WriteStage(Candidates(self.workspace, plan, sources, self._held))
 
     @classmethod
     def requested(cls, request: Request, tokenizer: Tokenizer) -> "Build":
@@ -73,7 +76,9 @@ class Build(DatasetPipeline):
 
     @property
     def stages(self) -> list[Stage]:
-        return [self.encode, *self._write.with_earlier] if self.plan.arrangement.regroups else [self.encode]
+        if not self.plan.arrangement.regroups:
+            return [self.encode]
+        return [self.encode, *([self._settle] if self.encode.open_ended else []), *self._write.with_earlier]
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -104,13 +109,14 @@ class Build(DatasetPipeline):
         if not self.grown or not self.plan.arrangement.dedup:
             return None
         folder, manifest, built = self.grown
-        check_bookkeeping(folder)  # A damaged manifest would put the blame on the files that it lists.
         unkeyed = self.grown.open().all_shards[: built.unkeyed_shards if built.keys else len(manifest.shards)]
-        if unkeyed:
-            self.grown.check()
-        return HeldDocuments([folder.blob(file.path) for file in built.keys], unkeyed)
+        return HeldDocuments([folder.recorded(file) for file in built.keys], unkeyed)
 
     def check(self) -> None:
+        if self.grown and self.plan.arrangement.dedup:
+            check_bookkeeping(
+                self.output
+            )  # A damaged manifest would put the blame on the files that it lists.
         self.encode.pieces.kind.check()
         check_fields(self.encode)
         if isinstance(self.plan.arrangement.val, int):
@@ -178,7 +184,7 @@ class Build(DatasetPipeline):
             )
             kept = [renamed(shard, f"piece_{number}", {}) for number, shard in numbered]
             moves += zip(pieces, kept)
-            if keys := self._write.select.selected.keys:
+            if keys := self._write.select.write_kept_keys():
                 others[keys.path] = replace(keys, path=f"{DOCUMENTS}/keys_{len(old.keys)}")
         warn_of_repairs(self.output.url, accounts)
         warn_of_unused_fields(parts, self.encode.pieces.filters.named_fields)

@@ -18,9 +18,9 @@ from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import ShardReader, ShardRun
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.executors.stage import Advance, Item, Stage
+from tokenmill.mill.arrange.candidates import Candidates
 from tokenmill.mill.arrange.check import check_blob
 from tokenmill.mill.arrange.fates import KeyedShard, Wanted
-from tokenmill.mill.arrange.select import SelectStage
 from tokenmill.mill.arrange.stages import WriteStage
 from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged
 from tokenmill.mill.encode.estimates import announce, disk_needed
@@ -104,7 +104,9 @@ class Convert(DatasetPipeline):
     def __init__(self, folder: Folder, plan: Plan, options: RunOptions) -> None:
         super().__init__(folder, plan, options)
         self.hash = HashStage(self.workspace, plan)
-        self._write = WriteStage(SelectStage(self.workspace, plan, self.hash, wanted=self._wanted))
+        self._write = WriteStage(
+            Candidates(self.workspace, plan, self.hash.sources, find_wanted=self._wanted)
+        )
 
     @classmethod
     def requested(cls, paths: Sequence[str], output: str, given: Mapping[str, Any]) -> "Convert":
@@ -173,6 +175,7 @@ class Convert(DatasetPipeline):
     def publication(self) -> Publication:
         datasets = self.hash.datasets
         staged, accounts = arranged(self._write, Accounts.total(dataset.records for dataset in datasets))
+        self._write.select.warn_of_lost_validation()
         if self._write.keeps_fingerprint:
             self._check_fingerprint(staged)
         if self.plan.columns and len(datasets) > 1:

@@ -25,7 +25,11 @@ class ListedStage(Stage, Generic[Receipt]):
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
-        self._key = digest([workspace.plan_id, self.name])
+
+    @cached_property
+    def _key(self) -> str:
+        """The name under which the stage's receipts are stored."""
+        return digest([self.workspace.plan_id, self.name])
 
     def items(self) -> list[Item]:
         """Every item, done or not. A `single` stage keeps this one."""

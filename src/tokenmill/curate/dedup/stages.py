@@ -18,9 +18,9 @@ from tokenmill.core.schema import File
 from tokenmill.curate.corpus import Corpus, CorpusStretch
 from tokenmill.curate.dedup import sketches
 from tokenmill.curate.dedup.shingles import MOST_SETS, Shingles, as_sets, shingles_of, similarities
-from tokenmill.curate.exchange import read_partition, read_rows_at, write_partitions
 from tokenmill.curate.pipeline import StretchStage
 from tokenmill.executors.stage import Advance, Item
+from tokenmill.pipeline.exchange import read_partition, read_rows_at, write_partitions
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage.blob import Blob
 

@@ -1,7 +1,7 @@
 """Regrouping documents that are already tokenized.
 
-    select ─► scatter (only to shuffle) ─► layout ─► write
+    check ─► [deal ─► match] ─► [weigh ─► limit] ─► select ─► [scatter ─► merge ─► order] ─► layout ─► write
 
-Select and layout look at a few bytes of each document, and are one task each. Scatter and write move the
-tokens, in parallel. Every task leaves a receipt, and holds a bounded amount in memory.
+The stages up to select decide each document's fate from a few bytes of it. Scatter, merge and write move the
+tokens. Only limit and layout are one item each, and they read only around the places where they cut.
 """

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.config.options import Arrangement
-from tokenmill.core.arrays import Array
 from tokenmill.errors import TokenmillError
-from tokenmill.mill.arrange.fates import Fates, KeyedShard
+from tokenmill.mill.arrange.fates import TRAIN, Fates
 from tokenmill.mill.arrange.groups import Selected
+from tokenmill.mill.arrange.reasons import FATES, PAST_BUDGET
 from tokenmill.mill.plan.model import Plan
-
-REASON = "max_tokens"
 
 
 @dataclass(frozen=True)
@@ -34,13 +32,12 @@ class Budget:
         """About how many tokens both splits will have."""
         return self.room if isinstance(self.val, int) else self.tokens / max(1 - self.val, 1e-9)
 
-    def shortfall(self, read: int, decide: Callable[[], Fates]) -> int:
+    def shortfall(self, read: int, count_training: Callable[[], int]) -> int:
         """Roughly how many more tokens must be read after the first `read`. It is 0 exactly when none must."""
         if read <= self.tokens:
             return self.tokens - read + 1
-        if REASON in (fates := decide()).first_dropped:
+        if (missing := self.room + 1 - count_training()) <= 0:
             return 0
-        missing = self.room + 1 - sum(int(part.lengths()[own].sum()) for part, own in fates.training())
         # Where much is dropped, much more must be read for each token that is missing.
         estimate = missing * read // max(self.tokens - missing, read // 8, 1) + 1
         # Each round decides on all that was read, so rounds must be few even if they bring nothing new.
@@ -64,39 +61,25 @@ def share_out(shortfall: int, sizes: Sequence[int], tokens_a_byte: float) -> Ite
         shortfall = int(shortfall - needed * tokens_a_byte)
 
 
-def _first_past(fates: Fates, room: int) -> int | None:
-    left = room
-    for part, training in fates.training():
-        lengths = part.lengths()[training]
-        if (fit := int(lengths.cumsum().searchsorted(left, "right"))) < len(lengths):
-            if not fit and left == room:
-                raise TokenmillError("--max-tokens leaves no document for training. Raise it.")
-            return int(part.numbers[training][fit])
-        left -= int(lengths.sum())
-    return None
+def first_past(fates: Fates, room: int, used: int) -> int:
+    """The number of the first document that does not fit, in the section where the room runs out."""
+    lengths = np.concatenate([part.lengths() * training for part, training in fates.training()])
+    fit = int(lengths.cumsum().searchsorted(room - used, "right"))
+    if not used and not (fates.array[:fit] == TRAIN).any():
+        raise TokenmillError("--max-tokens leaves no document for training. Raise it.")
+    return fates.first + fit
 
 
-def find_past_budget(fates: Fates, arrangement: Arrangement) -> Iterator[Array]:
-    """The reason to drop: the first document that does not fit, and all that follow it."""
-    budget = Budget.of(arrangement)
-    if budget is None or (cut := _first_past(fates, budget.room)) is None:
-        return
-    for part in fates.slices():
+def drop_past(fates: Fates, cut: int) -> None:
+    """Drop the document with that number, and all that follow it."""
+    for part in fates.slices:
         # Another dataset's validation split is kept whole. One that is drawn here ends where reading did.
         if part.source.shard.split == "train":
-            yield part.numbers[part.numbers >= cut]
-
-
-def sources_read(fates: Fates) -> Sequence[KeyedShard]:
-    """A build's shards up to the one that meets the budget. How many more it tokenized depends on timing."""
-    if REASON not in fates.first_dropped:
-        return fates.sources
-    ends = np.cumsum([source.shard.documents for source in fates.sources])
-    return fates.sources[: int(ends.searchsorted(fates.first_dropped[REASON], "right")) + 1]
+            fates.array[part.numbers[part.numbers >= cut - fates.first]] = PAST_BUDGET
 
 
 def parts_read(shard_counts: Sequence[int], selected: Selected) -> int:
     """How many of a build's parts count as read, given the number of shards that each has."""
-    if not selected.dropped[REASON]:
+    if not selected.dropped[FATES[PAST_BUDGET]]:
         return len(shard_counts)
     return int(np.cumsum(shard_counts).searchsorted(selected.sources)) + 1

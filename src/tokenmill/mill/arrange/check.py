@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+import numpy as np
+
+from tokenmill.core.arrays import Array
 from tokenmill.core.schema import File, digest
 from tokenmill.executors.stage import Advance, Item
 from tokenmill.pipeline.stage import ListedStage
@@ -13,6 +16,14 @@ from tokenmill.storage.blob import Blob, checksum
 def check_blob(blob: Blob) -> None:
     if blob.checksum and checksum(blob.chunks()) != blob.checksum:
         raise blob.damaged("it does not match its checksum")
+
+
+def read_checked(blob: Blob) -> Array:
+    """The bytes of a file that fits in memory."""
+    content = blob.read(np.uint8, 0, blob.size)
+    if checksum([content]) != blob.checksum:
+        raise blob.damaged("it does not match its checksum")
+    return content
 
 
 class CheckStage(ListedStage[str]):

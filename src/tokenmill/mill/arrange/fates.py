@@ -1,13 +1,16 @@
 """The fate of each document: it is for training, it is for validation, or it is dropped for some reason."""
 
-import tempfile
+import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tokenmill.core.arrays import Array
 from tokenmill.dataset.shard import ShardReader
+from tokenmill.executors.stage import Item
 from tokenmill.storage.blob import Blob
 
 if TYPE_CHECKING:
@@ -16,7 +19,8 @@ if TYPE_CHECKING:
 SPLITS = ("train", "val")
 TRAIN, VAL = range(len(SPLITS))  # Each higher fate is a reason to drop.
 
-AT_A_TIME = 1 << 20  # documents
+AT_A_TIME = 1 << 22  # The most documents in a section.
+_ROWS_A_READ = 1 << 12
 
 
 class KeyedShard(NamedTuple):
@@ -28,9 +32,10 @@ class Slice(NamedTuple):
     """Some neighbouring documents of one shard."""
 
     source: KeyedShard
+    source_number: int
     first: int
     last: int
-    numbers: Array  # Their numbers among the documents of all shards.
+    numbers: Array  # Their numbers within their section.
 
     def lengths(self) -> Array:
         return np.diff(self.source.shard.offsets(self.first, self.last))
@@ -46,21 +51,46 @@ class Slice(NamedTuple):
         return blob.read("<u8", 16 * self.first, 2 * len(self.numbers)).reshape(-1, 2)
 
 
+def section_size(documents: int) -> int:
+    """Each bucket of keys reads from every section, so the size must grow with the root of the total."""
+    return min(max(math.isqrt(documents * _ROWS_A_READ), _ROWS_A_READ), AT_A_TIME)
+
+
+class Sections:
+    """The documents of some shards, cut into equal ranges whose keys fit in memory."""
+
+    def __init__(self, sources: Sequence[KeyedShard]) -> None:
+        self.sources = sources
+        # The number of each source's first document, and then the count of all.
+        self.firsts = list(accumulate((source.shard.documents for source in sources), initial=0))
+        self.documents = self.firsts[-1]
+        self.size = section_size(self.documents)
+
+    def __len__(self) -> int:
+        return -(-self.documents // self.size)
+
+    def items(self, what: str) -> list[Item]:
+        return [Item(number, f"{what} of section {number}", 16 * self.size) for number in range(len(self))]
+
+    def source_of(self, document: int) -> int:
+        return bisect_right(self.firsts, document) - 1
+
+    def slices(self, section: int) -> Iterator[Slice]:
+        start = at = section * self.size
+        stop = min(start + self.size, self.documents)
+        while at < stop:
+            source = self.source_of(at)
+            before, end = self.firsts[source], min(self.firsts[source + 1], stop)
+            numbers = np.arange(at - start, end - start)
+            yield Slice(self.sources[source], source, at - before, end - before, numbers)
+            at = end
+
+
 class HeldDocuments(NamedTuple):
     """With --append, the documents that the dataset has already."""
 
     keys: Sequence[Blob]  # Hashes of the documents' texts, which each build with --dedup leaves.
     unkeyed: Sequence[ShardReader]  # The shards that those do not cover. Their ids are compared instead.
-
-    def text_keys(self) -> Iterator[Array]:
-        for blob in self.keys:
-            for chunk in blob.chunks(16 * AT_A_TIME):
-                yield chunk.view("<u8").reshape(-1, 2)
-
-    def id_keys(self) -> Iterator[Array]:
-        for shard in self.unkeyed:
-            for batch in shard.batches():
-                yield batch.hashes()
 
 
 class Wanted(NamedTuple):
@@ -72,39 +102,20 @@ class Wanted(NamedTuple):
 
 
 class Fates:
-    """One byte for each document, in a temporary file under `scratch`. Each begins in its shard's split."""
+    """One byte for each document of a section. Each begins in its shard's split."""
 
-    def __init__(
-        self,
-        sources: Sequence[KeyedShard],
-        scratch: str,
-        held: HeldDocuments | None = None,
-        wanted: Wanted | None = None,
-    ) -> None:
-        self.held, self.wanted = held, wanted
-        self.sources, self.scratch = sources, scratch
-        # By reason, the number of the first document that it dropped.
-        self.first_dropped: dict[str, int] = {}
-        count = sum(source.shard.documents for source in sources)
-        with tempfile.TemporaryFile(dir=scratch) as file:
-            # The file is written out in full, so that a full disk is an error and not a signal.
-            for part in self.slices():
-                file.write(bytes([SPLITS.index(part.source.shard.split)]) * len(part.numbers))
-            file.flush()
-            self.array: Array = (
-                np.memmap(file, np.uint8, "r+", shape=count) if count else np.empty(0, np.uint8)
-            )
+    def __init__(self, sections: Sections, section: int, wanted: Wanted | None = None) -> None:
+        self.wanted = wanted
+        self.first = section * sections.size  # The number of its first document among those of all shards.
+        self.slices = list(sections.slices(section))
+        splits = np.array([SPLITS.index(part.source.shard.split) for part in self.slices], np.uint8)
+        self.array: Array = splits.repeat([len(part.numbers) for part in self.slices])
 
-    def slices(self) -> Iterator[Slice]:
-        """Every document, a bounded number at a time."""
-        before = 0
-        for source in self.sources:
-            for first in range(0, source.shard.documents, AT_A_TIME):
-                last = min(first + AT_A_TIME, source.shard.documents)
-                yield Slice(source, first, last, np.arange(before + first, before + last))
-            before += source.shard.documents
+    def kept(self, part: Slice) -> Array:
+        """A mask of the slice's documents that no reason has dropped yet."""
+        return self.array[part.numbers] < len(SPLITS)
 
     def training(self) -> Iterator[tuple[Slice, Array]]:
         """Each slice, with a mask of its documents that are still meant for training."""
-        for part in self.slices():
+        for part in self.slices:
             yield part, self.array[part.numbers] == TRAIN

@@ -1,28 +1,23 @@
 """Groups: runs of documents that fit in memory, and that give a split's documents in their final order.
 
-Unshuffled, a group is a stretch of the source. Shuffled, each document gets a 64-bit key, a bijection of
-its number, and the order is that of the keys. Scattering sorts each stretch by key into a run file; a
-group is then one range of keys, gathered from every run. Where the sources are small enough for the page
-cache, a run says only where each document lies, which saves writing the ids twice.
+Unshuffled, a group is a stretch of the source. Shuffled, it is a range of random keys: see `shuffle.py`.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
 
-from tokenmill.core.arrays import ORIGIN, Array, Documents, offsets_of, salt, scramble
-from tokenmill.core.schema import File
+from tokenmill.core.arrays import Array, Documents
 from tokenmill.dataset.manifest import Contents
-from tokenmill.mill.arrange.fates import SPLITS, KeyedShard
-from tokenmill.storage.blob import Blob, CheckedTogether
-from tokenmill.storage.output import Output
+from tokenmill.mill.arrange.fates import SPLITS, VAL, KeyedShard
 
-ENTRY = np.dtype([("key", "<u8"), ("start", "<i8"), ("length", "<i8"), ("origin", ORIGIN)])
+Sizes = list[list[tuple[int, int]]]  # By split and group, the counts of documents and tokens.
+
 _DOCUMENT_COST = 32  # The memory that a document's bookkeeping takes, counted in tokens.
 _SMALLEST_GROUP, _LARGEST_GROUP = 1 << 23, 1 << 28
 _SLICE = 1 << 15  # A group should find this many tokens in each run, so that reads are not tiny.
@@ -47,19 +42,20 @@ class Stretch(Struct, frozen=True, array_like=True):
     last: int
     number: int  # Its first document's number among those of all sources.
     tokens: int
+    sizes: tuple[tuple[int, int], ...]  # By split, the counts of the documents and tokens that are kept.
 
 
-class Selected(Struct, frozen=True):
-    """The receipt of the select stage."""
+class Selected(NamedTuple):
+    """What the select stage found, in all its sections."""
 
     sources: int  # How many sources are needed. Under a budget that can be fewer than all.
-    fates: File
+    kept: list[int]  # The documents of each split.
     dropped: dict[str, int]
-    stretches: list[Stretch]
-    buckets: int  # The ranges of keys in each split. There are none without a shuffle.
-    sizes: list[list[tuple[int, int]]]  # By split and group, the counts of documents and tokens.
-    in_place: bool  # Whether runs point into the sources instead of holding ids.
-    keys: File | None = None  # With --dedup, the keys of the kept documents, for a later --append.
+    stretches: list[Stretch]  # Those in which a document is kept.
+
+    @property
+    def splits(self) -> int:
+        return len(SPLITS) if self.kept[VAL] else 1
 
 
 def can_read_in_place(sources: Sequence[KeyedShard], contents: Contents) -> bool:
@@ -75,10 +71,6 @@ def can_read_in_place(sources: Sequence[KeyedShard], contents: Contents) -> bool
     )
 
 
-def shuffle_keys(numbers: Array, seed: int) -> Array:
-    return scramble(scramble(numbers.astype(np.uint64) + salt("shuffle", seed)) ^ salt("again", seed))
-
-
 def bucket_of(keys: Array, buckets: int) -> Array:
     return ((keys >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)).astype(np.intp)
 
@@ -91,6 +83,9 @@ def in_batches(documents: Documents, order: Array) -> Iterator[Documents]:
 
 
 class Groups(Protocol):
+    @property
+    def sizes(self) -> Sizes: ...
+
     def lengths(self, split: int, group: int) -> Array: ...
 
     def load(self, split: int, group: int) -> tuple[Documents, Array]:
@@ -104,15 +99,16 @@ class Stretches:
         self,
         sources: Sequence[KeyedShard],
         selected: Selected,
-        fates: Blob,
+        fates: Callable[[Stretch], Array],
         contents: Contents,
         columns: Sequence[str],
     ) -> None:
-        self._sources, self._selected, self._fates, self._contents = sources, selected, fates, contents
+        self._sources, self._selected, self.fates, self._contents = sources, selected, fates, contents
         self._columns = columns
 
-    def fates(self, stretch: Stretch) -> Array:
-        return self._fates.read(np.uint8, stretch.number, stretch.last - stretch.first)
+    @cached_property
+    def sizes(self) -> Sizes:
+        return [[each.sizes[split] for each in self._selected.stretches] for split in range(len(SPLITS))]
 
     def lengths(self, split: int, group: int) -> Array:
         stretch = self._selected.stretches[group]
@@ -129,7 +125,7 @@ class Stretches:
             mask = np.ones(len(ids), bool)
         return replace(documents, ids=ids.astype(dtype, copy=False), mask=mask)
 
-    def _table(self, stretch: Stretch) -> Any:
+    def table(self, stretch: Stretch) -> Any:
         if not self._columns:
             return None
         from tokenmill.mill.arrange.column_runs import read_columns
@@ -138,116 +134,5 @@ class Stretches:
 
     def load(self, split: int, group: int) -> tuple[Documents, Array]:
         stretch = self._selected.stretches[group]
-        return replace(self.read(stretch), columns=self._table(stretch)), np.flatnonzero(
-            self.fates(stretch) == split
-        )
-
-    def scatter(self, stretch: Stretch, seed: int, output: Output) -> tuple[int, int]:
-        """Write a run: where each bucket starts, an entry for each document, the ids, any mask and any columns.
-
-        Returns its numbers of documents and tokens.
-        """
-        shard = self._sources[stretch.source].shard
-        fates, buckets = self.fates(stretch), self._selected.buckets
-        offsets = shard.offsets(stretch.first, stretch.last)
-        kept = np.flatnonzero(fates < len(SPLITS))
-        keys = shuffle_keys(kept + stretch.number, seed)
-        bucket = fates[kept].astype(np.intp) * buckets + bucket_of(keys, buckets)
-        by_bucket = bucket.argsort(kind="stable")
-        order = kept[by_bucket]
-        entries = np.empty(len(order), ENTRY)
-        entries["key"], entries["length"] = keys[by_bucket], np.diff(offsets)[order]
-        entries["start"] = offsets[order]
-        entries["origin"] = shard.origins(stretch.first, stretch.last)[order]
-        firsts = offsets_of(np.bincount(bucket, minlength=len(SPLITS) * buckets))
-        output.write(np.column_stack([firsts, offsets_of(entries["length"])[firsts]]))
-        output.write(entries)
-        if not self._selected.in_place:
-            documents = self.read(stretch)
-            for values in (documents.ids, documents.mask):
-                if values is not None:
-                    for batch in in_batches(replace(documents, ids=values, mask=None), order):
-                        output.write(batch.ids)
-        if self._columns:
-            from tokenmill.mill.arrange.column_runs import scatter_columns
-
-            scatter_columns(self._table(stretch).take(order), firsts, output)
-        return len(entries), int(entries["length"].sum())
-
-
-class Scattered(Struct, frozen=True):
-    """The receipt of one stretch's scatter."""
-
-    file: File
-    documents: int
-    tokens: int
-
-
-class Buckets:
-    """The groups of a shuffled dataset: each is one range of keys, gathered from every run."""
-
-    def __init__(
-        self,
-        runs: Sequence[tuple[Scattered, Blob]],
-        sources: Sequence[KeyedShard],
-        selected: Selected,
-        contents: Contents,
-        has_columns: bool,
-    ) -> None:
-        self._has_columns = has_columns
-        self._runs, self._sources, self._selected, self._contents = runs, sources, selected, contents
-        self._entries_at = 16 * (len(SPLITS) * selected.buckets + 1)
-
-    def _entries(self, split: int, group: int) -> tuple[Array, list[list[int]]]:
-        """The bucket's entries from every run, and where in each run its documents and tokens lie."""
-        bucket = split * self._selected.buckets + group
-        bounds = [blob.read("<i8", 16 * bucket, 4).tolist() for _, blob in self._runs]
-        entries = [
-            blob.read(ENTRY, self._entries_at + first * ENTRY.itemsize, last - first)
-            for (_, blob), (first, _, last, _) in zip(self._runs, bounds)
-        ]
-        return np.concatenate(entries), bounds
-
-    def lengths(self, split: int, group: int) -> Array:
-        entries, _ = self._entries(split, group)
-        return entries["length"][entries["key"].argsort()]
-
-    def _table(self, split: int, group: int) -> Any:
-        if not self._has_columns:
-            return None
-        from tokenmill.mill.arrange.column_runs import gather_columns
-
-        runs, buckets = [blob for _, blob in self._runs], self._selected.buckets
-        return gather_columns(runs, split * buckets + group, len(SPLITS) * buckets)
-
-    def load(self, split: int, group: int) -> tuple[Documents, Array]:
-        entries, bounds = self._entries(split, group)
-        order, table = entries["key"].argsort(), self._table(split, group)
-        if self._selected.in_place:
-            counts = [last - first for first, _, last, _ in bounds]
-            sources = np.repeat([stretch.source for stretch in self._selected.stretches], counts)
-            documents = self._from_sources(entries[order], sources[order])
-            return replace(documents, columns=None if table is None else table.take(order)), np.arange(
-                len(order)
-            )
-        offsets = offsets_of(entries["length"])
-        ids = np.empty(offsets[-1], self._contents.dtype)
-        mask = np.empty(len(ids), bool) if self._contents.masked else None
-        at = 0
-        for (run, blob), (_, start, _, stop) in zip(self._runs, bounds):
-            ids_at, into = self._entries_at + run.documents * ENTRY.itemsize, slice(at, at + stop - start)
-            blob.read_into(ids[into], ids_at + start * ids.itemsize)
-            if mask is not None:
-                blob.read_into(mask[into], ids_at + run.tokens * ids.itemsize + start)
-            at = into.stop
-        return Documents(ids, offsets, entries["origin"], mask, columns=table), order
-
-    def _from_sources(self, entries: Array, sources: Array) -> Documents:
-        offsets = offsets_of(entries["length"])
-        ids = np.empty(offsets[-1], self._contents.dtype)
-        reads = [source.shard.reader.read_into for source in self._sources]
-        places = zip(sources.tolist(), entries["start"].tolist(), pairwise(offsets.tolist()))
-        with CheckedTogether():
-            for source, start, (begin, end) in places:
-                reads[source](ids[begin:end], start)
-        return Documents(ids, offsets, entries["origin"])
+        order = np.flatnonzero(self.fates(stretch) == split)
+        return replace(self.read(stretch), columns=self.table(stretch)), order

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tokenmill.core.arrays import offsets_of
 from tokenmill.errors import TokenmillError
-from tokenmill.mill.arrange.groups import Groups, Selected
+from tokenmill.mill.arrange.groups import Groups
 
 _MOST_SHARDS = 1_000_000
 
@@ -67,14 +67,14 @@ def _lengthen(
         before.tokens -= tokens
 
 
-def lay_out(groups: Groups, selected: Selected, limit: int, least: int = 0) -> list[Cut]:
+def lay_out(groups: Groups, limit: int, least: int = 0) -> list[Cut]:
     """A shard has at most `limit` tokens, and at least `least` where whole documents allow that.
 
     Shards that start in the same group are one item, so that no group is loaded many times.
     """
     cuts: list[Cut] = []
     count = 0
-    for split, sizes in enumerate(selected.sizes):
+    for split, sizes in enumerate(groups.sizes):
         shards = list(islice(_shards(groups, split, sizes, limit), _MOST_SHARDS + 1))
         count += len(shards)
         if count > _MOST_SHARDS:

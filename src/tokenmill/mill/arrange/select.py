@@ -1,143 +1,139 @@
-"""The select stage: decide every document's fate, and measure the groups that the kept ones make."""
+"""The select stage: record every document's fate, and cut the kept ones into stretches."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec import Struct
 
 from tokenmill.config.options import Arrangement
 from tokenmill.core.arrays import Array
 from tokenmill.core.schema import File
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Advance, Item
-from tokenmill.mill.arrange import budget
-from tokenmill.mill.arrange.check import check_blob
-from tokenmill.mill.arrange.fates import SPLITS, TRAIN, VAL, Fates, HeldDocuments, KeyedShard, Wanted
-from tokenmill.mill.arrange.groups import (
-    Selected,
-    Stretch,
-    Stretches,
-    bucket_of,
-    can_read_in_place,
-    cost,
-    group_size,
-    shuffle_keys,
-)
-from tokenmill.mill.arrange.reasons import REASONS, apply_reasons
-from tokenmill.mill.arrange.validation import hold_out, rank_that_holds
-from tokenmill.mill.plan.model import Plan
-from tokenmill.pipeline.stage import ListedStage
-from tokenmill.pipeline.workspace import Workspace
+from tokenmill.mill.arrange.candidates import ArrangeStage, Candidates
+from tokenmill.mill.arrange.check import read_checked
+from tokenmill.mill.arrange.fates import SPLITS, TRAIN, VAL, Fates, KeyedShard, Slice
+from tokenmill.mill.arrange.groups import Selected, Stretch, Stretches, cost, group_size
+from tokenmill.mill.arrange.limits import LimitStage
+from tokenmill.mill.arrange.reasons import FATES
 
 log = logging.getLogger(__name__)
 
 
-class Tokenized(Protocol):
-    """The stage before this one."""
+class SelectedSection(Struct, frozen=True):
+    """The receipt of one section."""
 
-    def sources(self) -> Sequence[KeyedShard]:
-        """The shards to arrange, once that stage is done."""
+    fates: File
+    counts: list[int]  # The documents that have each fate.
+    stretches: list[Stretch]
+    keys: File | None  # With --dedup, the keys of the kept documents, for a later --append.
 
 
-class SelectStage(ListedStage[Selected]):
-    name, single, receipt_type = "select", True, Selected
+class SelectStage(ArrangeStage[SelectedSection]):
+    name, title, receipt_type = "select", "Selecting", SelectedSection
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        plan: Plan,
-        tokenized: Tokenized,
-        held: Callable[[], HeldDocuments | None] = lambda: None,
-        wanted: Callable[[], Wanted | None] = lambda: None,
-    ) -> None:
-        self._held, self._wanted = held, wanted
-        super().__init__(workspace)
-        self.plan, self._tokenized = plan, tokenized
+    def __init__(self, candidates: Candidates) -> None:
+        super().__init__(candidates)
+        self._limit = LimitStage(candidates)
+        self.with_earlier = [*self._limit.with_earlier, self]
+        self._keeps_keys = self.plan.arrangement.dedup and not self.plan.converts
+        self._last_read: tuple[int, Array] | None = None
 
     @cached_property
     def sources(self) -> Sequence[KeyedShard]:
-        return self._tokenized.sources()
+        """A build's shards end with the one that meets the budget. How many more it has depends on timing."""
+        sections, cut = self.candidates.sections, self._limit.limits.cut
+        if cut is None or self.plan.converts:
+            return sections.sources
+        return sections.sources[: sections.source_of(cut) + 1]
+
+    @cached_property
+    def cost(self) -> int:
+        return sum(int(cost(shard.documents, shard.tokens)) for shard, _ in self.sources)
+
+    @property
+    def group_size(self) -> int:
+        return group_size(self.cost)
+
+    def items(self) -> list[Item]:
+        sections = self.candidates.sections
+        return sections.items("the selection")[: -(-sections.firsts[len(self.sources)] // sections.size)]
+
+    def files(self, receipt: SelectedSection) -> list[File]:
+        return [receipt.fates, receipt.keys] if receipt.keys else [receipt.fates]
+
+    def work(self, item: Item, advance: Advance) -> SelectedSection:
+        fates, new_file, keys = self._limit.fates(item.number), self.workspace.new_file, None
+        slices = [part for part in fates.slices if part.source_number < len(self.sources)]
+        read = fates.array[: slices[-1].numbers[-1] + 1]
+        stretches = [stretch for part in slices for stretch in _stretches(fates, part, self.group_size)]
+        if self._keeps_keys:
+            keys = new_file().write_all(part.keys()[fates.kept(part)] for part in slices)
+        advance(item.size, 0)
+        counts = np.bincount(read, minlength=len(FATES)).tolist()
+        return SelectedSection(new_file().write_all([read]), counts, stretches, keys)
+
+    @cached_property
+    def _sections(self) -> list[SelectedSection]:
+        return self.results()
 
     @cached_property
     def selected(self) -> Selected:
-        return self.results()[0]
+        """It is an error if a split is left empty."""
+        counts = [sum(each.counts[fate] for each in self._sections) for fate in range(len(FATES))]
+        if not self.plan.grows:  # A dataset that grows has its splits already.
+            _refuse_empty_splits(counts, self.plan.arrangement, self._had_val, self._chooses)
+        dropped = dict(zip(FATES[len(SPLITS) :], counts[len(SPLITS) :]))
+        stretches = [stretch for each in self._sections for stretch in each.stretches]
+        return Selected(len(self.sources), counts[: len(SPLITS)], dropped, stretches)
+
+    @property
+    def _had_val(self) -> bool:
+        return any(shard.split == "val" and shard.documents for shard, _ in self.sources)
+
+    @property
+    def _chooses(self) -> bool:
+        return self.plan.converts and bool(self.plan.recipe.where or self.plan.recipe.sample)
+
+    def warn_of_lost_validation(self) -> None:
+        if self._had_val and not self.selected.kept[VAL]:
+            log.warning("No validation document is among those that were chosen. --val draws new ones.")
 
     @cached_property
     def stretches(self) -> Stretches:
-        fates = self.workspace.folder.blob(self.selected.fates.path)
-        return Stretches(self.sources, self.selected, fates, self.plan.contents, list(self.plan.columns))
-
-    def files(self, receipt: Selected) -> list[File]:
-        return [receipt.fates, receipt.keys] if receipt.keys else [receipt.fates]
-
-    def work(self, item: Item, advance: Advance) -> Selected:
-        arrangement, wanted = self.plan.arrangement, self._wanted()
-        for shard, keys in self.sources:  # These are all that this stage reads.
-            for blob in filter(None, [shard.files.get("ends"), shard.files.get("val_keys"), keys]):
-                check_blob(blob)
-            if wanted and wanted.conditions:
-                for blob in shard.all_files():
-                    if blob not in (shard.files["tokens"], shard.files.get("mask")):
-                        check_blob(blob)
-        fates = apply_reasons(self.sources, arrangement, self.workspace.scratch, self._held(), wanted)
-        if isinstance(arrangement.val, int):
-            hold_out(fates, arrangement.seed, rank_that_holds(fates, arrangement.seed, arrangement.val))
-        selected = self._measure(fates, self.sources if self.plan.converts else budget.sources_read(fates))
-        if not arrangement.dedup or self.plan.converts:
-            return selected
-        kept_keys = (part.keys()[fates.array[part.numbers] < len(SPLITS)] for part in fates.slices())
-        return replace(selected, keys=self.workspace.new_file().write_all(kept_keys))
-
-    def _measure(self, fates: Fates, sources: Sequence[KeyedShard]) -> Selected:
-        arrangement, output = self.plan.arrangement, self.workspace.new_file()
-        total = sum(int(cost(shard.documents, shard.tokens)) for shard, _ in sources)
-        size = group_size(total)
-        buckets = total // size + 1 if arrangement.shuffle else 0
-        stretches, counts = [], np.zeros(len(SPLITS) + len(REASONS), np.int64)
-        by_bucket, by_stretch = np.zeros((len(SPLITS), buckets, 2), np.int64), []
-        for stretch in _stretches(sources, size):
-            fate = fates.array[stretch.number : stretch.number + stretch.last - stretch.first]
-            output.write(fate)
-            counts += np.bincount(fate, minlength=len(counts))
-            kept = np.flatnonzero(fate < len(SPLITS))
-            if not len(kept):
-                continue
-            stretches.append(stretch)
-            lengths = np.diff(sources[stretch.source].shard.offsets(stretch.first, stretch.last))[kept]
-            if buckets:
-                bucket = bucket_of(shuffle_keys(kept + stretch.number, arrangement.seed), buckets)
-                np.add.at(by_bucket[..., 0], (fate[kept], bucket), 1)
-                np.add.at(by_bucket[..., 1], (fate[kept], bucket), lengths)
-            else:
-                own = [lengths[fate[kept] == split] for split in (TRAIN, VAL)]
-                by_stretch.append([(len(part), part.sum()) for part in own])
-        had_val = any(shard.split == "val" and shard.documents for shard, _ in sources)
-        if not self.plan.grows:  # A dataset that grows has its splits already.
-            _refuse_empty_splits(counts.tolist(), arrangement, had_val, fates.wanted is not None)
-        dropped = dict(zip(REASONS, counts[len(SPLITS) :].tolist()))
-        in_place = bool(buckets) and can_read_in_place(sources, self.plan.contents)
-        sizes: Array = (
-            by_bucket
-            if buckets
-            else np.array(by_stretch, np.int64).reshape(-1, len(SPLITS), 2).swapaxes(0, 1)
+        return Stretches(
+            self.sources, self.selected, self._fates, self.plan.contents, list(self.plan.columns)
         )
-        return Selected(len(sources), output.finish(), dropped, stretches, buckets, sizes.tolist(), in_place)
+
+    def _fates(self, stretch: Stretch) -> Array:
+        section, first = divmod(stretch.number, self.candidates.sections.size)
+        if self._last_read is None or self._last_read[0] != section:
+            blob = self.workspace.folder.recorded(self._sections[section].fates)
+            self._last_read = section, read_checked(blob)
+        return self._last_read[1][first : first + stretch.last - stretch.first]
+
+    def write_kept_keys(self) -> File | None:
+        """One new file with the keys of all sections, if a later --append needs them."""
+        if not self._keeps_keys:
+            return None
+        blobs = (self.workspace.folder.recorded(each.keys) for each in self._sections if each.keys)
+        return self.workspace.new_file().write_all(map(read_checked, blobs))
 
 
-def _stretches(sources: Sequence[KeyedShard], size: int) -> Iterator[Stretch]:
-    before = 0
-    for number, (shard, _) in enumerate(sources):
-        first = 0
-        while first < shard.documents:
-            offsets = shard.offsets(first, min(first + size // int(cost(1, 0)) + 1, shard.documents))
-            costs = np.asarray(cost(np.arange(len(offsets)), offsets - offsets[0]))
-            count = max(int(costs.searchsorted(size, "right")) - 1, 1)
-            yield Stretch(number, first, first + count, before + first, int(offsets[count] - offsets[0]))
-            first += count
-        before += shard.documents
+def _stretches(fates: Fates, part: Slice, size: int) -> Iterator[Stretch]:
+    """The slice's stretches, without those in which no document is kept."""
+    lengths, own, first = part.lengths(), fates.array[part.numbers], 0
+    costs = np.r_[0, np.cumsum(cost(1, lengths))]
+    while first < len(lengths):
+        last = max(int(costs.searchsorted(costs[first] + size, "right")) - 1, first + 1)
+        kept = [lengths[first:last][own[first:last] == split] for split in (TRAIN, VAL)]
+        if any(map(len, kept)):
+            number, tokens = fates.first + int(part.numbers[first]), int(lengths[first:last].sum())
+            sizes = tuple((len(each), int(each.sum())) for each in kept)
+            yield Stretch(part.source_number, part.first + first, part.first + last, number, tokens, sizes)
+        first = last
 
 
 def _refuse_empty_splits(counts: list[int], arrangement: Arrangement, had_val: bool, chooses: bool) -> None:
@@ -151,9 +147,7 @@ def _refuse_empty_splits(counts: list[int], arrangement: Arrangement, had_val: b
             f"--val {arrangement.val} holds out none of the {counts[TRAIN]:,} documents. Raise it, or give "
             "a number of tokens, which always holds out at least one."
         )
-    if had_val and not counts[VAL] and chooses:
-        log.warning("No validation document is among those that were chosen. --val draws new ones.")
-    elif had_val and not counts[VAL]:
+    if had_val and not counts[VAL] and not chooses:
         raise TokenmillError(
             "--dedup leaves no validation document: each has an earlier copy in a training split. "
             "Give --val to draw new ones."

@@ -1,12 +1,14 @@
 """Holding documents out for validation: those whose ranks are lowest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from tokenmill.core.arrays import Array
 from tokenmill.mill.arrange.fates import VAL, Fates, Slice
 from tokenmill.mill.ranks import ranks
+
+RANKED = np.dtype([("rank", "<u8"), ("tokens", "<i8")])
 
 
 def _ranked(fates: Fates, seed: int) -> Iterator[tuple[Slice, Array, Array]]:
@@ -19,15 +21,22 @@ def hold_out(fates: Fates, seed: int, highest_rank: np.uint64) -> None:
         fates.array[part.numbers[training & (rank <= highest_rank)]] = VAL
 
 
-def rank_that_holds(fates: Fates, seed: int, tokens: int) -> np.uint64:
-    """The least rank up to which documents have that many tokens. It is found 16 bits at a time."""
-    found = 0
-    for shift in (48, 32, 16, 0):
-        histogram = np.zeros(1 << 16, np.int64)
-        for part, training, rank in _ranked(fates, seed):
-            digits = (rank >> np.uint64(shift)) ^ np.uint64(found << 16)
-            inside = training & (digits < 1 << 16)
-            np.add.at(histogram, digits[inside].astype(np.intp), part.lengths()[inside])
-        digit = min(int(histogram.cumsum().searchsorted(tokens)), 0xFFFF)
-        found, tokens = found << 16 | digit, tokens - int(histogram[:digit].sum())
-    return np.uint64(found)
+def tokens_by_rank(fates: Fates, seed: int) -> Array:
+    """A row for each rank that a training document has. Copies share a row, so they take no more room."""
+    own = [(rank[training], part.lengths()[training]) for part, training, rank in _ranked(fates, seed)]
+    all_ranks, lengths = map(np.concatenate, zip(*own))
+    distinct, which = np.unique(all_ranks, return_inverse=True)
+    rows = np.zeros(len(distinct), RANKED)
+    rows["rank"] = distinct
+    np.add.at(rows["tokens"], which, lengths)
+    return rows
+
+
+def rank_that_holds(ranges: Iterable[Array], tokens: int) -> int:
+    """The least rank up to which documents have that many tokens, given the rows of each range of ranks."""
+    for rows in ranges:
+        rows = rows[rows["rank"].argsort()]
+        if (last := int(rows["tokens"].cumsum().searchsorted(tokens))) < len(rows):
+            return int(rows["rank"][last])
+        tokens -= int(rows["tokens"].sum())
+    return 2**64 - 1

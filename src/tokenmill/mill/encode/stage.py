@@ -14,8 +14,9 @@ from tokenmill.executors.stage import Advance, Item, Spread, Stage, Tally
 from tokenmill.inputs import reader_of
 from tokenmill.inputs.discover import kind_of
 from tokenmill.mill.arrange.budget import Budget, share_out
+from tokenmill.mill.arrange.candidates import Candidates
 from tokenmill.mill.arrange.fates import KeyedShard
-from tokenmill.mill.arrange.reasons import apply_reasons
+from tokenmill.mill.arrange.limits import training_tokens
 from tokenmill.mill.encode.bad_records import BadRecordLimit
 from tokenmill.mill.encode.batch import RecordKind
 from tokenmill.mill.encode.listing import NoteWriter
@@ -108,7 +109,7 @@ class EncodeStage(Stage):
         parts, done = self.parts(), self.tally()
         shortfall = budget.shortfall(
             sum(receipt.tokens for _, receipt in parts),
-            lambda: apply_reasons(self._keyed(parts), self.plan.arrangement, self._workspace.scratch),
+            lambda: training_tokens(Candidates(self._workspace, self.plan, lambda: self._keyed(parts))),
         )
         shares = share_out(shortfall, [item.size for item in items], (done.tokens + 1) / (done.size_done + 2))
         return [
@@ -186,6 +187,8 @@ class EncodeStage(Stage):
         """The staged shards, for a later stage. What would stop the build at its end stops it now."""
         parts = self.parts()
         if not self.open_ended:  # Otherwise it is not yet known which parts count as read.
+            if self.pending():
+                raise TokenmillError(f"The {self.name} stage is not finished. Run the same command again.")
             self.bad_records.check_all(parts)
         self.accounts(parts)
         return self._keyed(parts)

@@ -1,9 +1,10 @@
 """Telling whether an input is one that a dataset already holds, whatever became of its name and its times."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 
 import xxhash
 from msgspec.structs import replace
@@ -34,6 +35,10 @@ def content_hash(file: Input, start: int, end: int) -> str:
     return hasher.hexdigest()
 
 
+def _base_name(file: Input) -> str:
+    return file.url.rpartition("/")[2]
+
+
 def match_held(files: Sequence[Input], built: Built) -> list[int | None]:
     """For each file, the number of the dataset's input that has the same content, if any.
 
@@ -42,11 +47,18 @@ def match_held(files: Sequence[Input], built: Built) -> list[int | None]:
     """
     held, listed, hashed = built.plan.inputs, {file.url for file in files}, cache(content_hash)
     by_name: dict[str, list[int]] = defaultdict(list)
-    gone_by_size: dict[int, dict[int, None]] = defaultdict(dict)
-    for number, old in enumerate(held):
-        by_name[old.url].append(number)
+    # Many inputs can have one size, so those that are gone are looked up by a sign that a match must share.
+    gone: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    first_ranges: dict[int, set[tuple[int, int]]] = defaultdict(set)  # By size.
+    for number, old in reversed(list(enumerate(held))):  # Each list is used from its end.
+        by_name[old.url].insert(0, number)
         if old.url not in listed:
-            gone_by_size[old.size][number] = None
+            gone[old.size, _base_name(old), old.version].append(number)
+            if ranges := built.content.get(number):
+                gone[(old.size, *ranges[0])].append(number)
+                first_ranges[old.size].add(ranges[0][:2])
+            elif ranges is not None:  # It lay past a budget, so its content played no part.
+                gone[(old.size,)].append(number)
 
     def same(file: Input, number: int) -> bool:
         old = held[number]
@@ -56,14 +68,30 @@ def match_held(files: Sequence[Input], built: Built) -> list[int | None]:
             return False
         if (ranges := built.content.get(number)) is None or _version_follows_content(file):
             # Moving a whole folder leaves the names and the versions of its files as they were.
-            return (file.url.rpartition("/")[2], file.version) == (old.url.rpartition("/")[2], old.version)
+            return (_base_name(file), file.version) == (_base_name(old), old.version)
         return all(hashed(file, start, end) == known for start, end, known in ranges)
 
-    matches = []
+    def signs(file: Input) -> Iterator[tuple[object, ...]]:
+        yield file.size, _base_name(file), file.version
+        if not _version_follows_content(file):
+            yield (file.size,)
+            for start, end in first_ranges[file.size]:
+                yield file.size, start, end, hashed(file, start, end)
+
+    def moved_from(file: Input) -> Iterator[int]:
+        """For each sign, the first input that matches and is not yet taken."""
+        for numbers in filter(None, map(gone.get, signs(file))):
+            while numbers and numbers[-1] in taken:
+                numbers.pop()
+            yield from islice((n for n in reversed(numbers) if n not in taken and same(file, n)), 1)
+
+    matches: list[int | None] = []
+    taken: set[int | None] = set()
     for file in files:
-        gone = gone_by_size[file.size]
-        match = next((n for group in (by_name[file.url], gone) for n in group if same(file, n)), None)
-        gone.pop(match, None)  # type: ignore[arg-type]
+        match = next((n for n in by_name[file.url] if same(file, n)), None)
+        if match is None:
+            match = min(moved_from(file), default=None)
+        taken.add(match)
         matches.append(match)
     return matches
 

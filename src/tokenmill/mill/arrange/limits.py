@@ -1,0 +1,148 @@
+"""The stages for limits that are counts of tokens: --max-tokens, and --val where it is not a share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from msgspec import Struct
+
+from tokenmill.core.arrays import Array
+from tokenmill.core.schema import File
+from tokenmill.executors.stage import Advance, Item, Stage
+from tokenmill.mill.arrange.budget import Budget, drop_past, first_past
+from tokenmill.mill.arrange.candidates import ArrangeStage, Candidates
+from tokenmill.mill.arrange.check import check_blob
+from tokenmill.mill.arrange.duplicates import CopiesStage, DealStage
+from tokenmill.mill.arrange.fates import Fates, KeyedShard
+from tokenmill.mill.arrange.groups import bucket_of
+from tokenmill.mill.arrange.validation import RANKED, hold_out, rank_that_holds, tokens_by_rank
+from tokenmill.pipeline.exchange import read_partition, write_partitions
+from tokenmill.pipeline.stage import ListedStage
+from tokenmill.pipeline.workspace import Workspace
+
+
+class SettleStage(ListedStage[int]):
+    """Under a budget, it fixes how many shards are arranged, however many more a late task tokenizes.
+
+    It is one item, so on Slurm its task can first tokenize whatever the budget still lacks.
+    """
+
+    name, single, receipt_type = "settle", True, int
+
+    def __init__(self, workspace: Workspace, tokenized: Callable[[], Sequence[KeyedShard]]) -> None:
+        super().__init__(workspace)
+        self._tokenized = tokenized
+
+    def files(self, receipt: int) -> list[File]:
+        return []
+
+    def work(self, item: Item, advance: Advance) -> int:
+        return len(self._tokenized())
+
+    def sources(self) -> Sequence[KeyedShard]:
+        (count,) = self.results()
+        return self._tokenized()[:count]
+
+
+class Weighed(Struct, frozen=True):
+    """The receipt of one section."""
+
+    tokens: int  # Those that are meant for training.
+    ranked: File | None  # For a --val of tokens: its rows of tokens by rank, partitioned by range of ranks.
+
+
+class WeighStage(ArrangeStage[Weighed]):
+    name, title, receipt_type = "weigh", "Counting tokens", Weighed
+
+    def __init__(self, candidates: Candidates) -> None:
+        super().__init__(candidates)
+        self.earlier: list[Stage] = []
+        self.fates: Callable[[int], Fates] = candidates.fates  # A section's, before any limit applies.
+        if self.plan.arrangement.dedup:
+            copies = CopiesStage(DealStage(candidates))
+            self.earlier, self.fates = [copies.deal, copies], copies.fates
+
+    def items(self) -> list[Item]:
+        return self.candidates.sections.items("the tokens")
+
+    def files(self, receipt: Weighed) -> list[File]:
+        return [receipt.ranked] if receipt.ranked else []
+
+    def work(self, item: Item, advance: Advance) -> Weighed:
+        fates, arrangement, ranked = self.fates(item.number), self.plan.arrangement, None
+        if isinstance(arrangement.val, int):
+            rows, count = tokens_by_rank(fates, arrangement.seed), len(self.candidates.sections)
+            ranked = write_partitions(self.workspace.new_file(), rows, bucket_of(rows["rank"], count), count)
+        advance(item.size, 0)
+        return Weighed(sum(int(part.lengths()[own].sum()) for part, own in fates.training()), ranked)
+
+
+def training_tokens(candidates: Candidates) -> int:
+    """How many of the tokens that were read so far count toward the budget.
+
+    This process does the stages itself. Their receipts serve whoever asks next, and the pipeline too.
+    """
+    weigh = WeighStage(candidates)
+    if weigh.pending():
+        for shard, keys in candidates.sections.sources:  # The check stage has not run yet.
+            for blob in filter(None, [shard.files.get("ends"), shard.files.get("val_keys"), keys]):
+                check_blob(blob)
+        for stage in [*weigh.earlier, weigh]:
+            for item in stage.pending():
+                stage.accept(stage.run(item, lambda size, tokens: None))
+    return sum(each.tokens for each in weigh.results())
+
+
+class Limits(Struct, frozen=True):
+    cut: int | None = None  # The number of the first document that does not fit in the budget.
+    highest_rank: int | None = None  # Of the documents that a --val of tokens holds out.
+
+
+class LimitStage(ArrangeStage[Limits]):
+    """It reads the one section in which the budget ends, and only as many ranks as validation takes."""
+
+    name, single, receipt_type = "limit", True, Limits
+
+    def __init__(self, candidates: Candidates) -> None:
+        super().__init__(candidates)
+        self._weigh = WeighStage(candidates)
+        self._needed = bool(self.plan.arrangement.max_tokens) or isinstance(self.plan.arrangement.val, int)
+        self.with_earlier = [*self._weigh.earlier, *([self._weigh, self] if self._needed else [])]
+
+    @cached_property
+    def limits(self) -> Limits:
+        return self.results()[0] if self._needed else Limits()
+
+    def files(self, receipt: Limits) -> list[File]:
+        return []
+
+    def work(self, item: Item, advance: Advance) -> Limits:
+        weighed, arrangement = self._weigh.results(), self.plan.arrangement
+        cut, in_last_section = None, np.empty(0, RANKED)
+        totals = np.cumsum([0, *(each.tokens for each in weighed)])
+        if (budget := Budget.of(arrangement)) and totals[-1] > budget.room:
+            whole = int(totals.searchsorted(budget.room, "right")) - 1
+            fates, weighed = self._weigh.fates(whole), weighed[:whole]
+            cut = first_past(fates, budget.room, int(totals[whole]))
+            if isinstance(arrangement.val, int):
+                drop_past(fates, cut)
+                in_last_section = tokens_by_rank(fates, arrangement.seed)
+        if not isinstance(arrangement.val, int):
+            return Limits(cut)
+        return Limits(cut, rank_that_holds(self._ranges(weighed, in_last_section), arrangement.val))
+
+    def _ranges(self, weighed: Sequence[Weighed], more: Array) -> Iterator[Array]:
+        blobs = [self.workspace.folder.blob(each.ranked.path) for each in weighed if each.ranked]
+        count = len(self.candidates.sections)
+        for number in range(count):
+            own = more[bucket_of(more["rank"], count) == number]
+            yield np.concatenate([read_partition(blobs, RANKED, number), own])
+
+    def fates(self, section: int) -> Fates:
+        """A section's final fates."""
+        fates = self._weigh.fates(section)
+        if self.limits.cut is not None:
+            drop_past(fates, self.limits.cut)
+        if self.limits.highest_rank is not None:
+            hold_out(fates, self.plan.arrangement.seed, np.uint64(self.limits.highest_rank))
+        return fates
