@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, suppress
 from typing import IO, Any
 
 from tokenmill.storage.blob import checksum
-from tokenmill.storage.folder import locked, private_temporary
+from tokenmill.storage.folder import again_if_stale, locked, private_temporary, unique
 
 _KEPT_SECONDS, _KEPT_BYTES = 7 * 24 * 3600, 4 * 10**9
 _IN_USE_SECONDS = 600  # The other ranks of a run may still be about to open a file this young.
-_NAME = re.compile(r"[0-9a-f]{16,}\.(view|rows)(\.draft)?")
+_NAME = re.compile(r"[0-9a-f]{16,}\.(view|rows)(\.[0-9a-f]+)?(\.draft)?")
 SEAL_BYTES = 16
 
 
@@ -27,6 +27,11 @@ def making(path: str) -> AbstractContextManager[Any]:
     return locked(os.path.join(directory, f"{name[:2]}.lock"))
 
 
+def draft_path(path: str) -> str:
+    """A name that no other machine writes to, since a shared disk's locks may hold only within one machine."""
+    return f"{path}.{unique()}.draft"
+
+
 def seal(file: IO[bytes]) -> None:
     """End a file with the checksum of all that it holds."""
     file.seek(0)
@@ -35,6 +40,10 @@ def seal(file: IO[bytes]) -> None:
 
 def map_sealed(path: str) -> mmap.mmap:
     """A damaged file is as good as none, so it too raises FileNotFoundError."""
+    return again_if_stale(lambda: _map_sealed(path))
+
+
+def _map_sealed(path: str) -> mmap.mmap:
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size - SEAL_BYTES
         chunks = (file.read(min(1 << 20, size - at)) for at in range(0, size, 1 << 20))
@@ -49,7 +58,7 @@ def remove_unused(directory: str, needed: int) -> None:
     """Keep the most recently used files that fit beside a new one. A process can still read one that it maps."""
     found = []
     for entry in os.scandir(directory):
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # Another process or machine may be removing it.
             if _NAME.fullmatch(entry.name):
                 found.append((time.time() - entry.stat().st_mtime, entry.stat().st_size, entry.path))
     for age, size, path in sorted(found):

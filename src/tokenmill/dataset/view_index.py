@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from tokenmill.config.units import show_size
 from tokenmill.core.arrays import Array, Fingerprint
-from tokenmill.dataset.lists import SEAL_BYTES, list_path, making, map_sealed, remove_unused, seal
+from tokenmill.dataset.lists import SEAL_BYTES, draft_path, list_path, making, map_sealed, remove_unused, seal
 from tokenmill.dataset.shard import ShardRun
 from tokenmill.errors import TokenmillError
 
@@ -105,7 +105,7 @@ def _make(path: str, recipe: ViewRecipe) -> ViewIndex:
             cells.append(Cell(number, list(values), count, sum(len(places) for _, places in found[values])))
             chosen.append(found[values])
             count += cells[-1].documents
-    draft, size = f"{path}.draft", 8 * len(_ARRAYS) * count
+    draft, size = draft_path(path), 8 * len(_ARRAYS) * count
     try:
         with _explained(f"{show_size(size)} in {os.path.dirname(path)}"):
             remove_unused(os.path.dirname(path), size)

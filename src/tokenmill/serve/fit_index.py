@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from tokenmill.core.arrays import Array, offsets_of
-from tokenmill.dataset.lists import SEAL_BYTES, list_path, making, map_sealed, remove_unused, seal
+from tokenmill.dataset.lists import SEAL_BYTES, draft_path, list_path, making, map_sealed, remove_unused, seal
 from tokenmill.dataset.shard import ShardRun
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.pack import Packing, runs
@@ -114,13 +114,14 @@ def _on_disk(recipe: FitRecipe, size: int) -> mmap.mmap:
         with suppress(FileNotFoundError):
             return map_sealed(path)
         remove_unused(os.path.dirname(path), size)
+        draft = draft_path(path)
         try:
-            with open(f"{path}.draft", "w+b") as file:
+            with open(draft, "w+b") as file:
                 _write(file, recipe)
-            os.replace(file.name, path)
+            os.replace(draft, path)
         finally:
             with suppress(OSError):
-                os.unlink(f"{path}.draft")
+                os.unlink(draft)
         return map_sealed(path)
 
 

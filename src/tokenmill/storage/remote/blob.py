@@ -7,9 +7,10 @@ whole or not at all, and is removed when it is the least recently used and the c
 import io
 import mmap
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -18,11 +19,12 @@ from tokenmill.core.arrays import Array
 from tokenmill.core.schema import Input, digest
 from tokenmill.errors import explain_os_errors
 from tokenmill.storage.blob import Blob
-from tokenmill.storage.folder import cache_directory, locked
+from tokenmill.storage.folder import again_if_stale, cache_directory, locked, unique
 from tokenmill.storage.remote.filesystem import fetcher
 
 BLOCK = 4 << 20
 _LOCKS = 64
+_ABANDONED_SECONDS = 3600  # A draft that has not grown for this long was left by a killed process.
 _added = 0  # bytes that this process has put in the cache since it last trimmed it
 
 
@@ -33,16 +35,23 @@ def _trim(directory: str, incoming: int) -> None:
     if _added and _added + incoming <= limit // 16:
         _added += incoming
         return
-    _added, entries = incoming, []
+    _added, entries = incoming, again_if_stale(partial(_entries, directory))
+    excess = sum(size for _, size, _ in entries) + max(incoming, limit // 16) - limit
+    for used, size, path in sorted(entries):
+        being_written = path.endswith(".part") and time.time() - used < _ABANDONED_SECONDS
+        if excess > 0 and size and not being_written:
+            with suppress(FileNotFoundError):
+                os.unlink(path)  # A process on this machine that has it open can still read it.
+            excess -= size
+
+
+def _entries(directory: str) -> list[tuple[float, int, str]]:
+    """Each file's time of last use, its size and its path."""
+    entries = []
     for entry in os.scandir(directory):
         with suppress(FileNotFoundError):
-            entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-    excess = sum(size for _, size, _ in entries) + max(incoming, limit // 16) - limit
-    for _, size, path in sorted(entries):
-        if excess > 0 and size and not path.endswith(".part"):
-            with suppress(FileNotFoundError):
-                os.unlink(path)  # A process that has it open can still read it.
-            excess -= size
+            entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    return entries
 
 
 class RemoteBlob(Blob):
@@ -72,11 +81,22 @@ class RemoteBlob(Blob):
             with suppress(FileNotFoundError):
                 return _opened(path, end - start)
             _trim(directory, end - start)
-            with open(f"{stripe}.part", "wb") as draft:
-                draft.writelines(self._download(start, end))
-            entry = io.FileIO(f"{stripe}.part")
-            os.replace(f"{stripe}.part", path)
+            draft = f"{path}.{unique()}.part"
+            try:
+                with open(draft, "wb") as file:
+                    file.writelines(self._download(start, end))
+                entry = io.FileIO(draft)
+                os.replace(draft, path)
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(draft)
             return entry
+
+    def _read_block(self, out: Array, offset: int) -> int:
+        """Read no further than the end of the block that holds `offset`, and return the count of bytes."""
+        start = offset - offset % BLOCK
+        with self._entry(start, min(start + BLOCK, self.size)) as entry:
+            return os.preadv(entry.fileno(), (out.data,), offset - start)
 
     def read_into(self, out: Array, offset: int) -> None:
         rest = out.reshape(-1).view(np.uint8)
@@ -87,9 +107,8 @@ class RemoteBlob(Blob):
                 rest[: len(data)] = np.frombuffer(data, np.uint8)
                 rest = rest[len(data) :]
         while len(rest):
-            start = offset - offset % BLOCK
-            with explain_os_errors(), self._entry(start, min(start + BLOCK, self.size)) as entry:
-                got = os.preadv(entry.fileno(), (rest.data,), offset - start)
+            with explain_os_errors():
+                got = again_if_stale(partial(self._read_block, rest, offset))
             rest, offset = rest[got:], offset + got
 
     def chunks(self, size: int = 4 * BLOCK) -> Iterator[Array]:
@@ -110,5 +129,5 @@ def _opened(path: str, size: int) -> io.FileIO:
 
 @lru_cache(128)
 def _map(blob: RemoteBlob) -> Array:
-    with explain_os_errors(), blob._entry(0, blob.size) as entry:
+    with explain_os_errors(), again_if_stale(partial(blob._entry, 0, blob.size)) as entry:
         return np.frombuffer(mmap.mmap(entry.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

@@ -28,7 +28,8 @@ _LARGEST_GAP = 1 << 20
 @contextmanager
 def _download_slot(slots: int) -> Iterator[None]:
     """One of a few file locks that all of this user's processes on the machine share."""
-    prefix = os.path.join(private_temporary(), "download")
+    # Named after the machine, since a whole cluster may share TMPDIR.
+    prefix = os.path.join(private_temporary(), f"download-{os.uname().nodename}")
     with ExitStack() as held:
         # Only the head of the queue polls: hundreds of threads doing so would take every core.
         with locked(f"{prefix}-queue-{slots}"):
