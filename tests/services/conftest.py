@@ -10,7 +10,10 @@ import pytest
 
 
 class Bucket:
-    """`fault(request)` may change the request's body, or return an error's (status, code)."""
+    """`fault(request)` may return an error's (status, code), or change the request's `body` or `environ`.
+
+    It may also set the request's `spoil` to a function that changes the body of the answer.
+    """
 
     SECRET = "very-secret-key"
 
@@ -71,16 +74,19 @@ def s3_server():
             key = sent.path[1:].partition("/")[2]
             method = sent.method if key or sent.method != "GET" else "LIST"
             method = "COPY" if "x-amz-copy-source" in sent.headers else method
-            request = SimpleNamespace(
-                method=method, key=key or sent.args.get("prefix", ""), body=sent.get_data()
-            )
+            request = SimpleNamespace(method=method, key=key or sent.args.get("prefix", ""), spoil=None)
+            request.body, request.environ, request.query = sent.get_data(), environ, sent.args
             state.bucket.requests.append((method, request.key))
             if error := state.bucket.fault(request):
                 text = f"<Error><Code>{error[1]}</Code><Message>{Bucket.SECRET}</Message></Error>"
                 return Response(text, error[0])(environ, start)
             environ.update({"wsgi.input": io.BytesIO(request.body), "CONTENT_LENGTH": str(len(request.body))})
             with atomic:  # S3's conditional writes are, and moto's are not
-                return list(moto(environ, start))
+                if not request.spoil:
+                    return list(moto(environ, start))
+                answer = Response.from_app(moto, environ, buffered=True)
+            answer.set_data(request.spoil(answer.get_data()))
+            return answer(environ, start)
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         server = make_server("127.0.0.1", 0, serve, threaded=True)

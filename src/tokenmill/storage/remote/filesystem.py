@@ -20,16 +20,36 @@ from tokenmill.storage.sources import Listing
 T = TypeVar("T")
 S3 = ("s3://", "s3a://")
 _VERSION_KEYS = ("ETag", "etag", "generation", "CRC", "mtime", "LastModified", "last_modified", "created")
-_PASSING_FAULTS = ("Connection", "Timeout", "Payload", "Incomplete", "Streaming", "HTTPClient")
+_PASSING_FAULTS = ("Connection", "Timeout", "Payload", "Incomplete", "Streaming", "HTTPClient", "Checksum")
+_PASSING_CODES = ("RequestTimeout", "BadDigest")  # The second is an upload that was damaged on its way.
+_CONNECTIONS = 128  # botocore's 10 would make the copies of a publication wait for one another.
+
+
+def _new_s3(**options: object) -> Any:
+    try:
+        s3 = fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True, **options)
+    except ImportError:
+        raise UsageError(f"S3 needs s3fs. {install_advice('s3')}") from None
+    s3.config_kwargs = {"max_pool_connections": _CONNECTIONS} | s3.config_kwargs
+    # An older s3fs leaves `requester_pays` out of some requests, but adds these to all that take them.
+    s3.s3_additional_kwargs = s3.s3_additional_kwargs | s3.req_kw
+    return s3
+
+
+def _lacks_credentials(s3: Any) -> bool:
+    """Signing an address needs credentials, and sends nothing to the store."""
+    try:
+        asyn.sync(s3.loop, s3.connect().generate_presigned_url, "list_buckets")
+    except Exception as error:  # Any other fault comes again with the first request, which explains it.
+        return type(error).__name__ == "NoCredentialsError"
+    return False
 
 
 @lru_cache(8)
 def _s3(pid: int, *settings: object) -> Any:
     """One for each process, since its event loop does not survive a fork, and for each account."""
-    try:
-        return fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
-    except ImportError:
-        raise UsageError(f"S3 needs s3fs. {install_advice('s3')}") from None
+    s3 = _new_s3()
+    return _new_s3(anon=True) if _lacks_credentials(s3) else s3
 
 
 def _forget_dead_loop() -> None:
@@ -72,6 +92,17 @@ def get_object(s3: Any, path: str, **conditions: str) -> bytes:
     return asyn.sync(s3.loop, read)
 
 
+def _advice(url: str, status: int) -> str:
+    if status == 403 and url.startswith(S3):
+        if locate(url)[0].anon:
+            return "The request carried no AWS credentials, which only a public bucket allows. Set some."
+        return (
+            "Check the URL, and your credentials for it. "
+            """For a requester-pays bucket, set FSSPEC_S3='{"requester_pays": true}'."""
+        )
+    return "Check the URL, and your credentials for it."
+
+
 def call(url: str, request: Callable[[], T]) -> T:
     """Make a request, with retries and errors that name the URL. A missing or existing file stays an OSError."""
 
@@ -91,11 +122,11 @@ def call(url: str, request: Callable[[], T]) -> T:
             cause = f"the server answered {status} {code}" if status else scrub(repr(error))
             busy = status in (408, 409, 429) or (status >= 500 and status != 501)
             cut_off = any(word in type(error).__name__ for word in _PASSING_FAULTS)
-            if busy or cut_off or code == "RequestTimeout":
+            if busy or cut_off or code in _PASSING_CODES:
                 raise Transient(cause) from None
             if status in (412, 416):
                 raise changed(url) from None
-            raise TokenmillError(f"{url}: {cause}. Check the URL, and your credentials for it.") from None
+            raise TokenmillError(f"{url}: {cause}. {_advice(url, status)}") from None
 
     return with_retries(url, attempt)
 

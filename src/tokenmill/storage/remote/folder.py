@@ -3,19 +3,30 @@
 import inspect
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from tokenmill.core.schema import Input, digest
-from tokenmill.errors import UsageError
-from tokenmill.storage.folder import Folder, LocalFolder, private_temporary
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.storage.folder import Folder, LocalFolder, private_temporary, unique
 from tokenmill.storage.remote.blob import RemoteBlob
 from tokenmill.storage.remote.filesystem import S3, answered, call, get_object, locate, version
 from tokenmill.storage.remote.retry import Transient
 
 T = TypeVar("T")
+
+UPLOAD_PART, COPY_PART = 16 << 20, 64 << 20
+_PARTS_IN_MEMORY = 4
+_MOST_PARTS = 10_000  # S3's limit for one object.
+CLAIM_SECONDS = 60.0  # A claim that is older than this was left by a killed process.
+
+
+def _part_size(size: int, usual: int) -> int:
+    return max(usual, -(-size // _MOST_PARTS))
 
 
 class RemoteFolder(Folder):
@@ -32,23 +43,30 @@ class RemoteFolder(Folder):
     def read(self, name: str) -> bytes:
         return self._call(name, get_object)
 
-    def _list(self, directory: str) -> dict[str, Input]:
-        def list_directory(store: Any, path: str) -> dict[str, Input]:
+    def _objects(self, directory: str) -> dict[str, dict[str, Any]]:
+        """What the store says of each object directly inside, by base name."""
+
+        def list_directory(store: Any, path: str) -> dict[str, dict[str, Any]]:
             # Not `ls`, which goes on to list the parent, perhaps a whole bucket, of an empty directory.
             bucket, _, prefix = f"{path}/".partition("/")
-            found: dict[str, Input] = {}
+            found = {}
             after: dict[str, str] = {}
             while True:
                 page = store.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **after)
                 for entry in page.get("Contents", []):
                     if name := entry["Key"].removeprefix(prefix):
-                        url = self.path(f"{directory}/{name}".lstrip("/"))
-                        found[name] = Input(url, entry["Size"], version(entry))
+                        found[name] = entry
                 if not page.get("IsTruncated"):
                     return found
                 after = {"ContinuationToken": page["NextContinuationToken"]}
 
-        found = self._call(directory, list_directory)
+        return self._call(directory, list_directory)
+
+    def _list(self, directory: str) -> dict[str, Input]:
+        found = {
+            name: Input(self.path(f"{directory}/{name}".lstrip("/")), entry["Size"], version(entry))
+            for name, entry in self._objects(directory).items()
+        }
         self._listings[directory] = found
         return found
 
@@ -79,6 +97,39 @@ class RemoteFolder(Folder):
         self._store(name, len(data), lambda store, path: store.pipe_file(path, data))
 
     def create(self, name: str, data: bytes) -> bool:
+        """Some stores ignore create-if-absent. Creating a claim twice shows that, and then the claims decide."""
+        claim = f"{name}.claim-{unique()}"
+        try:
+            self._put_if_absent(claim, b"")
+            overwrites = self._put_if_absent(claim, b"")
+            if overwrites and not (self._outlasts_rivals(claim) and self.find(name) is None):
+                return False
+            return (
+                self._put_if_absent(name, data) or self.find(name) == data
+            )  # A retry may find its own file.
+        finally:
+            with suppress(OSError, TokenmillError):  # One that stays behind expires.
+                self._delete(claim)
+
+    def _outlasts_rivals(self, claim: str) -> bool:
+        """Whether a listing shows this claim alone. All give way to the lowest, so that one of them gets through."""
+        directory, _, mine = claim.rpartition("/")
+        prefix, deadline = mine.rpartition("-")[0], time.monotonic() + CLAIM_SECONDS / 6
+        while time.monotonic() < deadline:
+            made = {
+                name: entry["LastModified"].timestamp() for name, entry in self._objects(directory).items()
+            }
+            if mine not in made:
+                return False
+            claims = [
+                name for name in made if name.startswith(prefix) and made[mine] - made[name] < CLAIM_SECONDS
+            ]
+            if claims == [mine] or min(claims) != mine:
+                return claims == [mine]
+            time.sleep(0.1)
+        return False
+
+    def _put_if_absent(self, name: str, data: bytes) -> bool:
         def put_if_absent(store: Any, path: str) -> bool:
             # An older s3fs ignores `mode` and overwrites, which would let two builds hold one lease.
             if "mode" not in inspect.signature(store.pipe_file).parameters:
@@ -86,12 +137,18 @@ class RemoteFolder(Folder):
             try:
                 store.pipe_file(path, data, mode="create")
             except OSError as error:  # s3fs knows this refusal only in Amazon's wording
-                if answered(error)[0] != 412:
+                status = answered(error)[0]
+                if status == 412:
+                    return False
+                if status != 501:
                     raise
-                return False
+                store.pipe_file(path, data)  # The store says that it has no conditional writes.
             return True
 
-        return self._call(name, put_if_absent) or self.find(name) == data  # A retry may find its own file.
+        return self._call(name, put_if_absent)
+
+    def _delete(self, name: str) -> None:
+        self._call(name, lambda store, path: store.rm_file(path))
 
     def _drafts(self) -> str:
         return os.path.join(private_temporary(), digest(self.url))
@@ -101,14 +158,42 @@ class RemoteFolder(Folder):
 
     def commit(self, draft: str, name: str) -> None:
         try:
-            self._store(name, os.path.getsize(draft), lambda store, path: store.put_file(draft, path))
+            size = os.path.getsize(draft)
+            limits = {"chunksize": _part_size(size, UPLOAD_PART), "max_concurrency": _PARTS_IN_MEMORY}
+            self._store(name, size, lambda store, path: store.put_file(draft, path, **limits))
         finally:
             os.unlink(draft)
 
     def move(self, source: str, target: str) -> None:
         size, origin = self._call(source, lambda store, path: (store.info(path)["size"], path))
-        self._store(target, size, lambda store, path: store.cp_file(origin, path))
-        self._call(source, lambda store, path: store.rm_file(path))
+        self._store(target, size, lambda store, path: self._copy(store, origin, path, size))
+        self._delete(source)
+
+    def _copy(self, store: Any, origin: str, path: str, size: int) -> None:
+        """The store copies the parts side by side. s3fs's `cp_file` would ask for one after another."""
+        bucket, _, key = path.partition("/")
+        source = {"Bucket": bucket, "Key": origin.partition("/")[2]}
+        request = partial(store.call_s3, Bucket=bucket, Key=key)
+        step = _part_size(size, COPY_PART)
+        if size <= step:
+            request("copy_object", CopySource=source)
+            return
+        request = partial(request, UploadId=request("create_multipart_upload")["UploadId"])
+        parts = [{"PartNumber": number + 1} for number in range(-(-size // step))]
+
+        def copy_part(part: dict[str, Any]) -> None:
+            start = (part["PartNumber"] - 1) * step
+            span = f"bytes={start}-{min(start + step, size) - 1}"
+            copy = partial(request, "upload_part_copy", CopySource=source, CopySourceRange=span, **part)
+            part["ETag"] = call(f"s3://{path}", copy)["CopyPartResult"]["ETag"]
+
+        try:
+            self.each(copy_part, parts)
+            request("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        except BaseException:
+            with suppress(Exception):  # Parts that stay behind are hidden, and are charged for.
+                request("abort_multipart_upload")
+            raise
 
     def remove(self, name: str) -> None:
         def remove_all(store: Any, path: str) -> None:
