@@ -5,17 +5,24 @@ import shutil
 import sys
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from cluster_corpus import ARRANGEMENTS, FILTER, OTHER_PIPELINES, OtherJob, corpus, local
+from cluster_corpus import ARRANGEMENTS, FILTER, OTHER_PIPELINES, OtherJob, corpus, local, until
 from fault_injection import command
 from read_back import published
 from run_command import run
 
+from tokenmill.config.options import RunOptions
+from tokenmill.executors.ray import RayExecutor
+from tokenmill.executors.stage import Item
+
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
+NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,13 +38,12 @@ def cluster():
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps the nodes on loopback
         from ray.cluster_utils import Cluster
 
-        node = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "object_store_memory": 100 << 20}
         nodes = Cluster()
         try:
-            nodes.add_node(include_dashboard=False, **node)
-            nodes.add_node(**node)
+            nodes.add_node(include_dashboard=False, num_cpus=1, **NODE)
+            nodes.add_node(num_cpus=1, **NODE)
             patch.setenv("RAY_ADDRESS", nodes.address)
-            yield
+            yield nodes
         finally:
             nodes.shutdown()
             sink.shutdown()
@@ -108,3 +114,51 @@ def test_a_worker_gets_its_folder_and_environment_back(tmp_path, monkeypatch):
     for _, directory, added, home in found:
         assert (added, home) == (None, os.environ["HOME"])
         assert directory != str(tmp_path)
+
+
+def test_a_stages_cap_counts_nodes_and_not_cores(tmp_path, cluster):
+    import ray
+
+    def meet(stage, item):
+        import time
+
+        (tmp_path / item.label).touch()
+        for _ in range(600):
+            if len(seen := os.listdir(tmp_path)) > 1:
+                break
+            time.sleep(0.1)
+        return len(seen), 0
+
+    seen, node = [], cluster.add_node(num_cpus=2, **NODE)
+    stage = SimpleNamespace(name="meet", most_running=1, accept=seen.append)
+    items = [Item(number, str(number), 1) for number in range(2)]
+    try:
+        with ray.init():
+            RayExecutor(RunOptions()).run_items(SimpleNamespace(run_item=meet), stage, items, lambda *_: None)
+    finally:
+        cluster.remove_node(node)
+    assert seen == [2, 2]
+
+
+def test_the_local_bytes_though_a_node_is_lost(tmp_path, monkeypatch, cluster):
+    import ray
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "trap", raising=False)
+    build = command(corpus(tmp_path), "out", *FILTER, "--executor", "ray", "--quiet")
+    expected = local(tmp_path, *FILTER)
+    holds = [tmp_path / f"hold-doc{n}.0" for n in range(6)]
+    for hold in holds:
+        hold.touch()
+    with ray.init(), ThreadPoolExecutor(1) as threads:
+        node = cluster.add_node(num_cpus=1, **NODE)
+        building = threads.submit(run, *build)
+        try:
+            until(lambda: len(list(tmp_path.glob("held-*"))) == 3)  # Each node is in the middle of a piece.
+        finally:
+            cluster.remove_node(node, allow_graceful=False)
+            for hold in holds:
+                hold.unlink()
+        result = building.result()
+    assert result.returncode == 0, result.stderr
+    assert published(tmp_path / "out") == expected

@@ -53,8 +53,24 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 MaxArraySize=3
+Epilog={home}/epilog
 NodeName={host} NodeAddr=127.0.0.1 CPUs=128 RealMemory=8000
 PartitionName=cpu Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+"""
+# A job stays COMPLETING for as long as this script runs.
+EPILOG = """#!/bin/sh
+while [ -e {home}/slow-to-clear ]; do /bin/sleep 0.1; done
+"""
+# Only a Slurm with an accounting database has MaxSubmitJobs. This counts as it does, and refuses in its words.
+LIMITED_SBATCH = """#!/bin/sh
+for word; do case $word in --array=*) range=${{word#*=}};; esac; done
+queued=$(squeue -h -r -t pending,running | wc -l)
+if [ $((queued + ${{range#*-}} - ${{range%-*}} + 1)) -gt {limit} ]; then
+    echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2
+    echo "sbatch: error: Batch job submission failed: Job violates accounting/QOS policy" >&2
+    exit 1
+fi
+exec {sbatch} "$@"
 """
 
 
@@ -78,6 +94,8 @@ def cluster():
 
         host, ports = socket.gethostname().partition(".")[0], (free_port(), free_port())
         (home / "spool").mkdir()
+        (home / "epilog").write_text(EPILOG.format(home=home))
+        (home / "epilog").chmod(0o755)
         (home / "slurm.conf").write_text(CONFIG.format(home=home, host=host, ports=ports))
         stack.enter_context(pytest.MonkeyPatch.context()).setenv("SLURM_CONF", str(home / "slurm.conf"))
         subprocess.run(["mungekey", "-c", "-k", home / "munge.key"], check=True)
@@ -87,7 +105,7 @@ def cluster():
         start("slurmctld", "-D")
         start("slurmd", "-D")
         until(lambda: ask("sinfo", "-h", "-o", "%T").strip() == "idle")
-        yield
+        yield home
 
 
 @pytest.fixture(autouse=True)
@@ -184,6 +202,64 @@ def test_sbatchs_refusal_reaches_the_caller(tmp_path):
     result = run(*command(corpus(tmp_path), "out", *SLURM, "--slurm", "partition=none"))
     assert result.returncode == 1
     assert "invalid partition" in result.stderr
+
+
+def limit_submissions(tmp_path, monkeypatch, limit):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/sbatch").write_text(LIMITED_SBATCH.format(limit=limit, sbatch=shutil.which("sbatch")))
+    (tmp_path / "bin/sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+
+
+def test_arrays_shrink_to_fit_the_submit_limit(tmp_path, monkeypatch):
+    limit_submissions(tmp_path, monkeypatch, 3)
+    source, held = corpus(tmp_path), (*SLURM, "--detach", "--slurm", "hold=")
+    result = run(*command(source, "out", *held))
+    assert submissions(result)[-2:] == ["encode, 1 task(s).", "publish, 1 task(s)."]
+    assert "QOSMaxSubmitJobPerUserLimit" in result.stderr and "--jobs 1" in result.stderr
+    queued = ask("squeue", "-h", "-r", "-o", "%i").split()
+    assert sorted(queued) == [tasks(stage, "queued")[0]["job"] for stage in ("encode", "publish")]
+
+    result = run(*command(source, "other", *held))
+    assert result.returncode == 1 and "no room for one task of each stage" in result.stderr
+    assert ask("squeue", "-h", "-r", "-o", "%i").split() == queued
+
+
+def test_a_dataset_waits_for_the_room_that_another_takes_and_goes_to_s3(tmp_path, monkeypatch, s3):
+    limit_submissions(tmp_path, monkeypatch, 3)
+    source, options = corpus(tmp_path), (*SLURM, "--jobs", "2")
+    submissions(run(*command(source, "first", *options, "--detach", "--slurm", "hold=")))
+    build = [*COMMAND, *map(str, command(source, f"{s3.url}/out", *options))]
+    with subprocess.Popen(build, stderr=subprocess.PIPE, text=True) as caller:
+        assert any("Waiting for other datasets' jobs" in line for line in caller.stderr)
+        ask("scancel", *ask("squeue", "-h", "-o", "%F").split())
+        rest = caller.stderr.read()
+    assert caller.returncode == 0, rest
+    assert "encode, 2 task(s)." in rest
+    assert published(s3.download("out", tmp_path / "copy")) == local(tmp_path)
+    assert len(list(tmp_path.glob("tokenmill-logs/*.log"))) == 3
+
+
+def test_a_requeued_task_is_not_submitted_twice(tmp_path, cluster):
+    build = command(corpus(tmp_path), "out", *FILTER, *SLURM, "--jobs", "1", "--quiet")
+    expected = local(tmp_path, *FILTER)
+    (tmp_path / "hold-doc0.0").touch()
+    submissions(run(*build, "--detach"))
+    until((tmp_path / "held-doc0.0").exists)
+    job = tasks("encode", "running")[0]["job"]
+    (cluster / "slow-to-clear").touch()
+    try:
+        ask("scontrol", "requeue", job)
+        assert [task["job"] for task in tasks("encode", "queued")] == [job]
+        assert not submissions(run(*build, "--detach"))
+        assert ask("squeue", "-h", "-j", job, "-o", "%T") == "COMPLETING\n"
+    finally:
+        (cluster / "slow-to-clear").unlink()
+    (tmp_path / "hold-doc0.0").unlink()
+    until(lambda: ask("squeue", "-h", "-j", job, "-o", "%T") == "PENDING\n")
+    ask("scontrol", "update", f"job={job}", "starttime=now+2")  # Slurm would wait for two minutes.
+    assert run(*build).returncode == 0
+    assert without_logs("out") == expected
 
 
 def test_the_finemath_job_as_written(tmp_path):

@@ -62,15 +62,26 @@ class RayExecutor(Executor):
             finally:
                 ray.shutdown()
 
+    def _most_running(self, stage: Stage) -> int:
+        import ray
+
+        if chosen := self.options.workers or self.options.max_running:
+            return chosen
+        if not stage.most_running:
+            return _MOST_RUNNING
+        # The stage's cap counts tasks that fill a node, as Slurm's do. Here a task is one core.
+        cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        return stage.most_running * max([1, *cores])
+
     def run_items(self, job: Job, stage: Stage, items: Sequence[Item], advance: Advance) -> None:
         import ray
 
         task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_attempt)
-        most_running = self.options.workers or self.options.max_running or stage.most_running or _MOST_RUNNING
         waiting, surroundings = list(reversed(items)), (os.getcwd(), secrets.environment())
         running: dict[Any, Item] = {}
         try:
             while waiting or running:
+                most_running = self._most_running(stage)  # It follows a cluster that grows.
                 while waiting and len(running) < most_running:
                     item = waiting.pop()
                     running[task.remote(job.run_item, stage.name, item, *surroundings)] = item

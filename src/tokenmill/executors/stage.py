@@ -31,7 +31,7 @@ class Stage(ABC):
     title = ""  # Labels the progress bar. A stage without a title shows none.
     single = False  # Whether it always has exactly one item.
     open_ended = False  # Whether finishing some items can show that others are, or are not, needed.
-    most_running: int | None = None  # A cap on a cluster's tasks at once, unless the user gives another.
+    most_running: int | None = None  # A cap on a cluster's busy nodes, unless the user gives another.
 
     @abstractmethod
     def pending(self) -> list[Item]:

@@ -22,6 +22,12 @@ ENDED = {
     *("OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
     "COMPLETING",  # It does no more work, though a node can take minutes to clear up after it.
 }
+_NAME = "tokenmill-"
+_OVER_THE_LIMIT = re.compile(r"\w*(?:Max|Grp)Submit\w*")  # Such as QOSMaxSubmitJobPerUserLimit.
+
+
+class QueueFull(TokenmillError):
+    """The site's limit on submitted jobs, which counts each task of an array, leaves no room."""
 
 
 class Submission(Struct):
@@ -50,6 +56,8 @@ def _call(command: Sequence[str], script: str = "") -> str:
         raise TokenmillError(
             f"{command[0]} is not on the PATH. Run this on a login node of the cluster, or leave out --executor."
         ) from None
+    if done.returncode and (limit := _OVER_THE_LIMIT.search(done.stderr)):
+        raise QueueFull(f"Slurm's limit on submitted jobs was reached ({limit[0]}).")
     if done.returncode:
         raise TokenmillError(f"{command[0]} failed: {done.stderr.strip()}\nCheck the --slurm options.")
     return done.stdout
@@ -100,7 +108,7 @@ def submit(
     """`command` gets one more argument, I/N. Users' options reach sbatch as arguments, never through a shell."""
     given = {key.replace("_", "-"): value for key, value in options}
     log = os.path.join(logs.replace("%", "%%"), f"{stage}-%A_%a.log")
-    settings = {"job-name": f"tokenmill-{stage}", "output": log} | given
+    settings = {"job-name": _NAME + stage, "output": log} | given
     if after:
         settings["dependency"] = ",".join(filter(None, [*after, given.get("dependency")]))
     # Otherwise a job would stay pending for ever behind one that failed.
@@ -122,15 +130,26 @@ def states(submissions: Sequence[Submission]) -> dict[tuple[str, int], str]:
     if not submissions:
         return {}
     jobs = ",".join(submission.job for submission in submissions)
-    command = ["squeue", "-h", "-r", "-t", "all", "-o", "%F %K %T", "-j", jobs, *_on_cluster(submissions)]
+    fields = "ArrayJobID:24,ArrayTaskID:24,State:24,RestartCnt:24"
+    command = ["squeue", "-h", "-r", "-t", "all", "-O", fields, "-j", jobs, *_on_cluster(submissions)]
     try:
         lines = _call(command)
     except TokenmillError as error:
         if "Invalid job id" in str(error):
             return {}
         raise
-    rows = re.findall(r"^(\d+) (\d+) (\w+)$", lines, re.MULTILINE)
-    return {(job, int(share)): state for job, share, state in rows}
+    rows = re.findall(r"^(\d+) +(\d+) +(\w+) +(\d+) *$", lines, re.MULTILINE)
+    # A requeued task also shows COMPLETING until its node is clear. Only its count of restarts tells it apart.
+    return {
+        (job, int(share)): "PENDING" if state == "COMPLETING" and int(restarts) else state
+        for job, share, state, restarts in rows
+    }
+
+
+def other_jobs(submissions: Sequence[Submission]) -> set[str]:
+    """This user's tokenmill jobs that are queued or running, apart from these."""
+    lines = _call(["squeue", "-h", "-u", str(os.getuid()), "-t", "pending,running", "-o", "%F %j"])
+    return set(re.findall(rf"^(\d+) {_NAME}", lines, re.MULTILINE)) - {each.job for each in submissions}
 
 
 def cancel(submissions: Sequence[Submission]) -> None:

@@ -30,6 +30,11 @@ def _log_directory(job: Job) -> str:
     return directory
 
 
+def _pause(started: float) -> None:
+    """The longer the wait has been, the less often Slurm is asked."""
+    time.sleep(min(0.5 + (time.monotonic() - started) / 30, _LONGEST_PAUSE))
+
+
 class SlurmExecutor(LocalExecutor):
     """It only submits and waits. Each task then does its share on its own node's cores."""
 
@@ -42,9 +47,41 @@ class SlurmExecutor(LocalExecutor):
     def start(self, job: Job) -> bool:
         """Submit the shares that have work left and are not in the queue, and whatever must follow them."""
         job.stages[0].prepare()  # What no node could load should fail here, and not in the queue.
-        submissions = earlier = queue.submitted(job.folder)
-        live = [task for task in queue.tasks(job.folder, earlier) if task.live]
         size = min(self.options.jobs or _USUAL_ARRAY_SIZE, job.width, commands.largest_array())
+        while True:
+            earlier = queue.submitted(job.folder)
+            try:
+                self._submissions = self._submit(job, earlier, size)
+                return False
+            except commands.QueueFull as full:
+                # Half of a chain would never publish, and would take up the room for a whole one.
+                commands.cancel([each for each in queue.submitted(job.folder) if each not in earlier])
+                queue.remember(job.folder, earlier)
+                size = self._make_room(full, earlier, size)
+
+    def _make_room(self, full: commands.QueueFull, ours: list[commands.Submission], size: int) -> int:
+        """Wait for the jobs of other datasets, or else shrink the arrays. Return the size to try next."""
+        if not self.options.detach and (others := commands.other_jobs(ours)):
+            log.warning(
+                "%s Waiting for other datasets' jobs to end. With a lower --jobs, more fit at once.", full
+            )
+            started = time.monotonic()
+            while others:
+                _pause(started)
+                with suppress(TokenmillError):  # A busy controller times out now and then.
+                    others &= commands.other_jobs(ours)
+            return size
+        if size == 1:
+            raise TokenmillError(
+                f"{full} There is no room for one task of each stage. "
+                "Run the same command when other jobs have ended, and lower --jobs if they are tokenmill's."
+            )
+        log.warning("%s Submitting again, as with --jobs %d.", full, size // 2)
+        return size // 2
+
+    def _submit(self, job: Job, earlier: list[commands.Submission], size: int) -> list[commands.Submission]:
+        submissions = earlier
+        live = [task for task in queue.tasks(job.folder, earlier) if task.live]
         after: list[str] = []
         for stage in [*job.stages, None]:
             name = stage.name if stage else PUBLISH
@@ -78,8 +115,7 @@ class SlurmExecutor(LocalExecutor):
                 log.info("Submitted job %s: %s, %d task(s).", new.job, name, len(shares))
                 waits.append(f"afterok:{new.job}")
             after = waits or after
-        self._submissions = submissions
-        return False
+        return submissions
 
     def finish(self, job: Job) -> None:
         if self.options.detach:
@@ -117,4 +153,4 @@ class SlurmExecutor(LocalExecutor):
                     if (now := first.tally()).size_done > shown.size_done:
                         progress.advance(now.size_done - shown.size_done, now.tokens - shown.tokens)
                         shown = now
-                time.sleep(min(0.5 + (time.monotonic() - started) / 30, _LONGEST_PAUSE))
+                _pause(started)
