@@ -76,6 +76,12 @@ def keep_views_apart(tmp_path_factory):
     os.environ["TOKENMILL_VIEWS"] = str(tmp_path_factory.mktemp("views"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def keep_the_cache_apart(tmp_path_factory):
+    """What an earlier run left in the user's own cache must not decide a test."""
+    os.environ["TOKENMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "fresh_process: tm.build starts a new process, as it does for users")
     config.addinivalue_line("markers", "forks_often: runs alone in a small process, and needs tmp_path")

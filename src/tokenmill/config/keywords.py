@@ -51,6 +51,7 @@ class BuildKeywords(_SharedKeywords, total=False):
     text_key: str
     text_unit: Literal["file", "line", "paragraph"]
     encoding: str
+    split_rule: str | None
     bos: bool | None
     eos: bool | None
     bos_token: str | None

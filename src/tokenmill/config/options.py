@@ -49,7 +49,10 @@ class Recipe:
         None,
         "NAME",
         text,
-        "a Hub name, a folder, a tokenizer.json, a SentencePiece .model, gpt2, tiktoken:NAME or bytes",
+        "a Hub name, a folder, a tokenizer.json, a tekken.json, a .model, gpt2, tiktoken:NAME or bytes",
+    )
+    split_rule: str | None = option(
+        None, "RULE", text, "for a rank file: gpt2, llama3, o200k, qwen, tekken, kimi or a regular expression"
     )
     subset: str | None = option(None, "NAME", text, "a Hub dataset's configuration, such as sample-10BT")
     hub_split: str | None = option(None, "NAME", text, "the split of a Hub dataset or DatasetDict (train)")
@@ -143,7 +146,7 @@ class RunOptions:
     workers: int | None = option(None, "N", parse_count, "worker processes (one for each usable core)")
     executor: str = option("local", "NAME", lower_case, "local, slurm or ray")
     jobs: int | None = option(None, "N", parse_count, "tasks in a Slurm array (32)")
-    max_running: int | None = option(None, "N", parse_count, "tasks at once (16 that read the Hub; else all)")
+    max_running: int | None = option(None, "N", parse_count, "tasks at once (16 nodes for the Hub; else all)")
     slurm: tuple[tuple[str, str], ...] = option((), "KEY=VALUE", text_pairs, "any sbatch option; repeatable")
     detach: bool = option(False, None, switch, "return once the Slurm jobs are submitted")
     task: tuple[int, int] | None = option(

@@ -277,7 +277,9 @@ class Dataset:
         if self.manifest is None or not info.hash:
             return resolve(info.name)
         if self.missing:
-            tokenizer = resolve(self.options.get("tokenizer") or info.name)
+            tokenizer = resolve(
+                self.options.get("tokenizer") or info.name, split_rule=self.options.get("split_rule")
+            )
             if tokenizer.hash != info.hash and tokenizer.vocabulary_hash != info.vocabulary:
                 raise TokenmillError(f"{tokenizer.name} did not make {self.path}. Give --tokenizer.")
             return tokenizer

@@ -1,6 +1,7 @@
 """Chooses the engine that runs a tokenizer."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from tokenmill.engines.base import Engine, attempt
@@ -14,6 +15,7 @@ from tokenmill.engines.loading import finish_loading, splits_digits
 from tokenmill.engines.probe import probe
 from tokenmill.engines.reference import Reference
 from tokenmill.engines.seams import Seams
+from tokenmill.engines.twins import Normalized, Twin
 from tokenmill.engines.versions import is_swept
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.tokenizer import Tokenizer
@@ -25,6 +27,8 @@ ENGINES: dict[str, Callable[[Any, bool], Engine]] = {
     "gigatoken": Gigatoken,
     "reference": Reference,
 }
+# For each other kind of tokenizer that the engines can run, the module and function that makes its twin.
+_TWINS = {"ranks": "rank_twin", "pieces": "piece_twin"}
 
 
 def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Encoder:
@@ -35,36 +39,72 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
     if special_text not in ("plain", "token"):
         raise UsageError(f"--special-text takes plain or token, not {special_text!r}.")
     plain = special_text == "plain"
-    reference = Reference(tokenizer, plain)
+    reference = Reference(tokenizer.in_full() if wanted == "reference" else tokenizer, plain)
     finish_loading()
+    twin = None if wanted == "reference" else attempt(_as_json, tokenizer)
+    described = twin if isinstance(twin, HuggingFace) else tokenizer
 
     def start(name: str) -> Encoder:
         if name == "reference":
             return Encoder(name, reference, reference)
-        if not isinstance(tokenizer, HuggingFace):
-            raise ValueError("it needs a tokenizer.json")
-        check_patterns(tokenizer)
-        forbidden = list(tokenizer.leaking_tokens.values()) if plain else []
-        routed = overlapping_markers(tokenizer) if plain else []
-        engine = ENGINES[name](tokenizer, plain)
-        if not is_swept(name, tokenizer.steps("normalizer")):
-            engine = _vetted(name, engine, reference, tokenizer)
-        encoder = Encoder(name, engine, reference, forbidden, routed)
-        probe(encoder, reference, [token["content"] for token in tokenizer.added_tokens])
-        return encoder
+        if not isinstance(twin, HuggingFace):
+            raise ValueError(twin)
+        check_patterns(twin)
+        if isinstance(twin, Twin):
+            return _start_twin(name, twin, tokenizer, reference, plain)
+        return _start_own(name, twin, reference, plain)
 
     refusals: list[str] = []
-    for name in _candidates(tokenizer, wanted):
+    for name in _candidates(described, wanted):
         encoder = attempt(start, name)
         if isinstance(encoder, Encoder):
             encoder.note = "; ".join(refusals) or None
-            encoder.seams = Seams(tokenizer)
+            encoder.seams = Seams(described)
             return encoder
         reason = str(encoder).strip().partition("\n")[0]
         refusals.append(f"not {name}: {reason[:200]}")
     raise TokenmillError(
         f"--engine {wanted} cannot run {tokenizer.name} ({'; '.join(refusals)}). Leave it out."
     )
+
+
+def _as_json(tokenizer: Tokenizer) -> HuggingFace:
+    """What the fast engines load. Each converter is imported only for its kind, as it brings in that library."""
+    if isinstance(tokenizer, HuggingFace):
+        return tokenizer
+    if tokenizer.kind not in _TWINS:
+        raise ValueError("it needs a tokenizer.json")
+    name = _TWINS[tokenizer.kind]
+    return getattr(import_module(f"{__package__}.{name}"), name)(tokenizer)
+
+
+def _start_own(name: str, tokenizer: HuggingFace, reference: Engine, plain: bool) -> Encoder:
+    forbidden = list(tokenizer.leaking_tokens.values()) if plain else []
+    routed = overlapping_markers(tokenizer) if plain else []
+    engine = ENGINES[name](tokenizer, plain)
+    if not is_swept(name, tokenizer.steps("normalizer")):
+        engine = _vetted(name, engine, reference, tokenizer)
+    encoder = Encoder(name, engine, reference, forbidden, routed)
+    probe(encoder, reference, [token["content"] for token in tokenizer.added_tokens])
+    return encoder
+
+
+def _twin_engine(name: str, twin: HuggingFace, plain: bool) -> Engine:
+    engine = ENGINES[name](twin, plain)
+    return Normalized(engine, twin.normalize) if isinstance(twin, Twin) and twin.normalize else engine
+
+
+def _start_twin(name: str, twin: Twin, tokenizer: Tokenizer, reference: Engine, plain: bool) -> Encoder:
+    engine = _twin_engine(name, twin, plain)
+    if not (twin.has_swept_rule and is_swept(name, [], str(tokenizer.library))):
+        if small := twin.witness:
+            engine = Vetted(engine, _twin_engine(name, _as_json(small), True), Reference(small, True))
+        else:
+            engine = Vetted(engine, engine, reference)
+    markers = list(tokenizer.special_tokens)
+    encoder = Encoder(name, engine, reference, routed=() if plain or twin.knows_markers else markers)
+    probe(encoder, reference, [*dict.fromkeys([*markers, *(t["content"] for t in twin.added_tokens)])])
+    return encoder
 
 
 def _vetted(name: str, engine: Engine, reference: Engine, tokenizer: HuggingFace) -> Engine:

@@ -35,7 +35,7 @@ class Gigatoken:
             raise ValueError(f"it is not installed. {install_advice('gigatoken')}") from None
         # It has no switch for markers, so it is not told about them.
         added = [token for token in pipeline["added_tokens"] if not (plain and token["special"])]
-        config = tokenizer.edited(added_tokens=added)
+        config = tokenizer.for_loading(added_tokens=added)
         self._load: Callable[[], Any] = lambda: gigatoken.Tokenizer.from_json(config)
         self._library = self._load()
         steps = str([pipeline["normalizer"], pipeline["pre_tokenizer"]])

@@ -39,7 +39,7 @@ class _Load(threading.Thread):
     def now(self) -> Any:
         import fastokens
 
-        return fastokens.Tokenizer.from_json_str(self._tokenizer.edited(**self._edits).decode())
+        return fastokens.Tokenizer.from_json_str(self._tokenizer.for_loading(**self._edits).decode())
 
     def run(self) -> None:
         with suppress(BaseException):  # `load` meets the same failure, and reports it
@@ -69,7 +69,9 @@ def begin_loading(tokenizer: Tokenizer, plain: bool) -> None:
             _begun[:] = [*filter(_Load.is_alive, _begun), wanted]
 
 
-def resolve_and_load(name: str, engine: str | None, *, plain: bool, as_transformers: bool) -> Tokenizer:
+def resolve_and_load(
+    name: str, engine: str | None, *, plain: bool, as_transformers: bool, split_rule: str | None = None
+) -> Tokenizer:
     """`resolve`, with the engine (None if none will run) loading while the reference parses the same file."""
     early = engine in ("auto", "fastokens")
 
@@ -79,7 +81,7 @@ def resolve_and_load(name: str, engine: str | None, *, plain: bool, as_transform
             begin_loading(tokenizer, plain)
         return tokenizer
 
-    return adopt(resolve(name, glimpse=adopt if early else None))
+    return adopt(resolve(name, adopt if early else None, split_rule))
 
 
 def load(tokenizer: HuggingFace, plain: bool, cut_digits: bool) -> Any:

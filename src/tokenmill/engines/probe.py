@@ -22,6 +22,7 @@ _TEXTS = (
     "e\u0301 a\u0323\u0307 \u1100\u1161 \u212b İß 😀 👩\u200d👩\u200d👧 🇫🇷 ❤\ufe0f",
     "\0\x1c\x7f\x85 \xa0\u2003\u2028\u3000\u200b\ufeff\ufffd\ue000",
     "▁",
+    *(f"{' ' * length}a{' ' * length}" for length in range(2, 50)),
     "▁a ▁▁b Ġc <0x41>",
     # Known faults, which routing must hide.
     "t'\u017f'D'\u017f",

@@ -9,6 +9,8 @@ from tokenmill.tokenizer import Tokenizer
 # tests/engines/sweep.py finds no difference among these references, nor with these engines behind their routing.
 SWEPT = {
     "tokenizers": {"0.22.0", "0.22.1", "0.22.2", "0.23.1", "0.23.2", "0.23.3"},
+    "tiktoken": {"0.14.0"},
+    "sentencepiece": {"0.2.3"},  # It normalizes for the engines too, so no table of theirs is involved.
     "fastokens": {"0.3.5"},
     "gigatoken": {"0.10.0"},
 }
@@ -32,8 +34,8 @@ def versions_used(tokenizer: Tokenizer, engine: str, templates: bool) -> dict[st
     return {library: version_of(library) for library in libraries if library}
 
 
-def is_swept(engine: str, normalizers: list[dict[str, Any]]) -> bool:
+def is_swept(engine: str, normalizers: list[dict[str, Any]], reference: str = "tokenizers") -> bool:
     """Whether the sweep covers these normalizers and the installed engine and reference."""
     if any(step["type"] not in _SWEPT_NORMALIZERS for step in normalizers):
         return False
-    return all(version_of(library) in SWEPT.get(library, ()) for library in ("tokenizers", engine))
+    return all(version_of(library) in SWEPT.get(library, ()) for library in (reference, engine))

@@ -15,7 +15,6 @@ from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.executors import fresh
 from tokenmill.mill.filtering.names import parse_name
 from tokenmill.mill.plan.request import Request, make_requests
-from tokenmill.storage import open_folder
 
 if TYPE_CHECKING:
     from tokenmill.dataset.reading import Dataset
@@ -106,6 +105,10 @@ def _tokenizer_of_finished(request: Request) -> "Tokenizer | None":
     on_hub = "/" in name and not os.path.exists(os.path.expanduser(name))
     if not on_hub or options.overwrite or options.update or options.append:
         return None
+    if "://" not in request.output and not os.path.exists(os.path.expanduser(request.output)):
+        return None  # A first build's engine should not wait for the import of NumPy.
+    from tokenmill.storage import open_folder
+
     with suppress(TokenmillError, OSError):  # The runner names the damage.
         folder = open_folder(request.output)
         if folder.find(MANIFEST) is not None and folder.find(PENDING) is None:
@@ -122,10 +125,7 @@ def _pipeline(request: Request, dry_run: bool) -> "Build":
     except TokenmillError:
         from tokenmill.mill.existing import kept_tokenizer
 
-        if (
-            request.options.overwrite
-            or (kept := kept_tokenizer(request.output, request.recipe.tokenizer)) is None
-        ):
+        if request.options.overwrite or (kept := kept_tokenizer(request.output, request.recipe)) is None:
             raise
         tokenizer = kept
     from tokenmill.mill.build_pipeline import Build

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from tokenmill.config.options import Recipe
 from tokenmill.core.paths import BUILT
 from tokenmill.core.schema import Shard, digest, files_of
 from tokenmill.dataset.bookkeeping import check_bookkeeping
@@ -67,10 +68,13 @@ def _with_current_files(built: Built, manifest: Manifest) -> Built:
     return replace(built, receipts=receipts)
 
 
-def kept_tokenizer(output: str, name: str | None) -> Tokenizer | None:
-    """The dataset's own copy of the tokenizer of that name, for when the original cannot be reached."""
+def kept_tokenizer(output: str, recipe: Recipe) -> Tokenizer | None:
+    """The dataset's own copy of the tokenizer that a recipe names, for when the original cannot be reached."""
     existing = find_existing(open_folder(output))
-    if existing is None or existing.built.plan.recipe.tokenizer != name:
+    if existing is None:
+        return None
+    kept = existing.built.plan.recipe
+    if (kept.tokenizer, kept.split_rule) != (recipe.tokenizer, recipe.split_rule):
         return None
     check_bookkeeping(existing.folder)
     return existing.open().tokenizer

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import msgspec
 
 from tokenmill.errors import TokenmillError
+from tokenmill.tokenizer.cache import remembered
 from tokenmill.tokenizer.kinds import KINDS, class_of
 
 # NumPy is imported only where it is used, so that an engine can begin loading first.
@@ -53,6 +54,7 @@ class Tokenizer(ABC):
 
     kind: ClassVar[str]  # Its key in `KINDS`.
     library: ClassVar[str | None] = None  # The package that defines its ids, whose version a dataset records.
+    has_offsets = True  # Whether it can say where each token lies in a text, as a chat's mask needs.
 
     def __init__(self, name: str, model: bytes, settings: Settings | None = None) -> None:
         self.name = name
@@ -101,6 +103,10 @@ class Tokenizer(ABC):
         """The tokenizer whose ids agree with `AutoTokenizer`, which sometimes departs from the file."""
         return self
 
+    def in_full(self) -> Tokenizer:
+        """The tokenizer with none of the shortcuts that let it start sooner. It has the same ids."""
+        return self
+
     def leaves_unchanged(self, text: str) -> bool:
         """Whether the normalizer leaves this text as it is. Only asked if there are `byte_lengths`."""
         return True
@@ -144,6 +150,11 @@ class Tokenizer(ABC):
     @cached_property
     def vocabulary_hash(self) -> str:
         """A hash of what each id means. Datasets must agree on it to be mixed."""
+        return remembered(
+            f"vocabulary-{self.kind}", self.model, lambda: self._hash_vocabulary().encode()
+        ).decode()
+
+    def _hash_vocabulary(self) -> str:
         ids = {text: number for number, text in sorted(self.vocabulary().items())}
         return digest(msgspec.json.encode(ids))
 

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, UnsetType, structs
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Settings, Tokenizer
@@ -38,6 +38,11 @@ class Configs:
                 absent[0],
             )
 
+    def behaviour(self) -> Settings:
+        """The settings that say how transformers departs from the model file. They need no vocabulary."""
+        named_class = str(self.tokenizer.get("tokenizer_class") or "")
+        return Settings(transformers_class=named_class, prepend_scheme=self._prepend_scheme())
+
     def settings(self, tokenizer: Tokenizer, own: dict[str, int], adds_bos: bool = False) -> Settings:
         """`own` holds the ids that the model file itself gives to "bos", "eos" and "pad"."""
         ids = {role: self._id(tokenizer, role, own.get(role)) for role in ("bos", "eos", "pad")}
@@ -45,13 +50,12 @@ class Configs:
             ids["bos"] = own["bos"]
         texts = {number: text for text, number in tokenizer.special_tokens.items()}
         implied = {f"{role}_token": texts[number] for role, number in ids.items() if number in texts}
-        return Settings(
+        return structs.replace(
+            self.behaviour(),
             bos_id=ids["bos"],
             eos_id=ids["eos"],
             pad_id=ids["pad"],
             adds_bos=adds_bos or (self.tokenizer.get("add_bos_token") is True and ids["bos"] is not None),
-            transformers_class=str(self.tokenizer.get("tokenizer_class") or ""),
-            prepend_scheme=self._prepend_scheme(),
             chat_template=self._chat_template(),
             named_tokens=dict(sorted((implied | self.named_tokens).items())),
         )

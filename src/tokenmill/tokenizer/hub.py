@@ -65,7 +65,8 @@ def _file(repo: str, revision: str, file: str, optional: bool = False) -> Path |
         if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
             return None  # A mirror's 404 lacks the header that says what is missing.
         # Only a user who chose to be offline may do without a config: it could name another EOS.
-        if constants.HF_HUB_OFFLINE and (optional or any(cached.glob("snapshots/*/*.model"))):
+        others = [*cached.glob("snapshots/*/*.model"), *cached.glob("snapshots/*/tekken.json")]
+        if constants.HF_HUB_OFFLINE and (optional or others):
             return None
         raise TokenmillError(
             f"Cannot get {file} of tokenizer {repo} from the Hub ({type(error).__name__}). Check the name "

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from typing_extensions import Self
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, digest
+from tokenmill.tokenizer.cache import CacheEntry
 from tokenmill.tokenizer.configs import Configs
 from tokenmill.tokenizer.numerals import with_current_numerals
 
@@ -25,6 +27,15 @@ if TYPE_CHECKING:
 _Sections = dict[str, msgspec.Raw]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _ALIAS = "\ufdd0"  # a noncharacter, which no chat may hold
+_LARGE = 3_000_000  # bytes of JSON, from which the cache is used
+_Wraps = tuple[list[int], list[int]]
+
+
+class _AsRead(msgspec.Struct):
+    """What the library makes of a file."""
+
+    model: bytes
+    wraps: _Wraps
 
 
 class HuggingFace(Tokenizer):
@@ -34,15 +45,47 @@ class HuggingFace(Tokenizer):
     library = "tokenizers"
 
     @classmethod
-    def read(cls, name: str, data: bytes, configs: Configs) -> Self:
+    def read(
+        cls, name: str, data: bytes, configs: Configs, glimpse: Callable[[Tokenizer], object] | None = None
+    ) -> Self:
+        """`glimpse` is called with the result, or with a preview of it, before the library's slow parse."""
         if not tokenizers.__version__.startswith("0."):
             raise TokenmillError(
                 f"tokenizers {tokenizers.__version__} is installed, and tokenmill cannot use the interface that "
                 "came with version 1. Run: pip install 'tokenizers<1'"
             )
+        entry = None
+        if len(data) >= _LARGE:
+            deciding = [
+                tokenizers.__version__,
+                configs.added_tokens,
+                configs.extra_tokens,
+                configs.named_tokens,
+            ]
+            entry = CacheEntry("read", data, msgspec.json.encode(deciding))
+        if entry and (kept := entry.find()):
+            found = msgspec.msgpack.decode(kept, type=_AsRead)
+            self, wraps = cls(name, found.model), found.wraps
+            self.tables_hash = xxhash.xxh3_128_digest(data)
+            if glimpse:
+                self.configure(configs.behaviour())
+                glimpse(self)
+        else:
+            if glimpse:
+                with suppress(Exception):  # Either it is not BPE, or the library will say what is wrong.
+                    glimpse(cls.skim(name, data, configs))
+            self, wraps = cls._parse(name, data, configs)
+            if entry:
+                entry.keep(msgspec.msgpack.encode(_AsRead(self.model, wraps)))
+        own = dict(zip(["bos"], wraps[0])) | dict(zip(["eos"], reversed(wraps[1])))
+        settings = configs.settings(self, own, adds_bos="bos" in own)
+        self.configure(msgspec.structs.replace(settings, wraps=wraps))
+        return self
+
+    @classmethod
+    def _parse(cls, name: str, data: bytes, configs: Configs) -> tuple[Self, _Wraps]:
         library = tokenizers.Tokenizer.from_buffer(data)
-        before, after = wraps = _added_by(library.post_processor)
-        own = dict(zip(["bos"], before)) | dict(zip(["eos"], reversed(after)))
+        wraps = _added_by(library.post_processor)
         library.no_truncation()
         library.no_padding()
         library.post_processor = None
@@ -55,9 +98,7 @@ class HuggingFace(Tokenizer):
         # If two tokens shared an id, the library would save one at random but go on using both.
         if len(msgspec.json.decode(self._model_sections["vocab"])) < library.get_vocab_size(False):
             raise ValueError("two entries of its vocabulary have the same id")
-        settings = configs.settings(self, own, adds_bos="bos" in own)
-        self.configure(msgspec.structs.replace(settings, wraps=wraps))
-        return self
+        return self, wraps
 
     @classmethod
     def skim(cls, name: str, data: bytes, configs: Configs) -> Self:
@@ -94,7 +135,44 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def _library(self) -> Any:
-        return with_current_numerals(tokenizers.Tokenizer.from_buffer(self.model))
+        # Finding the needless merges takes longer than loading them, so only an engine's load does that.
+        kept = self._merges_entry and self._merges_entry.find()
+        return with_current_numerals(tokenizers.Tokenizer.from_buffer(self._with_merges(kept)))
+
+    def in_full(self) -> Tokenizer:
+        if not self._merges_entry:
+            return self
+        full = type(self)(self.name, self.model, self._settings)
+        full._merges_entry = None
+        return full
+
+    def for_loading(self, **sections: object) -> bytes:
+        """Like `edited`, and a large vocabulary is without the merges that can never apply."""
+        return self._with_merges(
+            self._merges_entry and self._merges_entry.find_or(self._needed_merges), **sections
+        )
+
+    def _with_merges(self, merges: bytes | None, **sections: object) -> bytes:
+        if merges:
+            sections["model"] = self._model_sections | {"merges": msgspec.Raw(merges)}
+        return self.edited(**sections)
+
+    @cached_property
+    def _merges_entry(self) -> CacheEntry | None:
+        model = self.pipeline["model"]
+        has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+        if model["type"] != "BPE" or has_affixes or len(self.model) < _LARGE:
+            return None
+        return CacheEntry("merges", self.tables_hash)
+
+    def _needed_merges(self) -> bytes:
+        from tokenmill.tokenizer.merges import without_needless
+
+        vocabulary = msgspec.json.decode(self._model_sections["vocab"], type=dict[str, int])
+        merges = msgspec.json.decode(self._model_sections["merges"], type=list[tuple[str, str] | str])
+        return msgspec.json.encode(
+            without_needless(vocabulary, merges, self.pipeline["model"].get("unk_token"))
+        )
 
     @cached_property
     def _sections(self) -> _Sections:
@@ -291,7 +369,7 @@ def _added_token(text: str, flags: dict[str, Any]) -> Any:
     return tokenizers.AddedToken(text, **{key: flags[key] for key in _FLAGS if key in flags})
 
 
-def _added_by(post_processor: Any) -> tuple[list[int], list[int]]:
+def _added_by(post_processor: Any) -> _Wraps:
     """The ids that a post-processor puts before and after a text, found by running it on one word."""
     one_word = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
     one_word.post_processor = post_processor

@@ -3,21 +3,32 @@
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-from tokenmill.errors import TokenmillError, is_library_failure
+from tokenmill.errors import TokenmillError, UsageError, is_library_failure
 from tokenmill.tokenizer import configs, hub
 from tokenmill.tokenizer.base import Tokenizer
 from tokenmill.tokenizer.kinds import KINDS, class_of
 
-_MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_MODELS = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "tiktoken.model",
+    "qwen.tiktoken",
+)
 _GPT2 = ("openai-community/gpt2", "607a30d783dfa663caf39e06633721c8d4cfcd7e")
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?<!\.json)(?<!\.model)(?<!\.tiktoken)(?:@(.+))?")
 _RANK_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
+_TEKKEN_KEY = re.compile(
+    rb'[{,]\s*"token_bytes"\s*:\s*"'
+)  # In a tokenizer.json, that could only map to an id.
+_Glimpse = Callable[[Tokenizer], object] | None
 
 
-def resolve(name: str, glimpse: Callable[[Tokenizer], object] | None = None) -> Tokenizer:
+def resolve(name: str, glimpse: _Glimpse = None, split_rule: str | None = None) -> Tokenizer:
     """Built-in names come first, so that a folder called gpt2 changes nothing; then paths; then the Hub.
 
     For a BPE tokenizer.json, `glimpse` is called with a quick preview of the result before the slow parse,
@@ -27,49 +38,63 @@ def resolve(name: str, glimpse: Callable[[Tokenizer], object] | None = None) -> 
     for key, spelling in spellings.items():
         prefix, colon, _ = spelling.partition(":")
         if name == spelling or (colon and name.startswith(prefix + colon)):
+            _refuse_rule(name, split_rule)
             return class_of(key).from_name(name)
     if name == "gpt2":
-        return _read(name, hub.fetch(*_GPT2, _MODELS[:1], ["config.json"]), glimpse)
+        return _read(name, hub.fetch(*_GPT2, _MODELS[:1], ["config.json"]), glimpse, split_rule)
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if name and os.path.exists(path):
-        return _read(str(path), _model_in(path) if path.is_dir() else path, glimpse)
+        return _read(str(path), _model_in(path) if path.is_dir() else path, glimpse, split_rule)
     if match := _HUB_NAME.fullmatch(name):
         model = hub.fetch(match[1], match[2] or "main", _MODELS, configs.FILES)
         # Other templates are saved only beside the default one's file, so most tokenizers need no request.
         if (model.parent / configs.TEMPLATES["default"]).is_file():
             hub.fetch_beside(match[1], model, [configs.TEMPLATES["tool_use"]])
-        return _read(name, model, glimpse)
+        return _read(name, model, glimpse, split_rule)
     raise TokenmillError(
         f"Tokenizer {name!r} does not exist. Give --tokenizer a Hub name, a folder, a tokenizer.json, "
-        f"a SentencePiece .model, gpt2, {' or '.join(spellings.values())}."
+        f"a tekken.json, a .model, a rank file, gpt2, {' or '.join(spellings.values())}."
     )
 
 
 def _model_in(folder: Path) -> Path:
-    found = [folder / file for file in _MODELS if (folder / file).is_file()][:1] or [*folder.glob("*.model")]
+    found = [folder / file for file in _MODELS if (folder / file).is_file()][:1]
+    found = found or [*folder.glob("*.model")] or [*folder.glob("*.tiktoken")]
     if len(found) != 1:
         raise TokenmillError(
-            f"{folder} has no tokenizer.json and no single SentencePiece .model. Name the file itself, "
+            f"{folder} has no tokenizer.json and no single .model or .tiktoken. Name the file itself, "
             "or write a tokenizer.json with transformers' save_pretrained()."
         )
     return found[0]
 
 
-def _read(name: str, path: Path, glimpse: Callable[[Tokenizer], object] | None) -> Tokenizer:
+def _refuse_rule(name: str, split_rule: str | None) -> None:
+    if split_rule is not None:
+        raise UsageError(f"--split-rule is for a rank file, and {name} has its own rule. Leave it out.")
+
+
+def _by_content(
+    name: str, path: Path, beside: configs.Configs, glimpse: _Glimpse, rule: str | None
+) -> Tokenizer:
+    data = path.read_bytes()
+    if _RANK_LINE.match(data):
+        from tokenmill.tokenizer.rank_files import read_ranks
+
+        return read_ranks(name, data, beside, rule)
+    _refuse_rule(name, rule)
+    if path.suffix != ".json" and not data.startswith(b"{"):
+        return class_of("pieces").read(name, data, beside)
+    if b'"default_num_special_tokens"' in data and _TEKKEN_KEY.search(data):
+        from tokenmill.tokenizer.tekken import read_tekken
+
+        return read_tekken(name, data, beside)
+    return class_of("huggingface").read(name, data, beside, glimpse)
+
+
+def _read(name: str, path: Path, glimpse: _Glimpse, split_rule: str | None) -> Tokenizer:
     try:
-        data = path.read_bytes()
-        if _RANK_LINE.match(data):
-            raise TokenmillError(
-                f"{path} is a tiktoken rank file, which lacks the rule that splits text before merging. "
-                "Pass the model's tokenizer.json, or tiktoken:NAME."
-            )
         beside = configs.Configs(path.parent)
-        is_json = path.suffix == ".json" or data.startswith(b"{")
-        kind = class_of("huggingface" if is_json else "pieces")
-        if glimpse and is_json:
-            with suppress(Exception):  # Either it is not BPE, or `read` will say what is wrong.
-                glimpse(kind.skim(name, data, beside))
-        tokenizer = kind.read(name, data, beside)
+        tokenizer = _by_content(name, path, beside, glimpse, split_rule)
         beside.warn_of_absent(tokenizer)
         return tokenizer
     except BaseException as error:  # The libraries raise a bare Exception, or panic, on a malformed file.
@@ -77,5 +102,5 @@ def _read(name: str, path: Path, glimpse: Callable[[Tokenizer], object] | None) 
             raise
         raise TokenmillError(
             f"Cannot read {path} as a tokenizer ({error}). "
-            "--tokenizer needs a whole tokenizer.json or SentencePiece .model."
+            "--tokenizer needs a whole tokenizer.json, tekken.json, rank file or SentencePiece .model."
         ) from error

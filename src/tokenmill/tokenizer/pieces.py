@@ -1,5 +1,6 @@
 """A SentencePiece .model, on the `sentencepiece` library."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokenmill.tokenizer.configs import Configs
 class SentencePiece(Tokenizer):
     kind = "pieces"
     library = "sentencepiece"
+    has_offsets = False
 
     @classmethod
     def read(cls, name: str, data: bytes, configs: Configs) -> Self:
@@ -24,9 +26,20 @@ class SentencePiece(Tokenizer):
         self.configure(configs.settings(self, {role: number for role, number in own.items() if number >= 0}))
         return self
 
+    @property
+    def proto(self) -> bytes:
+        """The content of the .model file."""
+        return msgspec.json.decode(self.model, type=bytes)
+
     @cached_property
     def _library(self) -> Any:
-        return sentencepiece.SentencePieceProcessor(model_proto=msgspec.json.decode(self.model, type=bytes))
+        return sentencepiece.SentencePieceProcessor(model_proto=self.proto)
+
+    def normalizer(self) -> Callable[[str], str]:
+        """The step that comes before merging. It also writes each space as the vocabulary does."""
+        if not hasattr(self._library, "normalize"):
+            raise ValueError("it needs sentencepiece 0.2 or later for this model's normalizer")
+        return self._library.normalize
 
     @property
     def max_id(self) -> int:

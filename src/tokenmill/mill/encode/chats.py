@@ -36,8 +36,10 @@ def find_templates(recipe: Recipe, tokenizer: Tokenizer) -> dict[str, str]:
         raise UsageError(
             "--each-turn trains one turn of a chat at a time. Leave out --train-on, and give --kind chat."
         )
-    if tokenizer.kind == "pieces":
-        raise UsageError("A loss mask needs offsets, so chats need a tokenizer.json rather than a .model.")
+    if not tokenizer.has_offsets:
+        raise UsageError(
+            f"A loss mask needs offsets, so chats need a tokenizer.json rather than {tokenizer.name}."
+        )
     if recipe.template:
         return {"default": read_text(recipe.template)}
     own = tokenizer.chat_template

@@ -44,7 +44,7 @@ class Plan(Struct, frozen=True, dict=True):
             for declared in fields(group)
             if getattr(group, declared.name) != declared.default
         }
-        for spelling in ("bos_token", "eos_token", "subset", "hub_split", "template"):
+        for spelling in ("bos_token", "eos_token", "subset", "hub_split", "template", "split_rule"):
             given.pop(spelling, None)
         for name, version in self.versions.items():
             given[name] = f"{given.get(name, '')} ({version})".strip()

@@ -35,6 +35,7 @@ class Request(NamedTuple):
             plain=recipe.kind == "text" and recipe.special_text == "plain",
             # A model should be tuned on the ids that it gets at inference.
             as_transformers=recipe.kind != "text",
+            split_rule=recipe.split_rule,
         )
 
 
