@@ -316,3 +316,12 @@ def test_a_line_is_one_record_however_many_values_the_block_holds(lines, expecte
     records = JsonLines(0, end.join([*lines, b""])).decode(Reading())
     found = {number: row["text"] for number, row in zip(records.numbers, records.rows)}
     assert found | {reject.number: (reject.reason,) for reject in records.rejects} == expected
+
+
+def test_an_abridged_block_still_describes_each_line():
+    data = b'{"text":"a"}\n\n{"text":"' + b"b" * (17 << 20) + b'"}\n{"text":"c"}'
+    block = JsonLines(len(data), data)
+    block.abridge()
+    assert len(block.data) < 1 << 17
+    starts = [block.describe(number)[1][:12] for number in range(4)]
+    assert starts == ['{"text":"a"}', "", '{"text":"bbb', '{"text":"c"}']

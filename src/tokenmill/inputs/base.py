@@ -28,7 +28,9 @@ class Reading:
     text_key: str = "text"  # the field that a bare string becomes
     chats: bool = False  # whether records are chats, and not texts
     names: tuple[tuple[str, Any], ...] = ()  # other names for a chat's fields
-    key_advice: str = "the one that holds the text with --text-key (or give --kind chat)"  # if no header has it
+    key_advice: str = (
+        "the one that holds the text with --text-key (or give --kind chat)"  # if no header has it
+    )
 
     @staticmethod
     def of(recipe: Recipe, **others: Any) -> "Reading":
@@ -96,6 +98,9 @@ class Block:
 
     def decode(self, reading: Reading) -> Records:
         raise NotImplementedError
+
+    def abridge(self) -> None:
+        """Let go of all but the start of each long record. Only `describe` may be called afterwards."""
 
     def describe(self, number: int) -> tuple[list[str], str]:
         """One record's top-level fields and raw text, for an error report."""

@@ -17,6 +17,8 @@ from tokenmill.inputs.base import Block, FileRange, Kind, Reading, Records, Reje
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FAILURES = (ValueError, msgspec.DecodeError, RecursionError)
+_LINE_START = re.compile(rb"(.{0,65536}).*\n?")
+_LARGE_BLOCK = 16 << 20
 
 
 def splittable(kind: Kind, reading: Reading) -> bool:
@@ -27,8 +29,8 @@ def read(source: FileRange) -> Iterator[Block]:
     is_document = partial(json_document.is_document, format=source.kind.format, reading=source.reading)
     chunks, document = stream.lines(source, is_document)
     runs = json_document.as_lines(source, chunks) if document else stream.cut(chunks)
-    for run in runs:
-        yield JsonLines(len(run), run) if isinstance(run, bytes) else run
+    # A loop's variable would keep the bytes that `abridge` lets go.
+    yield from map(lambda run: JsonLines(len(run), run) if isinstance(run, bytes) else run, runs)  # noqa: C417
 
 
 @cache
@@ -80,6 +82,10 @@ class JsonLines(Block):
                 except _FAILURES:
                     outcomes[number] = _lenient(line, number, reading, repaired)
         return replace(base.gather(outcomes.items(), len(lines)), repaired=repaired)
+
+    def abridge(self) -> None:
+        if self.size > _LARGE_BLOCK:
+            self.data = b"\n".join(_LINE_START.findall(self.data))
 
     def describe(self, number: int) -> tuple[list[str], str]:
         raw = self.data.split(b"\n", number + 1)[number].decode("utf-8-sig", "replace").rstrip("\r")

@@ -136,26 +136,27 @@ def line_ends(chunk: bytes) -> tuple[int, int]:
 
 def cut(chunks: Iterator[bytes], ends: Ends = line_ends) -> Iterator[bytes | Gap]:
     """Runs of whole records. One that is too large is refused at the limit, and then passed over."""
-    held: list[bytes | memoryview] = []
-    size, skipping = 0, False
+    # It grows in place and gives up its bytes with no copy, so a long record is held only once.
+    held, skipping = io.BytesIO(), False
     for chunk in chunks:
         first, last = ends(chunk)
-        if not skipping and size + (first - 1 if first else len(chunk)) > base.MAX_RECORD:
-            lines = sum(bytes(earlier).count(b"\n") for earlier in held)
-            gap = Gap(size, lines, base.too_large(0))
-            held, size, skipping = [], 0, True
-            yield gap
+        if not skipping and held.tell() + (first - 1 if first else len(chunk)) > base.MAX_RECORD:
+            skipping = True
+            yield Gap(held.tell(), _drain(held).count(b"\n"), base.too_large(0))
         if skipping:
             passed = first or len(chunk)
             yield Gap(passed, chunk.count(b"\n", 0, passed))
             chunk, last, skipping = chunk[passed:], max(last - passed, 0), not first
         if last:
-            data = b"".join([*held, memoryview(chunk)[:last]])
-            held, size, chunk = [], 0, chunk[last:]
-            yield data
-        if chunk:
-            held.append(chunk)
-            size += len(chunk)
-    if held:
-        data, held = b"".join(held), []
-        yield data
+            held.write(memoryview(chunk)[:last])
+            yield _drain(held)
+        held.write(memoryview(chunk)[last:])
+    if held.tell():
+        yield _drain(held)
+
+
+def _drain(buffer: io.BytesIO) -> bytes:
+    data = buffer.getvalue()
+    buffer.seek(0)
+    buffer.truncate()
+    return data

@@ -73,6 +73,10 @@ class RecordBatch:
         self.dropped[reason] += 1
         self.rejected.append(Rejected(span, record, reason, problem[:_RAW_KEPT], raw[:_RAW_KEPT]))
 
+    def abridge_blocks(self) -> None:
+        for _, _, block in self._blocks:
+            block.abridge()
+
     def from_tables(self) -> list[bool]:
         """For each row, whether it comes from a format that fills in absent keys with nulls."""
         spans = [span for span, _, block in self._blocks if block.fills_nulls]

@@ -47,6 +47,7 @@ class TextKind:
         return self.encoder().encode(batch.rows)
 
     def encode(self, batch: RecordBatch) -> Documents:
+        batch.abridge_blocks()
         try:
             ids, offsets, failed = self.tokenize(batch)
         except EngineMismatch as error:
