@@ -1,9 +1,15 @@
-"""`tokenmill build` beside its peers, with GPT-2."""
+"""`tokenmill build` beside its peers."""
 
 import json
 import os
+from itertools import chain, starmap
+from pathlib import Path
+from statistics import median
 
-from benchmarks.harness import TOKENMILL, Bench, call, peer, table
+import msgspec
+
+from benchmarks.harness import TOKENMILL, Bench, call, peer, ratios, table
+from benchmarks.real_vocabularies import llama3_json
 
 CORPORA = ("prose.jsonl", "prose.parquet", "code.jsonl", "code.parquet")
 
@@ -19,19 +25,43 @@ def peers(bench: Bench) -> None:
 
 
 def bare(bench: Bench) -> None:
-    def row(name: str) -> tuple[str, ...]:
+    def row(name: str, file: Path, tokenizer: object) -> tuple[str, ...]:
         corpus = bench.corpora / name
         commands = {
-            "bare": peer("bare_gigatoken", bench.gpt2, corpus, bench.out),
-            "ours": bench.build(corpus),
+            "bare": peer("bare_gigatoken", file, corpus, bench.out),
+            "ours": bench.build(corpus, tokenizer=tokenizer),
         }
-        theirs, ours = bench.race(commands).values()
+        # This comes first, so that the timed runs find the input and the tokenizer in their caches.
         memory = [f"{bench.memory(command)[1]:,.0f}" for command in commands.values()]
+        theirs, ours = bench.laps(commands).values()
         call([*TOKENMILL, "verify", bench.out])
-        return name, f"{theirs:.2f}", f"{ours:.2f}", f"{theirs / ours:.2f}", *memory
+        return name, f"{median(theirs):.2f}", f"{median(ours):.2f}", ratios(theirs, ours), *memory
 
+    llama3 = llama3_json(bench.scratch / "llama3")
     header = ("Corpus", "Script, s", "tokenmill, s", "Speed ratio", "Script, MB", "tokenmill, MB")
-    table("Beside the bare gigatoken script", header, map(row, CORPORA))
+    for title, file, tokenizer in (("GPT-2", bench.gpt2, "gpt2"), ("Llama 3", llama3, llama3)):
+        rows = (row(name, file, tokenizer) for name in CORPORA)
+        table(f"Beside the bare gigatoken script, with {title}", header, rows)
+
+
+def long_document(bench: Bench) -> None:
+    def row(title: str, encoding: str) -> tuple[str, ...]:
+        path = bench.scratch / "long.jsonl"
+        with (
+            open(bench.corpora / "prose.jsonl", "rb") as prose,
+            open(bench.corpora / "code.jsonl", "rb") as code,
+        ):
+            texts = (json.loads(line)["text"].encode(encoding, "ignore") for line in chain(prose, code))
+            text = bytearray()
+            while len(text) < 200_000_000:
+                text += next(texts)
+        path.write_bytes(msgspec.json.encode({"text": text.decode()}) + b"\n")
+        theirs = bench.memory(peer("bare_gigatoken", bench.gpt2, path, bench.out))[1]
+        return title, *(f"{peak:,.0f}" for peak in (theirs, *bench.memory(bench.build(path))))
+
+    header = ("Text", "Script, MB", "tokenmill, largest process", "tokenmill, all processes")
+    rows = starmap(row, [("ASCII", "ascii"), ("Many scripts, with emoji", "utf-8")])
+    table("Peak memory with one document of 200 MB", header, rows)
 
 
 def growth(bench: Bench) -> None:

@@ -85,7 +85,11 @@ class Bench:
         os.sync()  # so that no command pays for what the one before left unwritten
 
     def race(self, commands: Mapping[str, Command], rounds: int | None = None) -> dict[str, float]:
-        """Each command's median seconds. They take turns, so that a slow spell falls on all alike."""
+        """Each command's median seconds."""
+        return {name: statistics.median(times) for name, times in self.laps(commands, rounds).items()}
+
+    def laps(self, commands: Mapping[str, Command], rounds: int | None = None) -> dict[str, list[float]]:
+        """Each command's seconds in each round. They take turns, so that a slow spell falls on all alike."""
         seconds: dict[str, list[float]] = {name: [] for name in commands}
         for _ in range(rounds or self.rounds):
             for name, command in commands.items():
@@ -93,7 +97,7 @@ class Bench:
                 started = time.perf_counter()
                 call(command)
                 seconds[name].append(time.perf_counter() - started)
-        return {name: statistics.median(times) for name, times in seconds.items()}
+        return seconds
 
     def memory(self, command: Command, clear: bool = True) -> tuple[float, float]:
         """Peak MB: resident in the largest process, and in all together with shared pages counted once."""

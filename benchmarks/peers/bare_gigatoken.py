@@ -9,5 +9,6 @@ if path.endswith(".parquet"):
     source = gigatoken.ParquetFileSource([path], column="text")
 else:
     source = gigatoken.JsonlFileSource([path], field="text")
-ids = gigatoken.Tokenizer(tokenizer).encode_files(source).layout.content.data
-ids.astype("uint16").tofile(f"{out}/tokens.bin")
+engine = gigatoken.Tokenizer(tokenizer)
+ids = engine.encode_files(source).layout.content.data
+ids.astype("uint16" if engine.vocab_size <= 65536 else "uint32", copy=False).tofile(f"{out}/tokens.bin")
