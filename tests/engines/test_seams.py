@@ -2,15 +2,17 @@
 
 import json
 import random
+import re
+from base64 import b64encode
 from itertools import pairwise
 
 import pytest
+import sentencepiece
 from tiny_tokenizers import BOS, SPLITS, train
 
 from tokenmill.engines import ENGINES, EngineMismatch, choose
 from tokenmill.engines import encoder as guards
 from tokenmill.engines.fast import Fastokens
-from tokenmill.engines.seams import Seams
 from tokenmill.tokenizer import resolve
 
 ATOMS = [
@@ -47,7 +49,8 @@ def assert_exact(tokenizer, special_text="plain", engine="auto"):
 
 
 def is_cut(tokenizer):
-    return len(list(Seams(tokenizer).parts("one two three four", 3))) > 1
+    seams = choose(tokenizer, "plain").seams
+    return bool(seams) and len(list(seams.parts("one two three four", 3))) > 1
 
 
 @pytest.mark.parametrize("family", [*SPLITS, "llama2", "metaspace"])
@@ -56,6 +59,36 @@ def test_parts_give_the_ids_of_the_whole(tmp_path, family, special_text, engine)
     tokenizer = edited(tmp_path, family)
     assert is_cut(tokenizer)
     assert_exact(tokenizer, special_text, engine)
+
+
+@pytest.mark.parametrize("special_text", ["plain", "token"])
+def test_a_sentencepiece_model_is_cut_unless_it_maps_characters(tmp_path, special_text):
+    assert not is_cut(resolve(str(train("sentencepiece", tmp_path / "mapping"))))
+    with open(tmp_path / "own.model", "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts()),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=400,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            bos_piece=BOS,
+            minloglevel=2,
+        )
+    tokenizer = resolve(file.name)
+    assert is_cut(tokenizer)
+    assert_exact(tokenizer, special_text)
+
+
+@pytest.mark.parametrize("rule", ["gpt2", "qwen", "tekken"])
+def test_a_rank_file_is_cut(tmp_path, rule):
+    words = sorted({word.encode() for text in texts() for word in re.findall("(?s)(?=([ -~\n]{2}))", text)})
+    tokens = [bytes([byte]) for byte in range(256)] + words
+    path = tmp_path / "own.tiktoken"
+    path.write_bytes(b"".join(b"%s %d\n" % (b64encode(token), rank) for rank, token in enumerate(tokens)))
+    tokenizer = resolve(str(path), split_rule=rule)
+    assert is_cut(tokenizer)
+    assert_exact(tokenizer)
 
 
 @pytest.mark.parametrize(

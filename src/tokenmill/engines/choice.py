@@ -59,7 +59,7 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
         encoder = attempt(start, name)
         if isinstance(encoder, Encoder):
             encoder.note = "; ".join(refusals) or None
-            encoder.seams = Seams(described)
+            encoder.seams = Seams(tokenizer, described) if isinstance(described, HuggingFace) else None
             return encoder
         reason = str(encoder).strip().partition("\n")[0]
         refusals.append(f"not {name}: {reason[:200]}")

@@ -31,6 +31,7 @@ def piece_twin(tokenizer: SentencePiece) -> Twin:
     pieces = (dict(_fields(value)) for number, value in fields if number == _PIECES)
     twin = Twin(tokenizer.name, remembered("pieces", tokenizer.model, lambda: _convert(list(pieces))))
     twin.normalize, twin.knows_markers = _normalizer(tokenizer, normalizer), False
+    twin.only_spaces_change = not normalizer.get(_CHARACTER_MAP)
     return twin
 
 

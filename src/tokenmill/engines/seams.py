@@ -15,31 +15,18 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from tokenmill.engines.twins import Twin
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.huggingface import HuggingFace
+from tokenmill.tokenizer.split_rules import RULES
 
 # Latin, Greek, Cyrillic, Arabic, Chinese and Korean letters that every version of Unicode has, and NFC keeps.
 _LETTER = "[A-Za-z\u03b1-\u03c9\u0410-\u044f\u0627-\u063a\u4e00-\u9fa5\uac00-\ud7a3]"
 _FOLLOWERS = " \n0123456789,.\u3002\uff0c"
-_CONTRACTIONS = ("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)", "'(?i:[sdmt]|ll|ve|re)")
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
-_WORDS = (rf"{_LEAD}\p{{L}}+", f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*")
-_REST = r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_KNOWN_RULES = {RULES[name] for name in ("gpt2", "llama3", "qwen", "o200k", "tekken")}
 _SPACE = "▁"
 _PREPEND = {"type": "Prepend", "prepend": _SPACE}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
-
-
-def _is_known(pattern: str) -> bool:
-    """Whether it is the pattern of Llama 3, Qwen, o200k or Tekken, which differ in nothing that moves a seam."""
-    for contractions in _CONTRACTIONS:
-        pattern = pattern.replace(contractions, "")
-    pattern = pattern.removeprefix("|").replace(r"\p{N}{1,3}", r"\p{N}").replace(r"[\r\n/]*", r"[\r\n]*")
-    return pattern in [words + _REST for words in _WORDS]
 
 
 def _ends_words(steps: list[dict[str, Any]]) -> bool:
@@ -52,19 +39,20 @@ def _ends_words(steps: list[dict[str, Any]]) -> bool:
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
             {"type": "ByteLevel"},
         ]:
-            return _is_known(pattern)
+            return pattern in _KNOWN_RULES
     return False
 
 
 def _spaces_begin_tokens(tokenizer: HuggingFace) -> bool:
     model, splits = tokenizer.pipeline["model"], tokenizer.steps("pre_tokenizer")
     normalizers, tokens = tokenizer.steps("normalizer"), set(tokenizer.vocabulary().values())
+    spells_spaces = _REPLACE in normalizers or bool(splits)
     return (
         model["type"] == "BPE"
         and not any(map(model.get, ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")))
         and all(step in (_PREPEND, _REPLACE) for step in normalizers)
         and all(step["type"] == "Metaspace" and step["replacement"] == _SPACE for step in splits)
-        and (_REPLACE in normalizers or bool(splits))
+        and (tokenizer.only_spaces_change if isinstance(tokenizer, Twin) else spells_spaces)
         and _SPACE in tokens
         and not re.search(f"({_LETTER}|<0x..>|<unk>){_SPACE}", "\0".join(tokens))
     )
@@ -77,11 +65,9 @@ def _merges_build_on_markers(tokenizer: HuggingFace) -> bool:
     return any(marker in others for marker in markers)
 
 
-def _followers(tokenizer: Tokenizer) -> str:
+def _followers(tokenizer: HuggingFace) -> str:
     """The characters before which a letter always ends a token. There are none in a pipeline that is not known."""
-    if not isinstance(tokenizer, HuggingFace) or tokenizer.has_context_tokens:
-        return ""
-    if _merges_build_on_markers(tokenizer):
+    if tokenizer.has_context_tokens or _merges_build_on_markers(tokenizer):
         return ""
     keeps_letters = all(step["type"] == "NFC" for step in tokenizer.steps("normalizer"))
     if keeps_letters and _ends_words(tokenizer.steps("pre_tokenizer")):
@@ -90,21 +76,20 @@ def _followers(tokenizer: Tokenizer) -> str:
 
 
 class Seams:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, as_json: HuggingFace) -> None:
+        self._tokenizer, self._as_json = tokenizer, as_json
 
     @cached_property
     def _pattern(self) -> re.Pattern[str] | None:
         """It is made when a long text first comes, since that may mean reading the whole vocabulary."""
-        followers = set(_followers(self._tokenizer))
-        if followers:
-            assert isinstance(self._tokenizer, HuggingFace)
-            for token in self._tokenizer.added_tokens:
-                # No added token may lie across a seam, or end at its letter.
-                content = unicodedata.normalize("NFC", token["content"]).replace(_SPACE, " ")
-                followers -= set(re.findall(r"(?s)(?<=\w).", content))
-                if re.search(r"\w\Z", content):
-                    return None
+        followers = set(_followers(self._as_json))
+        added = [token["content"] for token in self._as_json.added_tokens]
+        for token in [*added, *self._tokenizer.special_tokens]:
+            # No such token may lie across a seam, or end at its letter.
+            text = unicodedata.normalize("NFC", token).replace(_SPACE, " ")
+            followers -= set(re.findall(r"(?s)(?<=\w).", text))
+            if re.search(r"\w\Z", text):
+                return None
         return re.compile(f"{_LETTER}[{''.join(sorted(followers))}]") if followers else None
 
     def parts(self, text: str, length: int) -> Iterator[str]:

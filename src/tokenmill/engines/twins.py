@@ -15,6 +15,7 @@ class Twin(HuggingFace):
     """A tokenizer.json that should give another tokenizer's ids. That one stays the reference."""
 
     normalize: Callable[[str], str] | None = None  # What is done to a text before the engine gets it.
+    only_spaces_change = False  # Whether that is all that a SentencePiece model's normalizer does.
     knows_markers = True  # If not, a text that holds a marker as a token goes to the reference.
     has_swept_rule = True  # If not, each character is tried when it is first met.
     witness: Tokenizer | None = (
