@@ -29,3 +29,19 @@ def test_opening_and_serving_import_no_tokenizer_hub_client_or_template_engine(t
     )
     assert "tokenmill.serve.loader" in modules
     assert not HEAVY & modules
+
+
+BUILD = """
+import sys
+from tokenmill import cli
+from tokenmill.engines import loading
+
+start = loading._Load.start
+loading._Load.start = lambda load: print("NumPy first:", "numpy" in sys.modules) or start(load)
+cli.run(["build", sys.argv[1], "-o", sys.argv[2], "--tokenizer", "gpt2"])
+"""
+
+
+def test_the_engine_begins_to_load_before_numpy_is_imported(tmp_path):
+    command = [sys.executable, "-c", BUILD, write_jsonl(tmp_path / "a.jsonl", texts(5)), tmp_path / "data"]
+    assert subprocess.check_output(command, text=True).startswith("NumPy first: False\n")

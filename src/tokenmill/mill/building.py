@@ -136,13 +136,14 @@ def _pipeline(request: Request, dry_run: bool) -> "Build":
 def build_here(requests: list[Request], dry_run: bool) -> "list[Dataset | dict[str, Any]]":
     """Carry out the requests in this process, which forks the workers."""
     from tokenmill.engines.loading import finish_loading
-    from tokenmill.mill.filtering.loading import load_anew
 
     filters: list[LoadedFilter] = []  # While they are held, each is loaded only once.
     try:
         with explain_os_errors():
-            names = dict.fromkeys(name for request in requests for name in each_of(request.recipe.filter))
-            filters += map(load_anew, names)
+            if names := [name for request in requests for name in each_of(request.recipe.filter)]:
+                from tokenmill.mill.filtering.loading import load_anew
+
+                filters += map(load_anew, dict.fromkeys(names))
             pipelines = [_pipeline(request, dry_run) for request in requests]
             from tokenmill.executors.choice import executor_for  # It imports NumPy.
 

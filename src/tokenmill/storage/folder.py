@@ -77,11 +77,6 @@ def again_if_stale(read: Callable[[], T]) -> T:
     return read()
 
 
-def cache_directory(name: str) -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(os.environ.get("TOKENMILL_CACHE") or f"{home}/tokenmill", name)
-
-
 class Folder(ABC):
     """Names are relative to the folder. A missing file raises FileNotFoundError."""
 

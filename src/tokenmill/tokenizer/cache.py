@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from tokenmill.storage.folder import cache_directory
+from tokenmill.core.paths import cache_directory
 
 _VERSION = b"1"  # Raise it whenever the same key would come to give other content.
 _CHECKSUM_SIZE = 16

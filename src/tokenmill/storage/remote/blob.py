@@ -16,10 +16,11 @@ import numpy as np
 
 from tokenmill.config.units import parse_size
 from tokenmill.core.arrays import Array
+from tokenmill.core.paths import cache_directory
 from tokenmill.core.schema import Input, digest
 from tokenmill.errors import explain_os_errors
 from tokenmill.storage.blob import Blob
-from tokenmill.storage.folder import again_if_stale, cache_directory, locked, unique
+from tokenmill.storage.folder import again_if_stale, locked, unique
 from tokenmill.storage.remote.filesystem import fetcher
 
 BLOCK = 4 << 20
