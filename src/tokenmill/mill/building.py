@@ -114,7 +114,7 @@ def _tokenizer_of_finished(request: Request) -> "Tokenizer | None":
         if folder.find(MANIFEST) is not None and folder.find(PENDING) is None:
             from tokenmill.mill.existing import kept_tokenizer
 
-            return kept_tokenizer(request.output, name)
+            return kept_tokenizer(request.output, request.recipe)
     return None
 
 
