@@ -25,6 +25,7 @@ from benchmarks import (
     serial,
     serve,
     views,
+    vocabularies,
 )
 from benchmarks.harness import Bench, call
 
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "cores": build.cores,
     "stages": engines.stages,
     "families": engines.families,
+    "vocabularies": vocabularies.rates,
     "shuffle": arrange.shuffle,
     "serial": serial.serial,
     "merge": arrange.merge,

@@ -11,9 +11,9 @@ from typing import Any
 from unittest.mock import patch
 
 import tokenmill as tm
+from benchmarks import real_vocabularies as files
 from benchmarks.chats import SMOLLM2
 from benchmarks.harness import Bench, table
-from tests.tiny_tokenizers import train
 from tokenmill import engines
 from tokenmill.engines import fast, versions
 from tokenmill.tokenizer import resolve
@@ -76,18 +76,21 @@ def _rate(encode: Callable[[list[str]], object], texts: list[str]) -> str:
 
 def families(bench: Bench) -> None:
     with open(bench.corpora / "prose.jsonl", "rb") as records:
-        texts = [json.loads(record)["text"] for record in islice(records, 14_000)]
-    lines = tuple(line for text in texts[:1500] for line in text.splitlines(keepends=True))
-    names = {"GPT-2": "gpt2", "SmolLM2": SMOLLM2, "T5": "google-t5/t5-small"}
-    trained = {"Llama-3": "llama3", "Qwen": "qwen", "Llama-2, Gemma": "llama2", "Mistral": "metaspace"}
-    names |= {
-        f"{name} (trained)": str(train(family, bench.scratch / family, 32_000, lines))
-        for name, family in trained.items()
+        texts = [json.loads(record)["text"] for record in islice(records, 12_500)]
+    names = {
+        "GPT-2": "gpt2",
+        "SmolLM2": SMOLLM2,
+        "T5": "google-t5/t5-small",
+        "Llama 3": str(files.llama3()),
+        "Llama 4": str(files.llama4()),
+        "Qwen": str(files.qwen()),
+        "Tekken": str(files.tekken()),
+        "Mistral": str(files.mistral()),
     }
 
     def row(name: str, tokenizer: str) -> tuple[str, ...]:
-        encoder = engines.choose(resolve(tokenizer), "plain")
-        return name, encoder.engine, _rate(encoder.encode, texts[1500:])
+        encoder = engines.choose(resolve(tokenizer, split_rule="qwen" if name == "Qwen" else None), "plain")
+        return name, encoder.engine, _rate(encoder.encode, texts)
 
     rows = [row(*named) for named in names.items()]
     with patch.object(fast, "can_cut", lambda tokenizer: False):

@@ -4,7 +4,7 @@
     python tests/engines/sweep.py old/*
 
 Each folder's reference is compared with the installed one, and so are the installed engines behind their
-routing. A version may be added to `engines/versions.py` when this finds no difference.
+routing, also with tiktoken. A version may be added to `engines/versions.py` when this finds no difference.
 """
 
 import json
@@ -24,6 +24,7 @@ from tiny_tokenizers import SPLITS
 from tokenmill.engines.characters import differing, in_contexts, witness
 from tokenmill.engines.fast import Fastokens
 from tokenmill.engines.giga import Gigatoken
+from tokenmill.engines.rank_twin import SWEPT_RULES, rank_twin, rank_witness
 from tokenmill.engines.reference import Reference
 
 GPT2 = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -99,6 +100,14 @@ def main(folders):
         for engine in [Fastokens] if name == "digits" else [Fastokens, Gigatoken]:  # It refuses Digits.
             faults = unrouted_faults(engine(tokenizer, True), Reference(tokenizer, True), right[name])
             report(engine.__name__, name, faults)
+    for name, pattern in SWEPT_RULES.items():
+        ranks = rank_witness(pattern)
+        reference, twin = Reference(ranks, True), rank_twin(ranks)
+        expected = checksums(reference)
+        for engine in Fastokens, Gigatoken:
+            faults = unrouted_faults(engine(twin, True), reference, expected)
+            print(f"{engine.__name__} against tiktoken, {name}: {spans(faults)}", flush=True)
+            found.extend(faults)
     for folder in folders:
         command = [sys.executable, __file__, "--checksums"]
         version, theirs = json.loads(

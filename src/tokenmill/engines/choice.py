@@ -102,7 +102,8 @@ def _start_twin(name: str, twin: Twin, tokenizer: Tokenizer, reference: Engine, 
         else:
             engine = Vetted(engine, engine, reference)
     markers = list(tokenizer.special_tokens)
-    encoder = Encoder(name, engine, reference, routed=() if plain or twin.knows_markers else markers)
+    routed = twin.routed if plain or twin.knows_markers else [*twin.routed, *markers]
+    encoder = Encoder(name, engine, reference, routed=routed)
     probe(encoder, reference, [*dict.fromkeys([*markers, *(t["content"] for t in twin.added_tokens)])])
     return encoder
 

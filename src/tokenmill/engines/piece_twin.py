@@ -32,6 +32,10 @@ def piece_twin(tokenizer: SentencePiece) -> Twin:
     twin = Twin(tokenizer.name, remembered("pieces", tokenizer.model, lambda: _convert(list(pieces))))
     twin.normalize, twin.knows_markers = _normalizer(tokenizer, normalizer), False
     twin.only_spaces_change = not normalizer.get(_CHARACTER_MAP)
+    # fastokens takes the name of a piece for the piece itself, where the vocabulary cannot spell that name.
+    names = [*tokenizer.special_tokens, *(f"<0x{byte:02X}>" for byte in range(256))]
+    absent = {letter for letter in set("".join(names)) if tokenizer.token_id(letter) is None}
+    twin.routed = [name for name in names if not absent.isdisjoint(name)]
     return twin
 
 

@@ -1,6 +1,6 @@
 """Runs a tokenizer of another kind on the fast engines, which read only a tokenizer.json."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,7 @@ class Twin(HuggingFace):
     normalize: Callable[[str], str] | None = None  # What is done to a text before the engine gets it.
     only_spaces_change = False  # Whether that is all that a SentencePiece model's normalizer does.
     knows_markers = True  # If not, a text that holds a marker as a token goes to the reference.
+    routed: Sequence[str] = ()  # So does a text that holds one of these.
     has_swept_rule = True  # If not, each character is tried when it is first met.
     witness: Tokenizer | None = (
         None  # What characters are tried on, if the real vocabulary would hide faults.

@@ -136,7 +136,7 @@ class HuggingFace(Tokenizer):
     @cached_property
     def _library(self) -> Any:
         # Finding the needless merges takes longer than loading them, so only an engine's load does that.
-        kept = self._merges_entry and self._merges_entry.find()
+        kept = self._merges_entry.find() if self._merges_entry else None
         return with_current_numerals(tokenizers.Tokenizer.from_buffer(self._with_merges(kept)))
 
     def in_full(self) -> Tokenizer:
@@ -148,9 +148,8 @@ class HuggingFace(Tokenizer):
 
     def for_loading(self, **sections: object) -> bytes:
         """Like `edited`, and a large vocabulary is without the merges that can never apply."""
-        return self._with_merges(
-            self._merges_entry and self._merges_entry.find_or(self._needed_merges), **sections
-        )
+        needed = self._merges_entry.find_or(self._needed_merges) if self._merges_entry else None
+        return self._with_merges(needed, **sections)
 
     def _with_merges(self, merges: bytes | None, **sections: object) -> bytes:
         if merges:

@@ -1,0 +1,72 @@
+"""Real vocabularies against their makers' own libraries, and how soon they start."""
+
+import os
+import resource
+import shutil
+import statistics
+from unittest.mock import patch
+
+import numpy as np
+
+from benchmarks import real_vocabularies as files
+from benchmarks.harness import Bench, Command, call, peer, ratios, table
+
+
+def _cpu_seconds(bench: Bench, command: Command) -> float:
+    """Of the whole process, with its workers."""
+    shutil.rmtree(bench.out, ignore_errors=True)
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    call(command)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def _spread(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})"
+
+
+def _start_up(bench: Bench) -> None:
+    corpus = bench.scratch / "one.jsonl"
+    corpus.write_text('{"text": "One short document."}\n')
+    tokenizers = {
+        "Llama 3, tokenizer.model": files.llama3(),
+        "Llama 3, tokenizer.json": files.llama3_json(bench.scratch / "llama3"),
+        "Tekken": files.tekken(),
+        "Mistral": files.mistral(),
+    }
+
+    def row(name: str) -> tuple[str, ...]:
+        command = bench.build(corpus, "--workers", 1, tokenizer=tokenizers[name])
+        first = _cpu_seconds(bench, command)
+        later = [_cpu_seconds(bench, command) for _ in range(bench.rounds)]
+        return name, f"{first:.2f}", _spread(later), f"{bench.memory(command)[0]:.0f}"
+
+    header = ("Vocabulary", "First run, CPU s", "Later runs, CPU s", "Their peak MB")
+    table("Start-up: a build of one document", header, map(row, tokenizers))
+
+
+def _against_makers(bench: Bench) -> None:
+    corpus, theirs = bench.corpora / "prose.jsonl", bench.scratch / "makers.bin"
+
+    def row(family: str) -> tuple[str, ...]:
+        path = getattr(files, family)()
+        # A maker's library takes far the longest, so it runs once.
+        maker = _cpu_seconds(bench, peer("makers_library", family, path, corpus, theirs))
+        command = bench.build(corpus, "--workers", 1, "--bos", tokenizer=path)
+        ours = [_cpu_seconds(bench, command) for _ in range(bench.rounds)]
+        dtype = np.uint16 if family == "mistral" else np.int32
+        ids = np.concatenate([np.fromfile(shard, dtype) for shard in sorted(bench.out.glob("*.bin"))])
+        assert np.array_equal(ids, np.fromfile(theirs, np.uint32)), f"The ids of {family} differ."
+        return path.name, family, f"{maker:.1f}", _spread(ours), ratios([maker] * len(ours), ours)
+
+    table(
+        f"The makers' own files on {corpus.stat().st_size / 1e6:.0f} MB of prose, one worker, the same ids",
+        ("File", "Family", "Maker's library, CPU s", "tokenmill, CPU s", "Ratio"),
+        map(row, ("llama3", "tekken", "mistral")),
+    )
+
+
+def rates(bench: Bench) -> None:
+    with patch.dict(os.environ, TOKENMILL_CACHE=str(bench.scratch / "empty-cache")):
+        _start_up(bench)
+        _against_makers(bench)

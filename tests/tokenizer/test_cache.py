@@ -1,0 +1,88 @@
+"""A large tokenizer.json starts from the cache, without its needless merges, and nothing else changes."""
+
+import argparse
+import inspect
+import json
+import random
+from itertools import product
+
+import pytest
+import tokenizers
+from tiny_tokenizers import BOS, EOS, train
+
+from tokenmill.engines import choose
+from tokenmill.engines.loading import resolve_and_load
+from tokenmill.tokenizer import huggingface
+from tokenmill.tokenizer.merges import ways_to_join, without_needless
+
+TEXTS = [f"def parse(self, args):\n  return 1  2 {EOS} naïve 你好 the parser's arguments", "", BOS]
+TEXTS += inspect.getsource(argparse).splitlines()[:1200]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_leaving_out_needless_merges_changes_no_id(seed):
+    draw = random.Random(seed)
+    words = ["".join(letters) for length in range(2, 6) for letters in product("ab ", repeat=length)]
+    tokens = [*"ab ", *words[:9], *draw.sample(words[9:], 120)]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    merges = ways_to_join(tokens, vocabulary)
+    draw.shuffle(merges)
+    needed = without_needless(vocabulary, merges, None)
+    assert len(needed) == len(set(map("".join, needed))) < len(merges)
+    full, short = (tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, each)) for each in (merges, needed))
+    for text in [*words, *("".join(draw.choices("ab ", k=30)) for _ in range(100))]:
+        assert short.encode(text).ids == full.encode(text).ids
+
+
+def test_merges_on_fallback_bytes_are_all_kept():
+    merges = [("<0x41>", "b")]
+    assert without_needless({"<0x41>": 0, "b": 1, "<0x41>b": 2}, merges, None) == merges
+
+
+@pytest.fixture(params=["llama3", "qwen", "llama2"])
+def folder(request, tmp_path, monkeypatch):
+    """A tokenizer that counts as large, and lists every way to join each token."""
+    monkeypatch.setattr(huggingface, "_LARGE", 20_000)
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
+    path = train(request.param, tmp_path / "model") / "tokenizer.json"
+    model = (content := json.loads(path.read_bytes()))["model"]
+    model["merges"] = ways_to_join(list(map("".join, model["merges"])), model["vocab"])
+    model["merges"] = list(dict.fromkeys(model["merges"]))
+    random.Random(0).shuffle(model["merges"])  # Now many tokens cannot be reached.
+    path.write_text(json.dumps(content))
+    return path.parent
+
+
+def facts(folder, engine="auto"):
+    tokenizer = resolve_and_load(str(folder), engine, plain=False, as_transformers=False)
+    encoder = choose(tokenizer, "token", engine)
+    assert (encoder.engine == "reference") == (engine == "reference")
+    return tokenizer.dump(), tokenizer.hash, tokenizer.vocabulary_hash, encoder.encode(TEXTS).ids.tolist()
+
+
+def test_the_second_run_parses_no_file(folder, monkeypatch):
+    first = facts(folder, "reference")
+    assert facts(folder) == first
+    monkeypatch.setattr(huggingface.HuggingFace, "_parse", None)
+    monkeypatch.setattr(huggingface.HuggingFace, "_needed_merges", None)
+    assert facts(folder) == first
+
+
+def test_damage_to_the_cache_is_harmless(folder, monkeypatch):
+    first, entries = facts(folder), sorted((folder.parent / "cache/tokenizers").iterdir())
+    contents = [entry.read_bytes() for entry in entries]
+    assert len(entries) == 2
+    for damaged in [b"", b""], [content.replace(b"e", b"a") for content in contents], contents[::-1]:
+        for entry, content in zip(entries, damaged):
+            entry.write_bytes(content)
+        assert facts(folder) == first
+        assert [entry.read_bytes() for entry in entries] == contents
+    monkeypatch.setenv("TOKENMILL_CACHE", str(entries[0]))  # No folder can be made there.
+    assert facts(folder) == first
+
+
+def test_a_changed_config_is_seen(folder):
+    first = facts(folder)
+    config = {"added_tokens_decoder": {"2000": {"content": "parser", "special": True}}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    assert facts(folder)[3] != first[3]
