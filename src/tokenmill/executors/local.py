@@ -5,6 +5,7 @@ compressed file, this process reads the item and deals its chunks to all the wor
 """
 
 import heapq
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,24 @@ from tokenmill.executors.stage import Advance, Item, Stage
 _WORKERS_ONE_READER_FEEDS = 8
 _DEALING_COST = 1.15  # Dealing an item takes this much longer than doing it whole.
 _DEALT_ITEM_MIN = 2 << 20
+_SECONDS_BETWEEN_REPORTS = 0.5
+
+
+def _run_reporting(stage: Stage, item: Item, tell: Tell) -> Any:
+    """Do an item in a worker. Its progress is passed on seldom, since one process hears from all workers."""
+    size = tokens = 0
+    told_at = time.monotonic()
+
+    def advance(more_size: int, more_tokens: int) -> None:
+        nonlocal size, tokens, told_at
+        size, tokens = size + more_size, tokens + more_tokens
+        if time.monotonic() - told_at >= _SECONDS_BETWEEN_REPORTS:
+            tell(size, tokens)
+            size, tokens, told_at = 0, 0, time.monotonic()
+
+    result = stage.run(item, advance)
+    tell(size, tokens)
+    return result
 
 
 def items_to_deal(items: Sequence[Item], workers: int) -> list[Item]:
@@ -50,7 +69,9 @@ class LocalExecutor(Executor):
 
     def run_items(self, job: Job, stage: Stage, items: Sequence[Item], advance: Advance) -> None:
         def work(request: Any, tell: Tell) -> Any:
-            return stage.run(request, tell) if isinstance(request, Item) else stage.run_chunk(request)
+            if isinstance(request, Item):
+                return _run_reporting(stage, request, tell)
+            return stage.run_chunk(request)
 
         workers = self.options.workers or usable_cores()
         dealt = items_to_deal(items, workers)
