@@ -64,7 +64,7 @@ def test_the_second_run_parses_no_file(folder, monkeypatch):
     first = facts(folder, "reference")
     assert facts(folder) == first
     monkeypatch.setattr(huggingface.HuggingFace, "_parse", None)
-    monkeypatch.setattr(huggingface.HuggingFace, "_needed_merges", None)
+    monkeypatch.setattr(huggingface.HuggingFace, "_quick_tables", None)
     assert facts(folder) == first
 
 

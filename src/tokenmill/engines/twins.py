@@ -38,7 +38,8 @@ def twin_json(model: dict[str, Any], added: Mapping[str, int], special: bool, pr
         "version": "1.0",
         "added_tokens": [{"id": number, "content": text, **flags} for text, number in added.items()],
         "pre_tokenizer": pre_tokenizer,
-        "model": {"type": "BPE", **model},
+        # The engines parse sorted keys sooner.
+        "model": {"type": "BPE", **model, "vocab": dict(sorted(model["vocab"].items()))},
     }
     return msgspec.json.encode(unused | used)
 

@@ -136,42 +136,42 @@ class HuggingFace(Tokenizer):
     @cached_property
     def _library(self) -> Any:
         # Finding the needless merges takes longer than loading them, so only an engine's load does that.
-        kept = self._merges_entry.find() if self._merges_entry else None
-        return with_current_numerals(tokenizers.Tokenizer.from_buffer(self._with_merges(kept)))
+        kept = self._tables_entry.find() if self._tables_entry else None
+        return with_current_numerals(tokenizers.Tokenizer.from_buffer(self._with_tables(kept)))
 
     def in_full(self) -> Tokenizer:
-        if not self._merges_entry:
+        if not self._tables_entry:
             return self
         full = type(self)(self.name, self.model, self._settings)
-        full._merges_entry = None
+        full._tables_entry = None
         return full
 
     def for_loading(self, **sections: object) -> bytes:
         """Like `edited`, and a large vocabulary is without the merges that can never apply."""
-        needed = self._merges_entry.find_or(self._needed_merges) if self._merges_entry else None
-        return self._with_merges(needed, **sections)
+        tables = self._tables_entry.find_or(self._quick_tables) if self._tables_entry else None
+        return self._with_tables(tables, **sections)
 
-    def _with_merges(self, merges: bytes | None, **sections: object) -> bytes:
-        if merges:
-            sections["model"] = self._model_sections | {"merges": msgspec.Raw(merges)}
+    def _with_tables(self, tables: bytes | None, **sections: object) -> bytes:
+        if tables:
+            sections["model"] = self._model_sections | msgspec.json.decode(tables, type=_Sections)
         return self.edited(**sections)
 
     @cached_property
-    def _merges_entry(self) -> CacheEntry | None:
+    def _tables_entry(self) -> CacheEntry | None:
         model = self.pipeline["model"]
         has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         if model["type"] != "BPE" or has_affixes or len(self.model) < _LARGE:
             return None
-        return CacheEntry("merges", self.tables_hash)
+        return CacheEntry("tables", self.tables_hash)
 
-    def _needed_merges(self) -> bytes:
+    def _quick_tables(self) -> bytes:
+        """The vocabulary and the merges as they load fastest. Both libraries parse sorted keys sooner."""
         from tokenmill.tokenizer.merges import without_needless
 
         vocabulary = msgspec.json.decode(self._model_sections["vocab"], type=dict[str, int])
         merges = msgspec.json.decode(self._model_sections["merges"], type=list[tuple[str, str] | str])
-        return msgspec.json.encode(
-            without_needless(vocabulary, merges, self.pipeline["model"].get("unk_token"))
-        )
+        needed = without_needless(vocabulary, merges, self.pipeline["model"].get("unk_token"))
+        return msgspec.json.encode({"vocab": dict(sorted(vocabulary.items())), "merges": needed})
 
     @cached_property
     def _sections(self) -> _Sections:
