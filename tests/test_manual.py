@@ -2,26 +2,15 @@
 
 import argparse
 import os
-import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from manual import ENV, PAGES, run_page
 from run_command import run
-from sample_data import texts, write_jsonl
 
 from tokenmill import cli
-
-ROOT = Path(__file__).parent.parent
-ENV = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("building", "formats", "serving", "chats"))]
-TOML_NAMES = {"docs/building.md": "datasets.toml", "docs/serving.md": "mix.toml"}
-
-
-def blocks(page):
-    return re.findall(r"^```(sh|python|toml)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
 def commands(script):
@@ -40,40 +29,25 @@ def parsers(parser):
 PARSER = cli.make_parser(list(cli.COMMANDS))
 
 
-def succeed(*words):
-    result = run(*words)
-    assert result.returncode == 0, (words, result.stderr)
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_print_what_the_page_shows(page, tmp_path):
+    run_page(page, tmp_path)
 
 
-def test_the_examples_run_in_order(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    records = [{"text": text, "score": n % 6} for n, text in enumerate(texts(300))]
-    write_jsonl(tmp_path / "corpus/web.jsonl", records)
-    write_jsonl(tmp_path / "chats.jsonl", [{"prompt": text, "completion": "Yes."} for text in texts(20)])
-    (tmp_path / "code/lib").mkdir(parents=True)
-    (tmp_path / "code/lib/a.py").write_text("\n".join(texts(100, seed=1)))
-    for page in PAGES:
-        assert blocks(page), page
-        for language, code in blocks(page):
-            if language == "python":
-                exec(compile(code, page, "exec"), {})
-            elif language == "toml":
-                Path(TOML_NAMES[page]).write_text(code)
-                if "[[dataset]]" in code:
-                    succeed("build", "--config", TOML_NAMES[page])
-            else:
-                for program, *words in commands(code):
-                    assert program == "tokenmill"
-                    succeed(*words)
-
-
-@pytest.mark.parametrize("page", ["docs/clusters.md", "docs/migrating.md"])
-def test_commands_that_need_a_cluster_or_the_hub_parse(page):
-    scripts = [code for language, code in blocks(page) if language == "sh"]
-    scripts += re.findall(r"`(tokenmill (?:build|split-lines) [^`]+)`", (ROOT / page).read_text())
-    assert scripts
-    for _, *words in commands("\n".join(scripts)):
-        assert PARSER.parse_args(words).run
+@pytest.mark.parametrize(
+    "block",
+    [
+        "console\n$ echo one\ntwo\n",
+        "console\n$ false\n",
+        "sh\nfalse\ntrue\n",
+        "pycon\n>>> 1\n2\n",
+        "toml\na = 1\n",
+    ],
+)
+def test_a_wrong_example_is_noticed(block, tmp_path):
+    (page := tmp_path / "page.md").write_text(f"```{block}```\n")
+    with pytest.raises(AssertionError, match="1 examples"):
+        run_page(str(page), tmp_path)
 
 
 @pytest.mark.parametrize("parser", list(parsers(PARSER)), ids=lambda parser: parser.prog)
@@ -113,7 +87,7 @@ COMP_WORDS=(tokenmill {typed}) COMP_CWORD={len(typed.split())}
 $(complete -p tokenmill | sed 's/.*-F \\([^ ]*\\).*/\\1/')
 echo "${{COMPREPLY[@]}}"
 """
-    result = subprocess.run(["bash", "-c", script], env=ENV, capture_output=True, text=True)
+    result = subprocess.run(["bash", "-c", script], env=os.environ | ENV, capture_output=True, text=True)
     assert result.stdout.split() == [offered], result.stderr
 
 
