@@ -6,7 +6,7 @@ from read_back import documents, published
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.mill.arrange import duplicates, fates, groups, limits, shuffle
+from tokenmill.mill.arrange import duplicates, fates, groups, limits, select, shuffle
 from tokenmill.mill.plan import held
 from tokenmill.pipeline.exchange import read_partition, write_partitions
 from tokenmill.storage import open_folder
@@ -132,3 +132,14 @@ def test_renamed_inputs_of_one_size_are_each_compared_once(tmp_path, monkeypatch
     compared = spy(monkeypatch, tmp_path / "log", held, "_version_follows_content", lambda file: 1)
     assert documents(build(tmp_path / "in", tmp_path / "out", append=True))[39:] == ["19", "no"]
     assert len(compared()) < 5 * 40
+
+
+def test_an_append_finds_copies_of_documents_with_keys_and_without(tmp_path, monkeypatch):
+    monkeypatch.setattr(fates, "AT_A_TIME", 20)
+    pool, out = [f"text {number}" for number in range(90)], tmp_path / "out"
+    with monkeypatch.context() as patch:  # A release before --append kept no keys.
+        patch.setattr(select.SelectStage, "write_kept_keys", lambda stage: None)
+        build(write_jsonl(tmp_path / "a.jsonl", pool[:30]), out, dedup=True)
+    build(write_jsonl(tmp_path / "b.jsonl", pool[:60] * 2), out, dedup=True, append=True)
+    grown = build(write_jsonl(tmp_path / "c.jsonl", pool), out, dedup=True, append=True)
+    assert (documents(grown), grown.records.dropped) == (pool, {"duplicate": 150})

@@ -11,7 +11,7 @@ from tokenmill.config.options import Arrangement
 from tokenmill.core.arrays import Array
 from tokenmill.core.schema import File
 from tokenmill.errors import TokenmillError
-from tokenmill.executors.stage import Advance, Item
+from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.mill.arrange.candidates import ArrangeStage, Candidates
 from tokenmill.mill.arrange.check import read_checked
 from tokenmill.mill.arrange.fates import SPLITS, TRAIN, VAL, Fates, KeyedShard, Slice
@@ -37,7 +37,7 @@ class SelectStage(ArrangeStage[SelectedSection]):
     def __init__(self, candidates: Candidates) -> None:
         super().__init__(candidates)
         self._limit = LimitStage(candidates)
-        self.with_earlier = [*self._limit.with_earlier, self]
+        self.with_earlier: list[Stage] = [*self._limit.with_earlier, self]
         self._keeps_keys = self.plan.arrangement.dedup and not self.plan.converts
         self._last_read: tuple[int, Array] | None = None
 
