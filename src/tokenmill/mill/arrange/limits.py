@@ -107,10 +107,8 @@ class LimitStage(ArrangeStage[Limits]):
         super().__init__(candidates)
         self._weigh = WeighStage(candidates)
         self._needed = bool(self.plan.arrangement.max_tokens) or isinstance(self.plan.arrangement.val, int)
-        self.with_earlier: list[Stage] = [
-            *self._weigh.earlier,
-            *([self._weigh, self] if self._needed else []),
-        ]
+        own: list[Stage] = [self._weigh, self] if self._needed else []
+        self.with_earlier = [*self._weigh.earlier, *own]
 
     @cached_property
     def limits(self) -> Limits:
