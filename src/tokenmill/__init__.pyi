@@ -13,6 +13,7 @@ from .lines.splitting import split_lines as split_lines
 from .mill.building import build as build
 from .mill.converting import convert as convert
 from .pipeline.status import status as status
+from .report.page import write_report as write_report
 from .serve.layouts import collate as collate
 from .serve.loader import Loader as Loader
 from .serve.mix import Mix as Mix

@@ -32,6 +32,7 @@ COMMANDS = {
     "verify": "check that a dataset is whole",
     "status": "show how far a running or failed build has come",
     "mix": "show what a run will see, or where one sample came from",
+    "report": "write one HTML page on a dataset or a mix, to look at before a run",
     "preprocess": "Megatron's or MindSpeed-LLM's preprocess_data.py, flag for flag",
     "completion": "print a script that completes these commands in your shell",
 }

@@ -9,11 +9,11 @@ from typing import Any
 
 from tokenmill.config.units import plural, show_count, show_size, show_time
 from tokenmill.core.progress import printable
+from tokenmill.dataset.wording import label
 
 _SHOWN_AT_EACH_END = 8  # ids
 _TEXT_SHOWN = 1200  # characters
 _FAILURES_SHOWN = 10
-_LONGEST_VALUE = 80  # characters
 _LONGEST_TALLY = 50  # characters on one row
 
 
@@ -39,31 +39,13 @@ def show_table(columns: Mapping[str, str], rows: Iterable[Mapping[str, Any]]) ->
         show("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
 
 
-def shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
-
-
-def _label(row: Mapping[str, Any]) -> str:
-    if "other" in row:
-        return "(other values)"
-    if "value" not in row:
-        low, high = row["from"], row["below"]
-        if low is None:
-            return "(numbers)" if high is None else f"under {high}"
-        return f"{low} and over" if high is None else f"{low} to under {high}"
-    value = row["value"]
-    if isinstance(value, str) and value.isprintable() and value.strip() == value != "":
-        return value if len(value) <= _LONGEST_VALUE else f"{value[:30]}...{value[33 - _LONGEST_VALUE :]}"
-    return "(null)" if value is None else shortened(json.dumps(value, ensure_ascii=False))
-
-
 def show_breakdown(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
     total = sum(row["tokens"] for row in rows) or 1
     figures = {"documents": "{documents:,}", "tokens": "{tokens:,}", "share": "{share:.1%}"}
     show()
     show_table(
         {f"by {name}": "{label}", **figures},
-        ({**row, "label": _label(row), "share": row["tokens"] / total} for row in rows),
+        ({**row, "label": label(row), "share": row["tokens"] / total} for row in rows),
     )
 
 

@@ -11,24 +11,6 @@ if TYPE_CHECKING:
     from tokenmill.dataset.reading import Dataset
 
 
-def _marks(dataset: "Dataset", name: str) -> "Column | None":
-    column = dataset.manifest.columns.get(name) if dataset.manifest and not dataset.missing else None
-    return column if column and column.made_by == "dedup" else None
-
-
-def count_marked(dataset: "Dataset") -> dict[str, Any] | None:
-    """How many documents of the open split are marked, or why that is not known."""
-    if (column := _marks(dataset, "duplicate")) is None:
-        return None
-    if column.stale:
-        return {"stale": column.stale}
-    import pyarrow.compute as pc
-
-    chunks = dataset.column_reader().chunks(["duplicate"])
-    marked = sum(pc.sum(table["duplicate"]).as_py() or 0 for _, table in chunks if len(table))
-    return {"split": dataset.split, "marked": marked, "documents": len(dataset)}
-
-
 def show_marked(found: Mapping[str, Any]) -> None:
     if "stale" in found:
         return show(f"\nThe marks of dedup are out of date: {found['stale']}. Run it again.")
@@ -59,8 +41,14 @@ def _open_home(dataset: "Dataset", column: "Column", place: str) -> "Dataset":
 
 def find_partner(dataset: "Dataset", values: Mapping[str, Any]) -> dict[str, Any] | None:
     """The kept document that one with these columns is a copy of, or why it cannot be shown."""
-    column = _marks(dataset, "duplicate_of")
-    if column is None or not _marks(dataset, "duplicate_in") or (number := values["duplicate_of"]) is None:
+    from tokenmill.dataset.overview import marks
+
+    column = marks(dataset, "duplicate_of", "dedup")
+    if (
+        not column
+        or not marks(dataset, "duplicate_in", "dedup")
+        or (number := values["duplicate_of"]) is None
+    ):
         return None
     try:
         home = _open_home(dataset, column, values["duplicate_in"])

@@ -6,7 +6,6 @@ example:
 """
 
 import logging
-import shlex
 from collections.abc import Mapping
 from json import dumps
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,6 @@ from tokenmill.cli.decontaminate import show_leak
 from tokenmill.cli.display import (
     abridge,
     percentiles,
-    shortened,
     show,
     show_breakdown,
     show_chats,
@@ -24,9 +22,10 @@ from tokenmill.cli.display import (
     show_pairs,
     show_summary,
 )
-from tokenmill.cli.duplicates import count_marked, find_partner, show_marked, show_partner
-from tokenmill.config.options import Foreign, flag
+from tokenmill.cli.duplicates import find_partner, show_marked, show_partner
+from tokenmill.config.options import Foreign
 from tokenmill.config.units import plural
+from tokenmill.dataset.wording import as_typed, shortened
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
@@ -35,7 +34,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _BAR = 40
-_INPUTS_SHOWN = 10
 
 
 def configure(parser: Parser) -> None:
@@ -72,29 +70,9 @@ def _show_lengths(lengths: Mapping[str, Any]) -> None:
         show(f"  {row['from']:>9,} - {row['to']:<9,} {row['documents']:>12,}  {bar}".rstrip())
 
 
-def _flags(name: str, value: Any) -> list[str]:
-    """An option as it would be typed."""
-    if isinstance(value, bool):
-        return [flag(name if value else f"no_{name}")]
-    if name == "fim_tokens":
-        value = ",".join(value)
-    words = []
-    values = value if isinstance(value, list) else [value]
-    for each in values:
-        if isinstance(each, list):
-            key, given = each
-            each = f"{key}={given if isinstance(given, str) else dumps(given)}"
-        words.append(f"{flag(name)} {shlex.quote(str(each))}")
-    return words
-
-
 def _show_request(title: str, request: Mapping[str, Any]) -> None:
-    names = request["inputs"]
-    more = f" and {len(names) - _INPUTS_SHOWN:,} more" if len(names) > _INPUTS_SHOWN else ""
-    options = [words for name, value in request["options"].items() for words in _flags(name, value)]
     show(f"\n{title}:")
-    inputs = f"{shlex.join(names[:_INPUTS_SHOWN])}{more} ({request['files']:,} in all)"
-    show_pairs([("inputs", inputs), ("options", " ".join(options))])
+    show_pairs(as_typed(request).items())
 
 
 def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
@@ -175,14 +153,6 @@ def _show_breakdowns(dataset: "Dataset", by: list[str], json: bool) -> None:
         show_breakdown(name, rows)
 
 
-def _column_types(dataset: "Dataset") -> dict[str, str]:
-    if not (dataset.manifest and dataset.manifest.columns) or dataset.missing:
-        return {}
-    from tokenmill.dataset.breakdown import column_types
-
-    return column_types(dataset.column_reader())
-
-
 def run(
     doc: int | None,
     dropped: str | None,
@@ -192,9 +162,7 @@ def run(
     json: bool,
     **options: Any,
 ) -> None:
-    from tokenmill.dataset.bare import BOUNDARIES, SIDES
-    from tokenmill.dataset.lengths import length_statistics
-    from tokenmill.dataset.making import describe_request
+    from tokenmill.dataset.overview import overview
     from tokenmill.dataset.reading import open_dataset
 
     if sum(given is not None for given in (doc, dropped, repaired, by)) > 1:
@@ -216,22 +184,18 @@ def run(
         return _show_breakdowns(dataset, by, json)
     if doc is not None:
         return _show_document(dataset, doc, json)
-    measurable = not {BOUNDARIES, SIDES} & {*dataset.missing}
-    summary, lengths = dataset.summary(), length_statistics(dataset.lengths()) if measurable else None
-    request = describe_request(dataset.folder) if dataset.manifest else None
-    types, marked = _column_types(dataset), count_marked(dataset)
+    summary = overview(dataset)
     if json:
-        extras = {name: value for name, value in (("column_types", types), ("duplicates", marked)) if value}
-        return show_json(summary | {"lengths": lengths, "request": request} | extras)
+        return show_json(summary)
     show_summary(summary)
-    if types:
+    if types := summary.get("column_types"):
         show("\nColumns:")
         show_pairs(types.items())
-    if marked:
+    if marked := summary.get("duplicates"):
         show_marked(marked)
-    if request:
+    if request := summary["request"]:
         _show_request(f"Made by {request['command']}", request)
         for number, addition in enumerate(request["appends"], 1):
             _show_request(f"Append {number}", addition)
-    if lengths and len(dataset):
-        _show_lengths(lengths)
+    if summary["lengths"] and len(dataset):
+        _show_lengths(summary["lengths"])

@@ -111,16 +111,15 @@ def _show_summary(summary: Mapping[str, Any], every: bool) -> None:
 
 
 def _sample(mix: "Mix", position: int) -> dict[str, Any]:
+    from tokenmill.dataset.spans import read_span
     from tokenmill.serve.report import name_of
 
     spans = mix.trace(position)
     dataset = mix.samples[spans[0].source].dataset
     decode = dataset.tokenizer.decode if dataset.contents.tokenizer else lambda ids: " ".join(map(str, ids))
     described = []
-    for span in spans:  # only the span is read: another tool's file may be one document of gigabytes
-        shard, number = dataset.locate(span.document)
-        first = int(shard.offsets(number, number + 1)[0])
-        ids = shard.ids(first + span.start, first + span.stop)
+    for span in spans:
+        ids = read_span(dataset, span.document, span.start, span.stop).ids
         described.append(span._asdict() | {"text": decode(ids.tolist())})
     return {"position": position, "source": name_of(mix, spans[0].source), "spans": described}
 
@@ -161,7 +160,10 @@ def _find(mix: "Mix", place: str, steps: "Steps | None", json: bool) -> None:
         else:
             show(f"position {position}, step {step}")
     if not positions:
-        show(f"{place} is never served: it was dropped, is in another split, or lies beyond the budget.")
+        show(
+            f"{place} is never served: it was dropped, is in another split, is left out by a `where`, "
+            "or lies beyond the budget."
+        )
     elif len(positions) == _MOST_FOUND:
         show(f"These are the first {_MOST_FOUND:,}.")
 

@@ -88,10 +88,10 @@ def files_of(shards: Iterable[Shard]) -> list[File]:
 class Accounts(Struct, frozen=True):
     """Every record that was read was either written or dropped. Repairs are counted on top of that."""
 
-    read: Count = 0
-    written: Count = 0
-    dropped: dict[str, Count] = {}
-    repaired: dict[str, Count] = {}
+    read: Count = 0  # The records in the inputs.
+    written: Count = 0  # Those that are in the dataset.
+    dropped: dict[str, Count] = {}  # The others, by reason.
+    repaired: dict[str, Count] = {}  # The records that were changed on the way, by the kind of change.
 
     @staticmethod
     def total(parts: Iterable["Accounts"]) -> "Accounts":

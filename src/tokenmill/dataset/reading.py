@@ -3,6 +3,7 @@
 import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ import numpy as np
 from tokenmill.config.options import Foreign, check_names, parse
 from tokenmill.config.values import as_list, text
 from tokenmill.core.arrays import Array, Documents, Fingerprint
+from tokenmill.core.notebook import html_table
 from tokenmill.core.paths import INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK
 from tokenmill.core.schema import Accounts, File, Input, load
 from tokenmill.dataset.bare import BOUNDARIES, BareShard, describe_loss, lost_hidden_folder
@@ -34,16 +36,20 @@ T = TypeVar("T")
 
 
 class Origin(NamedTuple):
-    file: str
-    record: int  # the line or row, from 1
+    """Where a document came from. It prints as `file:record`."""
+
+    file: str  # The input's path or URL.
+    record: int  # The line or row, from 1.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.record}"
 
 
 class Side(NamedTuple):
-    ids: Array
-    loss_mask: Array
+    """The chosen or the rejected chat of a preference pair."""
+
+    ids: Array  # The whole chat, with its prompt.
+    loss_mask: Array  # True where a token is trained on.
 
 
 def decode(tokenizer: "Tokenizer", ids: Array) -> str:
@@ -73,7 +79,16 @@ def trained_parts(tokenizer: "Tokenizer", document: Documents) -> dict[str, Any]
 
 
 class Dataset:
-    """The documents of one split. `dataset[7]` is an array of ids."""
+    """The documents of one split, or of a view of it. `tokenmill.open` and `tokenmill.build` return one.
+
+    `len(dataset)` counts the documents, `dataset[7]` is a NumPy array of one document's ids, and a loop goes
+    through them all in order. Documents are numbered from 0, and nothing is read until it is asked for.
+    """
+
+    path: str  # The dataset's folder or URL.
+    split: str  # "train" or "val".
+    num_tokens: int  # The tokens of all these documents together.
+    conditions: tuple[str, ...]  # What a view's documents were chosen by. It is empty for a whole split.
 
     def __init__(
         self,
@@ -88,7 +103,7 @@ class Dataset:
         self.all_shards = shards
         self.shards = ShardRun(shard for shard in shards if shard.split == split)
         self.stored = self.shards  # In a view, `shards` is one that stands for the chosen documents of these.
-        self.conditions: tuple[str, ...] = ()  # What a view's documents were chosen by.
+        self.conditions = ()
         self.num_tokens = sum(shard.tokens for shard in self.shards)
         self.options: dict[str, Any] = {}  # The options that another tool's files were opened with.
         self.report: dict[str, Any] = {}  # What the build that made the dataset adds to `summary`.
@@ -103,8 +118,25 @@ class Dataset:
         where = "".join(f" where {condition}" for condition in self.conditions)
         return f"<Dataset {self.path} [{self.split}]{where}: {len(self):,} documents, {self.num_tokens:,} tokens>"
 
+    def _repr_html_(self) -> str:
+        """The summary that a notebook shows. It reads no token."""
+        tokenizer = self.contents.tokenizer
+        facts = {
+            "Split": self.split,
+            "Where": " and ".join(f"({condition})" for condition in self.conditions),
+            "Documents": len(self) if self.knows_documents else "unknown",
+            "Tokens": self.num_tokens,
+            "Kind": self.contents.kind,
+            "Tokenizer": tokenizer.name if tokenizer else "unknown",
+            "Format": f"{self.contents.format}, {self.contents.dtype}",
+        }
+        with suppress(TokenmillError):  # The folder may have changed since it was opened.
+            facts["Columns"] = ", ".join(self.columns)
+        return html_table(f"Dataset {self.path}", [fact for fact in facts.items() if fact[1] != ""])
+
     @property
     def is_view(self) -> bool:
+        """Whether this holds only the documents that a condition chose, as the result of `where` does."""
         return self.stored is not self.shards
 
     @property
@@ -243,6 +275,7 @@ class Dataset:
             raise UsageError(f"{self.path} has no index, so its documents are unknown. Open it with eos_id=.")
 
     def origin(self, document: int) -> Origin:
+        """The input file and the line or row that a document came from."""
         shard, number = self.locate(document)
         origin = shard.origins(number, number + 1)[0]
         if origin["input"] >= len(self.inputs):
@@ -270,6 +303,7 @@ class Dataset:
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
+        """The tokenizer that made the ids, from the dataset's own copy. It has `decode`, `eos_id` and `max_id`."""
         from tokenmill.tokenizer import Tokenizer, resolve
 
         if (info := self.contents.tokenizer) is None:
@@ -309,6 +343,7 @@ class Dataset:
 
     @property
     def records(self) -> Accounts:
+        """How many records the build read, wrote, dropped and repaired. A view counts what it left out."""
         documents = sum(shard.documents for shard in self.all_shards)
         if self.is_view:  # It is accounted for as a choice among the stored documents of its split.
             left_out = self.stored.documents - documents
@@ -339,7 +374,10 @@ class Dataset:
         return bool(self.manifest and not self.is_view and self.folder.sizes(directory).get(name))
 
     def summary(self) -> dict[str, Any]:
-        """What `--json` prints. It covers all splits, or a view's own documents and the shards that hold them."""
+        """The dataset's settings, counts and shards, as the dict that `tokenmill build --json` prints.
+
+        It covers all splits, or a view's own documents and the shards that hold them.
+        """
         listed = self.stored if self.is_view else self.all_shards
         return {
             "path": self.path,

@@ -347,6 +347,7 @@ class MixBase:
 
     @property
     def is_validation(self) -> bool:
+        """Whether every source is a validation split."""
         return all(source.split == "val" for source in self.sources)
 
     def _checked_position(self, position: int) -> int:
@@ -355,6 +356,7 @@ class MixBase:
         return number % len(self)
 
     def seq_len_at(self, position: int) -> int:
+        """The length of the sample at a position, which depends on its stage."""
         return self.stages[self.order.stage_at(self._checked_position(position))].seq_len
 
     @property

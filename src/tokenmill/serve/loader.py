@@ -72,15 +72,28 @@ def _device(device: Any) -> Any:
 
 
 class Loader:
-    """Yields dicts of NumPy arrays, or of torch tensors on `device`. Every rank makes the same number of steps.
+    """Serves one rank's batches of a mix, in order. Loop over it, and save its `state_dict()` with each checkpoint.
 
-    `batch_size` is the rows for each rank, or a ramp such as {0: 8, 1000: 16}, from steps to rows. Without it, the
-    ranks share the mix's `global_batch`.
-    Training drops the samples that do not fill a step before the length changes or the run ends, and says so.
-    Validation pads that step with untrained rows, and starts over each time it is iterated. `drop_last` chooses
-    otherwise.
+    A batch is a dict of NumPy arrays, or of torch tensors on `device`. Every rank makes the same number of steps.
     Threads may share a Loader, and other processes may not.
+
+    - `batch_size` is the rows for each rank, or a ramp such as {0: 8, 1000: 16}, from steps to rows. Without it,
+      the ranks share the mix's `global_batch`.
+    - `dp_rank` and `dp_size` are this process's data-parallel rank and the number of those ranks.
+    - `start` is the position to begin at, in samples.
+    - `layout` is "hf", "padded" or "megatron", for the keys that those trainers expect. `with_source` adds each
+      row's `source` to such a batch.
+    - `prefetch` is how many batches are read ahead. By default that depends on how slow the storage is.
+    - `drop_last` says what happens to samples that do not fill a step before the length changes or the run ends.
+      By default training drops them and says so, and validation pads that step with untrained rows.
+
+    A Loader of a validation mix starts over each time that it is iterated.
     """
+
+    mix: Mix  # The mix that is served.
+    dp_rank: int  # This process's data-parallel rank.
+    dp_size: int  # The number of data-parallel ranks.
+    drop_last: bool  # Whether samples that do not fill a step are left out.
 
     def __init__(
         self,

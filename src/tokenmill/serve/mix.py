@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from tokenmill.serve import report
 from tokenmill.serve.base import MixBase
 from tokenmill.serve.layouts import View
+from tokenmill.serve.notebook import summary_html
+from tokenmill.serve.source import Source
 from tokenmill.serve.steps import GivenRamp
 from tokenmill.serve.validation import validation_of
 from tokenmill.storage import PathLike
@@ -14,26 +16,46 @@ from tokenmill.storage import PathLike
 class Span(NamedTuple):
     """Tokens `start` to `stop` of one document, as they occur in a sample."""
 
-    source: int
-    document: int
-    file: str
-    record: int
-    start: int
-    stop: int
+    source: int  # Its number in the mix.
+    document: int  # Its number in that source.
+    file: str  # The input that the document came from.
+    record: int  # The line or row in that file, from 1.
+    start: int  # The first token, counted within the document.
+    stop: int  # The token after the last.
 
 
 class Mix(MixBase):
-    """`mix[i]` depends on i alone: `input_ids`, `targets` (shifted; -100 where untrained) and `source`.
+    """A whole training run as a list of samples: sources blended by weight, shuffled and cut to `seq_len` tokens.
 
-    `sources` is a path, a list of them (every sample once), or a dict from paths to shares of tokens. Any
-    path may be a `Source`. Without `tokens` or `samples`, the run ends before any source would repeat.
-    With `epochs`, every source that gives none of its own is served exactly that many times.
-    Chats are packed whole unless `pack` is false; `overlong` is "refuse", "drop" or "truncate". Text is cut
-    into windows, unless `pack="fit"` packs its documents whole too, and cuts only those longer than a row.
-    `align` pads each whole document to a multiple of that many tokens, as context parallelism needs.
-    With `max_seq_len`, stages of any length that divides it go on with one epoch. `global_batch` is a size or a ramp
-    from steps to sizes, for a Loader that is given no `batch_size` and for the steps that `tokenmill mix` shows.
+    `len(mix)` counts the samples. `mix[i]` depends on i alone, and is a dict of `input_ids`, `targets` (shifted by
+    one, and -100 where untrained) and `source`. A `Loader` serves the samples in batches.
+
+    - `sources` is a path, a list of them (every sample once), or a dict from paths to shares of tokens. Any path
+      may be a `Source` or an open `Dataset`.
+    - `tokens` or `samples` is the length of the run, such as "10B". Without either, the run ends before any source
+      would repeat.
+    - `epochs` serves every source that gives none of its own exactly that many times. `max_epochs` refuses a run
+      that would read a source more often than that.
+    - `seed` chooses the order. `shuffle` is "full", "block" (nearby samples stay near, for slow storage) or False.
+    - `boundaries` keeps the documents of a sample apart. It is on for chats and for `pack="fit"`.
+    - `split` is the split of every source that names none.
+    - `pack` says how rows are filled. Chats are packed whole unless it is false. Text is cut into windows, unless
+      `pack="fit"` packs its documents whole too, and cuts only those longer than a row.
+    - `overlong` is what happens to a chat that is longer than a row: "refuse", "drop" or "truncate".
+    - `align` pads each whole document to a multiple of that many tokens, as context parallelism needs.
+    - With `max_seq_len`, stages of any length that divides it go on with one epoch.
+    - `global_batch` is a size or a ramp from steps to sizes. It is for a Loader that is given no `batch_size`, and
+      for the steps that `tokenmill mix` shows.
     """
+
+    seq_len: int  # The tokens in a sample of the first stage.
+    seed: int  # The seed of the order.
+    sources: list[Source]  # Every source, in order of first mention. A sample's `source` is a place in this list.
+    pad_id: int  # What fills the rest of a row: the tokenizer's padding id, or else its EOS, or else 0.
+
+    def _repr_html_(self) -> str:
+        """The summary that a notebook shows. It reads no token."""
+        return summary_html(self.summary())
 
     def view(self, layout: str, *, with_source: bool = False) -> View:
         """The samples as "hf", "padded" or "megatron" has them, for a trainer that brings its own DataLoader."""

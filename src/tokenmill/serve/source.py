@@ -20,12 +20,18 @@ _RATIO = re.compile(r"[0-9]+/[0-9]+")
 
 @dataclass(frozen=True)
 class Source:
-    """A dataset in a mix. `weight` is its share of tokens, relative to the others'.
+    """A dataset in a mix, with what to serve of it and how much. A mix file's `[[source]]` has the same keys.
 
-    `dtype`, `tokenizer`, `eos_id` and `input_format` say what another tool's files do not record, as in
-    `tokenmill.open`. `where` serves only the documents for which a condition holds. `by` stands for one source for
-    each value of some columns. They share `weight` by size, by `weights` for each value, or as tokens ** `alpha`.
-    `epochs` serves the source exactly that many times, in place of a weight; with `by` it may be given by value.
+    - `path` is a dataset's folder, another tool's files, or an open `Dataset`.
+    - `weight` is its share of tokens, relative to the others'.
+    - `name` is what summaries and messages call it.
+    - `split` is "train" or "val", in place of the mix's.
+    - `max_epochs` refuses a run that would read it more often than that.
+    - `dtype`, `tokenizer`, `eos_id` and `input_format` say what another tool's files do not record.
+    - `where` serves only the documents for which a condition holds, such as "score >= 4".
+    - `by` stands for one source for each value of some columns. They share `weight` by size, by `weights` for each
+      value, or as their tokens to the power `alpha`.
+    - `epochs` serves it exactly that many times, in place of a weight. With `by` it may be given for each value.
     """
 
     path: str | os.PathLike[str] | Dataset

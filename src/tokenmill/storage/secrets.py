@@ -21,6 +21,12 @@ def scrub(message: str) -> str:
     return _QUERY.sub(r"\1", _USER.sub("", message))
 
 
+def blanked(text: str) -> str:
+    """Like `scrub`, but each character that it would remove becomes a dot, so that the others keep their places."""
+    text = _USER.sub(lambda found: "•" * len(found[0]), text)
+    return _QUERY.sub(lambda found: found[1].ljust(len(found[0]), "•"), text)
+
+
 def _known() -> dict[str, str]:
     return json.loads(os.environ.get(VARIABLE, "{}")) | _typed
 

@@ -1,0 +1,104 @@
+"""What needs attention before a run. The limits here are rules of thumb, and docs/report.md lists them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tokenmill.config.units import plural
+from tokenmill.core.schema import Accounts
+from tokenmill.report.languages import LanguageCost
+from tokenmill.serve.cells import some
+from tokenmill.serve.report import MANY_EPOCHS
+
+_MANY_DROPPED = 0.05
+_MANY_DUPLICATES = 0.10
+_MUCH_PADDING = 0.20
+_DEAR, _TIMES_DEARER = 0.5, 2  # Tokens a byte, and as a multiple of the cheapest language's.
+_SMALLEST_VOCABULARY = 1000  # A smaller one spells everything out, in any language.
+_REASONS_NAMED = 3
+
+
+class Finding(NamedTuple):
+    topic: str
+    text: str
+    section: str  # The id of the page's section that says more.
+
+
+def _commonest(counts: Mapping[str, int]) -> str:
+    named = [f"{count:,} {reason}" for reason, count in Counter(counts).most_common(_REASONS_NAMED)]
+    return ", ".join(named) + (", and others" if len(counts) > _REASONS_NAMED else "")
+
+
+def of_accounts(records: Accounts) -> Iterator[Finding]:
+    dropped = sum(records.dropped.values())
+    if dropped and (share := dropped / max(records.read, dropped)) >= _MANY_DROPPED:
+        text = f"The build dropped {share:.1%} of the records that it read: {_commonest(records.dropped)}."
+        yield Finding("Dropped", text, "accounts")
+    if lost := {
+        reason: count for reason, count in records.repaired.items() if reason.endswith("_not_rendered")
+    }:
+        text = f"The chat template left content out: {_commonest(lost)}. Another --template may keep it."
+        yield Finding("Left out", text, "accounts")
+
+
+def of_marks(counts: Mapping[str, Any]) -> Iterator[Finding]:
+    """`counts` has the `leaks` and the `duplicates` of `inspect --json`, where their commands have been run."""
+    for key, command, column, least, verbs in (
+        (
+            "leaks",
+            "decontaminate",
+            "contaminated",
+            0,
+            ("holds a benchmark's item", "hold a benchmark's item"),
+        ),
+        (
+            "duplicates",
+            "dedup",
+            "duplicate",
+            _MANY_DUPLICATES,
+            ("is a near-duplicate", "are near-duplicates"),
+        ),
+    ):
+        found = counts.get(key, {})
+        if "stale" in found:
+            text = f"The marks of {command} are out of date: {found['stale']}. Run it again."
+            yield Finding(key.title(), text, key)
+        elif (marked := found.get("marked")) and (share := marked / found["documents"]) >= least:
+            amount = f"{marked:,} of {plural(found['documents'], 'document')}" + (
+                f" ({share:.1%})" if least else ""
+            )
+            text = f'{amount} {verbs[marked > 1]}. The condition "not {column}" leaves such documents out.'
+            yield Finding(key.title(), text, key)
+
+
+def of_languages(costs: Sequence[LanguageCost], max_id: int) -> Iterator[Finding]:
+    """`costs` has the dearest first."""
+    if not costs:
+        return
+    cheapest = costs[-1]
+    limit = min(
+        _TIMES_DEARER * cheapest.tokens_a_byte, _DEAR if max_id >= _SMALLEST_VOCABULARY else float("inf")
+    )
+    if dear := [cost for cost in costs if cost.tokens_a_byte >= limit]:
+        named = some([f"{cost.name} ({cost.tokens_a_byte:.2f})" for cost in dear])
+        against = "" if cheapest in dear else f", against {cheapest.tokens_a_byte:.2f} for {cheapest.name}"
+        yield Finding("Tokenizer", f"Unusually many tokens a byte go to {named}{against}.", "languages")
+
+
+def of_run(summary: Mapping[str, Any]) -> Iterator[Finding]:
+    """The mix's own warnings, and what it allows without one."""
+    yield from (Finding("Mix", warning, "sources") for warning in summary["warnings"])
+    sources = sorted(summary["sources"], key=lambda row: -row["epochs"])
+    warned = {warning.partition(" repeats: ")[0] for warning in summary["warnings"]}
+    repeated = [row for row in sources if row["epochs"] > MANY_EPOCHS and row["name"] not in warned]
+    if repeated:
+        named = some([f"{row['name']} ({row['epochs']:,.1f} epochs)" for row in repeated])
+        yield Finding("Repeats", f"The run goes over {MANY_EPOCHS} epochs of {named}.", "sources")
+    if padded := [row for row in sources if 1 - row.get("fill", 1) >= _MUCH_PADDING]:
+        named = some([f"{row['name']} ({1 - row['fill']:.1%})" for row in padded])
+        yield Finding("Padding", f"Padding takes much of the rows of {named}.", "padding")
+    for loss in ("dropped", "truncated"):
+        if named_losses := [f"{row['name']} ({row[loss]:,})" for row in sources if row.get(loss)]:
+            yield Finding(
+                "Too long", f"Chats longer than a row are {loss} in {some(named_losses)}.", "padding"
+            )

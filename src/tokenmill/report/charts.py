@@ -1,0 +1,115 @@
+"""The charts, as SVG to put inside the page.
+
+They hold only numbers and our own words. Users' text goes in the HTML beside them, since matplotlib would read a
+dollar sign as mathematics and lacks most of the world's letters.
+"""
+
+import io
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+
+from tokenmill.config.units import show_count
+from tokenmill.errors import UsageError, install_advice
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers, and a grey. The style sheet has them too.
+COLOURS = ("#56b4e9", "#e69f00", "#2fbf97", "#cc79a7", "#f0e442", "#7f9cf5", "#ee8a4e", "#b4b9c2")
+_INK = "#010203"  # It stands for the colour of the page's text, which is light or dark.
+_SIZE = (5.2, 2.7)  # In inches. It is small, so that the labels can still be read at a phone's width.
+_MOST_TICKS = 7
+
+
+def require_matplotlib() -> None:
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise UsageError(f"A report needs matplotlib. {install_advice('report')}") from None
+
+
+def _own_style() -> Any:
+    """The user's own settings for matplotlib must not change the page."""
+    from matplotlib import style
+
+    settings = {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "tokenmill",  # The same data then gives the same bytes.
+        "font.size": 12,
+        "axes.axisbelow": True,
+        "grid.alpha": 0.2,
+        **dict.fromkeys(["axes.labelcolor", "xtick.color", "ytick.color", "grid.color"], _INK),
+        **dict.fromkeys(["xtick.major.size", "ytick.major.size"], 0),
+        **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
+    }
+    return style.context(["default", settings])
+
+
+def _new_axes(across: str) -> Any:
+    from matplotlib.figure import Figure
+
+    axes = Figure(_SIZE, layout="constrained").subplots()
+    axes.set_xlabel(across)
+    return axes
+
+
+def _as_attributes(style: re.Match[str]) -> str:
+    """The page's policy forbids style attributes. Its style sheet sets the font."""
+    pairs = (each.split(": ", 1) for each in style[1].split("; "))
+    return " ".join(f'{name}="{value}"' for name, value in pairs if not name.startswith("font"))
+
+
+def _inline(axes: Any, description: str) -> Markup:
+    saved = io.StringIO()
+    axes.figure.savefig(saved, format="svg", transparent=True)
+    drawing = saved.getvalue().partition("</defs>")[2]  # What comes before is a header and a style sheet.
+    drawing = re.sub(r'style="([^"]*)"', _as_attributes, re.sub(r'<g id="[^"]*"', "<g", drawing))
+    width, height = (round(72 * inches, 1) for inches in _SIZE)
+    opening = f'<svg class="chart" viewBox="0 0 {width} {height}" role="img" aria-label="{description}">'
+    return Markup(opening + drawing.replace(_INK, "currentColor"))
+
+
+def _count(value: float, _: object) -> str:
+    return show_count(value)
+
+
+def lengths_chart(histogram: Sequence[Mapping[str, int]]) -> Markup:
+    from matplotlib.ticker import MaxNLocator
+
+    with _own_style():
+        axes = _new_axes("tokens in a document")
+        axes.bar(
+            np.arange(len(histogram)) + 0.5, [row["documents"] for row in histogram], 0.9, color=COLOURS[0]
+        )
+        edges = [histogram[0]["from"], *(row["to"] + 1 for row in histogram)]
+        ticks = range(0, len(edges), -(-len(edges) // _MOST_TICKS))
+        axes.set_xticks(
+            ticks, [f"{edges[n]:,}" if edges[n] < 10_000 else show_count(edges[n]) for n in ticks]
+        )
+        axes.set_ylabel("documents")
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.yaxis.set_major_formatter(_count)
+        axes.grid(axis="y")
+        return _inline(axes, "Documents by their length")
+
+
+def shares_chart(edges: Sequence[int], bands: Sequence[tuple[str, int, Sequence[float]]]) -> Markup:
+    """`edges` are the tokens before each stage, and in all. A band has a mark, a colour and a share in each stage."""
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    with _own_style():
+        axes = _new_axes("tokens served")
+        starts, widths, top = np.array(edges[:-1], float), np.diff(edges), np.ones(len(edges) - 1)
+        for mark, colour, shares in bands:
+            top = top - shares
+            bars = axes.bar(
+                starts, shares, widths, top, align="edge", color=COLOURS[colour], edgecolor="white"
+            )
+            has_room = (np.array(shares) > 0.08) & (widths > 0.04 * edges[-1])
+            axes.bar_label(bars, np.where(has_room, mark, ""), label_type="center", color="#111111")
+        axes.set(xlim=(0, edges[-1]), ylim=(0, 1))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_formatter(_count)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        return _inline(axes, "The share of each source over the run")

@@ -1,0 +1,102 @@
+"""Gathering the figures of a dataset or a mix, and writing them as one page."""
+
+import base64
+import hashlib
+import os
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from tokenmill import __version__
+from tokenmill.config.options import flag
+from tokenmill.config.units import plural, show_count
+from tokenmill.config.values import switch, text
+from tokenmill.core.progress import printable
+from tokenmill.dataset.reading import Dataset, open_dataset
+from tokenmill.dataset.wording import as_typed
+from tokenmill.errors import UsageError, explain_os_errors
+from tokenmill.report.charts import require_matplotlib
+from tokenmill.report.dataset import describe_dataset
+from tokenmill.report.mix import describe_mix
+from tokenmill.report.names import near
+from tokenmill.serve.mix import Mix
+from tokenmill.serve.steps import GivenRamp
+from tokenmill.storage import PathLike, locate, open_folder
+from tokenmill.storage.secrets import scrub
+
+
+def _harmless(value: object) -> object:
+    """Every value passes through this before it is escaped, so that no template can forget to."""
+    return printable(scrub(value)) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _percent(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("tokenmill.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_harmless,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(
+        commas="{:,}".format, short=show_count, percent=_percent, plural=plural, near=near, as_typed=as_typed
+    )
+    return templates
+
+
+def _render(template: str, figures: dict[str, Any], samples: bool) -> str:
+    style = (files("tokenmill.report") / "templates" / "style.css").read_text("utf-8")
+    # The page's policy allows the style sheet with this hash, and nothing else.
+    style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    shared = {"style": Markup(style), "style_hash": style_hash, "version": __version__, "with_text": samples}
+    return _templates().get_template(template).render(figures | shared)
+
+
+def _refuse(options: dict[str, Any], reason: str) -> None:
+    if given := [flag(name) for name, value in options.items() if value is not None]:
+        raise UsageError(f"Leave out {' and '.join(given)}: {reason}.")
+
+
+def write_report(
+    source: PathLike | Dataset | Mix,
+    output: PathLike = "report.html",
+    *,
+    samples: bool = True,
+    step: int | str | None = None,
+    global_batch: GivenRamp | None = None,
+    **options: Any,
+) -> list[str]:
+    """Write one HTML page on a dataset, a view, a mix or a mix file, and return what it says needs attention.
+
+    With `samples=False` the page holds no text of any document. For a mix, `step` chooses the batch that is traced,
+    and `global_batch` replaces the mix's own. Other options, such as `split`, are those of `tokenmill.open`.
+    """
+    require_matplotlib()
+    samples, target = switch(samples, "samples"), locate(text(output, "The report's path"))
+    if not target.lower().endswith((".html", ".htm")):
+        raise UsageError(f"The report's name must end in .html, and {scrub(target)} does not.")
+    if not isinstance(source, Dataset | Mix):
+        path = text(source, "The path of a dataset or a mix file")
+        if not path.lower().endswith(".toml") or os.path.isdir(path):
+            source, options = open_dataset(path, **options), {}
+    with explain_os_errors():
+        if isinstance(source, Dataset):
+            _refuse(options, "this dataset is open already")
+            _refuse({"step": step, "global_batch": global_batch}, "only a mix has steps")
+            template, figures = "dataset.html", describe_dataset(source, samples)
+        else:
+            _refuse(options, "a mix says itself how its sources are opened")
+            mix, name = (source, "Mix") if isinstance(source, Mix) else (Mix.load(source), locate(source))
+            template, figures = "mix.html", describe_mix(mix, name, samples, step, global_batch)
+        folder, _, file = target.rpartition("/")
+        open_folder(folder or "/").write(file, _render(template, figures, samples).encode())
+    return [scrub(finding.text) for finding in figures["findings"]]
