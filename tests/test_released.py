@@ -1,23 +1,31 @@
 """What any release stored, every later one opens whole."""
 
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tokenmill as tm
 
-RELEASES = sorted(path.parent for path in (Path(__file__).parent / "data/released").glob("*/expected.json"))
+RELEASED = Path(__file__).parent / "data/released"
+RELEASES = {path.parent: json.loads(path.read_text()) for path in sorted(RELEASED.glob("*/expected.json"))}
 
 
-@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
-def release(request):
-    return request.param, json.loads((request.param / "expected.json").read_text())
+def releases_with(key):
+    """Run a test on each folder whose `expected.json` has this key."""
+    found = [pytest.param(*each, id=each[0].name) for each in RELEASES.items() if key in each[1]]
+    assert found, f"No folder has {key}."
+    return pytest.mark.parametrize(("folder", "expected"), found)
 
 
-def test_its_datasets_open_and_convert(release, tmp_path):
-    folder, expected = release
-    assert {"text", "chat", "preference"} <= expected["datasets"].keys()
+def test_every_kind_of_dataset_is_there():
+    assert {"text", "chat", "preference"} <= RELEASES[RELEASED / "0.1.0"]["datasets"].keys()
+
+
+@releases_with("datasets")
+def test_its_datasets_open_and_convert(folder, expected, tmp_path):
     for name, known in expected["datasets"].items():
         assert tm.verify(folder / name)["fingerprint"] == known["fingerprint"]
         assert tm.status(folder / name)["state"] == "done"
@@ -31,9 +39,38 @@ def test_its_datasets_open_and_convert(release, tmp_path):
             }
 
 
-def test_its_mix_and_state_go_on_with_the_same_batches(release):
-    folder, expected = release
+@releases_with("batches")
+def test_its_mix_and_state_go_on_with_the_same_batches(folder, expected):
     loader = tm.Loader(tm.Mix.load(folder / "mix.toml"), 2, dp_rank=1, dp_size=2)
     loader.load_state_dict(json.loads((folder / "state.json").read_text()))
     served = [{key: batch[key].tolist() for key in ("input_ids", "targets", "source")} for batch in loader]
     assert served == expected["batches"] != []
+
+
+@releases_with("columns")
+def test_its_columns_are_read_and_can_be_added_to(folder, expected, tmp_path):
+    for name, columns in expected["columns"].items():
+        assert tm.open(folder / name).table().to_pydict() == columns
+        assert tm.convert(folder / name, tmp_path / "converted" / name).table().to_pydict() == columns
+        copy = shutil.copytree(folder / name, tmp_path / name)
+        tm.annotate(copy, {"added": columns["tokens"]})
+        assert tm.dedup(copy)["duplicates"] == sum(columns["duplicate"])
+        assert tm.open(copy).table().to_pydict() == columns | {"added": columns["tokens"]}
+
+
+@releases_with("fim")
+def test_its_documents_with_a_middle_to_fill_are_the_same(folder, expected):
+    for name, known in expected["fim"].items():
+        dataset = tm.open(folder / name)
+        assert dataset.summary()["fim_documents"] == known["documents"]
+        assert [ids.tolist() for ids in dataset] == known["ids"]
+
+
+@releases_with("runs")
+def test_its_schedules_go_on_from_the_same_step_with_the_same_batches(folder, expected):
+    for run in expected["runs"]:
+        loader = tm.Loader(tm.Mix.load(folder / run["mix"]), dp_rank=1, dp_size=2)
+        loader.load_state_dict(json.loads((folder / run["state"]).read_text()))
+        assert loader.step == run["step"]
+        keys = run["batches"][0]
+        assert [{key: np.asarray(batch[key]).tolist() for key in keys} for batch in loader] == run["batches"]
