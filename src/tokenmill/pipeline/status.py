@@ -65,8 +65,9 @@ def _work_folder(output: PathLike) -> Folder:
 
 
 def status(output: PathLike) -> Status:
-    """`state` is "done", "running", "failed" or "stopped". The last two have a `cause`, where it is known.
+    """Return how far the work on a folder has come, as the dict that `tokenmill status --json` prints.
 
+    `state` is "done", "running", "failed" or "stopped". The last two have a `cause`, where it is known.
     `pieces`, `bytes` and `tokens` describe the first stage, and `stages` counts the items of each.
     """
     with explain_os_errors():

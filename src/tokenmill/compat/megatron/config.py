@@ -16,6 +16,8 @@ Blend = tuple[list[str], list[float] | None]
 
 
 class Split(Enum):
+    """The three splits of a run."""
+
     train = 0
     valid = 1
     test = 2
@@ -83,7 +85,7 @@ def split_matrix(split: str) -> list[tuple[float, float] | None]:
 
 @dataclass
 class GPTDatasetConfig:
-    """The original's fields. `tokenizer` may also be a name. Those after the comment change no sample."""
+    """What to build, in the original's fields. `tokenizer` may also be a name."""
 
     random_seed: int
     sequence_length: int

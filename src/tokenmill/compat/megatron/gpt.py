@@ -33,6 +33,8 @@ def _restarting(length: int, starts: list[int]) -> Array:
 
 
 class GPTDataset:
+    """The shuffled windows of one split of a .bin and .idx pair, as Megatron's GPT model takes them."""
+
     def __init__(
         self,
         indexed_dataset: Any,
@@ -144,6 +146,8 @@ class _MockDocuments:
 
 
 class MockGPTDataset(GPTDataset):
+    """A GPTDataset of made-up tokens, for a run that has no data."""
+
     @staticmethod
     def build_low_level_dataset(dataset_path: Any, config: GPTDatasetConfig) -> Any:
         return _MockDocuments(config.tokenizer)

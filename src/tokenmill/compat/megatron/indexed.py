@@ -23,7 +23,10 @@ def _blobs(prefix: PathLike) -> tuple[Blob, Blob]:
 
 
 class IndexedDataset:
-    """Arrays that it returns stay valid after it is gone. The arguments after `mmap` only tune the original."""
+    """Reads a .bin and .idx pair, one sequence at a time.
+
+    Arrays that it returns stay valid after it is gone. The arguments after `mmap` only tune the original.
+    """
 
     def __init__(
         self,
@@ -114,7 +117,7 @@ class IndexedDataset:
 
 
 class IndexedDatasetBuilder:
-    """An id that the dtype cannot hold is refused, where the original wraps it round."""
+    """Writes a .bin and .idx pair. An id that the dtype cannot hold is refused, where the original wraps it."""
 
     def __init__(self, bin_path: PathLike, dtype: Any = np.int32, multimodal: bool = False) -> None:
         self.dtype, self.multimodal = dtype, multimodal

@@ -23,6 +23,8 @@ class _Sampler:
 
 
 class MegatronPretrainingSampler(_Sampler):
+    """Yields one rank's micro-batches of sample numbers in order, from `consumed_samples` on."""
+
     def __init__(
         self,
         total_samples: int,
@@ -49,7 +51,7 @@ class MegatronPretrainingSampler(_Sampler):
 
 
 class MegatronPretrainingRandomSampler(_Sampler):
-    """One pass is one epoch, shuffled by the epoch's number alone."""
+    """Yields one rank's micro-batches of sample numbers. A pass is an epoch, shuffled by its number alone."""
 
     def __init__(
         self,

@@ -32,7 +32,7 @@ class IndexMap(Sequence[Any]):
 
 
 class BlendedMTFDataset:
-    """A dataset may be None. One with a weight of 0 is left out."""
+    """Blends instruction datasets by weight. A dataset may be None, and one with a weight of 0 is left out."""
 
     def __init__(self, weights: Sequence[float] | None, datasets: Sequence[Any]) -> None:
         self.datasets, self.num_datasets = datasets, len(datasets)

@@ -34,6 +34,7 @@ def argument(args: Any, name: str) -> Any:
 
 
 def get_packed_indexed_dataset(data_prefix: PathLike) -> dict[str, IndexedDataset]:
+    """Open the .bin and .idx pairs under a prefix, and return them by field, such as `input_ids` and `labels`."""
     directory, _, name = locate(data_prefix).rpartition("/")
     pattern = re.compile(rf"({re.escape(name)}_packed_(.+)_document)\.idx")
     matches = filter(None, map(pattern.fullmatch, sorted(open_folder(directory or "/").sizes(""))))
@@ -49,7 +50,10 @@ def get_packed_indexed_dataset(data_prefix: PathLike) -> dict[str, IndexedDatase
 
 
 class MTFDataset:
-    """Its length is that of the whole file, whatever `documents` is, as in the original."""
+    """Reads the records that MindSpeed-LLM's preprocessing wrote under a prefix.
+
+    Its length is that of the whole file, whatever `documents` is, as in the original.
+    """
 
     def __init__(self, name: str, data_prefix: PathLike, documents: Array) -> None:
         self.name, self.packed_indexed_dataset = name, get_packed_indexed_dataset(data_prefix)

@@ -27,14 +27,14 @@ _CONTEXT_TOKENS = 12
 class Match:
     """One occurrence of a phrase, in tokens `start` to `stop` of a document."""
 
-    phrase: str
-    split: str
+    phrase: str  # The text that was searched for.
+    split: str  # "train" or "val".
     source: int | None  # Its number in the mix.
     document: int  # Its number in the split, the view or the source.
-    file: str
-    record: int
-    start: int
-    stop: int
+    file: str  # The input that the document came from.
+    record: int  # The line or row in that file, from 1.
+    start: int  # The first token, counted within the document.
+    stop: int  # The token after the last.
     context: str  # The match, with a few tokens on each side.
     positions: list[int] | None  # For a mix, the samples of the run that hold any part of the match.
 

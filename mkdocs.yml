@@ -1,0 +1,45 @@
+site_name: tokenmill
+strict: true
+use_directory_urls: false  # So that the site also opens from a folder, with no server.
+hooks: [tools/site_hooks.py]
+extra_css: [site.css]
+
+theme:
+  name: readthedocs
+  highlightjs: false  # The theme would fetch it from another host.
+  navigation_depth: 3
+
+markdown_extensions:
+  - toc:
+      permalink: "#"
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Overview: index.md
+  - Tutorial: tutorial.md
+  - Making a dataset:
+      - Your own files: building.md
+      - A Hub corpus: hub.md
+      - On a cluster: clusters.md
+      - Chats: chats.md
+      - Tokenizers: tokenizers.md
+  - Choosing the data:
+      - Columns, views and ablations: columns.md
+      - Curation: curation.md
+      - The report: report.md
+  - Training:
+      - Serving batches: serving.md
+      - Schedules: schedule.md
+      - Trainers: trainers.md
+      - Moving over: migrating.md
+  - Reference:
+      - Commands: reference/commands.md
+      - Python interface: reference/python.md
+      - Limits and formats: formats.md
+      - Performance: performance.md
+      - Architecture: architecture.md

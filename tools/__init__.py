@@ -1,0 +1,1 @@
+"""What makes the manual's reference and its site. None of it is installed with the package."""
