@@ -1,19 +1,14 @@
 """A real Ray cluster of two nodes."""
 
 import os
-import shutil
 import sys
-import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from importlib.util import find_spec
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from cluster_corpus import ARRANGEMENTS, FILTER, OTHER_PIPELINES, OtherJob, corpus, local, until
 from fault_injection import command
+from local_clusters import NODE, needs_ray, ray_cluster
 from read_back import published
 from run_command import run
 
@@ -21,33 +16,13 @@ from tokenmill.config.options import RunOptions
 from tokenmill.executors.ray import RayExecutor
 from tokenmill.executors.stage import Item
 
-pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
-NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+pytestmark = needs_ray
 
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    home = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # short, for the sockets in it
-    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata addresses
-    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as sink, pytest.MonkeyPatch.context() as patch:
-        threading.Thread(target=sink.serve_forever, daemon=True).start()
-        patch.setenv("HOME", str(home))
-        patch.setenv("RAY_TMPDIR", str(home))
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_USAGE_STATS_REPORT_URL", f"http://127.0.0.1:{sink.server_port}/")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps the nodes on loopback
-        from ray.cluster_utils import Cluster
-
-        nodes = Cluster()
-        try:
-            nodes.add_node(include_dashboard=False, num_cpus=1, **NODE)
-            nodes.add_node(num_cpus=1, **NODE)
-            patch.setenv("RAY_ADDRESS", nodes.address)
-            yield nodes
-        finally:
-            nodes.shutdown()
-            sink.shutdown()
-            shutil.rmtree(home, ignore_errors=True)
+    with ray_cluster() as nodes:
+        yield nodes
 
 
 @pytest.mark.parametrize("options", ARRANGEMENTS, ids=str)

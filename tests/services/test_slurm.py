@@ -4,11 +4,8 @@ import io
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from cluster_corpus import ARRANGEMENTS, FILTER, OTHER_PIPELINES, OtherJob, corpus, local, until
 from fault_injection import command
+from local_clusters import ask, needs_slurm, slurm_cluster
 from read_back import documents, published
 from run_command import COMMAND, run
 from sample_data import texts
@@ -24,43 +22,8 @@ from tiny_tokenizers import train
 
 import tokenmill as tm
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("slurmctld") and os.geteuid() == 0 and os.environ.get("TOKENMILL_TEST_ISOLATED")),
-    reason="needs Slurm, and root under tests/services/isolated",
-)
+pytestmark = needs_slurm
 SLURM = ("--executor", "slurm")
-CONFIG = """
-ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
-SlurmUser=root
-AuthType=auth/munge
-AuthInfo=socket={home}/munge.sock
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-StateSaveLocation={home}
-SlurmdSpoolDir={home}/spool
-SlurmctldPidFile={home}/ctld.pid
-SlurmdPidFile={home}/d.pid
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-JobAcctGatherType=jobacct_gather/none
-MpiDefault=none
-MailProg=/bin/true
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
-ReturnToService=2
-MaxArraySize=3
-Epilog={home}/epilog
-NodeName={host} NodeAddr=127.0.0.1 CPUs=128 RealMemory=8000
-PartitionName=cpu Nodes=ALL Default=YES MaxTime=INFINITE State=UP
-"""
-# A job stays COMPLETING for as long as this script runs.
-EPILOG = """#!/bin/sh
-while [ -e {home}/slow-to-clear ]; do /bin/sleep 0.1; done
-"""
 # Only a Slurm with an accounting database has MaxSubmitJobs. This counts as it does, and refuses in its words.
 LIMITED_SBATCH = """#!/bin/sh
 for word; do case $word in --array=*) range=${{word#*=}};; esac; done
@@ -74,37 +37,9 @@ exec {sbatch} "$@"
 """
 
 
-def ask(*arguments):
-    return subprocess.run(arguments, capture_output=True, text=True).stdout
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # short, for its sockets
-
-        def start(*arguments):
-            daemon = stack.enter_context(subprocess.Popen(arguments, stderr=subprocess.DEVNULL))
-            stack.callback(daemon.terminate)
-
-        host, ports = socket.gethostname().partition(".")[0], (free_port(), free_port())
-        (home / "spool").mkdir()
-        (home / "epilog").write_text(EPILOG.format(home=home))
-        (home / "epilog").chmod(0o755)
-        (home / "slurm.conf").write_text(CONFIG.format(home=home, host=host, ports=ports))
-        stack.enter_context(pytest.MonkeyPatch.context()).setenv("SLURM_CONF", str(home / "slurm.conf"))
-        subprocess.run(["mungekey", "-c", "-k", home / "munge.key"], check=True)
-        files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
-        start("munged", "-F", "-f", *(f"--{flag}={home}/munge.{end}" for flag, end in files.items()))
-        until((home / "munge.sock").exists)
-        start("slurmctld", "-D")
-        start("slurmd", "-D")
-        until(lambda: ask("sinfo", "-h", "-o", "%T").strip() == "idle")
+    with slurm_cluster() as home:
         yield home
 
 
