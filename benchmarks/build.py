@@ -8,7 +8,7 @@ from statistics import median
 
 import msgspec
 
-from benchmarks.harness import TOKENMILL, Bench, call, peer, ratios, table
+from benchmarks.harness import TOKENMILL, Bench, call, compared, peer, ratios, table
 from benchmarks.real_vocabularies import llama3_json
 
 CORPORA = ("prose.jsonl", "prose.parquet", "code.jsonl", "code.parquet")
@@ -18,9 +18,12 @@ def peers(bench: Bench) -> None:
     prose = bench.corpora / "prose.jsonl"
     scripts = {"datatrove": "datatrove_tokenize", "tiktoken pool": "tiktoken_pool"}
     commands = {name: peer(script, bench.gpt2, prose, bench.out) for name, script in scripts.items()}
-    slow = bench.race({"datatrove": commands.pop("datatrove")}, rounds=1)
-    seconds = bench.race({"tokenmill": bench.build(prose), **commands}) | slow
-    rows = [(name, f"{time:.2f}", f"{time / seconds['tokenmill']:.1f}") for name, time in seconds.items()]
+    # datatrove takes far the longest, so it runs once.
+    [slow] = bench.laps({"datatrove": commands.pop("datatrove")}, rounds=1)["datatrove"]
+    seconds = bench.laps({"tokenmill": bench.build(prose), **commands}) | {"datatrove": [slow] * bench.rounds}
+    rows = [
+        (name, f"{median(own):.2f}", ratios(own, seconds["tokenmill"], 1)) for name, own in seconds.items()
+    ]
     table("Building prose.jsonl", ("Tool", "Seconds", "Times tokenmill's"), rows)
 
 
@@ -85,8 +88,8 @@ def growth(bench: Bench) -> None:
 def cores(bench: Bench) -> None:
     def row(name: str) -> tuple[str, ...]:
         command, core = bench.build(bench.corpora / name), min(os.sched_getaffinity(0))
-        one, every = bench.race({"one": ["taskset", "-c", core, *command], "every": command}).values()
-        return name, f"{one:.2f}", f"{every:.2f}", f"{one / every:.2f}"
+        one, every = bench.laps({"one": ["taskset", "-c", core, *command], "every": command}).values()
+        return name, *compared(every, one)
 
-    header = ("Corpus", "One core, s", f"{len(os.sched_getaffinity(0))} cores, s", "Gain")
+    header = ("Corpus", f"{len(os.sched_getaffinity(0))} cores, s", "One core, s", "Gain")
     table("More cores", header, map(row, ("prose.jsonl", "code.jsonl")))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import TOKENMILL, Bench, call, peer, table
+from benchmarks.harness import TOKENMILL, Bench, call, compared, peer, table
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # SmolLM2's own template has no place for a call.
@@ -66,12 +66,11 @@ def _with_calls(chats: Path, path: Path) -> Path:
 
 def _race(bench: Bench, chats: Path, what: str, *template: Path) -> None:
     options = [f"--template={path}" for path in template]
-    ours = bench.race({"tokenmill": bench.build(chats, "--kind=chat", *options, tokenizer=SMOLLM2)})
-    theirs = peer("datasets_chat", SMOLLM2, chats, bench.out, *template)
-    seconds = ours | bench.race({"datasets.map": theirs}, rounds=1)
-    rows = [(name, f"{time:.2f}", f"{time / seconds['tokenmill']:.1f}") for name, time in seconds.items()]
+    [ours] = bench.laps({"ours": bench.build(chats, "--kind=chat", *options, tokenizer=SMOLLM2)}).values()
+    [theirs] = bench.laps({"theirs": peer("datasets_chat", SMOLLM2, chats, bench.out, *template)}, 1).values()
     count = chats.read_bytes().count(b"\n")
-    table(f"Building {count:,} {what} cut from the prose", ("Tool", "Seconds", "Times tokenmill's"), rows)
+    header = ("tokenmill, s", "datasets.map, s", "Speed ratio")
+    table(f"Building {count:,} {what} cut from the prose", header, [compared(ours, theirs * len(ours), 1)])
 
 
 def build(bench: Bench) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import TOKENMILL, Bench, table
+from benchmarks.harness import TOKENMILL, Bench, compared, table
 from tests.megatron_core import megatron
 from tokenmill.compat import megatron as ours
 from tokenmill.compat.greedy import greedy
@@ -133,6 +133,6 @@ def preprocess(bench: Bench) -> None:
             "preprocess": [*TOKENMILL, "preprocess", "megatron", *flags],
             "build": bench.build(corpus, "--workers", 2, tokenizer=bench.gpt2),
         }
-        own, plain = bench.race(commands).values()
-        rows.append([name, f"{own:.2f}", f"{plain:.2f}", f"{own / plain:.2f}"])
-    table("preprocess beside a plain build", ["Corpus", "preprocess megatron, s", "build, s", "Ratio"], rows)
+        own, plain = bench.laps(commands).values()
+        rows.append([name, *compared(plain, own)])
+    table("preprocess beside a plain build", ["Corpus", "build, s", "preprocess megatron, s", "Ratio"], rows)

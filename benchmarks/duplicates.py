@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import tokenmill as tm
-from benchmarks.harness import TOKENMILL, Bench, call, peer, table
+from benchmarks.harness import TOKENMILL, Bench, call, peer, spread, table
 
 _ONE_IN = 100  # datatrove gets only this share of the documents.
 _COPIES = 1_000_000
@@ -72,7 +72,8 @@ def rates(bench: Bench) -> None:
     ):
         runs = [_measure(bench, dataset, *options) for _ in range(rounds)]
         seconds, memory = map(statistics.median, zip(*runs))
-        speed = f"{size / seconds:.0f}", "" if dataset == copies else f"{size / seconds / theirs:.0f}"
+        ratio = spread([size / each / theirs for each, _ in runs], 0)
+        speed = f"{size / seconds:.0f}", "" if dataset == copies else ratio
         marked = len(tm.open(dataset).where("duplicate"))
         rows.append(
             [f"tokenmill, {name}", f"{size:,.0f}", f"{seconds:.1f}", *speed, f"{memory:.0f}", f"{marked:,}"]

@@ -1,10 +1,8 @@
 """What fill in the middle adds to a build."""
 
-import statistics
-
 from tokenizers import Tokenizer
 
-from benchmarks.harness import Bench, table
+from benchmarks.harness import Bench, compared, table
 
 
 def cost(bench: Bench) -> None:
@@ -15,15 +13,7 @@ def cost(bench: Bench) -> None:
     def row(name: str, share: float) -> tuple[object, ...]:
         plain = bench.build(bench.corpora / name, "--eos-token", "<|endoftext|>", tokenizer=tokenizer)
         commands = {"plain": plain, "fim": [*plain, "--fim", share]}
-        rounds = [tuple(bench.race(commands, rounds=1).values()) for _ in range(bench.rounds)]
-        ratios = [cut / whole for whole, cut in rounds]
-        medians = (f"{statistics.median(seconds):.2f}" for seconds in zip(*rounds))
-        return (
-            name,
-            share,
-            *medians,
-            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-        )
+        return name, share, *compared(*bench.laps(commands).values())
 
     table(
         "Fill in the middle",

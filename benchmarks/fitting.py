@@ -4,14 +4,13 @@ import os
 import shutil
 import statistics
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 import tokenmill as tm
-from benchmarks.harness import TOKENMILL, Bench, call, table
+from benchmarks.harness import TOKENMILL, Bench, call, spread, table
 from tokenmill.core.paths import MANIFEST
 from tokenmill.core.schema import Accounts, File
 from tokenmill.dataset.manifest import fingerprint
@@ -33,10 +32,6 @@ next(iter(Loader(Mix(sys.argv[1], int(sys.argv[2]), pack="fit"), 32)))
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 print(time.perf_counter() - started, time.process_time() - cpu, peak)
 """
-
-
-def _spread(values: Sequence[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def _made_up(folder: Path, lengths: np.ndarray) -> Path:
@@ -79,7 +74,7 @@ def fit(bench: Bench) -> None:
             for _ in range(bench.rounds)
         ]
         medians = (f"{statistics.median(own):,.0f}" for own in zip(*rates))
-        rows.append((f"{length:,}", f"{fill:.2%}", *medians, _spread([fit / peer for fit, peer in rates])))
+        rows.append((f"{length:,}", f"{fill:.2%}", *medians, spread([fit / peer for fit, peer in rates])))
     header = ("seq_len", "Fill", 'pack="fit"', "boundaries=True", "Ratio")
     table("Serving the prose in fitted rows, samples a CPU second", header, rows)
     many, rows = _made_up(bench.scratch, np.concatenate(list(tm.open(prose).lengths()))), []
@@ -89,6 +84,6 @@ def fit(bench: Bench) -> None:
             shutil.rmtree(lists)
             rounds.append([*_numbers(_START, many, length), _numbers(_START, many, length)[0]])
         first, cpu, peak, again = zip(*rounds)
-        rows.append((f"{length:,}", _spread(first), _spread(cpu), _spread(again), f"{max(peak):.0f}"))
+        rows.append((f"{length:,}", spread(first), spread(cpu), spread(again), f"{max(peak):.0f}"))
     header = ("seq_len", "First time, s", "Its CPU s", "Again, s", "Peak MB")
     table(f"The first fitted batch of {_DOCUMENTS:,} documents with the prose's lengths", header, rows)

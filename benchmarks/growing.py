@@ -5,7 +5,7 @@ import statistics
 import time
 from pathlib import Path
 
-from benchmarks.harness import Bench, Command, call, table
+from benchmarks.harness import Bench, Command, call, spread, table
 
 
 def _seconds(command: Command) -> float:
@@ -35,9 +35,9 @@ def append(bench: Bench) -> None:
 
     def row(options: str) -> tuple[str, ...]:
         rounds = [one_round(options.split()) for _ in range(bench.rounds)]
-        start_up, build, added = map(statistics.median, zip(*rounds))
-        ratio = (added - start_up) / (build - start_up)
-        return options or "none", f"{start_up:.2f}", f"{build:.2f}", f"{added:.2f}", f"{ratio:.3f}"
+        medians = (f"{statistics.median(seconds):.2f}" for seconds in zip(*rounds))
+        shares = [(added - start_up) / (build - start_up) for start_up, build, added in rounds]
+        return options or "none", *medians, spread(shares)
 
     header = ("Options", "Start-up, s", "Build, s", "Append, s", "Ratio without start-up")
     table("Appending 1% to prose.jsonl", header, map(row, ("", "--dedup --val 1%")))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -30,10 +31,23 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
         print(f"| {' | '.join(map(str, row))} |", flush=True)
 
 
-def ratios(above: Sequence[float], below: Sequence[float]) -> str:
-    """The ratio of two figures in each round, as its median and its range."""
-    found = [a / b for a, b in zip(above, below, strict=True)]
-    return f"{statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    """The median and the range."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def ratios(above: Sequence[float], below: Sequence[float], digits: int = 2) -> str:
+    """The spread of the ratio of two figures, round by round."""
+    return spread([a / b for a, b in zip(above, below, strict=True)], digits)
+
+
+def compared(first: Sequence[float], second: Sequence[float], digits: int = 2) -> tuple[str, str, str]:
+    """The median seconds of two commands, and how many times as long the second took."""
+    return (
+        f"{statistics.median(first):.2f}",
+        f"{statistics.median(second):.2f}",
+        ratios(second, first, digits),
+    )
 
 
 def call(command: Command) -> bytes:
@@ -41,6 +55,14 @@ def call(command: Command) -> bytes:
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr.decode()[-2000:]}")
     return done.stdout
+
+
+def cpu_seconds(command: Command) -> float:
+    """Of the whole process, with its workers."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    call(command)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 @dataclass

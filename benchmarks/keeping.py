@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import Bench, table
+from benchmarks.harness import Bench, compared, table
 
 
 def _with_fields(corpus: Path, folder: Path) -> list[Path]:
@@ -32,13 +32,12 @@ def _with_fields(corpus: Path, folder: Path) -> list[Path]:
 def cost(bench: Bench) -> None:
     def row(path: Path) -> tuple[str, ...]:
         keep = bench.build(path, "--keep", "score,language,url")
-        plain, kept = bench.race({"plain": bench.build(path), "keep": keep}).values()
-        return path.suffix[1:], f"{plain:.2f}", f"{kept:.2f}", f"{kept / plain - 1:.1%}"
+        return path.suffix[1:], *compared(*bench.laps({"plain": bench.build(path), "keep": keep}).values())
 
     for name in ("prose.jsonl", "code.jsonl"):
         paths = _with_fields(bench.corpora / name, bench.scratch)
         table(
             f"Keeping three columns of {name}",
-            ("Input", "Plain, s", "With --keep, s", "Cost"),
+            ("Input", "Plain, s", "With --keep, s", "Ratio"),
             map(row, paths),
         )

@@ -2,21 +2,13 @@
 
 import json
 import random
-import resource
 import statistics
 from pathlib import Path
 
-from benchmarks.harness import TOKENMILL, Bench, Command, call, peer, table
+from benchmarks.harness import TOKENMILL, Bench, call, cpu_seconds, peer, spread, table
 
 _QUESTIONS = 15_000  # About as many as GSM8K and MMLU have together.
 _ONE_IN = 30  # datatrove gets only this share of the documents.
-
-
-def _cpu_seconds(command: Command) -> float:
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    call(command)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def _write_questions(sample: Path, path: Path) -> None:
@@ -53,8 +45,9 @@ def rates(bench: Bench) -> None:
     for dataset, times in ((small, 1), (large, 10)):
         options = ["--benchmark", questions, "--key", "question", "--overwrite", "--workers", 1]
         command, size = [*TOKENMILL, "decontaminate", dataset, *options], times * prose.stat().st_size / 1e6
-        seconds = statistics.median(_cpu_seconds(command) for _ in range(bench.rounds))
-        speed = f"{size / seconds:.0f}", f"{size / seconds / theirs:.0f}"
+        runs = [cpu_seconds(command) for _ in range(bench.rounds)]
+        seconds = statistics.median(runs)
+        speed = f"{size / seconds:.0f}", spread([size / each / theirs for each in runs], 0)
         rows.append(
             ["tokenmill", f"{size:,.0f}", f"{seconds:.1f}", *speed, f"{bench.memory(command)[0]:.0f}"]
         )

@@ -1,13 +1,12 @@
 """Reading from a stand-in Hub: how downloading overlaps tokenizing, the time to plan, and the requests made."""
 
-import statistics
 import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tokenmill
-from benchmarks.harness import Bench, Command, table
+from benchmarks.harness import Bench, Command, ratios, spread, table
 from tests.stand_in_hub import Hub
 
 _FILES = 4
@@ -63,10 +62,6 @@ def overlap(bench: Bench) -> None:
     )
 
 
-def _spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
-
-
 def resolves(bench: Bench) -> None:
     """Count the requests that the Hub's rate limit applies to, for one file that one task reads."""
     text, path = pq.read_table(bench.corpora / "prose.parquet", columns=["text"]), bench.scratch / "a.parquet"
@@ -92,8 +87,8 @@ def resolves(bench: Bench) -> None:
                 counts[name].append(hub.count("resolve"))
                 if command is ours:
                     fingerprints.add(tokenmill.open(bench.out).fingerprint)
-            ratios = [count / peers for count, peers in zip(counts[name], counts["HfFileSystem"])]
-            rows.append([name, hub.count("cdn"), _spread(counts[name]), _spread(ratios)])
+            share = ratios(counts[name], counts["HfFileSystem"])
+            rows.append([name, hub.count("cdn"), spread(counts[name], 0), share])
     if len(fingerprints) != 1:
         sys.exit("A fault changed the dataset.")
     table(

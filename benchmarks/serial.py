@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Bench, call, table
+from benchmarks.harness import Bench, call, spread, table
 
 _SERIAL = ("planning", "coordinating", "one-item stages", "publishing")
 _OPTIONS = ("--dedup", "--shuffle", "--workers", 1, "--quiet")
@@ -37,10 +37,6 @@ def _metered(bench: Bench, corpus: Path) -> dict[str, Any]:
         "documents": sum(shard["documents"] for shard in shards),
         "tokens": sum(shard["tokens"] for shard in shards),
     }
-
-
-def _spread(values: Sequence[float], digits: int) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def _tenfold(corpus: Path, path: Path) -> Path:
@@ -69,14 +65,14 @@ def _shares(bench: Bench) -> None:
     )
 
     def shares(runs: Sequence[dict[str, Any]], less: float) -> str:
-        return _spread([100 * (sum(run[part] for part in _SERIAL) - less) / run["all"] for run in runs], 2)
+        return spread([100 * (sum(run[part] for part in _SERIAL) - less) / run["all"] for run in runs], 2)
 
     rows = [
         (name.capitalize(), *(f"{runs[0][name]:,}" for runs in columns)) for name in ("documents", "tokens")
     ]
     for part in ("all", "start-up", *_SERIAL):
         rows.append(
-            (f"{part.capitalize()}, s", *(_spread([run[part] for run in runs], 3) for runs in columns))
+            (f"{part.capitalize()}, s", *(spread([run[part] for run in runs], 3) for runs in columns))
         )
     rows.append(("One process only, % of all", "", *(shares(runs, 0) for runs in columns[1:])))
     rows.append(
@@ -85,7 +81,7 @@ def _shares(bench: Bench) -> None:
     table("CPU time with --dedup --shuffle", ("What", *corpora), rows)
 
     def stage(name: str, runs: Sequence[dict[str, Any]]) -> tuple[object, str]:
-        return runs[0]["stages"][name]["items"], _spread([run["stages"][name]["seconds"] for run in runs], 3)
+        return runs[0]["stages"][name]["items"], spread([run["stages"][name]["seconds"] for run in runs], 3)
 
     header = ("Stage", "Items", "prose, s", "Items", "ten times the prose, s")
     rows = [(name, *stage(name, columns[1]), *stage(name, columns[2])) for name in columns[1][0]["stages"]]

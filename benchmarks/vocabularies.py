@@ -1,28 +1,18 @@
 """Real vocabularies against their makers' own libraries, and how soon they start."""
 
 import os
-import resource
 import shutil
-import statistics
 from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks import real_vocabularies as files
-from benchmarks.harness import Bench, Command, call, peer, ratios, table
+from benchmarks.harness import Bench, Command, cpu_seconds, peer, ratios, spread, table
 
 
 def _cpu_seconds(bench: Bench, command: Command) -> float:
-    """Of the whole process, with its workers."""
     shutil.rmtree(bench.out, ignore_errors=True)
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    call(command)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-
-
-def _spread(seconds: list[float]) -> str:
-    return f"{statistics.median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})"
+    return cpu_seconds(command)
 
 
 def _start_up(bench: Bench) -> None:
@@ -39,7 +29,7 @@ def _start_up(bench: Bench) -> None:
         command = bench.build(corpus, "--workers", 1, tokenizer=tokenizers[name])
         first = _cpu_seconds(bench, command)
         later = [_cpu_seconds(bench, command) for _ in range(bench.rounds)]
-        return name, f"{first:.2f}", _spread(later), f"{bench.memory(command)[0]:.0f}"
+        return name, f"{first:.2f}", spread(later), f"{bench.memory(command)[0]:.0f}"
 
     header = ("Vocabulary", "First run, CPU s", "Later runs, CPU s", "Their peak MB")
     table("Start-up: a build of one document", header, map(row, tokenizers))
@@ -57,7 +47,7 @@ def _against_makers(bench: Bench) -> None:
         dtype = np.uint16 if family == "mistral" else np.int32
         ids = np.concatenate([np.fromfile(shard, dtype) for shard in sorted(bench.out.glob("*.bin"))])
         assert np.array_equal(ids, np.fromfile(theirs, np.uint32)), f"The ids of {family} differ."
-        return path.name, family, f"{maker:.1f}", _spread(ours), ratios([maker] * len(ours), ours)
+        return path.name, family, f"{maker:.1f}", spread(ours), ratios([maker] * len(ours), ours)
 
     table(
         f"The makers' own files on {corpus.stat().st_size / 1e6:.0f} MB of prose, one worker, the same ids",
