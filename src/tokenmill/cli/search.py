@@ -10,9 +10,10 @@ from json import dumps
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
-from tokenmill.cli.display import shortened, show, show_json
+from tokenmill.cli.display import show, show_json
 from tokenmill.config.options import Foreign
 from tokenmill.config.units import parse_count
+from tokenmill.dataset.wording import shortened
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
