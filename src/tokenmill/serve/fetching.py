@@ -55,7 +55,7 @@ class Fetcher:
     def plan(self, sources: Array, samples: Array, batch_size: int) -> list[Fetch | None]:
         """A fetch for each `batch_size` rows. Chats, masks, and remote or huge data get None, and are read plainly."""
         batches = len(sources) // batch_size
-        if self._files is None:
+        if self._files is None or sources.max() < 0:  # Rows of padding alone leave nothing to copy.
             return [None] * batches
         rows, offsets, starts, lengths = self._runs(sources, samples)
         starts = starts + self._firsts[sources[rows]]
