@@ -90,7 +90,14 @@ def test_a_rule_loses_no_character(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rule", "message"), [("lama3", "Did you mean 'llama3'"), (r"\w+", "matches all"), ("(", "not a valid")]
+    ("rule", "message"),
+    [
+        ("lama3", "Did you mean 'llama3'"),
+        (r"\w+", "matches all"),
+        ("(", "not a valid"),
+        (r"\S*|\s*", "an empty text"),
+        (r"\s*\S*", "an empty text"),
+    ],
 )
 def test_bad_rules(tmp_path, rule, message):
     rank_file(tmp_path)
@@ -102,7 +109,12 @@ def test_bad_rank_files(tmp_path):
     rank_file(tmp_path, [b"a", b"b"])
     with pytest.raises(tm.TokenmillError, match="256 bytes"):
         resolve(str(tmp_path), split_rule="gpt2")
-    for line, message in (b"////// 5\n", "the same id"), (b"no id here\n", "each line"):
+    for line, message in (
+        (b"////// 5\n", "the same id"),
+        (b"////// -5\n", "negative"),
+        (b"////// 4294967296\n", "32 bits"),
+        (b"no id here\n", "each line"),
+    ):
         rank_file(tmp_path)
         with open(tmp_path / "tiktoken.model", "ab") as file:
             file.write(line.replace(b"//////", base64.b64encode(b"\xff\xfe\xfd")))

@@ -58,6 +58,7 @@ _KNOWN = {
     "b2b1b8dfb5cc5f024bafc373": _QWEN,
 }
 _EVERY_SORT = "".join(map(chr, range(256))) + " It's 12345 Привет 你好 e\u0301 😀\r\n\n  "
+_EMPTY_WORD = 256
 
 
 def read_ranks(name: str, data: bytes, configs: Configs, rule: str | None) -> Tiktoken:
@@ -91,11 +92,18 @@ def _pattern(rule: str) -> str:
     if (pattern := RULES.get(rule, rule)) in RULES.values():
         return pattern
     try:
-        single_bytes = {bytes([byte]): byte for byte in range(256)}
-        trial = tiktoken.Encoding("trial", pat_str=rule, mergeable_ranks=single_bytes, special_tokens={})
+        # tiktoken panics on an empty word, unless that is a token.
+        tokens = {bytes([byte]): byte for byte in range(256)} | {b"": _EMPTY_WORD}
+        trial = tiktoken.Encoding("trial", pat_str=rule, mergeable_ranks=tokens, special_tokens={})
     except ValueError as error:
         raise UsageError(f"--split-rule is not a valid regular expression ({error}). Correct it.") from None
-    if bytes(trial.encode_ordinary(_EVERY_SORT)) != _EVERY_SORT.encode():
+    ids = trial.encode_ordinary(_EVERY_SORT)
+    if _EMPTY_WORD in ids + trial.encode_ordinary(""):
+        raise UsageError(
+            f"--split-rule {rule!r} can match an empty text, which tiktoken cannot encode. Make each of its "
+            "branches take at least one character."
+        )
+    if bytes(ids) != _EVERY_SORT.encode():
         raise UsageError(
             f"--split-rule {rule!r} is neither a rule's name nor an expression that matches all of a text. "
             f"{choices(rule, list(RULES))}"

@@ -57,8 +57,11 @@ class Tiktoken(Tokenizer):
         if any(bytes([byte]) not in model.ranks for byte in range(256)):
             raise ValueError("some of the 256 bytes have no token")
         markers = model.special_tokens
-        if len({*model.ranks.values(), *markers.values()}) < len(model.ranks) + len(markers):
+        ids = {*model.ranks.values(), *markers.values()}
+        if len(ids) < len(model.ranks) + len(markers):
             raise ValueError("two of its tokens have the same id")
+        if min(ids) < 0 or max(ids) >= 1 << 32:
+            raise ValueError("one of its ids is negative, or does not fit in 32 bits")
         self = cls(name, msgspec.json.encode(model))
         self._parsed = model
         own = {role: markers[text] for role, text in roles.items() if text in markers}
