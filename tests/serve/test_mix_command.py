@@ -54,6 +54,16 @@ def test_megatron_reads_the_data_path():
     assert sum(len(megatron("indexed_dataset").IndexedDataset(prefix)) for prefix in prefixes) == 20
 
 
+def test_the_data_path_says_that_it_cannot_keep_fitted_rows():
+    tm.Mix("web", 32, pack="fit").save("fit.toml")
+    assert 'pack="fit" is lost' in run("mix", "fit.toml", "--print", "megatron").stderr
+
+
+def test_a_last_step_that_training_drops_is_shown_with_a_warning():
+    full, short = (run("mix", "mix.toml", "--step", step, "--global-batch", 7) for step in (56, 57))
+    assert not full.stderr and "drop_last=False" in short.stderr and "== sample 399," in short.stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

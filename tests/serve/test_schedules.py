@@ -199,6 +199,9 @@ def test_another_length_without_max_seq_len_says_that_an_epoch_begins(built, cap
     mix = tm.Mix("web", 8, tokens=900).then("web", at_tokens=400, seq_len=32)
     tm.Loader(mix, 1)
     assert "begins a new epoch of web" in caplog.text and "Give max_seq_len" in caplog.text
+    # The rest of the epoch that the first change left was never served, so it does not count as progress.
+    last = mix.then("web", at_sample=55, seq_len=8).summary()["warnings"][-1]
+    assert f"web ({5 / len(tm.Mix('web', 32)):.0%} through its last)" in last
     assert (
         not tm.Mix("web", 8, tokens=900, max_seq_len=32)
         .then("web", at_tokens=400, seq_len=32)

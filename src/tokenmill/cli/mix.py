@@ -55,6 +55,10 @@ def configure(parser: Parser) -> None:
     add_json(parser)
 
 
+def _warn(warning: str) -> None:
+    print(f"warning: {printable(warning)}", file=sys.stderr)
+
+
 def _show_sources(columns: Mapping[str, str], rows: list[Any], every: bool) -> list[Any]:
     """Show the sources, or of very many the largest, and return those shown."""
     if every or len(rows) <= _MOST_ROWS:
@@ -134,6 +138,8 @@ def _step(mix: "Mix", step: int, steps: "Steps | None", json: bool) -> None:
         raise UsageError(
             f"There is no step {step:,}: at this batch size the last is {steps.ended_by(len(mix)) - 1:,}."
         )
+    if steps.holding(positions[0]) is None:
+        _warn(f"Step {step:,} is not full, so only a Loader with drop_last=False serves these samples.")
     samples = (_sample(mix, position) for position in positions)
     if json:
         return show_json({"step": step, "samples": list(samples)})
@@ -197,7 +203,12 @@ def run(
         show_json({"data_path": words}) if json else show(shlex.join(words))
         if len(mix.stages) > 1:
             summary["warnings"].append("Megatron has no stages, so this is the first alone.")
+        if mix.pack == "fit":
+            summary["warnings"].append(
+                'Megatron cuts text into windows, so pack="fit" is lost. To keep it, serve the mix through '
+                "mix_provider."
+            )
     else:
         show_json(summary) if json else _show_summary(summary, every)
     for warning in summary["warnings"][len(mix.notes) :]:  # Its notes were logged as it was made.
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+        _warn(warning)

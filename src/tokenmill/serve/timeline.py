@@ -36,7 +36,7 @@ def new_epoch_warnings(mix: MixBase, names: list[str]) -> list[str]:
     for number, stage in enumerate(mix.order.stages[1:], 1):
         before, after = mix.order.progress_before_stage(number), mix.order.at_start[number]
         restarted = [
-            f"{names[source]} ({progress.draw / progress.cutting.size:,.2f} epochs in)"
+            f"{names[source]} ({progress.draw / progress.cutting.size % 1:.0%} through its last)"
             for source, progress in before.items()
             if after[source].cutting != progress.cutting
             and not after[source].cutting.is_shared
