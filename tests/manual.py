@@ -30,6 +30,7 @@ _NAME = r"[\w./-]+\.\w+"
 _BLOCK = re.compile(rf"(?:`({_NAME})`:\n\n)?^```(\w*)\n(.*?)^```", re.M | re.S)
 _SET_UP = re.compile(r"^(make|pip|git clone|cd tokenmill)\b.*", re.M)  # CI itself runs these.
 _TIME = re.compile(r"\b\d[\d.,]* (?:ms|s|min)\b")
+_PROGRESS = re.compile(r"^[A-Z][\w ]*: \d+% of .*/s\b.*\n", re.M)  # Only a slow moment prints one.
 _LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
@@ -39,7 +40,7 @@ def _bash(script):
     done = subprocess.run(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
-    return done.returncode, done.stdout.replace(os.getcwd(), "/home/you")
+    return done.returncode, _PROGRESS.sub("", done.stdout).replace(os.getcwd(), "/home/you")
 
 
 def _console(block):
