@@ -136,6 +136,43 @@ def test_a_cell_that_makes_numbers_text_is_named(out, tmp_path, caplog):
     assert "'#DIV/0!' is not a plain number" in caplog.text and "8 unmatched documents" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        ({"a.jsonl": '{"id": 1, "s": 0.5}\n{"id": 2, "s": "failed"}\n'}, "'s' has both numbers and text"),
+        ({"a.csv": "id,s\n1,0.5\n", "b.csv": "id,s\n2,failed\n"}, "'s' has both numbers and text"),
+        ({"a.csv": "id;s\n1;5\n2;1.005\n"}, "has 1.005, which is read as a fraction"),
+        ({"a.csv": "id;s\n1;0.125\n2;1.005\n", "b.jsonl": '{"id": 3, "s": 2}\n'}, ""),
+    ],
+)
+def test_numbers_that_may_be_misread_get_a_warning(out, tmp_path, caplog, files, warning):
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    tm.annotate(out, [tmp_path / name for name in files], on="id")
+    others = [message for message in caplog.messages if "unmatched" not in message]
+    assert [warning in message for message in others] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("options", [(), ("--shuffle",), ("--val", 0.3)])
+def test_rows_in_order_get_a_warning_if_the_inputs_had_another(tmp_path, caplog, options):
+    write_input(tmp_path / "in/a.jsonl", range(6))
+    write_input(tmp_path / "in/b.jsonl", range(6, 10))
+    out = build(tmp_path, *options)
+    tm.annotate(out, {"line": list(range(10))}, quiet=True)
+    is_misplaced = by_id(out, "line") != {n: n for n in range(10)}
+    assert ("wrong documents" in caplog.text) == is_misplaced == bool(options)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [(["Tokens"], "its own column 'tokens'"), (["Code"], "letter case"), (["s", "S"], "letter case")],
+)
+def test_a_name_that_differs_only_in_letter_case_is_refused(out, names, message):
+    with pytest.raises(tm.TokenmillError, match=message):
+        tm.annotate(out, {name: [1] for name in ["id", *names]}, on="id", replace=True)
+    assert tm.open(out).columns == ["id", "code", "tokens", "file", "record"]
+
+
 def test_a_bad_row_is_named(out, tmp_path):
     (tmp_path / "a.csv").write_text("id,s\n1,2\n2,3,4\n")
     with pytest.raises(tm.TokenmillError, match=r"a\.csv, line 3"):

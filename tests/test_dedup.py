@@ -220,6 +220,15 @@ def test_by_compares_only_within_a_group_and_follows_the_column(tmp_path):
         assert column(tm.open(dataset.path)) == expected
 
 
+def test_a_group_is_the_same_whether_its_value_is_a_number_or_text(tmp_path):
+    first, second = (
+        build(tmp_path, [{"text": prose(0), "year": year} for year in years], name, keep="year")
+        for name, years in (("numbers", [2020.0, None]), ("texts", ["2021", "None", "2020", None]))
+    )
+    dedup([first, second], by="year")
+    assert column(second) == [None, None, 0, 1]
+
+
 def test_chats_must_be_alike_in_their_trained_and_their_untrained_parts(tmp_path):
     long, other = prose(0, 300), prose(1, 300)
     said = [

@@ -39,6 +39,21 @@ def test_its_datasets_open_and_convert(folder, expected, tmp_path):
             }
 
 
+@pytest.mark.parametrize("name", ["text", "text-parquet", "chat", "preference"])
+def test_its_datasets_can_be_curated(name, tmp_path):
+    old, new = (tm.open(shutil.copytree(RELEASED / "0.1.0" / name, tmp_path / copy)) for copy in "ab")
+    options = {"workers": 1, "quiet": True}
+    texts, phrase = [new.text(n) for n in range(len(new))], new.text(1)[5:14]
+    found = {match.document for match in tm.search(new, phrase, quiet=True)}
+    assert found == {n for n, text in enumerate(texts) if phrase in text}
+    tm.dedup(new, against=old, **options)
+    assert new.table("duplicate_of")["duplicate_of"].to_pylist() == list(range(len(new)))
+    (tmp_path / "items.txt").write_text("This sentence of ten words is in no released dataset.")
+    tm.decontaminate(new, benchmark=tmp_path / "items.txt", **options)
+    view = new.where("duplicate and not contaminated")
+    assert view.split_fingerprint == old.split_fingerprint and tm.verify(new.path)["ok"]
+
+
 @releases_with("batches")
 def test_its_mix_and_state_go_on_with_the_same_batches(folder, expected):
     loader = tm.Loader(tm.Mix.load(folder / "mix.toml"), 2, dp_rank=1, dp_size=2)

@@ -95,6 +95,27 @@ def test_cells_can_be_narrowed_again(whole):
     assert ids(cells[0,].where("good")) == ids(whole.where("score == 0 and good"))
 
 
+def test_cells_that_were_kept_from_a_csv_file(tmp_path, caplog):
+    source = tmp_path / "a.csv"
+    source.write_text("text,score,votes,ok\nfirst,10,9,True\nsecond,3.0,9,False\nthird,,9,True\n")
+    options = {"tokenizer": "bytes", "workers": 1, "quiet": True}
+    dataset = tm.build(source, tmp_path / "out", keep="score,votes,ok", **options)
+
+    def chosen(condition):
+        caplog.clear()
+        return dataset.where(condition).table("record")["record"].to_pylist()
+
+    for condition, lines in {"score > 3": [2], "ok": [2, 4], "score == ''": [4], "ok is null": []}.items():
+        assert chosen(condition) == lines and not caplog.text
+    assert chosen("score is null") == [] and "empty texts, which are not null" in caplog.text
+    assert chosen("score > votes") == [] and "10 comes before 9" in caplog.text
+    for by, value, name in ("ok", True, "a/True"), ("score", 3, "a/3.0"):
+        mix = tm.Mix(tm.Source(dataset.path, name="a", by=by, weights={value: 1}), seq_len=2, samples=2)
+        assert [each["name"] for each in mix.summary()["sources"]] == [name]
+    tm.annotate(dataset, {"score": [10, 3, None]}, replace=True)
+    assert chosen("score > votes") == [2] and not caplog.text
+
+
 def test_an_empty_view(whole):
     view = whole.where("score > 9")
     assert (ids(view), len(view.table()), view.summary()["tokens"], len(view.where("good"))) == ([], 0, 0, 0)

@@ -101,7 +101,8 @@ class AddColumns(Pipeline[Manifest]):
         if taken and not self.plan.replace:
             return Finding(
                 State.OTHER_RESULT,
-                f"{where} already has a column {taken[0]!r}. Give --replace to replace it, or rename the new one.",
+                f"{where} already has a column {taken[0]!r}. "
+                "Give --replace to replace it, rename the new one, or name it in --on if it is a key.",
             )
         return None
 
@@ -177,9 +178,9 @@ def add_columns(
     `hold_numbers` names those whose values are documents' numbers, which regrouping makes wrong.
     """
     manifest = writable_manifest(dataset)
-    if built_in := [name for name in names if name in BUILT_IN_COLUMNS]:
+    if built_in := [name for name in names if name.lower() in BUILT_IN_COLUMNS]:
         raise UsageError(
-            f"Every dataset has its own column {built_in[0]!r}, which cannot be replaced. "
+            f"Every dataset has its own column {built_in[0].lower()!r}, which cannot be replaced. "
             "Rename the new one, leave it out, or name it in --on if it is a key."
         )
     sizes = [shard.files["tokens"].size for shard in manifest.shards]

@@ -15,6 +15,7 @@ from tokenmill.core.tables import common_schema, conformed
 from tokenmill.curate.adding import add_columns, writable_manifest
 from tokenmill.curate.given_table import given_table
 from tokenmill.curate.joining import KeyMatch, match_keys
+from tokenmill.dataset.manifest import BUILT_IN_COLUMNS
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.storage import PathLike
@@ -45,6 +46,31 @@ def _by_order(dataset: Dataset, rows: int) -> list[Dataset]:
         "Give one row for each document, in order, or name a key with --on. "
         "A record that the build dropped has no document."
     )
+
+
+def _warn_if_regrouped(splits: Sequence[Dataset]) -> None:
+    """A table that was made from the raw files has the right number of rows, and would be wrong unseen."""
+    origins = np.concatenate([split.shards.origins(0, len(split)) for split in splits])
+    files, records = (np.diff(origins[name].astype(np.int64)) for name in ("input", "record"))
+    if ((files < 0) | ((files == 0) & (records < 0))).any():
+        log.warning(
+            "The rows were matched to the order of the documents in %s, which --shuffle or --val has made "
+            "different from that of its inputs. If the table follows the inputs, its values are now on the "
+            "wrong documents: add it again with --replace and a key, such as --on file,record.",
+            splits[0].path,
+        )
+
+
+def _check_letter_case(dataset: Dataset, names: Sequence[str]) -> None:
+    """SQL cannot tell `Score` from `score`, and a condition on the old name would go on reading the old values."""
+    stored = [name for name in dataset.columns if name not in BUILT_IN_COLUMNS]
+    spellings = {name.lower(): name for name in stored}
+    for name in names:
+        if name not in stored and (other := spellings.setdefault(name.lower(), name)) != name:
+            raise UsageError(
+                f"The table's column {name!r} differs only in letter case from the column {other!r}. "
+                "Spell the two alike if they are one column, or else rename one."
+            )
 
 
 def _by_key(splits: Sequence[Dataset], table: Any, keys: Sequence[str]) -> KeyMatch:
@@ -91,6 +117,7 @@ def annotate(
         opened = dataset if isinstance(dataset, Dataset) else open_dataset(dataset, split or "train")
         writable_manifest(opened)
         given = given_table(table, keys, recipe)
+        _check_letter_case(opened, [name for name in given.column_names if name not in keys])
         splits = _splits(opened) if keys else _by_order(opened, len(given))
         match = _by_key(splits, given, keys) if keys else KeyMatch(np.arange(len(given)))
         # Taking from a column in many chunks would join them again for every shard.
@@ -103,6 +130,8 @@ def annotate(
             return values.take(pa.array(rows, mask=rows < 0))
 
         add_columns(opened, "annotate", values.column_names, shard_values, replace=replace, quiet=quiet)
+        if not keys:
+            _warn_if_regrouped(splits)
     documents, matched = sum(shard.documents for shard in opened.all_shards), int((match.rows >= 0).sum())
     oddities = {
         "unmatched document": documents - matched,

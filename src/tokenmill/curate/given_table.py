@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from tokenmill.config.options import Recipe
 from tokenmill.config.values import as_list
 from tokenmill.core.schema import Input
-from tokenmill.core.tables import column_of, common_schema, conformed
+from tokenmill.core.tables import column_of, common_schema, conformed, kinds_in, types_in
+from tokenmill.dataset.kinds import warn_of_kinds
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.inputs import Block, Reading, delimited, read_blocks, unit_name
 from tokenmill.inputs.base import check_distinct
@@ -25,7 +26,10 @@ log = logging.getLogger(__name__)
 _ABSENT = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none"])
 _WHOLE = r"^[+-]?(0|[1-9]\d*)$"  # Zeros in front mark a code, which stays text.
 _FRACTION = r"^[+-]?(((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf)$"
+_THOUSANDS = r"^[+-]?(0|[1-9]\d{0,2}(\.\d{3})?)$"
 _UNNAMED = ("", "__index_level_0__")  # As pandas saves its row numbers, in CSV and in Parquet.
+
+Kinds = set[tuple[str, str]]  # Each column, with each kind of value that it had before it was widened.
 
 
 def _all_match(cells: Any, pattern: str) -> bool:
@@ -45,6 +49,11 @@ def _typed(column: Any, where: str, decimal_comma: bool) -> Any:
         with suppress(pa.ArrowInvalid):  # A longer number is a code, and would lose digits as a float.
             return pc.ascii_ltrim(cells, "+").cast(pa.int64())
         return texts
+    if decimal_comma and _all_match(cells, _THOUSANDS):
+        odd = cells.filter(pc.match_substring(cells, "."))[0].as_py()
+        log.warning(
+            "%s has %s, which is read as a fraction. If its points mark thousands, remove them.", where, odd
+        )
     if decimal_comma and _all_match(cells, r"^[^.]*$"):
         cells = pc.replace_substring(cells, ",", ".")
     is_number = pc.match_substring_regex(cells, _FRACTION)
@@ -54,6 +63,12 @@ def _typed(column: Any, where: str, decimal_comma: bool) -> Any:
         odd = texts[pc.index(is_number, False).as_py()].as_py()
         log.warning("%s is read as text, because %.60r is not a plain number.", where, odd)
     return texts
+
+
+def _column(name: str, values: Sequence[Any], kinds: Kinds) -> Any:
+    types = types_in(values)
+    kinds.update(pair for each in types for pair in kinds_in(name, each))
+    return column_of(values, types)
 
 
 def _joined(tables: Sequence[Any]) -> Any:
@@ -68,7 +83,7 @@ def _check_keys(names: Sequence[str], keys: Sequence[str], where: str) -> None:
             raise UsageError(f"{where} has no column {key!r}. {choices(key, names)}")
 
 
-def _decoded(block: Block, reading: Reading, where: str, before: int) -> tuple[Any, int]:
+def _decoded(block: Block, reading: Reading, where: str, before: int, kinds: Kinds) -> tuple[Any, int]:
     """A block's rows, and how many lines or rows of its file it covers."""
     if isinstance(block, ColumnBlock):
         return pa.Table.from_batches([block.rows]), len(block.rows)
@@ -77,11 +92,11 @@ def _decoded(block: Block, reading: Reading, where: str, before: int) -> tuple[A
         reject = records.rejects[0]
         raise TokenmillError(f"{where} {before + reject.number + 1}: {reject.detail}")
     names = dict.fromkeys(name for row in records.rows for name in row)
-    columns = {name: column_of([row.get(name) for row in records.rows]) for name in names}
+    columns = {name: _column(name, [row.get(name) for row in records.rows], kinds) for name in names}
     return pa.table(columns or {"": pa.nulls(len(records.rows))}), records.count
 
 
-def _read_file(file: Input, keys: Sequence[str], recipe: Recipe) -> Any:
+def _read_file(file: Input, keys: Sequence[str], recipe: Recipe, kinds: Kinds) -> Any:
     kind = kind_of(file.url, recipe.input_format)
     if kind.format == "text":
         raise UsageError(
@@ -92,7 +107,10 @@ def _read_file(file: Input, keys: Sequence[str], recipe: Recipe) -> Any:
     with open_input(file) as stream:
         for block in read_blocks(stream, file.url, file.size, kind, 0, file.size, reading):
             layout = block.layout if isinstance(block, delimited.Table) else None
-            table, count = _decoded(block, reading, f"{file.url}, {unit_name(kind)}", before)
+            # A CSV file's cells are all text until `_typed` has seen them.
+            table, count = _decoded(
+                block, reading, f"{file.url}, {unit_name(kind)}", before, set() if layout else kinds
+            )
             before += count
             if len(table):
                 check_distinct(table.column_names, table.column_names, file.url)
@@ -112,10 +130,10 @@ def _read_file(file: Input, keys: Sequence[str], recipe: Recipe) -> Any:
     return pa.table(columns)
 
 
-def _from_memory(given: Any) -> Any:
+def _from_memory(given: Any, kinds: Kinds) -> Any:
     if isinstance(given, Mapping):
         return pa.table(
-            {name: column_of(v) if isinstance(v, list | tuple) else v for name, v in given.items()}
+            {name: _column(name, v, kinds) if isinstance(v, list | tuple) else v for name, v in given.items()}
         )
     if hasattr(given, "iloc") and hasattr(given, "columns"):  # A pandas index counts only if it has a name.
         return pa.Table.from_pandas(given, preserve_index=any(given.index.names))
@@ -129,12 +147,17 @@ def _are_paths(given: Any) -> bool:
 
 def given_table(given: Any, keys: Sequence[str], recipe: Recipe) -> Any:
     """`recipe` says how files are read. The keys of a CSV stay text, so that 007 keeps its zeros."""
+    kinds: Kinds = set()
     if _are_paths(given):
         files = discover(as_list(given, "file"), recipe, lambda url: False)
-        table = _joined([_read_file(file, keys, recipe) for file in files])
+        tables = [_read_file(file, keys, recipe, kinds) for file in files]
+        kinds.update(
+            pair for each in tables for field in each.schema for pair in kinds_in(field.name, field.type)
+        )
+        table = _joined(tables)
     else:
         try:
-            table = _from_memory(given)
+            table = _from_memory(given, kinds)
         except (pa.ArrowException, TypeError, ValueError) as error:
             raise UsageError(
                 f"This is not a table ({error}). Give a pyarrow Table, a pandas DataFrame, "
@@ -143,6 +166,7 @@ def given_table(given: Any, keys: Sequence[str], recipe: Recipe) -> Any:
     if not len(table):
         raise TokenmillError("The table has no rows, so there is nothing to add.")
     _check_keys(table.column_names, keys, "The table")
+    warn_of_kinds((name, kind) for name, kind in kinds if name not in keys)
     named = [number for number, name in enumerate(table.column_names) if name not in _UNNAMED]
     if any(c.null_count < len(c) for number, c in enumerate(table.columns) if number not in named):
         log.warning("The table has a column with no name, which is left out.")

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from tokenmill.core.schema import digest
+from tokenmill.dataset.cautions import warn_of_text
 from tokenmill.dataset.choosing import Choice, Values, check_fresh, choose
 from tokenmill.dataset.columns import AT_A_TIME, Columns
 from tokenmill.dataset.manifest import Contents
@@ -35,6 +36,7 @@ def open_views(
     """Each cell: the number of its choice, its values, the conditions that describe it, and its documents."""
     choices = [Choice(*each) for each in given]
     check_fresh(columns, [name for choice in choices for name in choice.fields])
+    warn_of_text(columns, (condition for choice in choices for condition in choice.conditions))
     key = _key(columns, choices, contents)
     index = find_index(ViewRecipe(key, columns.shards, AT_A_TIME, partial(choose, columns, choices)))
     for cell in index.cells:

@@ -20,6 +20,7 @@ from tokenmill.core.paths import (
 )
 from tokenmill.core.schema import dump
 from tokenmill.dataset.bookkeeping import check_bookkeeping
+from tokenmill.dataset.kinds import stored_kinds, warn_of_kinds
 from tokenmill.dataset.noted import stored_notes
 from tokenmill.dataset.reading import Dataset
 from tokenmill.executors.stage import Stage
@@ -45,7 +46,6 @@ from tokenmill.mill.plan.differences import refusal
 from tokenmill.mill.plan.held import content_read
 from tokenmill.mill.plan.model import Built, Plan
 from tokenmill.mill.plan.request import Request
-from tokenmill.mill.stored_columns import stored_kinds, warn_of_kinds
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.states import Finding, State

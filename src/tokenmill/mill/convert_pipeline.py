@@ -12,6 +12,7 @@ from tokenmill.core.paths import INPUTS, NOTES, RECEIPTS, REJECTED, TOKENIZER
 from tokenmill.core.schema import Accounts, File, Shard, dump
 from tokenmill.dataset.bookkeeping import check_bookkeeping
 from tokenmill.dataset.journal import find_dataset
+from tokenmill.dataset.kinds import stored_kinds, warn_of_kinds
 from tokenmill.dataset.manifest import Column, fingerprint
 from tokenmill.dataset.noted import stored_notes
 from tokenmill.dataset.reading import Dataset, open_dataset
@@ -26,7 +27,7 @@ from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged
 from tokenmill.mill.encode.estimates import announce, disk_needed
 from tokenmill.mill.plan.merging import as_input, merged_contents, records_width
 from tokenmill.mill.plan.model import Built, Plan
-from tokenmill.mill.stored_columns import after_convert, in_any, stored_kinds, warn_of_kinds
+from tokenmill.mill.stored_columns import after_convert, in_any
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.stage import ListedStage
 from tokenmill.pipeline.workspace import Workspace

@@ -1,14 +1,10 @@
-"""What becomes of a dataset's columns when it grows or is converted, and what the user is told of their types."""
+"""What becomes of a dataset's columns when it grows or is converted."""
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from tokenmill.dataset.manifest import Column
-from tokenmill.dataset.shard import ShardReader
-
-log = logging.getLogger(__name__)
 
 _OF_ONE_DOCUMENT = ("keep", "annotate")  # Other commands work their columns out from all documents.
 
@@ -45,24 +41,3 @@ def after_convert(datasets: Sequence[Mapping[str, Column]], renumbers: bool) -> 
         elif column.holds_numbers and renumbers:
             merged[name] = _made_stale(column, "convert gave the documents other numbers")
     return merged
-
-
-def stored_kinds(shards: Iterable[ShardReader]) -> Iterator[tuple[str, str]]:
-    from tokenmill.core.tables import kinds_in
-
-    for shard in shards:
-        for field in shard.column_schema():
-            yield from kinds_in(field.name, field.type)
-
-
-def warn_of_kinds(kinds: Iterable[tuple[str, str]], expected: Iterable[str] = ()) -> None:
-    """`kinds` pairs columns with what they were seen to hold. Each `expected` one should hold something."""
-    found: dict[str, list[str]] = {}
-    for name, kind in sorted(set(kinds)):
-        found.setdefault(name, []).append(kind)
-    for name, own in found.items():
-        if len(own) > 1:
-            log.warning("The column %r has both %s, so all its values are text.", name, " and ".join(own))
-    for name in expected:
-        if name not in found:
-            log.warning("The column %r is null for every document. Check its field's name in --keep.", name)

@@ -21,6 +21,7 @@ class Where:
         parsers = [ExpressionParser(each) for each in (source, *more)]
         self._tree = Node("and", [parser.tree for parser in parsers]) if more else parsers[0].tree
         self.fields = tuple(dict.fromkeys(name for parser in parsers for name in parser.fields))
+        self.comparisons = [test for parser in parsers for test in parser.comparisons]
 
     def evaluate(self, rows: Sequence[dict[str, Any]]) -> tuple[Array, dict[int, str]]:
         """Which rows to keep, and the problem of each row whose values cannot be compared."""

@@ -60,6 +60,7 @@ class ExpressionParser:
             raise UsageError("--where is over a million characters long. Use --filter for such a rule.")
         self._source, self._tokens, self._at = source, list(_TOKEN.finditer(source)), 0
         self.fields: dict[str, None] = {}
+        self.comparisons: list[Node] = []
         self.tree = self._joined("or", 0)
         if self._peek():
             self._fail("`and`, `or` or the end")
@@ -109,6 +110,7 @@ class ExpressionParser:
             if operator not in ("==", "!=") and Literal(None) in (left, right):
                 raise UsageError(_NULL)
             test = Node(operator, [left, right])
+            self.comparisons.append(test)
             tests.append(Node("not", [test]) if negated else test)
             left = right
         if not tests and isinstance(left, Field) and left.length:

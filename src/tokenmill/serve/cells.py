@@ -62,7 +62,7 @@ def _named_cells(
     if absent := [label(key) for key in keys if key not in found]:
         problem = (
             f"{title(source)} has no document whose {'/'.join(source.by or ())} is {some(absent)}. "
-            f"It has {some([label(values) for values in views])}."
+            f"It has {some([label(values) or repr('') for values in views])}."
         )
         if source.split != "val":  # A small validation split may well lack a rare value.
             raise UsageError(problem)

@@ -30,16 +30,24 @@ def _respelled(part: str) -> str:
     return part
 
 
+def _loose(name: str) -> str:
+    return "/".join(map(_respelled, name.split("/")))
+
+
 def match(keys: Mapping[Any, Any], cells: Collection[Values]) -> dict[Any, Values]:
     """The cell that each key names, where there is one. 4, 4.0 and "4" name the same, since TOML's keys are text."""
     # Nulls come first, so that the text "null" keeps its own name.
     labelled = {label(values): values for values in sorted(cells, key=lambda values: None not in values)}
+    # A column that was kept from a CSV file is text, with values such as "True" and "4.0".
+    alike: dict[str, list[Values]] = {}
+    for name, values in labelled.items():
+        alike.setdefault(_loose(name), []).append(values)
+    labelled = {name: same[0] for name, same in alike.items() if len(same) == 1} | labelled
     found = {}
     for key in keys:
-        loose = "/".join(map(_respelled, label(key).split("/")))
         if (values := key if isinstance(key, tuple) else (key,)) in cells:
             found[key] = values
-        elif cell := labelled.get(label(key)) or labelled.get(loose):
+        elif cell := labelled.get(label(key)) or labelled.get(_loose(label(key))):
             found[key] = cell
     return found
 

@@ -7,15 +7,17 @@ import pyarrow.compute as pc
 import xxhash
 
 from tokenmill.core.arrays import Array, hashes_of, scramble
+from tokenmill.core.tables import spelled
 from tokenmill.dataset.choosing import check_fresh, groupable
 from tokenmill.dataset.columns import AT_A_TIME
 from tokenmill.dataset.reading import Dataset
 
 
 def _spelled(value: object) -> bytes:
-    """One dataset may hold as whole numbers what another holds as fractions."""
-    is_whole = isinstance(value, float) and value.is_integer()
-    return repr(int(value) if is_whole else value).encode()  # type: ignore[call-overload]
+    """One dataset may hold as whole numbers what another holds as fractions, or as a CSV file's text."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return repr(None if value is None else spelled(value)).encode()
 
 
 def group_hashes(dataset: Dataset, by: Sequence[str], first: int, last: int) -> Array:
