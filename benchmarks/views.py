@@ -26,6 +26,7 @@ from tokenmill.core.arrays import ORIGIN, Fingerprint
 from tokenmill.core.paths import MANIFEST
 from tokenmill.core.schema import Accounts, File
 from tokenmill.dataset.manifest import COLUMNS, HASHES, fingerprint
+from tokenmill.formats.megatron import write_index
 from tokenmill.storage.blob import checksum
 
 _SHARD, _RANKS = 1_000_000, 4
@@ -42,7 +43,7 @@ _CASES = {
 }
 
 
-def _make(folder: Path, documents: int) -> Path:
+def made_up(folder: Path, documents: int) -> Path:
     """One shard's files are written directly, and the manifest lists them again and again."""
     out, rng, replace = folder / "made-up", np.random.default_rng(0), msgspec.structs.replace
     (folder / "one.jsonl").write_text('{"text": "a", "score": 0.5, "topic": "t0", "cell": 0}\n')
@@ -53,7 +54,11 @@ def _make(folder: Path, documents: int) -> Path:
     header = paths["tokens"].read_bytes()[: -2 * np.dtype(built.contents.dtype).itemsize]
     hashes = rng.integers(0, 2**63, (_SHARD, 2), np.uint64)
     paths["tokens"].write_bytes(header + np.tile(built[0], _SHARD).tobytes())
-    np.arange(2, 2 * _SHARD + 1, 2).tofile(paths["ends"])
+    ends, counts = np.arange(2, 2 * _SHARD + 1, 2), (_SHARD, _SHARD + 1)
+    ends.tofile(paths["ends"])
+    with paths["index"].open("wb") as index:
+        dtype = np.dtype(built.contents.dtype)
+        write_index(index.write, dtype, counts, lambda: [(ends - 2, ends)], [np.arange(_SHARD + 1)])
     np.zeros(_SHARD, ORIGIN).tofile(paths["origins"])
     hashes.tofile(paths[HASHES])
     topics = pa.array([f"t{topic}" for topic in range(25)]).take(rng.integers(0, 25, _SHARD))
@@ -116,11 +121,11 @@ def _measure(scratch: Path, sizes: Sequence[int]) -> None:
     os.environ["TOKENMILL_VIEWS"] = str(lists)
     memory = []
     for size in sizes:
-        memory.append((f"{size:,}", *_memory(_make(scratch, size))))
+        memory.append((f"{size:,}", *_memory(made_up(scratch, size))))
         shutil.rmtree(lists)
     header = ("Documents", "Chosen", "The list, all ranks (PSS)", "Peak while opening", "Kept by the opener")
     table(f"A view's memory on {_RANKS} ranks, with bytes for each chosen document", header, memory)
-    path = _make(scratch, sizes[0])
+    path = made_up(scratch, sizes[0])
     rows = ((name, _seconds(path, choices), _seconds(path, choices)) for name, choices in _CASES.items())
     table(f"Opening views of {sizes[0]:,} documents, seconds", ("Views", "First time", "Again"), rows)
     shutil.rmtree(lists)

@@ -3,7 +3,9 @@ from sample_pages import pages
 
 import tokenmill as tm
 
-QUESTION = "A baker sells 48 rolls in the morning and half as many in the afternoon. How many rolls does she sell?"
+QUESTION = (
+    "A baker sells 48 rolls in the morning and half as many in the afternoon. How many rolls does she sell?"
+)
 
 
 def prepare(folder):

@@ -90,3 +90,11 @@ def test_a_host_that_logs_everything_sees_its_own_urls_and_none_of_our_secrets(s
     assert "retry" in caplog.text and "hunter" not in caplog.text
     requests.get(f"{server.url}/web/a.jsonl?from=host", timeout=10)
     assert "from=host" in caplog.text
+
+
+def test_a_report_shows_no_signed_address(server, tmp_path):
+    assert build(tmp_path / "out", f"{server.url}/web/a.jsonl?signature=secret-7f3a").returncode == 0
+    tm.write_report(tmp_path / "out", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert f"{server.url}/web/a.jsonl:" in page
+    assert "secret-7f3a" not in page

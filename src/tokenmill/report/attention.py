@@ -1,5 +1,6 @@
 """What needs attention before a run. The limits here are rules of thumb, and docs/report.md lists them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ _MUCH_PADDING = 0.20
 _DEAR, _TIMES_DEARER = 0.5, 2  # Tokens a byte, and as a multiple of the cheapest language's.
 _SMALLEST_VOCABULARY = 1000  # A smaller one spells everything out, in any language.
 _REASONS_NAMED = 3
+_REPEATS = re.compile(r" repeats: \S+ epochs\. | sources repeat over ")
 
 
 class Finding(NamedTuple):
@@ -87,11 +89,10 @@ def of_languages(costs: Sequence[LanguageCost], max_id: int) -> Iterator[Finding
 
 def of_run(summary: Mapping[str, Any]) -> Iterator[Finding]:
     """The mix's own warnings, and what it allows without one."""
-    yield from (Finding("Mix", warning, "sources") for warning in summary["warnings"])
+    # The mix warns of repeats only where no max_epochs allows them. One finding here names them all.
+    yield from (Finding("Mix", each, "sources") for each in summary["warnings"] if not _REPEATS.search(each))
     sources = sorted(summary["sources"], key=lambda row: -row["epochs"])
-    warned = {warning.partition(" repeats: ")[0] for warning in summary["warnings"]}
-    repeated = [row for row in sources if row["epochs"] > MANY_EPOCHS and row["name"] not in warned]
-    if repeated:
+    if repeated := [row for row in sources if row["epochs"] > MANY_EPOCHS]:
         named = some([f"{row['name']} ({row['epochs']:,.1f} epochs)" for row in repeated])
         yield Finding("Repeats", f"The run goes over {MANY_EPOCHS} epochs of {named}.", "sources")
     if padded := [row for row in sources if 1 - row.get("fill", 1) >= _MUCH_PADDING]:

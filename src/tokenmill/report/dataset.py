@@ -13,7 +13,7 @@ from tokenmill.report import attention
 from tokenmill.report.charts import lengths_chart
 from tokenmill.report.clusters import largest_clusters
 from tokenmill.report.columns import column_tables
-from tokenmill.report.excerpts import excerpt, tokenizer_of
+from tokenmill.report.excerpts import excerpt, passage, tokenizer_of
 from tokenmill.report.languages import language_costs, spread
 
 _SAMPLES, _LEAKS = 6, 10
@@ -71,6 +71,7 @@ def describe_dataset(dataset: Dataset, with_text: bool) -> dict[str, Any]:
         text = "These files have no index, so each counts as one document. --eos-id finds the real ones."
         findings.append(attention.Finding("No index", text, "lengths"))
     has_lengths = summary["lengths"] and len(dataset)
+    first_leaks = islice(leaks(dataset), _LEAKS) if summary.get("leaks", {}).get("marked") else ()
     return {
         "path": dataset.path,
         "summary": summary,
@@ -83,7 +84,7 @@ def describe_dataset(dataset: Dataset, with_text: bool) -> dict[str, Any]:
         "columns": tables,
         "costs": costs,
         "clusters": clusters,
-        "leaks": list(islice(leaks(dataset), _LEAKS)) if summary.get("leaks", {}).get("marked") else [],
+        "leaks": [(leak, passage(leak)) for leak in first_leaks],
         "decodes": tokenizer is not None,
         "samples": [_sample(dataset, n) for n in spread(len(dataset), _SAMPLES) if with_text and is_readable],
     }

@@ -1,10 +1,12 @@
 """Short stretches of documents, cut at the edges of their tokens."""
 
+import re
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tokenmill.core.arrays import Array
+from tokenmill.curate.decontaminate.leaks import CONTEXT, Leak
 from tokenmill.dataset.reading import Dataset, decode
 from tokenmill.dataset.spans import read_span
 from tokenmill.errors import TokenmillError
@@ -12,6 +14,7 @@ from tokenmill.storage.secrets import blanked
 from tokenmill.tokenizer import Tokenizer
 
 _MOST_JOINED = 8  # tokens, in search of a character's end
+_LONGEST_ADDRESS = 4096  # tokens
 
 
 class ShownToken(NamedTuple):
@@ -54,6 +57,15 @@ def _decoded(tokenizer: Tokenizer, ids: Array) -> Iterator[tuple[str, int, int]]
             before, start = start, stop
 
 
+def _blanked_in_place(dataset: Dataset, document: int, start: int, stop: int, text: str) -> str:
+    """A stretch may begin or end inside an address, which only the text around it reveals."""
+    before, after = (
+        decode(dataset.tokenizer, read_span(dataset, document, *bounds).ids)
+        for bounds in ((max(start - _LONGEST_ADDRESS, 0), start), (stop, stop + _LONGEST_ADDRESS))
+    )
+    return blanked(before + text + after)[len(before) : len(before) + len(text)]
+
+
 def _shown(dataset: Dataset, document: int, start: int, stop: int) -> list[ShownToken]:
     ids, mask = read_span(dataset, document, start, stop)
     mask = mask & dataset.contents.masked
@@ -62,12 +74,15 @@ def _shown(dataset: Dataset, document: int, start: int, stop: int) -> list[Shown
             ShownToken(f"{each} ", 1, trained, False) for each, trained in zip(ids.tolist(), mask.tolist())
         ]
     runs, markers = list(_decoded(tokenizer, ids)), marker_ids(dataset)
-    whole = blanked("".join(text for text, _, _ in runs))
+    whole = _blanked_in_place(dataset, document, start, stop, "".join(text for text, _, _ in runs))
     places = pairwise(accumulate((len(text) for text, _, _ in runs), initial=0))
-    return [
-        ShownToken(whole[low:high], last - first, bool(mask[first]), ids[first] in markers)
-        for (low, high), (_, first, last) in zip(places, runs)
-    ]
+    shown = []
+    for (low, high), (text, first, last) in zip(places, runs):
+        is_marker = ids[first] in markers  # One that follows an address is no part of it.
+        shown.append(
+            ShownToken(text if is_marker else whole[low:high], last - first, bool(mask[first]), is_marker)
+        )
+    return shown
 
 
 def excerpt(dataset: Dataset, document: int, start: int, stop: int, most: int) -> Excerpt:
@@ -77,3 +92,15 @@ def excerpt(dataset: Dataset, document: int, start: int, stop: int, most: int) -
     half = most // 2
     head, tail = (_shown(dataset, document, at, at + half) for at in (start, stop - half))
     return Excerpt(head, stop - start - 2 * half, tuple(tail))
+
+
+def passage(leak: Leak) -> tuple[str, str, str]:
+    """The text before a match, the match, and the text after it."""
+    before, match, after = leak["before"], leak["match"], leak["after"]
+    # A word that the context cuts may be the rest of an address, so it is left out.
+    if len(before) == CONTEXT:
+        before = re.sub(r"\A[!-~]*", "…", before, count=1)
+    if len(after) == CONTEXT:
+        after = re.sub(r"[!-~]*\Z", "…", after, count=1)
+    whole, closing = blanked(before + match + after), len(before) + len(match)
+    return whole[: len(before)], whole[len(before) : closing], whole[closing:]

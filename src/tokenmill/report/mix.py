@@ -94,6 +94,6 @@ def describe_mix(
         "sources": sorted(largest[:_MOST_LISTED], key=lambda row: colours.get(row["source"], _OTHERS)),
         "coloured": len(colours),
         "shares_chart": shares_chart(edges, _bands(summary, colours)),
-        "is_masked": any(each.dataset.contents.masked for each in mix.samples),
+        "masked": {mix.samples[row["source"]].dataset.contents.masked for row in batch["rows"]},
         "batch": batch,
     }

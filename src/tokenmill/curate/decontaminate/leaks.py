@@ -19,7 +19,7 @@ MATCH_FIELDS = {
 SCHEMA = pa.schema(
     {"contaminated": pa.bool_(), "benchmark_item": pa.string(), "benchmark_match": pa.struct(MATCH_FIELDS)}
 )
-_CONTEXT = 100  # Characters on each side of a match.
+CONTEXT = 100  # Characters on each side of a match.
 _LONGEST = 1000  # Characters of an item or a match.
 
 
@@ -49,9 +49,9 @@ def leak_of(dataset: Dataset, document: int, columns: Mapping[str, Any]) -> Leak
     if not isinstance(match, dict) or match.keys() != MATCH_FIELDS.keys() or not dataset.contents.tokenizer:
         return None
     ids, start, end = dataset[document], match["start"], match["end"]
-    low = max(start - 4 * _CONTEXT, 0)
+    low = max(start - 4 * CONTEXT, 0)
     # Each is decoded from the same token, since decoders treat the start of a text in their own ways.
-    texts = [decode(dataset.tokenizer, ids[low:stop]) for stop in (start, end, end + 4 * _CONTEXT)]
+    texts = [decode(dataset.tokenizer, ids[low:stop]) for stop in (start, end, end + 4 * CONTEXT)]
     # A character that is cut between two tokens belongs to the match.
     opening, closing, text = len(texts[0].rstrip("\ufffd")), len(texts[1]), texts[2]
     return Leak(
@@ -63,9 +63,9 @@ def leak_of(dataset: Dataset, document: int, columns: Mapping[str, Any]) -> Leak
         item=columns.get("benchmark_item", ""),
         item_text=match["text"],
         share=match["share"],
-        before=text[:opening][-_CONTEXT:],
+        before=text[:opening][-CONTEXT:],
         match=abridged(text[opening:closing]),
-        after=text[closing : closing + _CONTEXT],
+        after=text[closing : closing + CONTEXT],
     )
 
 
