@@ -271,10 +271,24 @@ def test_another_tools_shards_get_marks_that_the_printed_commands_attach(tmp_pat
     assert dedup(data, against=bare, tokenizer="bytes")["duplicates"] == 4
 
 
-def test_after_an_append_the_columns_are_refused_until_they_are_made_again(tmp_path, data):
+def test_the_printed_commands_attach_the_marks_of_both_splits(tmp_path):
+    (bare := tmp_path / "bare").mkdir()
+    for split, seeds in ("val", [0]), ("train", [1, 0]):
+        build(tmp_path, [prose(seed) for seed in seeds], split)
+        for file in (tmp_path / split).glob("train_*"):
+            shutil.copy(file, bare / file.name.replace("train", split))
+    printed = run("dedup", bare, "--tokenizer", "bytes").stdout
+    for command in re.findall(r"^  tokenmill (.*)", printed, re.MULTILINE):
+        assert run(*command.replace("OUT", str(tmp_path / "out")).split()).returncode == 0
+    marks = [tm.open(tmp_path / "out", split).table()["duplicate"].to_pylist() for split in ("val", "train")]
+    assert marks == [[False], [False, True]]
+
+
+def test_after_an_append_the_columns_are_refused_until_they_are_made_again(tmp_path, data, caplog):
     dedup(data)
     more = write_jsonl(tmp_path / "more.jsonl", [prose(1), prose(2)])
     grown = tm.build(more, data.path, tokenizer="bytes", append=True, workers=1)
+    assert caplog.text.count("out of date") == 1 and "'similarity', 'copies' are" in caplog.text
     for condition in ("not duplicate", "copies > 1"):
         with pytest.raises(tm.TokenmillError, match="out of date"):
             grown.where(condition)

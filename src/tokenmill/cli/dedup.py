@@ -71,14 +71,10 @@ def _show_marks(marks: list[Mapping[str, str]], foreign: Mapping[str, Any]) -> N
     for path in dict.fromkeys(each["path"] for each in marks):
         show(f"\n{path} has no place for columns, so its marks are in Parquet. These commands attach them:")
         show("  " + shlex.join(["tokenmill", "convert", path, *flags, "-o", "OUT"]))
-        for each in marks:
-            if each["path"] == path:
-                show(
-                    "  "
-                    + shlex.join(
-                        ["tokenmill", "annotate", "OUT", "--from", each["file"], "--split", each["split"]]
-                    )
-                )
+        for number, each in enumerate(each for each in marks if each["path"] == path):
+            command = ["tokenmill", "annotate", "OUT", "--from", each["file"], "--split", each["split"]]
+            # The first split's command makes the columns, so a later one must be allowed to fill them.
+            show("  " + shlex.join([*command, "--replace"] if number else command))
 
 
 def run(

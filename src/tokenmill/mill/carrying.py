@@ -135,6 +135,16 @@ def _columns_to_carry(old: Existing, plan: Plan, manifest: Manifest) -> dict[str
     return {name: column for name, column in added.items() if name not in brought}
 
 
+def _warn_of_stale(columns: dict[str, Column]) -> None:
+    """One command makes several columns, and gets one warning for them all."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, column in columns.items():
+        groups.setdefault((column.stale, column.made_by), []).append(repr(name))
+    for (reason, command), names in groups.items():
+        subject = f"column {names[0]} is" if len(names) == 1 else f"columns {', '.join(names)} are"
+        log.warning("The %s out of date: %s. Run `tokenmill %s` again.", subject, reason, command)
+
+
 def _after_change(column: Column, unmatched: int, changed: bool) -> Column:
     if column.made_by != "annotate" and (changed or unmatched):
         return replace(column, stale="the dataset's documents have changed since it was added")
@@ -183,12 +193,5 @@ def carry_columns(
         placed.append((now, final))
     changed = manifest.fingerprint != old.manifest.fingerprint
     after = {name: _after_change(column, unmatched, changed) for name, column in carried.items()}
-    for name, column in after.items():
-        if column != carried[name]:
-            log.warning(
-                "The column %r is out of date: %s. Run `tokenmill %s` again.",
-                name,
-                column.stale,
-                column.made_by,
-            )
+    _warn_of_stale({name: column for name, column in after.items() if column != carried[name]})
     return replace(manifest, shards=list(finals.values()), columns=manifest.columns | after), placed
