@@ -47,7 +47,12 @@ def test_a_view_shows_only_its_own_documents(tmp_path):
 
 def test_an_empty_split(tmp_path):
     path = build(tmp_path, ["only"]).path
-    assert "val" in refusal(path, "-o", tmp_path / "page.html", "--split", "val")
+    assert "has no 'val' split" in refusal(path, "-o", tmp_path / "page.html", "--split", "val")
+
+
+def test_an_empty_view(tmp_path):
+    tm.write_report(build(tmp_path, ["only"]).where("record > 1"), tmp_path / "page.html")
+    assert "There are no documents to measure." in words(tmp_path / "page.html")
 
 
 def test_the_validation_split(tmp_path):

@@ -21,6 +21,7 @@ from tokenmill.query.records import NOT_A_VALUE
 MOST_ROWS = 50
 _MOST_NUMBERS = 20  # A column with more distinct numbers is shown in bands.
 _BANDS, _SAMPLE, _CANDIDATES = 10, 100_000, 10_000
+_COMMONEST_FIRST = [("counts", "descending"), ("values", "ascending")]
 Rows = list[dict[str, Any]]
 
 
@@ -36,16 +37,30 @@ def _numbers(column: Any) -> Any:
     return floats if pc.all(pc.is_in(others, pa.array(NOT_A_VALUE)), min_count=0).as_py() else None
 
 
+def _commonest(column: Any, earlier: Any) -> Any:
+    """A table of `values` and `counts`, which carries on from that of the earlier chunks."""
+    counted = pa.Table.from_struct_array(pc.value_counts(column.drop_null()))
+    if is_text(column.type) and len(counted) > _CANDIDATES:
+        # Of a column of ids, only the chunk's first values and the earlier candidates can stay, so the rest go now.
+        may_stay = np.zeros(len(counted), bool)
+        may_stay[pc.select_k_unstable(counted, _CANDIDATES, _COMMONEST_FIRST).to_numpy()] = True
+        if earlier is not None:
+            may_stay |= np.asarray(pc.is_in(counted["values"], earlier["values"].combine_chunks()))
+        counted = counted.filter(may_stay)
+    if earlier is not None:
+        summed = pa.concat_tables([earlier, counted]).group_by("values").aggregate([("counts", "sum")])
+        counted = pa.table({"values": summed["values"], "counts": summed["counts_sum"]})
+    return counted.sort_by(_COMMONEST_FIRST).slice(0, _CANDIDATES)
+
+
 def _survey(columns: Columns, name: str) -> tuple[Any, Array | None]:
     """The commonest values, and an even sample of the column if it holds numbers."""
     common, samples, stride = None, [], columns.shards.documents // _SAMPLE + 1
     for _, table in columns.chunks([name]):
         column = groupable(table[name], name)
-        counted = pa.Table.from_struct_array(pc.value_counts(column.drop_null()))
-        if common is not None:
-            summed = pa.concat_tables([common, counted]).group_by("values").aggregate([("counts", "sum")])
-            counted = pa.table({"values": summed["values"], "counts": summed["counts_sum"]})
-        common = counted.sort_by([("counts", "descending"), ("values", "ascending")]).slice(0, _CANDIDATES)
+        # Counting distinct values is slow, and is of no use once they are sure to be shown in bands.
+        if common is None or not is_number(column.type) or len(common) <= _MOST_NUMBERS:
+            common = _commonest(column, common)
         numbers = _numbers(column)
         samples.append(None if numbers is None else numbers.drop_null().to_numpy()[::stride].copy())
     assert common is not None
