@@ -202,6 +202,7 @@ def test_a_far_position_is_served_traced_and_pickled(tmp_path):
     ids = [id for s in mix.trace(10**10) for id in [*lines[s.record - 1].encode(), EOS][s.start : s.stop]]
     assert pickle.loads(pickle.dumps(mix))[10**10]["input_ids"].tolist() == ids[:-1]
     assert len(mix.find("a.jsonl", 3, limit=5)) == 5
+    assert mix.find("a.jsonl", "3") == mix.find("a.jsonl", 3)  # As it comes from splitting FILE:LINE.
     with pytest.raises(IndexError):
         mix[10**11]
 

@@ -207,3 +207,25 @@ def test_another_length_without_max_seq_len_says_that_an_epoch_begins(built, cap
         .then("web", at_tokens=400, seq_len=32)
         .summary()["warnings"]
     )
+
+
+def test_a_saved_budget_in_tokens_holds_when_a_longer_stage_is_added(built):
+    tm.Mix("web", 8, tokens=1600).save("mix.toml")
+    longer = tm.Mix.load("mix.toml").then("web", at_sample=100, seq_len=32)
+    assert (len(longer), longer.summary()["tokens"]) == (125, 1600)
+
+
+def test_what_shapes_the_steps_cannot_be_changed_under_a_loader(built):
+    loader = tm.Loader(tm.Mix("web", 8, samples=50), 4)
+    changes = {"mix": tm.Mix("web", 8, seed=1), "dp_size": 3, "drop_last": False}
+    for name, value in [*changes.items(), ("position", -8), ("position", 51)]:
+        with pytest.raises(tm.UsageError, match=name):
+            setattr(loader, name, value)
+    loader.position = 8
+    assert (loader.step, len(list(loader))) == (2, 10)
+
+
+def test_a_state_of_another_packing_is_told_by_that_name(built):
+    saved = tm.Loader(tm.Mix("web", 8), 4).state_dict()
+    with pytest.raises(tm.TokenmillError, match=r'now has .* with pack="fit"'):
+        tm.Loader(tm.Mix("web", 8, pack="fit"), 4).load_state_dict(saved)

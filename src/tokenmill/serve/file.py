@@ -172,7 +172,9 @@ def save(mix: MixBase, path: PathLike) -> None:
     first, *later = ({"source": list(map(table, stage.written))} for stage in mix.stages)
     settings = {key: getattr(mix, key) for key in _SETTINGS if key not in _OF_TRAINING}
     settings |= {
-        "samples": mix.budget,
+        # A budget in tokens stays one, so that a longer stage that is added later does not lengthen the run.
+        "tokens": mix.token_budget,
+        "samples": None if mix.token_budget else mix.budget,
         "global_batch": {str(step): size for step, size in (mix.global_batch or {}).items()} or None,
         "align": mix.align if mix.align > 1 else None,
         "boundaries": mix.wants_boundaries,

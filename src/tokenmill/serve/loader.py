@@ -34,6 +34,7 @@ _TOKENS_AT_A_TIME = (
 _PREFETCH, _REMOTE_PREFETCH, _REMOTE_THREADS = 4, 16, 8
 _WORTH_HIDING = 0.001  # Reading ahead pays once a batch takes this many seconds on average.
 _GRACE = 0.05  # seconds, for a pause that is not the storage's doing
+_FIXED = ("mix", "dp_size", "drop_last")  # The steps are worked out from these once.
 
 
 def _ranks(dp_rank: int | None, dp_size: int | None) -> tuple[int, int]:
@@ -119,7 +120,7 @@ class Loader:
         self.dp_rank, self.dp_size = _ranks(dp_rank, dp_size)
         self.drop_last = not mix.is_validation if drop_last is None else drop_last
         self._steps = Steps(_global_ramp(mix, batch_size, self.dp_size), mix.length_limits, self.drop_last)
-        self.position = parse_count(start, "start", least=0)
+        self._reached = self._step_start(start, "start")
         self._skipped: list[tuple[int, int]] = []  # Ranges of positions.
         self._skipped_steps: list[
             range
@@ -134,8 +135,6 @@ class Loader:
         self._jumps = 0  # counts the changes of course that make prefetched batches wrong
         self._lock = LoaderLock()
         self._last_pass = (0, 0)  # how many passes have begun, and the thread that began the last
-        if self.position > len(mix):
-            raise UsageError(f"start is {self.position:,}, but the mix has only {len(mix):,} samples.")
         if not any(self._steps.strides()):
             raise UsageError(
                 f"The mix has {len(mix):,} samples, fewer than one step of {self._steps.size_at(0):,}. Raise its "
@@ -157,7 +156,12 @@ class Loader:
 
     @position.setter
     def position(self, position: int) -> None:
-        self._reached = StepStart(self._steps.ended_by(position), position)
+        self._reached = self._step_start(position, "position")
+
+    def _step_start(self, given: object, name: str) -> StepStart:
+        if (position := parse_count(given, name, least=0)) > len(self.mix):
+            raise UsageError(f"{name} is {position:,}, but the mix has only {len(self.mix):,} samples.")
+        return StepStart(self._steps.ended_by(position), position)
 
     def _strides(self) -> list[Stride]:
         """The steps that are still to come."""
@@ -192,6 +196,8 @@ class Loader:
                 f"A Loader's {name} cannot be set. Give the whole ramp when you make it, as in "
                 "batch_size={0: 8, 1000: 16}, or load its state into a new Loader."
             )
+        if name in _FIXED and hasattr(self, name):
+            raise UsageError(f"A Loader's {name} cannot be changed. Load its state into a new Loader.")
         super().__setattr__(name, value)
 
     @property

@@ -3,6 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
+from tokenmill.config.units import parse_count
 from tokenmill.serve import report
 from tokenmill.serve.base import MixBase
 from tokenmill.serve.layouts import View
@@ -88,7 +89,7 @@ class Mix(MixBase):
 
     def find(self, file: PathLike, record: int, limit: int = 1000) -> list[int]:
         """The first `limit` positions at which a record is served. `file` may be just the end of its path."""
-        return report.find(self, os.fspath(file), record, limit)
+        return report.find(self, os.fspath(file), parse_count(record, "record", least=0), limit)
 
     def summary(self, global_batch: GivenRamp | None = None) -> dict[str, Any]:
         """How much of each source the run will see, in all and in each mix stage, with its timeline and warnings.

@@ -46,8 +46,9 @@ def describe(mix: Mix, reached: StepStart, skipped: Skipped) -> LoaderState:
     begun = [stage for stage in mix.order.stages if stage.start < max(position, 1)]
     cut_from = f" with max_seq_len {mix.max_seq_len:,}" if mix.max_seq_len else ""
     padding = f" and align {mix.align:,}" if mix.align > 1 else ""
+    packing = ' with pack="fit"' if mix.pack == "fit" else ""
     words = "; ".join(
-        f"from sample {stage.start:,}, of {stage.seq_len:,} tokens{cut_from}{padding}: "
+        f"from sample {stage.start:,}, of {stage.seq_len:,} tokens{packing}{cut_from}{padding}: "
         + ", ".join(
             f"{float(share):.4g} of {str(mix.sources[n].path).rpartition('/')[2]} ({mix.samples[n].identity[:8]})"
             for n, share in list(stage.shares.items())[:20]
