@@ -51,7 +51,7 @@ class Mix(MixBase):
 
     seq_len: int  # The tokens in a sample of the first stage.
     seed: int  # The seed of the order.
-    sources: list[Source]  # Every source, in order of first mention. A sample's `source` is a place in this list.
+    sources: list[Source]  # Every source, in order of first mention. A sample's `source` indexes it.
     pad_id: int  # What fills the rest of a row: the tokenizer's padding id, or else its EOS, or else 0.
 
     def _repr_html_(self) -> str:
