@@ -217,12 +217,20 @@ def test_a_saved_budget_in_tokens_holds_when_a_longer_stage_is_added(built):
 
 def test_what_shapes_the_steps_cannot_be_changed_under_a_loader(built):
     loader = tm.Loader(tm.Mix("web", 8, samples=50), 4)
-    changes = {"mix": tm.Mix("web", 8, seed=1), "dp_size": 3, "drop_last": False}
+    changes = {"mix": tm.Mix("web", 8, seed=1), "dp_size": 3}
     for name, value in [*changes.items(), ("position", -8), ("position", 51)]:
         with pytest.raises(tm.UsageError, match=name):
             setattr(loader, name, value)
     loader.position = 8
     assert (loader.step, len(list(loader))) == (2, 10)
+
+
+def test_drop_last_may_be_changed_in_the_middle_of_a_pass(built):
+    loader = tm.Loader(tm.Mix("web", 8, samples=50), 4)
+    batches = iter(loader)
+    next(batches)
+    loader.drop_last = False
+    assert (len(list(batches)), loader.position) == (12, 50)
 
 
 def test_a_state_of_another_packing_is_told_by_that_name(built):

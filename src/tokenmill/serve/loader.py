@@ -34,7 +34,7 @@ _TOKENS_AT_A_TIME = (
 _PREFETCH, _REMOTE_PREFETCH, _REMOTE_THREADS = 4, 16, 8
 _WORTH_HIDING = 0.001  # Reading ahead pays once a batch takes this many seconds on average.
 _GRACE = 0.05  # seconds, for a pause that is not the storage's doing
-_FIXED = ("mix", "dp_size", "drop_last")  # The steps are worked out from these once.
+_FIXED = ("mix", "dp_size")  # The steps are worked out from these once.
 
 
 def _ranks(dp_rank: int | None, dp_size: int | None) -> tuple[int, int]:
@@ -94,7 +94,6 @@ class Loader:
     mix: Mix  # The mix that is served.
     dp_rank: int  # This process's data-parallel rank.
     dp_size: int  # The number of data-parallel ranks.
-    drop_last: bool  # Whether samples that do not fill a step are left out.
 
     def __init__(
         self,
@@ -118,8 +117,8 @@ class Loader:
         mix = cast(Mix, self._view.mix)  # the "padded" layout serves it unpacked
         self.mix = mix
         self.dp_rank, self.dp_size = _ranks(dp_rank, dp_size)
-        self.drop_last = not mix.is_validation if drop_last is None else drop_last
-        self._steps = Steps(_global_ramp(mix, batch_size, self.dp_size), mix.length_limits, self.drop_last)
+        drop_last = not mix.is_validation if drop_last is None else drop_last
+        self._steps = Steps(_global_ramp(mix, batch_size, self.dp_size), mix.length_limits, drop_last)
         self._reached = self._step_start(start, "start")
         self._skipped: list[tuple[int, int]] = []  # Ranges of positions.
         self._skipped_steps: list[
@@ -157,6 +156,16 @@ class Loader:
     @position.setter
     def position(self, position: int) -> None:
         self._reached = self._step_start(position, "position")
+
+    @property
+    def drop_last(self) -> bool:
+        """Whether samples that do not fill a step are left out."""
+        return self._steps.drop_last
+
+    @drop_last.setter
+    def drop_last(self, drop_last: bool) -> None:
+        self._steps.drop_last = drop_last
+        self._jumps += 1
 
     def _step_start(self, given: object, name: str) -> StepStart:
         if (position := parse_count(given, name, least=0)) > len(self.mix):

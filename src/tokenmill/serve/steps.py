@@ -64,7 +64,7 @@ class Steps:
 
     def __init__(self, ramp: Ramp, limits: Sequence[int], drop_last: bool) -> None:
         """`ramp` has global batch sizes. `limits` are the positions where the length changes, and then the end."""
-        self.ramp, self._changes, self._limits, self._drop_last = ramp, list(ramp), limits, drop_last
+        self.ramp, self._changes, self._limits, self.drop_last = ramp, list(ramp), limits, drop_last
 
     def size_at(self, step: int) -> int:
         return self.ramp[self._changes[bisect_right(self._changes, step) - 1]]
@@ -74,7 +74,7 @@ class Steps:
         for limit in self._limits:
             while position < limit:
                 size, change = self.size_at(step), bisect_right(self._changes, step)
-                count = (limit - position) // size if self._drop_last else -((position - limit) // size)
+                count = (limit - position) // size if self.drop_last else -((position - limit) // size)
                 if change < len(self._changes):
                     count = min(count, self._changes[change] - step)
                 if not count:
