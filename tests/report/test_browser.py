@@ -18,7 +18,8 @@ _FIGURES = (
 _CELLS = (
     """rows => rows.map(row => [...row.cells].map(cell => cell.innerText.replace(/\\s+/g, " ").trim()))"""
 )
-_TOO_WIDE = """nodes => nodes.filter(each => each.scrollWidth > each.clientWidth).map(each => each.id || each.tagName)"""
+_TOO_WIDE = """nodes => nodes.filter(each => each.scrollWidth > each.clientWidth)
+    .map(each => each.id || each.tagName)"""
 
 
 def markup(place):

@@ -20,7 +20,7 @@ _REASONS_NAMED = 3
 _REPEATS = re.compile(r" repeats: \S+ epochs\. | sources repeat over ")
 
 
-class Finding(NamedTuple):
+class Concern(NamedTuple):
     topic: str
     text: str
     section: str  # The id of the page's section that says more.
@@ -31,19 +31,19 @@ def _commonest(counts: Mapping[str, int]) -> str:
     return ", ".join(named) + (", and others" if len(counts) > _REASONS_NAMED else "")
 
 
-def of_accounts(records: Accounts) -> Iterator[Finding]:
+def of_accounts(records: Accounts) -> Iterator[Concern]:
     dropped = sum(records.dropped.values())
     if dropped and (share := dropped / max(records.read, dropped)) >= _MANY_DROPPED:
         text = f"The build dropped {share:.1%} of the records that it read: {_commonest(records.dropped)}."
-        yield Finding("Dropped", text, "accounts")
+        yield Concern("Dropped", text, "accounts")
     if lost := {
         reason: count for reason, count in records.repaired.items() if reason.endswith("_not_rendered")
     }:
         text = f"The chat template left content out: {_commonest(lost)}. Another --template may keep it."
-        yield Finding("Left out", text, "accounts")
+        yield Concern("Left out", text, "accounts")
 
 
-def of_marks(counts: Mapping[str, Any]) -> Iterator[Finding]:
+def of_marks(counts: Mapping[str, Any]) -> Iterator[Concern]:
     """`counts` has the `leaks` and the `duplicates` of `inspect --json`, where their commands have been run."""
     for key, command, column, least, verbs in (
         (
@@ -64,16 +64,16 @@ def of_marks(counts: Mapping[str, Any]) -> Iterator[Finding]:
         found = counts.get(key, {})
         if "stale" in found:
             text = f"The marks of {command} are out of date: {found['stale']}. Run it again."
-            yield Finding(key.title(), text, key)
+            yield Concern(key.title(), text, key)
         elif (marked := found.get("marked")) and (share := marked / found["documents"]) >= least:
             amount = f"{marked:,} of {plural(found['documents'], 'document')}" + (
                 f" ({share:.1%})" if least else ""
             )
             text = f'{amount} {verbs[marked > 1]}. The condition "not {column}" leaves such documents out.'
-            yield Finding(key.title(), text, key)
+            yield Concern(key.title(), text, key)
 
 
-def of_languages(costs: Sequence[LanguageCost], max_id: int) -> Iterator[Finding]:
+def of_languages(costs: Sequence[LanguageCost], max_id: int) -> Iterator[Concern]:
     """`costs` has the dearest first."""
     if not costs:
         return
@@ -84,22 +84,22 @@ def of_languages(costs: Sequence[LanguageCost], max_id: int) -> Iterator[Finding
     if dear := [cost for cost in costs if cost.tokens_a_byte >= limit]:
         named = some([f"{cost.name} ({cost.tokens_a_byte:.2f})" for cost in dear])
         against = "" if cheapest in dear else f", against {cheapest.tokens_a_byte:.2f} for {cheapest.name}"
-        yield Finding("Tokenizer", f"Unusually many tokens a byte go to {named}{against}.", "languages")
+        yield Concern("Tokenizer", f"Unusually many tokens a byte go to {named}{against}.", "languages")
 
 
-def of_run(summary: Mapping[str, Any]) -> Iterator[Finding]:
+def of_run(summary: Mapping[str, Any]) -> Iterator[Concern]:
     """The mix's own warnings, and what it allows without one."""
     # The mix warns of repeats only where no max_epochs allows them. One finding here names them all.
-    yield from (Finding("Mix", each, "sources") for each in summary["warnings"] if not _REPEATS.search(each))
+    yield from (Concern("Mix", each, "sources") for each in summary["warnings"] if not _REPEATS.search(each))
     sources = sorted(summary["sources"], key=lambda row: -row["epochs"])
     if repeated := [row for row in sources if row["epochs"] > MANY_EPOCHS]:
         named = some([f"{row['name']} ({row['epochs']:,.1f} epochs)" for row in repeated])
-        yield Finding("Repeats", f"The run goes over {MANY_EPOCHS} epochs of {named}.", "sources")
+        yield Concern("Repeats", f"The run goes over {MANY_EPOCHS} epochs of {named}.", "sources")
     if padded := [row for row in sources if 1 - row.get("fill", 1) >= _MUCH_PADDING]:
         named = some([f"{row['name']} ({1 - row['fill']:.1%})" for row in padded])
-        yield Finding("Padding", f"Padding takes much of the rows of {named}.", "padding")
+        yield Concern("Padding", f"Padding takes much of the rows of {named}.", "padding")
     for loss in ("dropped", "truncated"):
         if named_losses := [f"{row['name']} ({row[loss]:,})" for row in sources if row.get(loss)]:
-            yield Finding(
+            yield Concern(
                 "Too long", f"Chats longer than a row are {loss} in {some(named_losses)}.", "padding"
             )

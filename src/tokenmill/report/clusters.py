@@ -14,7 +14,7 @@ _MOST_COPIES = 3  # that are named for each cluster
 
 def _largest(dataset: Dataset) -> list[tuple[int, int]]:
     """The kept document of each, with the cluster's size."""
-    found = []
+    found: list[tuple[int, int]] = []
     for first, table in dataset.column_reader().chunks(["copies"]):
         sizes = table["copies"].fill_null(0).to_numpy()
         kept = (sizes > 1).nonzero()[0]

@@ -56,9 +56,10 @@ def describe_dataset(dataset: Dataset, with_text: bool) -> dict[str, Any]:
     tables = list(column_tables(dataset, with_text)) if is_readable else []
     costs = language_costs(dataset, tables) if tokenizer else []
     clusters = largest_clusters(dataset)
-    for cluster in clusters if with_text else ():
-        document = cluster["document"]
-        cluster["excerpt"] = excerpt(dataset, document, 0, length_of(dataset, document), _CLUSTER_TOKENS)
+    if with_text:
+        for cluster in clusters:
+            document = cluster["document"]
+            cluster["excerpt"] = excerpt(dataset, document, 0, length_of(dataset, document), _CLUSTER_TOKENS)
     findings = [*attention.of_marks(summary)]
     if dataset.manifest:
         findings += attention.of_accounts(dataset.manifest.records)
@@ -66,10 +67,10 @@ def describe_dataset(dataset: Dataset, with_text: bool) -> dict[str, Any]:
         findings += attention.of_languages(costs, tokenizer.max_id)
     if dataset.missing:
         text = f"This copy has lost its hidden folder, and with it: {', '.join(dataset.missing)}."
-        findings.append(attention.Finding("Incomplete", text, "request"))
+        findings.append(attention.Concern("Incomplete", text, "request"))
     elif not dataset.knows_documents:
         text = "These files have no index, so each counts as one document. --eos-id finds the real ones."
-        findings.append(attention.Finding("No index", text, "lengths"))
+        findings.append(attention.Concern("No index", text, "lengths"))
     has_lengths = summary["lengths"] and len(dataset)
     first_leaks = islice(leaks(dataset), _LEAKS) if summary.get("leaks", {}).get("marked") else ()
     return {

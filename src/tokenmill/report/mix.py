@@ -30,7 +30,7 @@ def _bands(summary: Mapping[str, Any], colours: Mapping[int, int]) -> list[tuple
     return [(marks.get(colour, "others"), colour, own) for colour, own in shares.items() if any(own)]
 
 
-def _source_findings(mix: Mix, largest: list[dict[str, Any]]) -> Iterator[attention.Finding]:
+def _source_findings(mix: Mix, largest: list[dict[str, Any]]) -> Iterator[attention.Concern]:
     """Marks are counted among the documents that a source serves, so a view that leaves them out has none."""
     builds = {each.dataset.path: each.dataset.manifest for each in mix.samples}
     found = [
@@ -39,7 +39,7 @@ def _source_findings(mix: Mix, largest: list[dict[str, Any]]) -> Iterator[attent
     ]
     found += [(near(path), attention.of_accounts(built.records)) for path, built in builds.items() if built]
     for name, findings in found:
-        yield from (attention.Finding(each.topic, f"{name}: {each.text}", "sources") for each in findings)
+        yield from (attention.Concern(each.topic, f"{name}: {each.text}", "sources") for each in findings)
 
 
 def _row(mix: Mix, position: int, with_text: bool) -> dict[str, Any]:
