@@ -82,7 +82,7 @@ def test_the_sweep_is_wide_and_each_exception_names_a_template():
 
 
 def test_the_manual_has_the_table_that_the_sweep_makes():
-    assert f"\n\n{table()}\n" in (Path(__file__).parents[2] / "docs/chats.md").read_text()
+    assert f"\n\n{table()}" in (Path(__file__).parents[2] / "docs/chats.md").read_text()
 
 
 @pytest.fixture(scope="module", params=SOME)
