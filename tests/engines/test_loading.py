@@ -6,10 +6,12 @@ import fastokens
 import pytest
 from tiny_tokenizers import EOS, train
 
+import tokenmill as tm
 from tokenmill.engines import choose, loading
 from tokenmill.engines.loading import resolve_and_load
 from tokenmill.engines.reference import Reference
 from tokenmill.errors import TokenmillError
+from tokenmill.mill.plan.request import make_requests
 from tokenmill.tokenizer import resolve
 
 TEXTS = [f"def parse(self, args):\n  return 1  2 {EOS} <new> naïve 你好 " * 9, "", EOS]
@@ -53,6 +55,17 @@ def test_published_tokenizers_load_once(loads, name, for_chats):
         resolve_and_load(name, "auto", plain=not for_chats, as_transformers=for_chats), not for_chats
     )
     assert len(loads) == 1
+
+
+@pytest.mark.parametrize("option", [None, "append", "update", "overwrite"])
+def test_a_finished_dataset_loads_the_engine_early_only_where_work_is_expected(loads, tmp_path, option):
+    corpus, out = tmp_path / "a.jsonl", tmp_path / "out"
+    corpus.write_text('{"text": "a"}\n')
+    tm.build(corpus, out, tokenizer="bytes", quiet=True)
+    [request] = make_requests(corpus, out, None, {"tokenizer": "gpt2"} | ({option: True} if option else {}))
+    request.resolve_tokenizer()
+    loading.finish_loading()
+    assert len(loads) == (1 if option else 0)
 
 
 def as_saved_after_training(content):

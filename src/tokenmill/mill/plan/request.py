@@ -26,8 +26,8 @@ class Request(NamedTuple):
         from tokenmill.engines.loading import resolve_and_load
 
         recipe, options = self.recipe, self.options
-        rebuilding = options.overwrite or options.update
-        built = not rebuilding and os.path.exists(os.path.join(self.output, MANIFEST))
+        expects_work = options.overwrite or options.update or options.append
+        built = not expects_work and os.path.exists(os.path.join(self.output, MANIFEST))
         leased = not options.task and glob.glob("[0-9]*", root_dir=os.path.join(self.output, LEASES))
         return resolve_and_load(
             str(recipe.tokenizer),
