@@ -16,29 +16,35 @@ from benchmarks.chats import SMOLLM2
 from benchmarks.harness import Bench, table
 from tokenmill import engines
 from tokenmill.engines import fast, versions
+from tokenmill.executors.base import Job
+from tokenmill.executors.local import LocalExecutor
+from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.tokenizer import resolve
 
 _STAGES = {
     "Loading the tokenizer and the engine": ("names.py:resolve", "choice.py:choose"),
-    "Reading": ("encode.py:chunks",),
+    "Reading": ("piece.py:chunks",),
     "Decoding records": ("batch.py:__init__", "text.py:extract"),
     "Encoding, with handing over the text": ("fast.py:encode", "fast.py:risky"),
     "The spot check": ("encoder.py:_spot_check",),
     "Framing": ("framing.py:frame",),
     "Narrowing, checksums and writing": ("base.py:write",),
-    "Fingerprints": ("arrays.py:of",),
+    "Fingerprints": ("arrays.py:hashes", "arrays.py:of_hashes"),
 }
 
 
 def stages(bench: Bench) -> None:
-    def in_this_process(stage: Any, items: Sequence[Any], workers: object, advance: Any) -> None:
+    def in_this_process(
+        executor: LocalExecutor, job: Job, stage: Stage, items: Sequence[Item], advance: Advance
+    ) -> None:
         for item in items:
             stage.accept(stage.run(item, advance))
 
     def shares(name: str) -> list[str]:
         profile = cProfile.Profile()
         with (
-            patch("tokenmill.executors.local.run", in_this_process),
+            patch("tokenmill.executors.fresh.call", lambda function, *arguments: function(*arguments)),
+            patch.object(LocalExecutor, "run_items", in_this_process),
             patch("tokenmill.engines.loading.begin_loading"),
         ):
             profile.runcall(
