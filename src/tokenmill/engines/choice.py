@@ -21,7 +21,7 @@ from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.huggingface import HuggingFace
 
-# In order of preference.
+# In order of preference. On byte-level vocabularies such as GPT-2's, gigatoken makes a build no faster.
 ENGINES: dict[str, Callable[[Any, bool], Engine]] = {
     "fastokens": Fastokens,
     "gigatoken": Gigatoken,
@@ -127,5 +127,6 @@ def _candidates(tokenizer: Tokenizer, wanted: str) -> list[str]:
     if tokenizer.kind == "raw":
         return ["reference"]  # Nothing is faster than a copy.
     if isinstance(tokenizer, HuggingFace) and tokenizer.pipeline["model"].get("byte_fallback"):
+        # SentencePiece-style BPE runs faster on gigatoken, even if fastokens is given a split into words.
         return sorted(ENGINES, key=lambda name: name != "gigatoken")
     return list(ENGINES)

@@ -26,6 +26,7 @@ class Fastokens:
             self.encode(["The thread count is read", "on first use."])
 
     def encode(self, texts: list[str]) -> Flat:
+        # fastokens takes only Python strings, so Arrow's buffers cannot be handed to it.
         segments, firsts = self._cutter.cut(texts) if self._cutter else (texts, slice(None))
         ids, offsets = self._library.encode_batch_flat(segments, split_special_tokens=self._plain)
         return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")[firsts]
@@ -38,6 +39,7 @@ class Fastokens:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
+    """Each core has a worker process. Threads that share the engine's cache are no faster than those."""
     name = "FASTOKENS_BPE_THREADS"
     before = os.environ.get(name)
     os.environ[name] = "1"
