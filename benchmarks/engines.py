@@ -100,7 +100,7 @@ def families(bench: Bench) -> None:
 
     rows = [row(*named) for named in names.items()]
     with patch.object(fast, "can_cut", lambda tokenizer: False):
-        rows.insert(2, row("SmolLM2, without our rewrite", SMOLLM2))
+        rows.insert(2, row("SmolLM2, without our handling of digits", SMOLLM2))
     with patch.dict(versions.SWEPT, tokenizers=set()):
-        rows.insert(1, row("GPT-2, on an unswept version", "gpt2"))
+        rows.insert(1, row("GPT-2, on a version of `tokenizers` not yet compared", "gpt2"))
     table("Tokenizer families, with all guards on", ("Family", "Engine", "MB a CPU second"), rows)
