@@ -30,8 +30,10 @@ batches = iter(Loader(mix, 32, start=samples))
 next(batches)
 first = time.perf_counter()
 assert sum(1 for _ in batches) == 999
-peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-print(f"{ready - started:.2f} {first - ready:.3f} {peak:.0f}")
+# The peak includes the mapped pages of the shards, which are the page cache and not the process's own.
+status = open("/proc/self/status").read()
+peak, own = (int(status.split(name)[1].split()[0]) * 1024 / 1e6 for name in ("VmHWM:", "RssAnon:"))
+print(f"{ready - started:.2f} {first - ready:.3f} {peak:.0f} {own:.0f}")
 """
 _VIEW = """
 import itertools, sys, time, tokenmill as tm
@@ -99,7 +101,7 @@ def scale(bench: Bench) -> None:
         (f"{n:,}", f"{at:,}", *call([sys.executable, "-c", _SCALE, path, n, at]).decode().split())
         for n, at in cases
     ]
-    header = ("Sources", "Resumed at sample", "Making the mix, s", "First batch, s", "Peak MB")
+    header = ("Sources", "Resumed at sample", "Making the mix, s", "First batch, s", "Peak MB", "Own MB")
     table("Serving at scale, with at most 1,024 open files", header, rows)
 
 
