@@ -33,6 +33,7 @@ class _SharedKeywords(TypedDict, total=False):
     max_bad: Quantity
     update: bool
     overwrite: bool
+    drop_missing: bool
     keep_pieces: bool
     quiet: bool
 

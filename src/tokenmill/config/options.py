@@ -165,6 +165,9 @@ class RunOptions:
         False, None, switch, "add the inputs that the dataset lacks, and keep all that it has"
     )
     overwrite: bool = option(False, None, switch, "replace whatever dataset is there, and start afresh")
+    drop_missing: bool = option(
+        False, None, switch, "let --update drop the documents of inputs that are no longer there"
+    )
     keep_pieces: bool = option(
         False, None, switch, "keep the tokenized pieces of a regrouped dataset, for a later --update"
     )
