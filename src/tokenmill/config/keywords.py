@@ -49,6 +49,7 @@ class BuildKeywords(_SharedKeywords, total=False):
     subset: str | None
     hub_split: str | None
     records_key: str | None
+    header: str | Sequence[str] | None
     text_key: str
     text_unit: Literal["file", "line", "paragraph"]
     encoding: str

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from tokenmill.config.units import parse_count, parse_size
 from tokenmill.config.values import (
     ValueParser,
+    column_names,
     count_or_all,
     count_or_percent,
     dtype_among,
@@ -57,6 +58,9 @@ class Recipe:
     subset: str | None = option(None, "NAME", text, "a Hub dataset's configuration, such as sample-10BT")
     hub_split: str | None = option(None, "NAME", text, "the split of a Hub dataset or DatasetDict (train)")
     records_key: str | None = option(None, "FIELD", text, "the dotted key of a JSON file's list of records")
+    header: tuple[str, ...] | None = option(
+        None, "NAME,NAME...", column_names, "the columns of a CSV or TSV file that has no header"
+    )
     text_key: str = option("text", "FIELD", text, "the field that holds the text, dotted for a nested one")
     text_unit: str = option(
         "file", "UNIT", one_of("file", "line", "paragraph"), "a document in plain text: file, line, paragraph"

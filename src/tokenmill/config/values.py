@@ -47,6 +47,14 @@ def three_tokens(value: object, name: str) -> tuple[str, ...]:
     return tuple(given)
 
 
+def column_names(value: object, name: str) -> tuple[str, ...]:
+    """From one text with commas, or from a list, in which a name may hold a comma."""
+    given = [part.strip() for part in value.split(",")] if isinstance(value, str) else each_of(value)
+    if not given or not all(given) or len({text(column, name) for column in given}) != len(given):
+        raise UsageError(f"{name} takes a different name for each column, as id,text, not {value!r}.")
+    return tuple(given)
+
+
 def lower_case(value: object, name: str) -> str:
     return text(value, name).strip().lower()
 
