@@ -25,6 +25,7 @@ class Reading:
     text_unit: Literal["file", "line", "paragraph"] = "file"
     block_size: int = 1 << 20
     records_key: str | None = None
+    header: tuple[str, ...] | None = None  # the columns of a CSV or TSV file that does not name them
     text_key: str = "text"  # the field that a bare string becomes
     chats: bool = False  # whether records are chats, and not texts
     names: tuple[tuple[str, Any], ...] = ()  # other names for a chat's fields
@@ -38,6 +39,7 @@ class Reading:
             encoding=recipe.encoding,
             text_unit=recipe.text_unit,  # type: ignore[arg-type]
             records_key=recipe.records_key,
+            header=recipe.header,
             text_key=recipe.text_key,
             chats=recipe.kind != "text",
             names=recipe.map,
