@@ -89,3 +89,45 @@ def test_its_schedules_go_on_from_the_same_step_with_the_same_batches(folder, ex
         assert loader.step == run["step"]
         keys = run["batches"][0]
         assert [{key: np.asarray(batch[key]).tolist() for key in keys} for batch in loader] == run["batches"]
+
+
+SPLITS = RELEASES[RELEASED / "0.1.0-splits"]["splits"]
+
+
+@pytest.fixture
+def moved(tmp_path, monkeypatch):
+    """Work in a copy of the datasets with splits, which lie beside their inputs."""
+    monkeypatch.chdir(shutil.copytree(RELEASED / "0.1.0-splits", tmp_path / "moved"))
+
+
+def build_again(name, more=False, **options):
+    corpus = SPLITS[name]["corpus"]
+    inputs = [corpus, f"{corpus}-more"] if more else corpus
+    return tm.build(inputs, name, **SPLITS[name]["options"] | options, workers=1, quiet=True)
+
+
+def assert_marks_are_kept(path):
+    for split, marks in SPLITS["web"]["marks"].items():
+        table = tm.open(path, split).table(list(marks))
+        assert table.slice(0, len(marks["record"])).to_pydict() == marks
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_its_splits_are_kept_by_the_same_request_and_by_convert(moved, name):
+    known = SPLITS[name]["fingerprint"]
+    assert tm.verify(name)["fingerprint"] == build_again(name).fingerprint == known
+    assert tm.convert(name, "converted", format="npy", workers=1).fingerprint == known
+
+
+@pytest.mark.parametrize("how", ["append", "update"])
+@pytest.mark.parametrize("name", SPLITS)
+def test_its_datasets_grow_under_their_own_rule(moved, name, how):
+    assert build_again(name, more=True, **{how: True}).fingerprint == SPLITS[name][how]
+    assert build_again(name, more=True).fingerprint == tm.verify(name)["fingerprint"] == SPLITS[name][how]
+    if name == "web":
+        assert_marks_are_kept(name)
+
+
+def test_its_marks_are_kept_in_both_splits(moved):
+    assert_marks_are_kept("web")
+    assert len(tm.open("web", "val").where("duplicate or contaminated")) == 2
