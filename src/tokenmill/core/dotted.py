@@ -1,6 +1,8 @@
 """A record's field by its dotted name: `a.b` is in `a`, or is itself a key."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Final
 
 MISSING: Final[Any] = object()
@@ -10,8 +12,19 @@ class Verbatim(dict[str, Any]):
     """An object from a table's JSON column. Its nulls were written, where a table's own are only filled in."""
 
 
+def as_object(value: Any) -> Any:
+    """The object that a text spells in JSON, as tables often store one. Any other value stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with suppress(ValueError, RecursionError):
+            found = json.loads(value)
+            if "\\ud" in value or "\\uD" in value:  # UTF-8 cannot hold half of a surrogate pair.
+                return json.loads(json.dumps(found, ensure_ascii=False).encode(errors="replace"))
+            return found
+    return value
+
+
 def lookup(value: Any, dotted: str) -> Any:
-    if not isinstance(value, dict):
+    if not isinstance(value := as_object(value), dict):
         return None if value is None else MISSING
     if dotted in value:
         return value[dotted]

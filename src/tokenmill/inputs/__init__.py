@@ -41,6 +41,8 @@ FORMATS = {
     "tsv": InputFormat("delimited", "line", ("tsv",)),
     "tsv-unquoted": InputFormat("delimited", "line", ()),
     "text": InputFormat("text", "line", ("txt", "text")),
+    "wet": InputFormat("wet", "record", ("wet", "warc")),
+    "webdataset": InputFormat("webdataset", "sample", ()),
 }
 
 BY_SUFFIX = {suffix: name for name, entry in FORMATS.items() for suffix in entry.suffixes}

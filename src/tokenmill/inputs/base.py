@@ -124,6 +124,37 @@ class Gap(Block):
         return Records([], [], self.count, [self.reject] if self.reject else [])
 
 
+@dataclass
+class Decoded(Block):
+    """Records of a format in which finding a record is as much work as decoding it."""
+
+    outcomes: list[Row | Reject]
+
+    def decode(self, reading: Reading) -> Records:
+        numbered = (
+            (number, each._replace(number=number) if isinstance(each, Reject) else each)
+            for number, each in enumerate(self.outcomes)
+        )
+        return gather(numbered, len(self.outcomes))
+
+    def describe(self, number: int) -> tuple[list[str], str]:
+        row = self.outcomes[number]
+        return ([], "") if isinstance(row, Reject) else (list(row), repr(row))
+
+
+def in_blocks(records: Iterable[tuple[int, Row | Reject]], reading: Reading) -> Iterator[Block]:
+    """Gather records, each given with its size, into blocks."""
+    block = Decoded(0, [])
+    for size, outcome in records:
+        block.size += size
+        block.outcomes.append(outcome)
+        if block.size >= reading.block_size:
+            yield block
+            block = Decoded(0, [])
+    if block.outcomes:
+        yield block
+
+
 @dataclass(frozen=True)
 class FileRange:
     """A range of an open file, and how to read it."""

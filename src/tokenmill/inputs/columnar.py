@@ -63,28 +63,46 @@ def blocks(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
     """A batch in blocks of about the block size. `names` are all the columns of its file."""
     # A dictionary's rows may each expand to a book, so few are expanded at once.
     coded = any("dictionary<" in str(kind) for kind in batch.schema.types)
+    batch = _cast(batch, _coded_type) if coded else batch
     step = 256 if coded else max(batch.num_rows, 1)
     for start in range(0, batch.num_rows, step):
         yield from _halved(plain(batch.slice(start, step)), names, reading)
 
 
+def _with_members(kind: Any, change: Converter) -> Any:
+    """An object's or a list's type, with a change made to the types inside it."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(change(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        list_of = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return list_of(kind.value_field.with_type(change(kind.value_type)))
+    return kind
+
+
+def _coded_type(kind: Any) -> Any:
+    """Arrow cannot expand a dictionary of views, which is how Polars writes a categorical column."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _plain_type(kind.value_type), kind.ordered)
+    return _with_members(kind, _coded_type)
+
+
 def _plain_type(kind: Any) -> Any:
     if pa.types.is_dictionary(kind):
         return _plain_type(kind.value_type)
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_plain_type(field.type)) for field in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        list_of = pa.list_ if pa.types.is_list(kind) else pa.large_list
-        return list_of(kind.value_field.with_type(_plain_type(kind.value_type)))
-    return _VIEWS.get(str(kind), kind)
+    return _VIEWS.get(str(kind), _with_members(kind, _plain_type))
 
 
 def plain(batch: Any) -> Any:
     """The batch without dictionaries and views, since their slices carry the data of every other row."""
+    return _cast(_cast(batch, _coded_type), _plain_type)
+
+
+def _cast(batch: Any, change: Converter) -> Any:
     for at, kind in enumerate(batch.schema.types):
-        if (simple := _plain_type(kind)) != kind:
+        if (simple := change(kind)) != kind:
             values = batch.column(at)
-            values = values.dictionary_decode() if pa.types.is_dictionary(kind) else values
+            if pa.types.is_dictionary(kind) and not pa.types.is_dictionary(simple):
+                values = values.dictionary_decode()
             columns = batch.columns
             columns[at] = values.cast(simple)
             batch = pa.RecordBatch.from_arrays(

@@ -7,13 +7,15 @@ line numbers for rows that span lines. Both are needed to reject one record and 
 
 import codecs
 import csv
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import base, stream
 from tokenmill.inputs.base import Block, FileRange, Gap, Reading, Records, Reject, Row
 
@@ -23,6 +25,8 @@ _INSIDE_QUOTES = re.compile(r'[^"]*(?:""[^"]*){0,1000}')
 _BYTES_INSIDE_QUOTES = re.compile(_INSIDE_QUOTES.pattern.encode())
 _KEYS_SHOWN = 8
 _TITLE_ROWS = 50
+_SAMPLE = 1 << 16  # bytes
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 
 @dataclass
@@ -97,13 +101,13 @@ def _line_ends(chunk: bytes) -> tuple[int, int]:
     return chunk.find(b"\r", 0, -1) + 1, chunk.rfind(b"\r", 0, -1) + 1
 
 
-def _rows(source: FileRange, layout: Layout) -> Iterator[tuple[bytes | None, int]]:
+def _rows(chunks: Iterator[bytes], layout: Layout) -> Iterator[tuple[bytes | None, int]]:
     """Each row's bytes (None if too large) and its count of lines.
 
     The csv module would hold four bytes a character, and lose its place after an error.
     """
     held, lines, inside = bytearray(), 0, False
-    for run in stream.cut(stream.whole_file(source), _line_ends):
+    for run in stream.cut(chunks, _line_ends):
         if isinstance(run, Gap) or (inside and b'"' not in run and len(held) + len(run) > base.MAX_RECORD):
             yield None, 1
             return
@@ -137,6 +141,57 @@ def _bare(raw: bytes) -> bytes:
     return raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
 
 
+def _all_numbers(names: Sequence[str]) -> bool:
+    return bool(names) and all(map(_NUMBER.fullmatch, names))
+
+
+def _sampled(head: bytes, separator: str, quoted: bool) -> list[list[str]]:
+    """The first rows of a file, as far as they can be split at this separator."""
+    rows: list[list[str]] = []
+    lines = io.StringIO(head[:_SAMPLE].decode(errors="replace"), newline="")
+    with suppress(csv.Error):
+        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        rows.extend(filter(None, csv.reader(lines, delimiter=separator, quoting=quoting)))
+    return rows
+
+
+class _GivenHeader:
+    """The columns that --header names. The separator is the one that gives most rows that many cells."""
+
+    def __init__(self, source: FileRange, layout: Layout, head: bytes) -> None:
+        reading, self.layout, self.first = source.reading, layout, True
+        fields = reading.fields or ()
+        keys = reading.required or fields[:1]
+        layout.names = _named(list(reading.header or ()), keys + fields)
+        if keys and not {*keys} & {*layout.names}:
+            raise UsageError(
+                f"--header {','.join(layout.names)} has no column {' or '.join(map(repr, keys[:_KEYS_SHOWN]))}. "
+                f"Name {reading.key_advice}."
+            )
+        if declared := _DECLARED.fullmatch(head.partition(b"\n")[0]):
+            layout.separators = declared[1].decode()
+        # Every separator that is absent would give one column, so the file's name decides there.
+        candidates = layout.separators if len(layout.names) > 1 else layout.separators[0]
+        samples = {separator: _sampled(head, separator, layout.quoted) for separator in candidates}
+        layout.separators = max(
+            samples, key=lambda separator: sum(len(row) == len(layout.names) for row in samples[separator])
+        )
+        later = [cell for row in samples[layout.separators] for cell in row[1:]]
+        layout.spaced = bool(later) and all(cell.startswith(" ") for cell in later)
+
+    def is_data(self, raw: bytes, line: int) -> bool:
+        """A first row that spells the given names is a header after all."""
+        if not self.first:
+            return True
+        if line == 1 and _DECLARED.fullmatch(raw):
+            return False
+        self.first, layout = False, self.layout
+        with suppress(csv.Error):
+            cells = layout.cells(raw.decode(errors="replace"), layout.separators)
+            return _named(cells, layout.names) != layout.names or _all_numbers(layout.names)
+        return True
+
+
 class _HeaderSearch:
     """Finds the header among a file's first rows, since a spreadsheet may put titles above it."""
 
@@ -150,6 +205,16 @@ class _HeaderSearch:
 
     def _has_key(self, names: tuple[str, ...]) -> bool:
         return not self.keys or any(key in names for key in self.keys)
+
+    def _check_not_data(self, names: tuple[str, ...], line: int) -> None:
+        """A number is likelier a cell than a name, except in the header 0,1,2... that pandas writes."""
+        filled = [name for name in names if name]
+        found = [key for key in self.keys if key in names] or filled
+        if _all_numbers(found) and filled != [str(number) for number in range(len(filled))]:
+            raise UsageError(
+                f"{self.source.name}, line {line}: {found[0]!r} looks like a value, not a column's name. "
+                "Name all the columns with --header NAME,NAME..., and choose among them by name."
+            )
 
     def offer(self, raw: bytes, line: int) -> None:
         """Take this row as the header if it names a wanted column, and record that in the layout."""
@@ -170,6 +235,7 @@ class _HeaderSearch:
                 continue
             # A title is narrower than the header. Otherwise this is data that happens to spell the key.
             if len(self.widest) < max(len(filled), 2):
+                self._check_not_data(names, line)
                 base.check_distinct(names, self.keys + self.fields, f"{self.source.name}, line {line}")
                 layout.separators, layout.names, self.line, self.raw = separator, names, line, _bare(raw)
                 layout.spaced = len(cells) > 1 and all(cell == f" {cell.strip()}" for cell in cells[1:])
@@ -205,17 +271,23 @@ class _HeaderSearch:
         hint = f" If line {line} is the header, remove the title above it." if line else ""
         return TokenmillError(
             f"{self.source.name}, line {self.widest_line or 1}: no column is {wanted}. The columns are {columns}. "
-            f"Name {option}, or add a header row. If they look garbled, check --encoding.{hint}"
+            f"Name {option}, or, if the file has no header, name its columns with --header NAME,NAME... "
+            f"If they look garbled, check --encoding.{hint}"
         )
 
 
 def read(source: FileRange) -> Iterator[Block]:
     usual = "," if source.kind.format == "csv" else "\t"
     layout = Layout(usual + _SEPARATORS.replace(usual, ""), source.kind.format != "tsv-unquoted")
+    chunks = stream.whole_file(source)
     search = _HeaderSearch(source, layout)
+    is_data = search.is_data
+    if source.reading.header:
+        head = stream.take(chunks, _SAMPLE)
+        chunks, is_data = chain([head], chunks), _GivenHeader(source, layout, head).is_data
     held: dict[int, bytes] = {}
     before = count = size = 0
-    for raw, lines in _rows(source, layout):
+    for raw, lines in _rows(chunks, layout):
         if raw is None:
             reject = base.too_large(0, "Look for a quote that is never closed, or check --input-format.")
             yield Table(size, layout, held, count)
@@ -225,7 +297,7 @@ def read(source: FileRange) -> Iterator[Block]:
         if not layout.is_blank(raw):
             if not layout.names:
                 search.offer(raw, count + 1)
-            elif search.is_data(raw, before + count + 1):
+            elif is_data(raw, before + count + 1):
                 held[count] = raw
         count, size = count + lines, size + len(raw)
         if size >= source.reading.block_size and layout.names:
@@ -247,7 +319,8 @@ class Table(Block):
 
     def decode(self, reading: Reading) -> Records:
         names = enumerate(self.layout.names)
-        wanted = {name: at for at, name in names if reading.fields is None or name in reading.fields}
+        needed = self.layout.names if reading.fields is None else base.top_level(reading.fields)
+        wanted = {name: at for at, name in names if name in needed}
         outcomes = ((number, self._row(number, wanted, reading)) for number in self.raws)
         return base.gather(outcomes, self.count)
 

@@ -20,6 +20,8 @@ _WIDE = re.compile(rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|\0[^\0]\0[^\0]|[^\0]\0[^\0]
 _BINARY = re.compile(rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY|PAR1\x15|ARROW1\0|PK\x03\x04")
 _TAR = re.compile(rb".{257}ustar[\0 ][0 ][0\0]", re.DOTALL)
 _TAR_HEADER = 512
+_WARC = re.compile(rb"WARC/[01]\.\d+\r")
+_WIKIEXTRACTOR = re.compile(rb'<doc id="\d+"[^>\n]* (url|title)="')
 
 # Undecodable bytes stay invalid in UTF-8, so that they cost their own record and no other.
 codecs.register_error("tokenmill.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -127,7 +129,17 @@ def _checked(source: FileRange, chunks: Iterator[bytes]) -> Iterator[bytes]:
             f"{source.name}: line 1 is compressed or binary data, not {source.kind.format}. "
             "Give the file its true suffix, such as .gz, .zst or .parquet, or check --input-format."
         )
-    return chain([head.removeprefix(codecs.BOM_UTF8)], chunks)
+    head = head.removeprefix(codecs.BOM_UTF8)
+    if _WARC.match(head):
+        raise TokenmillError(
+            f"{source.name} is a WARC or WET file, not {source.kind.format}. Give --input-format wet."
+        )
+    if _WIKIEXTRACTOR.match(head):
+        raise TokenmillError(
+            f"{source.name} holds wikiextractor's <doc> elements, whose tags would be trained on. "
+            "Run wikiextractor with --json, and read its files with --input-format jsonl."
+        )
+    return chain([head], chunks)
 
 
 def line_ends(chunk: bytes) -> tuple[int, int]:

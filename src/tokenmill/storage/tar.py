@@ -29,7 +29,11 @@ def _suffix(url: str) -> re.Match[str] | None:
 
 def is_tar(file: Input) -> bool:
     """Whether the file's name says that it is an archive. One inside another is not opened."""
-    return not file.member and bool(_suffix(file.url))
+    return not file.member and is_tar_name(file.url)
+
+
+def is_tar_name(url: str) -> bool:
+    return bool(_suffix(url))
 
 
 def _compression(archive: Input) -> str | None:
@@ -143,6 +147,15 @@ def _headers(stream: BinaryIO, url: str) -> Iterator[tarfile.TarInfo]:
         ) from None
 
 
+def read_members(file: BinaryIO, archive: Input) -> Iterator[tuple[str, int, BinaryIO]]:
+    """Each file's path in the archive, its size and its content, in one pass."""
+    stream = unpacked(file, archive)
+    for header in _headers(stream, archive.url):
+        if header.isfile():
+            content = cast(BinaryIO, MemberStream(stream, header.offset_data, header.size))
+            yield posixpath.normpath(f"/{header.name.lstrip('/')}"), header.size, content
+
+
 def _content_version(member: MemberStream) -> str:
     hasher = xxhash.xxh3_128()
     while chunk := member.read(_STEP):
@@ -150,10 +163,11 @@ def _content_version(member: MemberStream) -> str:
     return hasher.hexdigest()
 
 
-def list_members(file: BinaryIO, archive: Input) -> list[Input]:
+def list_members(file: BinaryIO, archive: Input, left_out: dict[str, str] | None = None) -> list[Input]:
     """An archive's files, each named as if the archive were a folder.
 
     A compressed archive has to be read to be listed, so its members' versions are hashes of their content.
+    `left_out` is given the members that cannot be read, each with the reason.
     """
     stream, compressed = unpacked(file, archive), bool(_compression(archive))
     folder, chain, outer = archive.url.partition("::")
@@ -180,4 +194,6 @@ def list_members(file: BinaryIO, archive: Input) -> list[Input]:
     if replaced:
         message = "Not reading %s that a later one of the same name replaces, such as %s."
         log.warning(message, plural(len(replaced), "member"), replaced[0])
+    if left_out is not None:
+        left_out |= dict.fromkeys(links, "link") | dict.fromkeys(replaced, "replaced")
     return list(members.values())
