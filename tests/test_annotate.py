@@ -153,14 +153,27 @@ def test_numbers_that_may_be_misread_get_a_warning(out, tmp_path, caplog, files,
     assert [warning in message for message in others] == [True] * bool(warning)
 
 
-@pytest.mark.parametrize("options", [(), ("--shuffle",), ("--val", 0.3)])
-def test_rows_in_order_get_a_warning_if_the_inputs_had_another(tmp_path, caplog, options):
+@pytest.mark.parametrize("how", ["shuffled", "held out", "converted"])
+def test_rows_in_order_are_refused_if_the_inputs_had_another(tmp_path, how):
     write_input(tmp_path / "in/a.jsonl", range(6))
     write_input(tmp_path / "in/b.jsonl", range(6, 10))
-    out = build(tmp_path, *options)
-    tm.annotate(out, {"line": list(range(10))}, quiet=True)
-    is_misplaced = by_id(out, "line") != {n: n for n in range(10)}
-    assert ("wrong documents" in caplog.text) == is_misplaced == bool(options)
+    out = build(tmp_path, *{"shuffled": ["--shuffle"], "held out": ["--val", 0.3], "converted": []}[how])
+    if how == "converted":
+        tm.annotate(out, {"first": list(range(10))})
+        assert by_id(out, "first") == {n: n for n in range(10)}
+        out = tm.convert(out, tmp_path / "copy", shuffle=True, workers=1, quiet=True).path
+    before = results(Path(out))
+    with pytest.raises(UsageError, match="--in-order"):
+        tm.annotate(out, {"line": list(range(10))})
+    assert results(Path(out)) == before
+
+    splits = ["train", "val"] if how == "held out" else ["train"]
+    ids = [n for split in splits for n in tm.open(out, split).table("id")["id"].to_pylist()]
+    (tmp_path / "lines.csv").write_text("".join(f"{n}\n" for n in ["line", *ids]))
+    assert run("annotate", out, "--from", tmp_path / "lines.csv", "--in-order").returncode == 0
+    assert by_id(out, "line") == {n: n for n in range(10)}
+    with pytest.raises(UsageError, match="Give one of them"):
+        tm.annotate(out, {"id": [1], "other": [1]}, on="id", in_order=True)
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,16 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from tokenmill.secrecy import scrub_message
+
 
 class TokenmillError(Exception):
     """The data or the job is at fault. The command exits with status 1."""
 
     exit_status = 1
+
+    def __init__(self, *details: object) -> None:
+        super().__init__(*(scrub_message(each) if isinstance(each, str) else each for each in details))
 
 
 class UsageError(TokenmillError):

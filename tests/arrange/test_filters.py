@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 from read_back import documents
 from run_command import COMMAND, run
@@ -229,3 +230,33 @@ def test_a_malformed_len_is_refused(expression):
 def test_the_length_of_a_number_names_the_line():
     with pytest.raises(tm.TokenmillError, match=r"(?s)in\.jsonl.*len\(score\)"):
         build(where="len(score) > 1")
+
+
+@pytest.mark.parametrize(
+    "returned",
+    ["[REDACTED]", "", {"text": "new"}, 0.01, 0.0, np.float32(0.9), 3, ["a"], [], (0.01, "en"), (True, {"a": 1})],
+    ids=repr,
+)
+def test_anything_but_a_verdict_is_refused(returned):
+    with pytest.raises(tm.TokenmillError, match=r"line 1: --filter .* which is no verdict") as refused:
+        build(filter=lambda record: returned, max_bad="100%")
+    assert "REDACTED" not in str(refused.value) and not os.path.exists("out/tokenmill.json")
+
+
+@pytest.mark.parametrize(
+    ("yes", "no"), [(np.True_, np.False_), (1, 0), (True, None), (np.array([True]), np.array([False]))], ids=repr
+)
+def test_other_spellings_of_true_and_false_are_verdicts(yes, no):
+    assert documents(build(filter=lambda record: yes if record["text"] == "a" else no)) == ["a"]
+
+
+def test_a_filter_counts_as_changed_when_a_module_that_it_imports_has(folder):
+    (folder / "outer.py").write_text("import limits\ndef keep(r): return r['score'] >= limits.LEAST\n")
+    (folder / "limits.py").write_text("LEAST = 5\n")
+    arguments = [*COMMAND, "build", "in.jsonl", "-o", "out", "--tokenizer", "bytes", "--filter", "outer:keep"]
+    subprocess.run(arguments, check=True, capture_output=True)
+    subprocess.run(arguments, check=True, capture_output=True)
+    (folder / "limits.py").write_text("LEAST = 4  # More is kept.\n")
+    assert b"--filter was" in subprocess.run(arguments, check=False, capture_output=True).stderr
+    subprocess.run([*arguments, "--update"], check=True, capture_output=True)
+    assert documents(tm.open("out")) == ["a", "ccc", "dddd"]

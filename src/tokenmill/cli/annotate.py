@@ -30,10 +30,15 @@ def configure(parser: Parser) -> None:
         action="append",
         help="the key that rows and documents share, such as id or file,record; without it, rows go by order",
     )
+    parser.add_argument(
+        "--in-order",
+        action="store_true",
+        help="the rows follow the dataset's order, though --shuffle or --val made it unlike the inputs'",
+    )
     parser.add_argument("--replace", action="store_true", help="replace columns that the dataset already has")
     parser.add_argument("--split", metavar="NAME", help="the split that rows in order are for (train)")
     add_json(parser)
-    add_options(parser, Recipe, only=("input_format", "encoding"))
+    add_options(parser, Recipe, only=("header", "input_format", "encoding"))
     add_options(parser, RunOptions, only=("quiet",))
 
 

@@ -49,7 +49,7 @@ def configure(parser: Parser) -> None:
         "--show", type=int, default=0, metavar="N", help="show so many matches in their context"
     )
     add_json(parser)
-    add_options(parser, Recipe, only=("subset", "records_key", "input_format", "encoding"))
+    add_options(parser, Recipe, only=("subset", "records_key", "header", "input_format", "encoding"))
     add_options(parser, Foreign, leave_out=["input_format"])
     add_options(parser, RunOptions, only=[*WHERE_TO_RUN, "overwrite"])
 

@@ -36,7 +36,7 @@ def configure(parser: Parser) -> None:
 
 def run(output: str, json: bool, **options: Any) -> None:
     from tokenmill.report.page import write_report
-    from tokenmill.storage.secrets import scrub
+    from tokenmill.secrecy import scrub
 
     findings = write_report(output=output, **options)
     if json:

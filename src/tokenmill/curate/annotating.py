@@ -48,16 +48,15 @@ def _by_order(dataset: Dataset, rows: int) -> list[Dataset]:
     )
 
 
-def _warn_if_regrouped(splits: Sequence[Dataset]) -> None:
+def _refuse_if_regrouped(splits: Sequence[Dataset]) -> None:
     """A table that was made from the raw files has the right number of rows, and would be wrong unseen."""
     origins = np.concatenate([split.shards.origins(0, len(split)) for split in splits])
     files, records = (np.diff(origins[name].astype(np.int64)) for name in ("input", "record"))
     if ((files < 0) | ((files == 0) & (records < 0))).any():
-        log.warning(
-            "The rows were matched to the order of the documents in %s, which --shuffle or --val has made "
-            "different from that of its inputs. If the table follows the inputs, its values are now on the "
-            "wrong documents: add it again with --replace and a key, such as --on file,record.",
-            splits[0].path,
+        raise UsageError(
+            f"--shuffle or --val has put the documents of {splits[0].path} in another order than its inputs, so "
+            "rows that follow the inputs would land on the wrong documents. Name a key, such as --on file,record. "
+            "If the rows are in the dataset's own order, say so with --in-order."
         )
 
 
@@ -93,7 +92,9 @@ def annotate(
     on: str | Sequence[str] | None = None,
     replace: bool = False,
     *,
+    in_order: bool = False,
     split: str | None = None,
+    header: str | Sequence[str] | None = None,
     input_format: str | None = None,
     encoding: str | None = None,
     quiet: bool = False,
@@ -102,13 +103,15 @@ def annotate(
 
     `table` is a pyarrow Table, a pandas DataFrame, a dict of lists, or Parquet, CSV or JSON Lines files.
     `on` names the key columns, which are matched in every split. Without it, the table has a row for each
-    document in order: of one split, or of the training split and then the validation split.
+    document in order: of one split, or of the training split and then the validation split. If that is not
+    the order of the inputs, `in_order=True` must say that the rows follow the dataset. `header` names the
+    columns of a CSV file that has no header.
     """
     keys = [] if on is None else list(dict.fromkeys(as_list(on, "key column")))
-    replace, recipe = (
-        switch(replace, "replace"),
-        parse(Recipe, {"input_format": input_format, "encoding": encoding}),
-    )
+    replace, in_order = switch(replace, "replace"), switch(in_order, "in_order")
+    recipe = parse(Recipe, {"header": header, "input_format": input_format, "encoding": encoding})
+    if keys and in_order:
+        raise UsageError("--on matches rows by a key, and --in-order by their place. Give one of them.")
     if split and (keys or isinstance(dataset, Dataset)):
         raise UsageError(
             "--split is for rows in order, with a dataset's path. Keys are matched in every split."
@@ -119,6 +122,8 @@ def annotate(
         given = given_table(table, keys, recipe)
         _check_letter_case(opened, [name for name in given.column_names if name not in keys])
         splits = _splits(opened) if keys else _by_order(opened, len(given))
+        if not keys and not in_order:
+            _refuse_if_regrouped(splits)
         match = _by_key(splits, given, keys) if keys else KeyMatch(np.arange(len(given)))
         # Taking from a column in many chunks would join them again for every shard.
         values, spans = given.drop_columns(keys).combine_chunks(), _shard_spans(opened, splits)
@@ -130,8 +135,6 @@ def annotate(
             return values.take(pa.array(rows, mask=rows < 0))
 
         add_columns(opened, "annotate", values.column_names, shard_values, replace=replace, quiet=quiet)
-        if not keys:
-            _warn_if_regrouped(splits)
     documents, matched = sum(shard.documents for shard in opened.all_shards), int((match.rows >= 0).sum())
     oddities = {
         "unmatched document": documents - matched,

@@ -19,6 +19,7 @@ from tokenmill.inputs import Block, Reading, delimited, read_blocks, unit_name
 from tokenmill.inputs.base import check_distinct
 from tokenmill.inputs.columnar import ColumnBlock, plain
 from tokenmill.inputs.discover import discover, kind_of
+from tokenmill.storage.secrets import hide_each
 from tokenmill.storage.sources import open_input
 
 log = logging.getLogger(__name__)
@@ -149,12 +150,14 @@ def given_table(given: Any, keys: Sequence[str], recipe: Recipe) -> Any:
     """`recipe` says how files are read. The keys of a CSV stay text, so that 007 keeps its zeros."""
     kinds: Kinds = set()
     if _are_paths(given):
-        files = discover(as_list(given, "file"), recipe, lambda url: False)
+        files = discover(hide_each(as_list(given, "file")), recipe, lambda url: False)
         tables = [_read_file(file, keys, recipe, kinds) for file in files]
         kinds.update(
             pair for each in tables for field in each.schema for pair in kinds_in(field.name, field.type)
         )
         table = _joined(tables)
+    elif recipe.header:
+        raise UsageError("header= names the columns of a CSV or TSV file, and this table is in memory.")
     else:
         try:
             table = _from_memory(given, kinds)

@@ -5,7 +5,7 @@ import posixpath
 
 from tokenmill.dataset.manifest import Column, read_manifest
 from tokenmill.storage import is_url, open_folder
-from tokenmill.storage.secrets import scrub
+from tokenmill.secrecy import scrub
 
 log = logging.getLogger(__name__)
 

@@ -13,14 +13,12 @@ from tokenmill.core.paths import BUILT
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folder import Folder
-from tokenmill.storage.secrets import scrub
+from tokenmill.secrecy import scrub
+from tokenmill.storage.secrets import hide_recipe
 
 log = logging.getLogger(__name__)
 
 _ADDRESS = re.compile(r"""https?://[^\s'"]+""")
-_SECRET_ARGUMENT = re.compile(
-    r"""(\b\w*(?:api_?key|token|secret|password)\s*=\s*)(['"]).*?\2""", re.IGNORECASE
-)
 
 
 class Addition(Struct):
@@ -30,6 +28,9 @@ class Addition(Struct):
     files: int
     recipe: Recipe
     arrangement: Arrangement
+
+    def __post_init__(self) -> None:
+        self.recipe = hide_recipe(self.recipe)  # An older release stored it as it was typed.
 
 
 class _PlanAsked(Struct):
@@ -51,7 +52,7 @@ def _without_secrets(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_without_secrets, value))
     if isinstance(value, str):
-        return _SECRET_ARGUMENT.sub(r"\1\2...\2", _ADDRESS.sub(lambda found: scrub(found[0]), value))
+        return _ADDRESS.sub(lambda found: scrub(found[0]), value)
     return value
 
 

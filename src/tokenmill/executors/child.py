@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.executors.pipe import Pipe
+from tokenmill.secrecy import scrub_message
 
 Tell = Callable[..., None]  # Passes progress on to the parent.
 
@@ -27,7 +28,7 @@ class _Forward(logging.Handler):
         self._send = send
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._send(("log", (record.name, record.levelno, record.getMessage())))
+        self._send(("log", (record.name, record.levelno, scrub_message(record.getMessage()))))
 
 
 def _end_with(parent: int) -> None:
@@ -62,7 +63,7 @@ def answer_requests(pipe: Pipe, parent: int, work: Callable[[Any, Tell], Any]) -
             except KeyboardInterrupt:
                 raise
             except BaseException:  # A panic in a Rust library is not an Exception.
-                send(("failed", RuntimeError(f"A worker failed:\n{traceback.format_exc()}")))
+                send(("failed", RuntimeError(f"A worker failed:\n{scrub_message(traceback.format_exc())}")))
     finally:
         os._exit(1)
 

@@ -141,15 +141,16 @@ def _require(keys: Sequence[str], read: Sequence[tuple[Benchmark, str]]) -> None
 def read_benchmarks(sources: Sequence[str], keys: Sequence[str], recipe: Recipe) -> list[Benchmark]:
     """Each benchmark takes those of the keys that it has, unless it names its own, as in `FILE,key=prompt`."""
     benchmarks, sharing, has_splits, has_subsets = [], [], False, False
+    taken: set[str] = set()
     for given in dict.fromkeys(sources):
-        source, options = _OWN_OPTION.sub("", given), _OWN_OPTION.findall(given)
+        source, options = hide(_OWN_OPTION.sub("", given), taken), _OWN_OPTION.findall(given)
         own_keys = [value for option, value in options if option == "key"]
         files, by_split = _files(source, recipe, dict(options))
         has_splits, has_subsets = (
             has_splits or by_split,
             has_subsets or bool(_WHOLE_REPOSITORY.fullmatch(source)),
         )
-        name = hide(source, set()) + "".join(f",{option}={value}" for option, value in options)
+        name = source + "".join(f",{option}={value}" for option, value in options)
         read = _read(name, _records(files, recipe, own_keys or keys), own_keys or keys)
         _require(own_keys, [read])
         benchmarks.append(read[0])

@@ -24,6 +24,7 @@ def decontaminate(
     subset: str | None = None,
     hub_split: str | None = None,
     records_key: str | None = None,
+    header: str | Sequence[str] | None = None,
     input_format: str | None = None,
     encoding: str | None = None,
     text_unit: Literal["file", "line", "paragraph"] | None = None,

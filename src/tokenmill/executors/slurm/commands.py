@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.secrecy import Scrubber
 from tokenmill.storage import secrets
 
 _OURS = ("array", "wrap", "wait", "parsable", "kill-on-invalid-dep", "test-only")
@@ -59,7 +60,9 @@ def _call(command: Sequence[str], script: str = "") -> str:
     if done.returncode and (limit := _OVER_THE_LIMIT.search(done.stderr)):
         raise QueueFull(f"Slurm's limit on submitted jobs was reached ({limit[0]}).")
     if done.returncode:
-        raise TokenmillError(f"{command[0]} failed: {done.stderr.strip()}\nCheck the --slurm options.")
+        exported = [word for word in command if word.startswith("--export=")]
+        said = Scrubber(re.findall(r"=([^,]*)", ",".join(exported).removeprefix("--export=")))(done.stderr)
+        raise TokenmillError(f"{command[0]} failed: {said.strip()}\nCheck the --slurm options.")
     return done.stdout
 
 
@@ -94,6 +97,13 @@ def _indices(shares: Sequence[int]) -> str:
     return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts))
 
 
+def _exporting_secrets(export: str) -> str:
+    """sbatch's --export with our variable added, since a task cannot work without its secrets."""
+    if export.upper() in ("NONE", "NIL"):
+        return secrets.VARIABLE
+    return export if "ALL" in export.upper().split(",") else f"{export},{secrets.VARIABLE}"
+
+
 def submit(
     stage: str,
     command: Sequence[str],
@@ -109,6 +119,8 @@ def submit(
     given = {key.replace("_", "-"): value for key, value in options}
     log = os.path.join(logs.replace("%", "%%"), f"{stage}-%A_%a.log")
     settings = {"job-name": _NAME + stage, "output": log} | given
+    if secrets.environment() and (export := given.get("export") or os.environ.get("SBATCH_EXPORT")):
+        settings["export"] = _exporting_secrets(export)
     if after:
         settings["dependency"] = ",".join(filter(None, [*after, given.get("dependency")]))
     # Otherwise a job would stay pending for ever behind one that failed.

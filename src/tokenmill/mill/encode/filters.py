@@ -1,9 +1,10 @@
 """Choosing among records one batch at a time: --where, --filter and --sample."""
 
-import inspect
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,12 @@ from tokenmill.core.schema import Accounts
 from tokenmill.errors import TokenmillError
 from tokenmill.mill.encode.batch import RecordBatch, RecordError
 from tokenmill.mill.filtering.datatrove import for_records
-from tokenmill.mill.filtering.loading import joint_version, load_filters
+from tokenmill.mill.filtering.loading import is_same_code, joint_version, load_filters
 from tokenmill.mill.filtering.names import is_datatrove_filter
 from tokenmill.mill.plan.model import Plan
 from tokenmill.mill.ranks import ranks, threshold
+from tokenmill.secrecy import masked_call
+from tokenmill.storage.secrets import reveal_argument
 
 # A reason may have a record's own values in it. Those past this many count under the filter's bare name.
 MOST_REASONS = 32
@@ -30,6 +33,7 @@ class _Filter(NamedTuple):
     name: str
     counted_as: str
     judge: Callable[[dict[str, Any]], object]
+    scrub: Callable[[str], str]
 
 
 def _tidy(label: object) -> str:
@@ -45,20 +49,36 @@ def _count_names(option: str, labels: Sequence[str]) -> list[str]:
     return [f"{name}#{at}" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
 
 
-def _reason_to_drop(verdict: object) -> str | None:
+class _NoVerdict(Exception):
+    """A filter returned something else. The message names only its type, since the value may be private."""
+
+
+def _keeps(verdict: Any) -> bool:
+    """A text, a record or a score is nearly always true, so it would keep every record as it was."""
+    value = verdict.item() if getattr(verdict, "shape", None) in ((), (1,)) else verdict  # NumPy's or torch's.
+    if value is None or isinstance(value, re.Match) or (isinstance(value, int) and value in (0, 1)):
+        return bool(value)
+    kind = type(verdict).__name__
+    raise _NoVerdict(f"{'an' if kind[0] in 'aeiou' else 'a'} {kind}")
+
+
+def _reason_to_drop(rule: _Filter, verdict: object) -> str | None:
     """None if the record is kept. The reason is empty if the filter gave none."""
-    reason = None
+    reason: object = None
     match verdict:
-        case [bool() | np.bool_() as first, second, *_] | tuple([first, str() | None as second]):
-            verdict, reason = first, second
+        case True:
+            return None
+        case [first, str() | None as reason]:
+            keeps = _keeps(first or False) if isinstance(first, str | float) else _keeps(first)
+        case [False | np.False_, reason]:
+            keeps = False
         case [bool() | np.bool_() as first]:
-            verdict = first
-    # These are always true, so they would keep every record.
-    if inspect.isfunction(verdict) or inspect.isgenerator(verdict) or inspect.iscoroutine(verdict):
-        raise TypeError(f"it returned a {type(verdict).__name__}, not true or false")
-    if verdict:
+            keeps = bool(first)
+        case _:
+            keeps = _keeps(verdict)
+    if keeps:
         return None
-    return "" if reason is None else _tidy(reason)
+    return "" if reason is None else _tidy(rule.scrub(str(reason)))
 
 
 def _spelled(value: object) -> bytes:
@@ -74,16 +94,16 @@ class Filters:
         self._recipe, self._arrangement = plan.recipe, plan.arrangement
         names, expressions = each_of(plan.recipe.filter), each_of(plan.recipe.where)
         loaded = load_filters(names)
-        if joint_version(loaded) != plan.versions.get("filter", ""):
+        if not is_same_code(plan.versions.get("filter", ""), joint_version(loaded)):
             raise TokenmillError(
-                f"--filter {', '.join(names)} is not the code that the build began with, or its files changed."
+                f"--filter {', '.join(each.name for each in loaded)} is not the code that the build began with, or its files changed."
             )
         self._filters = []
         for each, counted_as in zip(loaded, _count_names("filter", [each.label for each in loaded])):
-            judge = each.judge
+            judge, name = each.judge, masked_call(reveal_argument(each.name))
             if is_datatrove_filter(type(judge)):
-                judge = for_records(judge, each.name, plan.recipe)
-            self._filters.append(_Filter(each.name, counted_as, judge))
+                judge = for_records(judge, name, plan.recipe)
+            self._filters.append(_Filter(name, counted_as, judge, lru_cache(MOST_REASONS)(each.scrub)))
         # A chat's prompt is found once the record is read as one.
         by_prompt = plan.recipe.val_by == "prompt" and plan.recipe.kind != "text"
         self._val_field = None if by_prompt else plan.recipe.val_by
@@ -123,9 +143,16 @@ class Filters:
         texts_before = column(batch.rows, self._recipe.text_key)
         reasons: list[str | None] = []
         try:
-            reasons.extend(_reason_to_drop(rule.judge(row)) for row in batch.rows)
+            reasons.extend(_reason_to_drop(rule, rule.judge(row)) for row in batch.rows)
+        except _NoVerdict as kind:
+            problem = (
+                f"--filter {rule.name} returned {kind}, which is no verdict. Return True, False, or False and "
+                "a reason. Compare a score with a threshold, and to change a record, change it in place."
+            )
+            raise RecordError(len(reasons), problem) from None
         except (Exception, SystemExit) as error:
-            problem = f"--filter {rule.name} raised {type(error).__name__}: {error}. Mend the filter."
+            said = rule.scrub(str(error))
+            problem = f"--filter {rule.name} raised {type(error).__name__}: {said}. Mend the filter."
             raise RecordError(len(reasons), problem) from None
         texts_after = column(batch.rows, self._recipe.text_key)
         for row, (before, after, reason) in enumerate(zip(texts_before, texts_after, reasons)):

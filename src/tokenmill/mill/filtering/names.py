@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from tokenmill.errors import UsageError
+from tokenmill.secrecy import MASK
 
 Arguments = tuple[list[Any], dict[str, Any]]
 
@@ -24,13 +25,14 @@ class FilterName(NamedTuple):
 def parse_name(name: str) -> FilterName:
     path, bracket, rest = name.partition("(")
     module, _, attribute = path.strip().rpartition(":")
+    shown = f"{path}({MASK})" if bracket else path
     if not module or not attribute:
-        raise UsageError(f"--filter takes module:function, such as filters:is_english, not {name!r}.")
+        raise UsageError(f"--filter takes module:function, such as filters:is_english, not {shown!r}.")
     try:
         arguments = _literals(bracket + rest) if bracket else None
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise UsageError(
-            f"--filter {name}: the arguments must be plain values, each given once, "
+            f"--filter {shown}: the arguments must be plain values, each given once, "
             "as in filters:Long(min_words=50, languages=['en', 'de'])."
         ) from None
     return FilterName(module.removesuffix(".py"), attribute, arguments)

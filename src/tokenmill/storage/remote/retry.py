@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from tokenmill.config.units import plural, show_time
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.secrets import scrub
+from tokenmill.secrecy import scrub
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
