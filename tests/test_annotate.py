@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from read_back import documents, results
+from run_command import run
 from sample_data import write_jsonl
 
 import tokenmill as tm
@@ -163,7 +164,7 @@ def test_rows_in_order_are_refused_if_the_inputs_had_another(tmp_path, how):
         assert by_id(out, "first") == {n: n for n in range(10)}
         out = tm.convert(out, tmp_path / "copy", shuffle=True, workers=1, quiet=True).path
     before = results(Path(out))
-    with pytest.raises(UsageError, match="--in-order"):
+    with pytest.raises(tm.UsageError, match="--in-order"):
         tm.annotate(out, {"line": list(range(10))})
     assert results(Path(out)) == before
 
@@ -172,7 +173,7 @@ def test_rows_in_order_are_refused_if_the_inputs_had_another(tmp_path, how):
     (tmp_path / "lines.csv").write_text("".join(f"{n}\n" for n in ["line", *ids]))
     assert run("annotate", out, "--from", tmp_path / "lines.csv", "--in-order").returncode == 0
     assert by_id(out, "line") == {n: n for n in range(10)}
-    with pytest.raises(UsageError, match="Give one of them"):
+    with pytest.raises(tm.UsageError, match="Give one of them"):
         tm.annotate(out, {"id": [1], "other": [1]}, on="id", in_order=True)
 
 

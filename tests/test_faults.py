@@ -75,7 +75,7 @@ def arranged_build(folder, out):
     source = write_jsonl(
         folder / "in.jsonl", [{"text": rng.choice(pool), "score": rng.randrange(5)} for _ in pool]
     )
-    options = """--where score>0 --filter builtins:len --sample 0.9 --dedup --shuffle --seed 3
+    options = """--where score>0 --filter builtins:bool --sample 0.9 --dedup --shuffle --seed 3
         --val 100 --max-tokens 700 --shard-tokens 400 --workers 2"""
     return Case(lambda out: command(source, out, *options.split()), "tokenmill.json")
 

@@ -8,12 +8,14 @@ import ast
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 from urllib.parse import quote
 
 MASK = "..."
+_AFTER_SCHEME = r"(?:(?<=://)|(?<=http:/)|(?<=https:/))"  # An address that was taken for a path loses a slash.
 # It runs to the last @, since a password may hold one. The second form is a password with a slash in it.
-_USER = re.compile(r"(?<=://)(?:[^/\s]*@|[^/\s:\[]{0,200}:(?!\d*[/?#\s])\S{1,200}@)")
-_QUERY = re.compile(r"(?<=://)([^\s?]*)\?\S*")
+_USER = re.compile(_AFTER_SCHEME + r"(?:[^/\s]*@|[^/\s:\[]{0,200}:(?!\d*[/?#\s])\S{1,200}@)")
+_QUERY = re.compile(_AFTER_SCHEME + r"([^\s?]*)\?\S*")
 _CREDENTIAL = r"(?:api|access|private|secret)[_-]?key|(?:access|api|auth|hf)[_-]?token|secret|passw(?:or)?d"
 _SECRET_NAME = re.compile(
     rf"(?:{_CREDENTIAL}|(?:^|[_-])key|credentials?|authorization|^auth|^token)$", re.IGNORECASE
@@ -39,6 +41,13 @@ def blanked(text: str) -> str:
     """Like `scrub`, but each character that it would remove becomes a dot, so that the others keep their places."""
     text = _USER.sub(lambda found: "•" * len(found[0]), text)
     return _QUERY.sub(lambda found: found[1].ljust(len(found[0]), "•"), text)
+
+
+def column_without_users(addresses: Any) -> Any:
+    """As `without_user`, for an Arrow column. Older releases stored a benchmark's address with its password."""
+    import pyarrow.compute as pc
+
+    return pc.replace_substring_regex(addresses, r"://[^/\s]*@", "://")
 
 
 def scrub_message(message: str) -> str:

@@ -30,6 +30,8 @@ class Benchmark(Struct):
     texts: list[str]
     origins: list[str]  # Each item's file and line.
     without_text: int  # Records that have nothing under any of the keys.
+    # For each item, the strings under each key. It is empty for an item that is one string.
+    fields: list[list[list[str]]] = []
 
 
 class _Record(NamedTuple):
@@ -74,7 +76,7 @@ def _strings(value: Any) -> Iterator[str]:
     """The text in a value, in order. Of a chat's message, only what is said counts."""
     if isinstance(value, dict):
         said = [value[name] for name in _SAID if name in value] if _SPEAKER & value.keys() else []
-        is_part = value.get("type") == "text" and "text" in value
+        is_part = "text" in value and (value.get("type") == "text" or value.keys() == {"text", "label"})
         yield from _strings(value["text"] if is_part else said or list(value.values()))
     elif isinstance(value, list | tuple):
         for each in value:
@@ -110,10 +112,12 @@ def _read(name: str, records: Iterator[_Record], keys: Sequence[str]) -> tuple[B
                 f"Say with --key which fields of {name} make an item. It has: {_listed(fields)}."
             )
         met |= {key for key, value in values.items() if value is not MISSING and value is not None}
-        if not (text := "\n".join(_strings(list(values.values()))).strip()):
+        strings = [list(_strings(value)) for value in values.values()]
+        if not (text := "\n".join(each for own in strings for each in own).strip()):
             benchmark.without_text += 1
             continue
         benchmark.texts.append(text)
+        benchmark.fields.append(strings if sum(map(len, strings)) > 1 or len(strings) > 1 else [])
         benchmark.origins.append(origin)
         if (size := size + len(text)) > MOST_CHARACTERS:
             raise UsageError(
