@@ -23,7 +23,7 @@ COLUMNS = {
     "word": (pa.string(), ["en", "de", "", "é", "😀", "3", "then"]),
     "coded": (pa.dictionary(pa.int32(), pa.string()), ["en", "3"]),
     "cell": (pa.large_string(), ["3", " 1 ", "0.1", "N/A", "", "TRUE", "1e2", "3.", "-nan", str(BIG + 1)]),
-    "stamp": (pa.string(), ["2024-01-02", "2023-05-06T01:00", "NA"]),
+    "stamp": (pa.string(), ["2024-01-02", "2023-05-06T01:00", "NA", "2024-01-03 01:00:00", "2 Jan 2024"]),
     "day": (pa.date32(), [date(2024, 1, 2), date(2020, 1, 1)]),
     "naive": (pa.timestamp("s"), MOMENTS),
     "zoned": (pa.timestamp("us", "+02:00"), [each.replace(tzinfo=timezone.utc) for each in MOMENTS]),

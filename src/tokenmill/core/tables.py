@@ -1,13 +1,13 @@
 """Values as Arrow columns, and the one rule for a column whose type changes.
 
-Whole numbers beside fractions are all floating point. Lists and objects are widened member by member.
-Any other mixture is all text, and so is a value that Parquet has no type for.
+Whole numbers beside fractions are all floating point, if a float can hold each of them. Lists and objects are
+widened member by member. Any other mixture is all text, and so is a value that Parquet has no type for.
 """
 
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import reduce
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.core.arrays import Array, offsets_of
 
@@ -22,6 +23,9 @@ from tokenmill.core.arrays import Array, offsets_of
 _MOST_MEMBERS, _DEEPEST = 256, 16
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
+_EXACT = 2**53  # Beyond this, different whole numbers can be the same float.
+# While a common type is sought, this stands for int64 with a value beyond that. No column is given it.
+_LARGE = pa.decimal256(19, 0)
 
 
 def spelled(value: Any) -> str:
@@ -59,6 +63,8 @@ def _type_of(value: Any, depth: int = 0) -> Any:
         return pa.struct([(spelled(key), _type_of(each, depth + 1)) for key, each in value.items()])
     if type(value) is int and not -(2**63) <= value < 2**63:
         return pa.string()
+    if type(value) is int and abs(value) > _EXACT:
+        return _LARGE
     if isinstance(value, datetime):
         return pa.timestamp("us", value.tzinfo and "UTC")
     if isinstance(value, date | time | timedelta | Decimal | np.number | np.bool_):
@@ -98,35 +104,92 @@ def kinds_in(name: str, kind: Any) -> Iterator[tuple[str, str]]:
         yield name, words.get(str(kind).removeprefix("large_"), str(kind))
 
 
+def _with_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
+    """A type with a change made to each plain type in it, in the order of Parquet's columns."""
+    if pa.types.is_struct(kind):
+        return pa.struct([member.with_type(_with_leaves(member.type, change)) for member in kind])
+    if pa.types.is_map(kind):
+        key, item = (_with_leaves(each, change) for each in (kind.key_type, kind.item_type))
+        return kind if (key, item) == (kind.key_type, kind.item_type) else pa.map_(key, item)
+    if _is_list(kind):
+        item = _with_leaves(kind.value_type, change)
+        return kind if item == kind.value_type else pa.list_(item)
+    return change(kind)
+
+
+def _storable(kind: Any) -> Any:
+    return _with_leaves(kind, lambda leaf: pa.int64() if leaf == _LARGE else leaf)
+
+
+def marked_schema(schema: Any, extremes: Iterable[Sequence[int]]) -> Any:
+    """A schema for `common_schema`, given the least and greatest values of each int64 in it, in order."""
+    each = iter(extremes)
+
+    def mark(leaf: Any) -> Any:
+        is_large = leaf == pa.int64() and any(abs(value) > _EXACT for value in next(each, ()))
+        return _LARGE if is_large else leaf
+
+    return pa.schema([field.with_type(_with_leaves(field.type, mark)) for field in schema])
+
+
+def _extremes(values: Any) -> Iterator[list[int]]:
+    kind = values.type
+    if kind == pa.int64():
+        yield [each for each in pc.min_max(values).as_py().values() if each is not None]
+    elif pa.types.is_struct(kind):
+        for member in values.flatten():
+            yield from _extremes(member)
+    elif pa.types.is_map(kind):
+        yield from _extremes(values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+    elif _is_list(kind):
+        yield from _extremes(pc.list_flatten(values))
+
+
+def schema_of(table: Any) -> Any:
+    """A table's schema for `common_schema`, which has to know of whole numbers that a float would change."""
+    return marked_schema(table.schema, (each for values in table.columns for each in _extremes(values)))
+
+
+def _fits_a_float(kind: Any) -> bool:
+    return bool(kind.precision - kind.scale <= 15 if pa.types.is_decimal(kind) else kind != pa.uint64())
+
+
 def common_type(one: Any, other: Any) -> Any:
     if one == other or pa.types.is_null(other):
         return one
     if pa.types.is_null(one):
         return other
     if pa.types.is_struct(one) and pa.types.is_struct(other):
-        members = common_schema([one, other])
+        members = _common_members([one, other])
         return pa.struct(members) if len(members) <= _MOST_MEMBERS else pa.string()
     if _is_list(one) and _is_list(other):
         return pa.list_(common_type(one.value_type, other.value_type))
-    if pa.types.is_integer(one) and pa.types.is_integer(other):
-        return pa.string() if pa.uint64() in (one, other) else pa.int64()
+    if all(pa.types.is_integer(each) or each == _LARGE for each in (one, other)):
+        if pa.uint64() in (one, other):
+            return pa.string()
+        return _LARGE if _LARGE in (one, other) else pa.int64()
     if pa.types.is_decimal(one) and pa.types.is_decimal(other):
         scale = max(one.scale, other.scale)
         digits = scale + max(one.precision - one.scale, other.precision - other.scale)
         return pa.decimal128(digits, scale) if digits <= 38 else pa.string()
     if _is_number(one) and _is_number(other):
-        return pa.float64()
+        return pa.float64() if _fits_a_float(one) and _fits_a_float(other) else pa.string()
     if pa.types.is_timestamp(one) and pa.types.is_timestamp(other) and bool(one.tz) == bool(other.tz):
         return pa.timestamp("us", one.tz and "UTC")
     return pa.string()
 
 
-def common_schema(schemas: Iterable[Any]) -> Any:
+def _common_members(schemas: Iterable[Any]) -> Any:
     types: dict[str, list[Any]] = {}
     for schema in schemas:
         for field in schema:
             types.setdefault(field.name, []).append(field.type)
     return pa.schema([(name, reduce(common_type, dict.fromkeys(own))) for name, own in types.items()])
+
+
+def common_schema(schemas: Iterable[Any]) -> Any:
+    """The schemas come from `schema_of` or `marked_schema`."""
+    return pa.schema([(field.name, _storable(field.type)) for field in _common_members(schemas)])
 
 
 def _widened(value: Any, kind: Any) -> Any:
@@ -174,7 +237,7 @@ def _plain_column(values: Sequence[Any], kind: Any) -> Any:
 
 def column_of(values: Sequence[Any], types: Sequence[Any] | None = None) -> Any:
     """`types` are the values' `types_in`, if those are known already."""
-    kind = reduce(common_type, types_in(values) if types is None else types, pa.null())
+    kind = _storable(reduce(common_type, types_in(values) if types is None else types, pa.null()))
     if pa.types.is_null(kind):
         return pa.nulls(len(values))
     if (column := _plain_column(values, kind)) is not None:
@@ -206,7 +269,7 @@ def conformed(table: Any, schema: Any) -> Any:
 
 def joined(tables: Sequence[Any]) -> Any:
     """Tables end to end, in the types that they have in common."""
-    schema = common_schema(table.schema for table in tables)
+    schema = common_schema(map(schema_of, tables))
     return pa.concat_tables(conformed(table, schema) for table in tables).combine_chunks()
 
 

@@ -14,7 +14,7 @@ from tokenmill.dataset.view_index import ViewRecipe, find_index
 from tokenmill.dataset.view_shard import ViewShard
 from tokenmill.query.syntax import equality
 
-_VERSION = 1  # Raise this when an index, or the answer to a condition, changes.
+_VERSION = 2  # Raise this when an index, or the answer to a condition, changes.
 
 
 def _key(columns: Columns, choices: Sequence[Choice], contents: Contents) -> str:

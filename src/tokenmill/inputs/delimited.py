@@ -150,8 +150,10 @@ def _sampled(head: bytes, separator: str, quoted: bool) -> list[list[str]]:
     rows: list[list[str]] = []
     lines = io.StringIO(head[:_SAMPLE].decode(errors="replace"), newline="")
     with suppress(csv.Error):
-        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        rows.extend(filter(None, csv.reader(lines, delimiter=separator, quoting=quoting)))
+        reader = csv.reader(
+            lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        )
+        rows.extend(filter(None, reader))
     return rows
 
 

@@ -26,7 +26,12 @@ log = logging.getLogger(__name__)
 
 Placed = tuple[Shard, Shard]  # A shard as it lies now, and as it is to lie.
 _RECORD_BITS = 40
-_NUMBERING = ("text_unit", "records_key", "input_format")  # These decide which record a number stands for.
+_NUMBERING = (
+    "text_unit",
+    "records_key",
+    "input_format",
+    "header",
+)  # These decide which record a number stands for.
 
 
 def with_added_columns(folder: Folder) -> Existing | None:
@@ -83,7 +88,7 @@ class _OldValues:
     def table(self) -> Any:
         import pyarrow as pa
 
-        from tokenmill.core.tables import common_schema, conformed
+        from tokenmill.core.tables import common_schema, conformed, schema_of
         from tokenmill.dataset.column_files import ColumnFile
 
         parts = [
@@ -92,7 +97,7 @@ class _OldValues:
             )
             for shard in self._shards
         ]
-        found = common_schema(part.schema for part in parts)
+        found = common_schema(map(schema_of, parts))
         schema = pa.schema([found.field(n) if n in found.names else (n, pa.null()) for n in self._names])
         return pa.concat_tables(
             [schema.empty_table(), *(conformed(p, schema) for p in parts)]

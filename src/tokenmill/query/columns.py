@@ -120,7 +120,7 @@ class ColumnEvaluation:
     def _equal_text(self, field: Field | Literal, text: Any) -> Outcome | None:
         """From the second such test of a column on, numbers are compared in place of its texts."""
         column, key = self._values(field)[0], ("numbered", field.name if isinstance(field, Field) else None)
-        if isinstance(column, Literal) or not (isinstance(text, str) and is_text(column.type)):
+        if isinstance(column, Literal) or not (type(text) is str and is_text(column.type)):
             return None
         if key not in self._known:
             self._known[key] = None

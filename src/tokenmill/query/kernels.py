@@ -1,5 +1,6 @@
 """One comparison in Arrow. An operand is a column or a Literal, and None means that Arrow has no such comparison."""
 
+import re
 from contextlib import suppress
 from datetime import date, datetime
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.core.dates import DATE_START
 from tokenmill.query.records import read_like
-from tokenmill.query.syntax import Literal
+from tokenmill.query.syntax import DateText, Literal
 
 _FUNCTIONS = {
     "==": pc.equal,
@@ -20,6 +22,8 @@ _FUNCTIONS = {
     ">=": pc.greater_equal,
 }
 _NUMBER = r"^-?([0-9]{1,40}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?$"
+_DAY = r"[12][0-9]{3}-(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])"  # Every month has these days.
+_CLOCK = r"[T ]([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?Z?"
 _EXACT = float(2**53)  # From here on, different whole numbers can be the same float.
 _FAILURES = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
@@ -88,12 +92,29 @@ def _compare_numbers(name: str, left: Any, right: Any) -> Guess:
     return Guess(_FUNCTIONS[name](*floats), pc.and_(unsure, pc.and_(pc.is_valid(left), pc.is_valid(right))))
 
 
+def _may_be_dates(left: Any, right: Any) -> Any:
+    """Where the spelling of two texts may not decide their comparison. None stands for nowhere."""
+    if not isinstance(left, Literal) and not isinstance(right, Literal):
+        return pc.and_(*(pc.match_substring_regex(each, DATE_START) for each in (left, right)))
+    literal, column = (left, right) if isinstance(left, Literal) else (right, left)
+    if not isinstance(literal.value, DateText):
+        return None
+    if not re.fullmatch("[0-9]{4}-[0-9]{2}-[0-9]{2}", literal.value):
+        return column.is_valid()
+    # ISO dates sort as they are spelled. With a time, one sorts after its day even at midnight.
+    sure = pc.match_substring_regex(column, f"^{_DAY}({_CLOCK})?$")
+    return pc.or_(pc.invert(sure), pc.starts_with(column, literal.value))
+
+
 def compare(name: str, left: Any, right: Any) -> Guess | None:
     with suppress(*_FAILURES):
+        given = left, right
         left = _scalar(left.value, right) if isinstance(left, Literal) else left
         right = _scalar(right.value, left) if isinstance(right, Literal) else right
         kinds = left.type, right.type
-        if all(map(is_text, kinds)) or (kinds[0] == kinds[1] and not pa.types.is_nested(kinds[0])):
+        if all(map(is_text, kinds)):
+            return Guess(_FUNCTIONS[name](left, right), _may_be_dates(*given))
+        if kinds[0] == kinds[1] and not pa.types.is_nested(kinds[0]):
             return Guess(_FUNCTIONS[name](left, right))
         if all(map(is_number, kinds)):
             with suppress(pa.ArrowInvalid):  # Arrow refuses to make a float of a number that would change.
@@ -104,6 +125,8 @@ def compare(name: str, left: Any, right: Any) -> Guess | None:
 
 
 def _in_literals(column: Any, items: list[Any]) -> Guess | None:
+    if any(isinstance(item, DateText) for item in items):
+        return None
     texts = [isinstance(item, str) for item in items]
     if is_text(column.type) and all(texts):
         return Guess(pc.if_else(column.is_valid(), pc.is_in(column, pa.array(items, column.type)), None))

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tokenmill.core.arrays import Array
-from tokenmill.core.dates import parse_moment
+from tokenmill.core.dates import is_ambiguous, is_date, parse_moment
 from tokenmill.core.dotted import MISSING, column
-from tokenmill.query.syntax import Field, Literal, Node
+from tokenmill.query.syntax import DateText, Field, Literal, Node
 
 Truth = tuple[Array, Array]  # where it is true, and where it is false
 
@@ -49,6 +49,36 @@ def read_like(value: Any, model: Any) -> Any:
     return float(text)
 
 
+class NoDate(ValueError):
+    """A text that is compared with a date is none, or could be two."""
+
+
+def _moment(text: str) -> datetime | None:
+    try:
+        return None if text.strip().lower() in NOT_A_VALUE else parse_moment(text)
+    except ValueError:
+        raise NoDate(text) from None
+
+
+def _compare_texts(name: str, left: str, right: str) -> bool | None:
+    """Texts are compared by their spelling, unless they are dates."""
+    dated = is_date(left) and is_date(right)
+    if name in ("==", "!="):
+        # What is not a date is simply unequal to one, and a quoted 01/02/2024 finds its own spelling.
+        quoted = (text for text in (left, right) if isinstance(text, DateText))
+        dated = dated and left != right and not any(map(is_ambiguous, quoted))
+    else:
+        dated = dated or isinstance(left, DateText) or isinstance(right, DateText)
+    if not dated:
+        return bool(_COMPARISONS[name](left, right))
+    one, other = _moment(left), _moment(right)
+    if one is None or other is None:
+        return None
+    zone = one.tzinfo or other.tzinfo
+    one, other = (each.replace(tzinfo=each.tzinfo or zone) for each in (one, other))
+    return bool(_COMPARISONS[name](one, other))
+
+
 def compare_pair(name: str, left: Any, right: Any) -> bool | None:
     if name == "in" and not isinstance(right, list):
         return left in right
@@ -60,6 +90,8 @@ def compare_pair(name: str, left: Any, right: Any) -> bool | None:
                 return True
             unknown |= equal is None
         return None if unknown else False
+    if isinstance(left, str) and isinstance(right, str):
+        return _compare_texts(name, left, right)
     left, right = read_like(left, right), read_like(right, left)
     if left is None or right is None:
         return None
@@ -118,7 +150,9 @@ class RecordEvaluation:
         known, true = left_known & right_known & matters, np.zeros(self._count, bool)
         listed = right.value if isinstance(right, Literal) and isinstance(right.value, list) else None
         types = {*map(type, lefts[known]), *map(type, rights[known] if listed is None else listed)}
-        alike = any(types <= family for family in _FAMILIES)
+        # The texts of two fields may be dates.
+        two_texts = str in types and isinstance(left, Field) and isinstance(right, Field)
+        alike = any(types <= family for family in _FAMILIES) and not two_texts
         if alike and name == "in" and listed is not None:
             true[known] = list(map(set(listed).__contains__, lefts[known]))
         elif alike and name != "in" and listed is None:
@@ -127,12 +161,15 @@ class RecordEvaluation:
             for row in np.flatnonzero(known).tolist():
                 try:
                     outcome = compare_pair(name, lefts[row], rights[row])
-                except (TypeError, ValueError, OverflowError):
-                    outcome = None
+                except (TypeError, ValueError, OverflowError) as error:
+                    outcome, advice = None, "Compare numbers with numbers, and text with quoted text."
+                    if isinstance(error, NoDate):
+                        advice = (
+                            f"{error.args[0]!r:.80} is not an unambiguous date. Write dates as 2024-03-31."
+                        )
                     self.problems[row] = (
                         f"--where cannot tell whether {lefts[row]!r:.80} {name} {rights[row]!r:.80}, in the test "
-                        f"of {' and '.join(o.name for o in (left, right) if isinstance(o, Field))}. "
-                        "Compare numbers with numbers, and text with quoted text."
+                        f"of {' and '.join(o.name for o in (left, right) if isinstance(o, Field))}. {advice}"
                     )
                 known[row], true[row] = outcome is not None, bool(outcome)
         return true, known & ~true

@@ -10,6 +10,7 @@ field   = name | `name`
 import re
 from typing import Any, NamedTuple, NoReturn
 
+from tokenmill.core.dates import is_date
 from tokenmill.errors import UsageError
 
 _LONGEST, _DEEPEST = 1 << 20, 50
@@ -30,6 +31,10 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
 class Field(NamedTuple):
     name: str
     length: bool = False  # Whether it stands for the field's length.
+
+
+class DateText(str):
+    """A quoted date. Texts beside it are read as dates, since their spelling does not give their order."""
 
 
 class Literal(NamedTuple):
@@ -149,7 +154,8 @@ class ExpressionParser:
         if kind == "number":
             return Literal(int(text) if text.lstrip("+-").isdecimal() else float(text))
         if kind == "string":
-            return Literal(re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text[1:-1]))
+            text = re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text[1:-1])
+            return Literal(DateText(text) if is_date(text) else text)
         if word in _CONSTANTS:
             return Literal(_CONSTANTS[word])
         if word == "len" and self._take("("):
