@@ -75,7 +75,7 @@ class Documents:
     origins: Array
     mask: Array | None = None  # True where a token is trained on. None means that all are.
     keys: Array | None = None  # For each document, a hash of what it says, as two uint64.
-    val_keys: Array | None = None  # The like of what it shares with others that --val must keep with it.
+    val_keys: Array | None = None  # Group hash: documents with equal values land in the same split.
     columns: Any = None  # An Arrow table with a row for each document, where there are columns.
 
     def __len__(self) -> int:

@@ -92,17 +92,21 @@ class Accounts(Struct, frozen=True):
     written: Count = 0  # Those that are in the dataset.
     dropped: dict[str, Count] = {}  # The others, by reason.
     repaired: dict[str, Count] = {}  # The records that were changed on the way, by the kind of change.
+    # How many unknown tokens the records became, if any. Each such record is also among the repaired.
+    unknown_tokens: Count | UnsetType = UNSET
 
     @staticmethod
     def total(parts: Iterable["Accounts"]) -> "Accounts":
-        read = written = 0
+        read = written = unknown = 0
         dropped: Counter[str] = Counter()
         repaired: Counter[str] = Counter()
         for part in parts:
             read, written = read + part.read, written + part.written
+            unknown += part.unknown_tokens or 0
             dropped.update(part.dropped)
             repaired.update(part.repaired)
-        return Accounts(read, written, dict(sorted((+dropped).items())), dict(sorted((+repaired).items())))
+        by_reason, by_kind = (dict(sorted((+counts).items())) for counts in (dropped, repaired))
+        return Accounts(read, written, by_reason, by_kind, unknown or UNSET)
 
 
 class Rejected(Struct, frozen=True, array_like=True):

@@ -21,6 +21,7 @@ VERSION = 1
 BUILT_IN_COLUMNS = ("tokens", "file", "record")
 # The roles of a shard's two optional files. With each document's hash at hand, a view's fingerprint reads no token.
 COLUMNS, HASHES = "columns.parquet", "hashes"
+VAL_KEYS = "val_keys"  # The role of the file of group hashes, which chats and some texts have.
 _SUFFIXES = {re.escape(suffix) for format in FORMATS.values() for suffix in format.suffixes.values()}
 SHARD_NAME = re.compile(rf"(.+_)?(train|val)_\d{{5,}}({'|'.join(sorted(_SUFFIXES))})")
 

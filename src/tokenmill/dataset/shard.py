@@ -11,7 +11,7 @@ from typing_extensions import Self
 from tokenmill.core.arrays import ORIGIN, Array, Documents, Fingerprint, offsets_of
 from tokenmill.core.schema import File, Shard
 from tokenmill.dataset.ends import Ends
-from tokenmill.dataset.manifest import COLUMNS, HASHES, Contents
+from tokenmill.dataset.manifest import COLUMNS, HASHES, VAL_KEYS, Contents
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
 from tokenmill.formats.base import Reader
@@ -69,6 +69,12 @@ class ShardReader:
             return self.files[HASHES].read("<u8", 16 * first, 2 * (last - first)).reshape(-1, 2)
         parts = [self.read(*bounds).hashes() for bounds in self.ranges(first, last)]
         return np.concatenate(parts) if parts else np.empty((0, 2), np.uint64)
+
+    def val_keys(self, first: int, last: int) -> Array:
+        """Each document's group hash, as two uint64. They are 0 where it has none."""
+        if VAL_KEYS in self.files:
+            return self.files[VAL_KEYS].read("<u8", 16 * first, 2 * (last - first)).reshape(-1, 2)
+        return np.zeros((last - first, 2), np.uint64)
 
     def column_schema(self) -> Any:
         import pyarrow as pa

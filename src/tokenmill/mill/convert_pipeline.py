@@ -1,6 +1,7 @@
 """The convert pipeline: arrange the shards of datasets that exist, and publish. Nothing is tokenized."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ from tokenmill.core.schema import Accounts, File, Shard, dump
 from tokenmill.dataset.bookkeeping import check_bookkeeping
 from tokenmill.dataset.journal import find_dataset
 from tokenmill.dataset.kinds import stored_kinds, warn_of_kinds
-from tokenmill.dataset.manifest import Column, fingerprint
+from tokenmill.dataset.manifest import VAL_KEYS, Column, fingerprint
 from tokenmill.dataset.noted import stored_notes
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.shard import ShardReader, ShardRun
@@ -25,8 +26,11 @@ from tokenmill.mill.arrange.fates import KeyedShard, Wanted
 from tokenmill.mill.arrange.stages import WriteStage
 from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged
 from tokenmill.mill.encode.estimates import announce, disk_needed
-from tokenmill.mill.plan.merging import as_input, merged_contents, records_width
+from tokenmill.mill.existing import find_existing
+from tokenmill.mill.plan.grouping import with_val_groups
+from tokenmill.mill.plan.merging import apply_options, as_input, merged_contents, records_width
 from tokenmill.mill.plan.model import Built, Plan
+from tokenmill.mill.prompt_groups import PromptGroupStage, refuse_lost_groups
 from tokenmill.mill.stored_columns import after_convert, in_any
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.stage import ListedStage
@@ -50,6 +54,7 @@ class HashStage(ListedStage[File]):
     def datasets(self) -> Sequence[Dataset]:
         """`Convert.requested` sets this. A task opens them again."""
         datasets = [open_dataset(each.url, **vars(self._plan.foreign)) for each in self._plan.inputs]
+        apply_options(datasets, self._plan.foreign)
         for dataset, planned in zip(datasets, self._plan.inputs):
             if as_input(dataset) != planned:
                 raise TokenmillError(f"{dataset.path} changed during the conversion. Run the command again.")
@@ -99,15 +104,27 @@ def _open_checked(path: str, foreign: Foreign) -> Dataset:
     return open_dataset(path, **vars(foreign))
 
 
+def _with_groups_of(datasets: Sequence[Dataset], plan: Plan, folder: Folder, overwrite: bool) -> Plan:
+    """The inputs' group hashes are kept. Chats that have none are grouped as soon as --val needs it."""
+    stored = any(VAL_KEYS in shard.files for dataset in datasets for shard in dataset.all_shards)
+    plan, existing = replace(plan, val_groups=stored), None
+    if not plan.arrangement.val:
+        return plan
+    with suppress(TokenmillError):  # The runner names the damage, or mends it.
+        existing = None if overwrite else find_existing(folder)
+    return with_val_groups(plan, existing.built.plan if existing else None, folder, overwrite)
+
+
 class Convert(DatasetPipeline):
     name = "convert"
 
     def __init__(self, folder: Folder, plan: Plan, options: RunOptions) -> None:
         super().__init__(folder, plan, options)
         self.hash = HashStage(self.workspace, plan)
-        self._write = WriteStage(
-            Candidates(self.workspace, plan, self.hash.sources, find_wanted=self._wanted)
-        )
+        self._group = None
+        if plan.val_groups and plan.arrangement.val and plan.contents.kind != "text":
+            self._group = PromptGroupStage(self.workspace, lambda: self.hash.shards)
+        self._write = WriteStage(Candidates(self.workspace, plan, self._sources, find_wanted=self._wanted))
 
     @classmethod
     def requested(cls, paths: Sequence[str], output: str, given: Mapping[str, Any]) -> "Convert":
@@ -120,19 +137,32 @@ class Convert(DatasetPipeline):
         datasets = [_open_checked(path, foreign) for path in paths]
         if any(dataset.folder.url == folder.url for dataset in datasets):
             raise UsageError(f"{folder.url} is an input, and nothing is rewritten in place. Give another -o.")
+        apply_options(datasets, foreign)
         if all(map(records_width, datasets)):  # Then --dtype can only mean the output's.
             arrangement = parse(Arrangement, given)
         contents, inputs = merged_contents(datasets, arrangement), list(map(as_input, datasets))
         recipe = Recipe(**vars(parse(Selection, given)))
         plan = Plan(recipe, arrangement, contents, inputs, converts=True, foreign=foreign)
         plan = replace(plan, carried=after_convert(_stored_columns(datasets), plan.renumbers))
-        pipeline = cls(folder, plan, parse(RunOptions, given))
+        options = parse(RunOptions, given)
+        pipeline = cls(folder, _with_groups_of(datasets, plan, folder, options.overwrite), options)
         pipeline.hash.datasets = datasets
         return pipeline
 
     @property
     def stages(self) -> list[Stage]:
-        return [self.hash, *self._write.with_earlier]
+        return [self.hash, *([self._group] if self._group else []), *self._write.with_earlier]
+
+    def input_files(self) -> list[str]:
+        shards = (shard for dataset in self.hash.datasets for shard in dataset.all_shards)
+        return [blob.url for shard in shards for blob in shard.files.values()]
+
+    def _sources(self) -> Sequence[KeyedShard]:
+        sources = self.hash.sources()
+        if self._group and (files := self._group.results()[0]):
+            recorded = self.workspace.folder.recorded
+            return [source._replace(val_keys=recorded(file)) for source, file in zip(sources, files)]
+        return sources
 
     @property
     def width(self) -> int:
@@ -149,6 +179,9 @@ class Convert(DatasetPipeline):
         return Wanted(each_of(recipe.where), recipe.sample, columns)
 
     def check(self) -> None:
+        if self.plan.arrangement.val:
+            for dataset in self.hash.datasets:
+                refuse_lost_groups(dataset)
         if (wanted := self._wanted()) and wanted.conditions:
             from tokenmill.dataset.choosing import check_fresh
             from tokenmill.query import Where

@@ -9,7 +9,7 @@ from msgspec import UNSET
 from tokenmill.core.arrays import Documents, Fingerprint
 from tokenmill.core.paths import STAGED
 from tokenmill.core.schema import Shard
-from tokenmill.dataset.manifest import COLUMNS, HASHES, Contents
+from tokenmill.dataset.manifest import COLUMNS, HASHES, VAL_KEYS, Contents
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
 from tokenmill.formats.base import Target
@@ -55,7 +55,7 @@ class _Draft:
         if documents.keys is not None:
             self._open("keys").write(documents.keys)
         if documents.val_keys is not None:
-            self._open("val_keys").write(documents.val_keys)
+            self._open(VAL_KEYS).write(documents.val_keys)
         if self._fim:  # The first of the three markers opens a document, or follows its BOS.
             starts = documents.offsets[:-1][documents.lengths > len(self._fim)]
             self._cut_documents += int(

@@ -6,9 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from tokenmill.core.arrays import Array
 from tokenmill.core.schema import digest
 from tokenmill.mill.arrange.fates import Fates, HeldDocuments, KeyedShard, Sections, Wanted
 from tokenmill.mill.arrange.reasons import apply_reasons
+from tokenmill.mill.arrange.validation import join_held_out
 from tokenmill.mill.plan.model import Plan
 from tokenmill.pipeline.stage import ListedStage, Receipt
 from tokenmill.pipeline.workspace import Workspace
@@ -36,8 +38,21 @@ class Candidates:
     def wanted(self) -> Wanted | None:
         return self.find_wanted()
 
+    @cached_property
+    def _held_out(self) -> Array:
+        """The groups that are in a validation split already. --val sends the rest of each there too."""
+        groups = [np.empty(0, np.uint64)]
+        if self.plan.val_groups and self.plan.arrangement.val:
+            sources = [*self.sections.sources, *(KeyedShard(shard, None) for shard in self.held.validation)]
+            held_out = (source for source in sources if source.shard.split == "val")
+            groups += [source.group_hashes(0, source.shard.documents)[:, 0] for source in held_out]
+        return np.unique(np.concatenate(groups))
+
     def fates(self, section: int) -> Fates:
-        return apply_reasons(Fates(self.sections, section, self.wanted), self.plan.arrangement)
+        fates = Fates(self.sections, section, self.wanted)
+        if len(self._held_out):
+            join_held_out(fates, self._held_out)
+        return apply_reasons(fates, self.plan.arrangement)
 
 
 class ArrangeStage(ListedStage[Receipt]):

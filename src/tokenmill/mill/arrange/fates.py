@@ -26,6 +26,20 @@ _ROWS_A_READ = 1 << 12
 class KeyedShard(NamedTuple):
     shard: ShardReader
     keys: Blob | None  # A hash of 16 bytes for each document, where documents are compared.
+    val_keys: Blob | None = None  # Group hashes that were worked out, in place of the shard's own.
+
+    def group_hashes(self, first: int, last: int) -> Array:
+        """Documents that have the same one of these are held out together. One with no group goes by its key."""
+        if self.val_keys:
+            return _read_keys(self.val_keys, first, last)
+        stored = self.shard.val_keys(first, last)
+        if self.keys is None or stored[:, 0].all():
+            return stored
+        return np.where(stored[:, :1], stored, _read_keys(self.keys, first, last))
+
+
+def _read_keys(blob: Blob, first: int, last: int) -> Array:
+    return blob.read("<u8", 16 * first, 2 * (last - first)).reshape(-1, 2)
 
 
 class Slice(NamedTuple):
@@ -42,13 +56,10 @@ class Slice(NamedTuple):
 
     def keys(self) -> Array:
         assert self.source.keys
-        return self.source.keys.read("<u8", 16 * self.first, 2 * len(self.numbers)).reshape(-1, 2)
+        return _read_keys(self.source.keys, self.first, self.last)
 
     def val_keys(self) -> Array:
-        """Documents that have the same one of these are held out together."""
-        if (blob := self.source.shard.files.get("val_keys")) is None:
-            return self.keys()
-        return blob.read("<u8", 16 * self.first, 2 * len(self.numbers)).reshape(-1, 2)
+        return self.source.group_hashes(self.first, self.last)
 
 
 def section_size(documents: int) -> int:
@@ -91,6 +102,7 @@ class HeldDocuments(NamedTuple):
 
     keys: Sequence[Blob]  # Hashes of the documents' texts, which each build with --dedup leaves.
     unkeyed: Sequence[ShardReader]  # The shards that those do not cover. Their ids are compared instead.
+    validation: Sequence[ShardReader] = ()  # New documents of these shards' groups are held out too.
 
 
 class Wanted(NamedTuple):

@@ -15,6 +15,7 @@ from msgspec import Struct
 from tokenmill.core.arrays import Array, Documents
 from tokenmill.dataset.manifest import Contents
 from tokenmill.mill.arrange.fates import SPLITS, VAL, KeyedShard
+from tokenmill.mill.plan.model import Plan
 
 Sizes = list[list[tuple[int, int]]]  # By split and group, the counts of documents and tokens.
 
@@ -100,11 +101,10 @@ class Stretches:
         sources: Sequence[KeyedShard],
         selected: Selected,
         fates: Callable[[Stretch], Array],
-        contents: Contents,
-        columns: Sequence[str],
+        plan: Plan,
     ) -> None:
-        self._sources, self._selected, self.fates, self._contents = sources, selected, fates, contents
-        self._columns = columns
+        self._sources, self._selected, self.fates, self._contents = sources, selected, fates, plan.contents
+        self._columns, self._val_groups = list(plan.columns), plan.val_groups
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -125,6 +125,10 @@ class Stretches:
             mask = np.ones(len(ids), bool)
         return replace(documents, ids=ids.astype(dtype, copy=False), mask=mask)
 
+    def val_keys(self, stretch: Stretch) -> Array | None:
+        shard = self._sources[stretch.source].shard
+        return shard.val_keys(stretch.first, stretch.last) if self._val_groups else None
+
     def table(self, stretch: Stretch) -> Any:
         if not self._columns:
             return None
@@ -135,4 +139,4 @@ class Stretches:
     def load(self, split: int, group: int) -> tuple[Documents, Array]:
         stretch = self._selected.stretches[group]
         order = np.flatnonzero(self.fates(stretch) == split)
-        return replace(self.read(stretch), columns=self.table(stretch)), order
+        return replace(self.read(stretch), val_keys=self.val_keys(stretch), columns=self.table(stretch)), order

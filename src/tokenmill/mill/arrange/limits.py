@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from tokenmill.core.arrays import Array
 from tokenmill.core.schema import File
+from tokenmill.dataset.manifest import VAL_KEYS
 from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.mill.arrange.budget import Budget, drop_past, first_past
 from tokenmill.mill.arrange.candidates import ArrangeStage, Candidates
@@ -70,7 +71,7 @@ class WeighStage(ArrangeStage[Weighed]):
 
     def work(self, item: Item, advance: Advance) -> Weighed:
         fates, arrangement, ranked = self.fates(item.number), self.plan.arrangement, None
-        if isinstance(arrangement.val, int):
+        if self.plan.val_tokens:
             rows, count = tokens_by_rank(fates, arrangement.seed), len(self.candidates.sections)
             ranked = write_partitions(self.workspace.new_file(), rows, bucket_of(rows["rank"], count), count)
         advance(item.size, 0)
@@ -84,8 +85,8 @@ def training_tokens(candidates: Candidates) -> int:
     """
     weigh = WeighStage(candidates)
     if weigh.pending():
-        for shard, keys in candidates.sections.sources:  # The check stage has not run yet.
-            for blob in filter(None, [shard.files.get("ends"), shard.files.get("val_keys"), keys]):
+        for shard, keys, _ in candidates.sections.sources:  # The check stage has not run yet.
+            for blob in filter(None, [shard.files.get("ends"), shard.files.get(VAL_KEYS), keys]):
                 check_blob(blob)
         for stage in [*weigh.earlier, weigh]:
             for item in stage.pending():
@@ -106,7 +107,7 @@ class LimitStage(ArrangeStage[Limits]):
     def __init__(self, candidates: Candidates) -> None:
         super().__init__(candidates)
         self._weigh = WeighStage(candidates)
-        self._needed = bool(self.plan.arrangement.max_tokens) or isinstance(self.plan.arrangement.val, int)
+        self._needed = bool(self.plan.arrangement.max_tokens or self.plan.val_tokens)
         own: list[Stage] = [self._weigh, self] if self._needed else []
         self.with_earlier = [*self._weigh.earlier, *own]
 
@@ -125,12 +126,12 @@ class LimitStage(ArrangeStage[Limits]):
             whole = int(totals.searchsorted(budget.room, "right")) - 1
             fates, weighed = self._weigh.fates(whole), weighed[:whole]
             cut = first_past(fates, budget.room, int(totals[whole]))
-            if isinstance(arrangement.val, int):
+            if self.plan.val_tokens:
                 drop_past(fates, cut)
                 in_last_section = tokens_by_rank(fates, arrangement.seed)
-        if not isinstance(arrangement.val, int):
+        if not self.plan.val_tokens:
             return Limits(cut)
-        return Limits(cut, rank_that_holds(self._ranges(weighed, in_last_section), arrangement.val))
+        return Limits(cut, rank_that_holds(self._ranges(weighed, in_last_section), self.plan.val_tokens))
 
     def _ranges(self, weighed: Sequence[Weighed], more: Array) -> Iterator[Array]:
         blobs = [self.workspace.folder.blob(each.ranked.path) for each in weighed if each.ranked]

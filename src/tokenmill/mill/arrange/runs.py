@@ -18,7 +18,11 @@ from tokenmill.mill.arrange.groups import in_batches
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.output import Output
 
-ENTRY = np.dtype([("key", "<u8"), ("start", "<i8"), ("length", "<i8"), ("origin", ORIGIN)])
+_ENTRY = [("key", "<u8"), ("start", "<i8"), ("length", "<i8"), ("origin", ORIGIN)]
+
+
+def entry_type(val_groups: bool) -> np.dtype[Any]:
+    return np.dtype([*_ENTRY, ("val_key", "<u8", 2)] if val_groups else _ENTRY)
 
 
 class Scattered(Struct, frozen=True):
@@ -56,17 +60,18 @@ class RunBucket:
     runs: Sequence[tuple[Scattered, Blob]]
     number: int
     count: int
+    entry: np.dtype[Any]
 
     def __post_init__(self) -> None:
         self._entries_at = 16 * (self.count + 1)
         # For each run: the bucket's first document and token, and those of the next bucket.
         self.bounds = [blob.read("<i8", 16 * self.number, 4).tolist() for _, blob in self.runs]
-        self.entries: Array = np.empty(sum(last - first for first, _, last, _ in self.bounds), ENTRY)
+        self.entries: Array = np.empty(sum(last - first for first, _, last, _ in self.bounds), self.entry)
         at = 0
         for (_, blob), (first, _, last, _) in zip(self.runs, self.bounds):
             if last > first:
                 into = self.entries[at : at + last - first]
-                blob.read_into(into, self._entries_at + first * ENTRY.itemsize)
+                blob.read_into(into, self._entries_at + first * self.entry.itemsize)
                 at += last - first
 
     def table(self) -> Any:
@@ -81,7 +86,7 @@ class RunBucket:
         at = 0
         for (run, blob), (_, start, _, stop) in zip(self.runs, self.bounds):
             if stop > start:
-                ids_at, into = self._entries_at + run.documents * ENTRY.itemsize, slice(at, at + stop - start)
+                ids_at, into = self._entries_at + run.documents * self.entry.itemsize, slice(at, at + stop - start)
                 blob.read_into(ids[into], ids_at + start * ids.itemsize)
                 if mask is not None:
                     blob.read_into(mask[into], ids_at + run.tokens * ids.itemsize + start)

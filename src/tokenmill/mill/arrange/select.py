@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 from msgspec import Struct
 
-from tokenmill.config.options import Arrangement
 from tokenmill.core.arrays import Array
 from tokenmill.core.schema import File
 from tokenmill.errors import TokenmillError
@@ -18,6 +17,7 @@ from tokenmill.mill.arrange.fates import SPLITS, TRAIN, VAL, Fates, KeyedShard, 
 from tokenmill.mill.arrange.groups import Selected, Stretch, Stretches, cost, group_size
 from tokenmill.mill.arrange.limits import LimitStage
 from tokenmill.mill.arrange.reasons import FATES
+from tokenmill.mill.plan.model import Plan
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class SelectStage(ArrangeStage[SelectedSection]):
 
     @cached_property
     def cost(self) -> int:
-        return sum(int(cost(shard.documents, shard.tokens)) for shard, _ in self.sources)
+        return sum(int(cost(shard.documents, shard.tokens)) for shard, *_ in self.sources)
 
     @property
     def group_size(self) -> int:
@@ -84,14 +84,14 @@ class SelectStage(ArrangeStage[SelectedSection]):
         """It is an error if a split is left empty."""
         counts = [sum(each.counts[fate] for each in self._sections) for fate in range(len(FATES))]
         if not self.plan.grows:  # A dataset that grows has its splits already.
-            _refuse_empty_splits(counts, self.plan.arrangement, self._had_val, self._chooses)
+            _refuse_empty_splits(counts, self.plan, self._had_val, self._chooses)
         dropped = dict(zip(FATES[len(SPLITS) :], counts[len(SPLITS) :]))
         stretches = [stretch for each in self._sections for stretch in each.stretches]
         return Selected(len(self.sources), counts[: len(SPLITS)], dropped, stretches)
 
     @property
     def _had_val(self) -> bool:
-        return any(shard.split == "val" and shard.documents for shard, _ in self.sources)
+        return any(shard.split == "val" and shard.documents for shard, *_ in self.sources)
 
     @property
     def _chooses(self) -> bool:
@@ -103,9 +103,7 @@ class SelectStage(ArrangeStage[SelectedSection]):
 
     @cached_property
     def stretches(self) -> Stretches:
-        return Stretches(
-            self.sources, self.selected, self._fates, self.plan.contents, list(self.plan.columns)
-        )
+        return Stretches(self.sources, self.selected, self._fates, self.plan)
 
     def _fates(self, stretch: Stretch) -> Array:
         section, first = divmod(stretch.number, self.candidates.sections.size)
@@ -136,16 +134,19 @@ def _stretches(fates: Fates, part: Slice, size: int) -> Iterator[Stretch]:
         first = last
 
 
-def _refuse_empty_splits(counts: list[int], arrangement: Arrangement, had_val: bool, chooses: bool) -> None:
+def _refuse_empty_splits(counts: list[int], plan: Plan, had_val: bool, chooses: bool) -> None:
+    arrangement, together = plan.arrangement, ""
+    if plan.val_groups and plan.contents.kind != "text" and not plan.recipe.val_by:
+        together = " Chats with one prompt stay together. To group them by a field, build with --val-by."
     if not counts[TRAIN]:
-        advice = "--val holds out every document. Lower it." if counts[VAL] else "Check the inputs."
+        advice = f"--val holds out every document. Lower it.{together}" if counts[VAL] else "Check the inputs."
         if chooses and not (counts[VAL] and arrangement.val):
             advice = "Check --where and --sample."
         raise TokenmillError(f"No document is left for training. {advice}")
     if arrangement.val and not counts[VAL]:
         raise TokenmillError(
             f"--val {arrangement.val} holds out none of the {counts[TRAIN]:,} documents. Raise it, or give "
-            "a number of tokens, which always holds out at least one."
+            f"a number of tokens, which always holds out at least one.{together}"
         )
     if had_val and not counts[VAL] and not chooses:
         raise TokenmillError(

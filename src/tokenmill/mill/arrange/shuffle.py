@@ -12,7 +12,7 @@ import math
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -24,7 +24,7 @@ from tokenmill.mill.arrange.candidates import ArrangeStage
 from tokenmill.mill.arrange.check import CheckStage, read_checked
 from tokenmill.mill.arrange.fates import SPLITS
 from tokenmill.mill.arrange.groups import Sizes, bucket_of, can_read_in_place, cost
-from tokenmill.mill.arrange.runs import ENTRY, RunBucket, Scattered, write_run
+from tokenmill.mill.arrange.runs import RunBucket, Scattered, entry_type, write_run
 from tokenmill.mill.arrange.select import SelectStage
 from tokenmill.storage.blob import Blob, CheckedTogether
 
@@ -55,6 +55,10 @@ class _RunStage(ArrangeStage[Scattered]):
 
     def files(self, receipt: Scattered) -> list[File]:
         return [receipt.file]
+
+    @cached_property
+    def entry(self) -> np.dtype[Any]:
+        return entry_type(self.plan.val_groups)
 
     @cached_property
     def runs(self) -> list[tuple[Scattered, Blob]]:
@@ -94,10 +98,12 @@ class ScatterStage(_RunStage):
         stretch, stretches, bands = item.detail, self.select.stretches, self.ranges.bands
         shard = self.select.sources[stretch.source].shard
         offsets = shard.offsets(stretch.first, stretch.last)
-        entries = np.empty(len(offsets) - 1, ENTRY)
+        entries = np.empty(len(offsets) - 1, self.entry)
         entries["key"] = shuffle_keys(np.arange(len(entries)) + stretch.number, self.plan.arrangement.seed)
         entries["start"], entries["length"] = offsets[:-1], np.diff(offsets)
         entries["origin"] = shard.origins(stretch.first, stretch.last)
+        if self.plan.val_groups:
+            entries["val_key"] = stretches.val_keys(stretch)
         buckets = stretches.fates(stretch).astype(np.intp) * bands + bucket_of(entries["key"], bands)
         documents = None if self.ranges.in_place else stretches.read(stretch)
         output = self.workspace.new_file()
@@ -140,7 +146,7 @@ class RunMergeStage(_RunStage):
 
     def work(self, item: Item, advance: Advance) -> Scattered:
         (band, cohort), ranges = item.detail, self._scatter.ranges
-        bucket = RunBucket(self._cohorts[cohort], band, len(SPLITS) * ranges.bands)
+        bucket = RunBucket(self._cohorts[cohort], band, len(SPLITS) * ranges.bands, self.entry)
         groups = bucket_of(bucket.entries["key"], ranges.groups) % ranges.groups_a_band
         documents = bucket.documents(self.plan.contents)
         table = bucket.table() if self.plan.columns and len(documents) else None
@@ -155,9 +161,10 @@ class RunMergeStage(_RunStage):
         ranges = self._scatter.ranges
         band, within = divmod(split * ranges.groups + group, ranges.groups_a_band)
         if ranges.groups_a_band == 1:
-            return RunBucket(self._scatter.runs, band, len(SPLITS) * ranges.bands)
+            return RunBucket(self._scatter.runs, band, len(SPLITS) * ranges.bands, self.entry)
         runs = self.runs[band * len(self._cohorts) : (band + 1) * len(self._cohorts)]
-        return RunBucket([(run, blob) for run, blob in runs if run.documents], within, ranges.groups_a_band)
+        filled = [(run, blob) for run, blob in runs if run.documents]
+        return RunBucket(filled, within, ranges.groups_a_band, self.entry)
 
 
 class Ordered(Struct, frozen=True):
@@ -215,12 +222,15 @@ class OrderStage(ArrangeStage[Ordered]):
     def load(self, split: int, group: int) -> tuple[Documents, Array]:
         bucket = self._merge.bucket(split, group)
         order, table = bucket.entries["key"].argsort(), bucket.table() if self.plan.columns else None
+        val_keys = bucket.entries["val_key"] if self.plan.val_groups else None
         if not self._scatter.ranges.in_place:
-            return replace(bucket.documents(self.plan.contents), columns=table), order
+            return replace(bucket.documents(self.plan.contents), val_keys=val_keys, columns=table), order
         counts = [last - first for first, _, last, _ in bucket.bounds]
         sources = np.repeat([stretch.source for stretch in self._select.selected.stretches], counts)
         documents = self._from_sources(bucket.entries[order], sources[order])
-        return replace(documents, columns=None if table is None else table.take(order)), np.arange(len(order))
+        val_keys = None if val_keys is None else val_keys[order]
+        table = None if table is None else table.take(order)
+        return replace(documents, val_keys=val_keys, columns=table), np.arange(len(order))
 
     def _from_sources(self, entries: Array, sources: Array) -> Documents:
         offsets = offsets_of(entries["length"])

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tokenmill.core.arrays import Array, Documents
 from tokenmill.core.schema import File, Shard, files_of
+from tokenmill.dataset.manifest import VAL_KEYS
 from tokenmill.dataset.shard import OwnShard
 from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.formats import find_format
@@ -62,15 +63,16 @@ class WriteStage(ArrangeStage[list[Shard]]):
     @property
     def keeps_fingerprint(self) -> bool:
         """Whether the result must have its sources' fingerprint. That checks their ids at no cost."""
-        own = all(isinstance(shard, OwnShard) for shard, _ in self.candidates.sections.sources)
+        own = all(isinstance(shard, OwnShard) for shard, *_ in self.candidates.sections.sources)
         return self.plan.converts and own and not self.plan.renumbers
 
     def _source_files(self) -> list[list[Blob]]:
         covered, held = self.keeps_fingerprint, self.candidates.held
         groups = [[blob] for blob in held.keys] + [shard.all_files() for shard in held.unkeyed]
-        for shard, keys in self.candidates.sections.sources:
+        groups += [[shard.files[VAL_KEYS]] for shard in held.validation]
+        for shard, keys, val_keys in self.candidates.sections.sources:
             files = [blob for blob in shard.all_files() if not (covered and blob is shard.files["tokens"])]
-            groups.append([*files, keys] if keys and keys not in files else files)
+            groups.append([*files, *(blob for blob in (keys, val_keys) if blob and blob not in files)])
         return [[blob for blob in group if blob.checksum] for group in groups]
 
     def items(self) -> list[Item]:

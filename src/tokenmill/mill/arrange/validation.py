@@ -21,6 +21,14 @@ def hold_out(fates: Fates, seed: int, highest_rank: np.uint64) -> None:
         fates.array[part.numbers[training & (rank <= highest_rank)]] = VAL
 
 
+def join_held_out(fates: Fates, groups: Array) -> None:
+    """Hold out the documents of some groups. `groups` has the first half of each one's hash, sorted."""
+    for part, training in fates.training():
+        own = part.val_keys()[:, 0]
+        is_held = groups.take(groups.searchsorted(own), mode="clip") == own
+        fates.array[part.numbers[training & is_held]] = VAL
+
+
 def tokens_by_rank(fates: Fates, seed: int) -> Array:
     """A row for each rank that a training document has. Copies share a row, so they take no more room."""
     own = [(rank[training], part.lengths()[training]) for part, training, rank in _ranked(fates, seed)]

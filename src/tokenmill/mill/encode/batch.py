@@ -6,6 +6,7 @@ from itertools import chain, compress
 from typing import Any, Protocol
 
 import numpy as np
+from msgspec import UNSET
 
 from tokenmill.core.arrays import ORIGIN, Array, Documents, hashes_of
 from tokenmill.core.notes import Notes, Remark
@@ -29,6 +30,7 @@ class RecordBatch:
         self.rejected: list[Rejected] = []
         self.dropped: Counter[str] = Counter()
         self.repaired: Counter[str] = Counter()
+        self.unknown_tokens = 0
         self.consumed: Counter[int] = Counter()  # By input, the count of lines or rows.
         self._blocks: list[tuple[int, int, Block]] = []
         self._described = 0
@@ -135,7 +137,7 @@ class RecordBatch:
         return Notes.of(self.rejected, [*self._filtered, *repairs])
 
     def accounts(self) -> Accounts:
-        return Accounts(self.read, len(self.rows), dict(self.dropped), dict(self.repaired))
+        return Accounts(self.read, len(self.rows), dict(self.dropped), dict(self.repaired), self.unknown_tokens or UNSET)
 
 
 class RecordError(Exception):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.chat.base import BadChat, Chat
+from tokenmill.chat.base import BadChat, Chat, are_text_parts
 from tokenmill.chat.markers import ESCAPE
 from tokenmill.chat.masks import encode_escaped, mask_batch
 from tokenmill.chat.messages import any_case, without_nulls
@@ -60,6 +60,28 @@ def _value(given: Any) -> Any:
     return given
 
 
+def _words(content: Any) -> str:
+    if are_text_parts(content):
+        content = "".join(part["text"] for part in content)
+    return str(content).strip()
+
+
+def _prompt_of(chat: Chat) -> str:
+    """The words before the first trained answer, apart from the system's. A greeting is no answer.
+
+    A chat in which nothing is asked shares no prompt with another, so all its messages stand in.
+    """
+    said: list[str] = []
+    for message, learn in zip(chat.messages, chat.learn):
+        role = message["role"]
+        if role == "assistant" and learn and said:
+            break
+        if role not in ("system", "developer") and (said or role != "assistant"):
+            if words := _words(message["content"]):
+                said.append(words)
+    return "\0".join(said) or json.dumps(chat.messages, sort_keys=True, default=str)
+
+
 class ChatKind:
     fields: tuple[str, ...] | None = None  # Records are recognised by whichever fields they have.
 
@@ -73,7 +95,8 @@ class ChatKind:
         variables = tokenizer.named_tokens | {name: token for name, token in tokens.items() if token}
         variables |= {name: _value(value) for name, value in recipe.template_arg}
         self._renderer = ChatRenderer(recipe, plan.templates, tokenizer.special_tokens, variables)
-        # The turns of one chat share its text, so they must all be on one side of --val.
+        self._by_prompt = plan.val_groups
+        # A dataset with no group hashes keeps a chat's turns on one side of --val by the chat's text.
         self._keeps_turns_together = recipe.each_turn and bool(plan.arrangement.val)
 
     def check(self) -> None:
@@ -103,7 +126,11 @@ class ChatKind:
                     if filled not in shapes:
                         shapes.add(filled)
                         batch.unused |= self._reader.unused(row, self._sides, filled)
-                if self._recipe.val_by == "prompt":
+                if self._by_prompt:
+                    field = self._reader.unpacked(row.get("prompt")) if self._recipe.val_by == "prompt" else ""
+                    prompt = field.strip() if isinstance(field, str) else ""
+                    together[number] = (prompt or _prompt_of(chats[0])).encode(errors="replace")
+                elif self._recipe.val_by == "prompt":
                     together[number] = self._reader.opening(row, chats[0]).encode(errors="replace")
                 elif self._keeps_turns_together:
                     together[number] = self.content(documents[-1])
@@ -111,7 +138,7 @@ class ChatKind:
                 verdicts[number] = error.reason, error.problem
             except RecursionError:
                 verdicts[number] = "too_deep", "It is nested too deeply. Flatten it."
-        if self._recipe.val_by == "prompt" or self._keeps_turns_together:
+        if self._by_prompt or self._recipe.val_by == "prompt" or self._keeps_turns_together:
             batch.hold_out_by(hashes_of(together))
         batch.reject(verdicts)
         batch.flatten()

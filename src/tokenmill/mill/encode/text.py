@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokenmill.core.arrays import Documents
+from tokenmill.core.arrays import Documents, hashes_of
 from tokenmill.core.dotted import MISSING, column
 from tokenmill.engines import Encoder, EngineMismatch
 from tokenmill.engines.encoder import Encoded
@@ -19,6 +19,7 @@ _TYPES = {dict: "an object", list: "a list", bool: "true or false", int: "a numb
 class TextKind:
     def __init__(self, plan: Plan, encoder: Callable[[], Encoder]) -> None:
         self._key, self._contents, self.encoder = plan.recipe.text_key, plan.contents, encoder
+        self._val_groups = plan.val_groups
         self.required: tuple[str, ...] = (self._key,)
         self.fields: tuple[str, ...] | None = self.required
 
@@ -48,6 +49,8 @@ class TextKind:
 
     def encode(self, batch: RecordBatch) -> Documents:
         batch.abridge_blocks()
+        if self._val_groups:
+            batch.hold_out_by(hashes_of(map(self.content, batch.rows)) if batch.keys is None else batch.keys)
         try:
             ids, offsets, failed = self.tokenize(batch)
         except EngineMismatch as error:

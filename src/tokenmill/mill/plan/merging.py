@@ -7,15 +7,41 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace as amend
 
-from tokenmill.config.options import Arrangement
+from tokenmill.config.options import Arrangement, Foreign
 from tokenmill.core.schema import Input, digest
 from tokenmill.dataset.agreement import common_tokenizer
-from tokenmill.dataset.manifest import Contents
+from tokenmill.dataset.manifest import Contents, TokenizerInfo
 from tokenmill.dataset.reading import Dataset
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.formats import find_format
 
 log = logging.getLogger(__name__)
+
+
+def apply_options(datasets: Sequence[Dataset], foreign: Foreign) -> None:
+    """Opening our own datasets takes no notice of --tokenizer and --eos-id, so they are dealt with here."""
+    own = [dataset for dataset in datasets if dataset.manifest]
+    if foreign.eos_id is not None and len(own) == len(datasets):
+        for dataset in own:
+            if foreign.eos_id not in (dataset.contents.bos, dataset.contents.eos):
+                raise UsageError(f"{dataset.path} records where its documents end. Leave out --eos-id.")
+    if not (foreign.tokenizer and own):
+        return
+    from tokenmill.tokenizer import resolve
+
+    tokenizer = resolve(foreign.tokenizer)
+    recorded = [(d, info) for d in own if (info := d.contents.tokenizer) and info.hash]
+    if len(recorded) == len(datasets):  # Otherwise it describes the others, and one vocabulary is enough.
+        for dataset, info in recorded:
+            if info.hash != tokenizer.hash and info.hash != tokenizer.as_transformers_loads().hash:
+                raise UsageError(
+                    f"{dataset.path} was made with the tokenizer {info}, and convert does not tokenize. "
+                    f"Leave out --tokenizer, or build from the text with --tokenizer {foreign.tokenizer}."
+                )
+    for dataset in own:
+        if not (dataset.contents.tokenizer and dataset.contents.tokenizer.hash):
+            dataset.contents = amend(dataset.contents, tokenizer=TokenizerInfo.of(tokenizer))
+            dataset.tokenizer = tokenizer
 
 
 def merged_contents(datasets: Sequence[Dataset], arrangement: Arrangement) -> Contents:

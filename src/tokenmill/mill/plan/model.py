@@ -31,6 +31,7 @@ class Plan(Struct, frozen=True, dict=True):
     place: str = ""  # A hash of those names that stays the same if the inputs move together with the output.
     grows: str = ""  # With --append, the id of the dataset that the inputs are added to.
     carried: dict[str, Column] = {}  # The columns of a conversion's result.
+    val_groups: bool = False  # Whether --val goes by a group hash, which is stored with each document.
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -67,6 +68,11 @@ class Plan(Struct, frozen=True, dict=True):
         return bool(chooses or arrangement.compares or arrangement.max_tokens or arrangement.shuffle)
 
     @property
+    def val_tokens(self) -> int | None:
+        """How many tokens to hold out, if --val is not a share. A dataset that grows has them already."""
+        return self.arrangement.val if isinstance(self.arrangement.val, int) and not self.grows else None
+
+    @property
     def staged_contents(self) -> Contents:
         """Pieces that are still to be regrouped are kept as bare ids."""
         return amend(self.contents, format="nanogpt") if self.arrangement.regroups else self.contents
@@ -74,6 +80,8 @@ class Plan(Struct, frozen=True, dict=True):
     @cached_property
     def id(self) -> str:
         own = digest([self.settings, [file.identity for file in self.inputs]])
+        if self.val_groups:
+            own = digest([own, "val_groups"])
         return digest([own, self.grows]) if self.grows else own
 
     @property
@@ -101,3 +109,4 @@ class Built(Struct):
     appends: list[str] = []  # The ids of the plans that were added since the first.
     requests: list[str] = []  # Their `request` and `place`.
     additions: list[Addition] = []  # What they asked for, which `inspect` shows.
+    visible: list[File] = []  # The shards' files outside the hidden folder, in case the manifest is lost.

@@ -84,6 +84,8 @@ def with_pieces(plan: Plan, part_size: int) -> Plan:
     arrangement, staged = plan.arrangement, plan.staged_contents
     later = {declared.name for declared in fields(Arrangement)}
     own = {name: value for name, value in plan.settings.items() if name not in later}
+    if plan.val_groups:
+        own["val_groups"] = True
     seed = arrangement.seed if plan.recipe.sample or plan.recipe.fim else None
     settings = digest([own, staged.format, staged.dtype, arrangement.compares, seed, part_size])
     pieces = [
