@@ -23,6 +23,7 @@ from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.mill.arrange.candidates import Candidates
 from tokenmill.mill.arrange.check import check_blob
 from tokenmill.mill.arrange.fates import KeyedShard, Wanted
+from tokenmill.mill.arrange.prompt_groups import PromptGroupStage, refuse_lost_groups
 from tokenmill.mill.arrange.stages import WriteStage
 from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged
 from tokenmill.mill.encode.estimates import announce, disk_needed
@@ -30,7 +31,6 @@ from tokenmill.mill.existing import find_existing
 from tokenmill.mill.plan.grouping import with_val_groups
 from tokenmill.mill.plan.merging import apply_options, as_input, merged_contents, records_width
 from tokenmill.mill.plan.model import Built, Plan
-from tokenmill.mill.prompt_groups import PromptGroupStage, refuse_lost_groups
 from tokenmill.mill.stored_columns import after_convert, in_any
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.stage import ListedStage

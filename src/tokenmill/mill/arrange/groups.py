@@ -139,4 +139,6 @@ class Stretches:
     def load(self, split: int, group: int) -> tuple[Documents, Array]:
         stretch = self._selected.stretches[group]
         order = np.flatnonzero(self.fates(stretch) == split)
-        return replace(self.read(stretch), val_keys=self.val_keys(stretch), columns=self.table(stretch)), order
+        return replace(
+            self.read(stretch), val_keys=self.val_keys(stretch), columns=self.table(stretch)
+        ), order

@@ -86,7 +86,10 @@ class RunBucket:
         at = 0
         for (run, blob), (_, start, _, stop) in zip(self.runs, self.bounds):
             if stop > start:
-                ids_at, into = self._entries_at + run.documents * self.entry.itemsize, slice(at, at + stop - start)
+                ids_at, into = (
+                    self._entries_at + run.documents * self.entry.itemsize,
+                    slice(at, at + stop - start),
+                )
                 blob.read_into(ids[into], ids_at + start * ids.itemsize)
                 if mask is not None:
                     blob.read_into(mask[into], ids_at + run.tokens * ids.itemsize + start)

@@ -139,7 +139,9 @@ def _refuse_empty_splits(counts: list[int], plan: Plan, had_val: bool, chooses: 
     if plan.val_groups and plan.contents.kind != "text" and not plan.recipe.val_by:
         together = " Chats with one prompt stay together. To group them by a field, build with --val-by."
     if not counts[TRAIN]:
-        advice = f"--val holds out every document. Lower it.{together}" if counts[VAL] else "Check the inputs."
+        advice = (
+            f"--val holds out every document. Lower it.{together}" if counts[VAL] else "Check the inputs."
+        )
         if chooses and not (counts[VAL] and arrangement.val):
             advice = "Check --where and --sample."
         raise TokenmillError(f"No document is left for training. {advice}")

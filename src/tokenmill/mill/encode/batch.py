@@ -137,7 +137,9 @@ class RecordBatch:
         return Notes.of(self.rejected, [*self._filtered, *repairs])
 
     def accounts(self) -> Accounts:
-        return Accounts(self.read, len(self.rows), dict(self.dropped), dict(self.repaired), self.unknown_tokens or UNSET)
+        return Accounts(
+            self.read, len(self.rows), dict(self.dropped), dict(self.repaired), self.unknown_tokens or UNSET
+        )
 
 
 class RecordError(Exception):

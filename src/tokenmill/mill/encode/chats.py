@@ -20,6 +20,7 @@ from tokenmill.engines import Encoder, EngineMismatch
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.mill.encode.batch import RecordBatch, RecordError
 from tokenmill.mill.plan.model import Plan
+from tokenmill.storage.secrets import reveal_argument
 from tokenmill.storage.toml import read_text
 from tokenmill.tokenizer import Tokenizer
 
@@ -93,7 +94,7 @@ class ChatKind:
         self._sides = 2 if recipe.kind == "preference" else 1
         tokens = {"bos_token": recipe.bos_token, "eos_token": recipe.eos_token}
         variables = tokenizer.named_tokens | {name: token for name, token in tokens.items() if token}
-        variables |= {name: _value(value) for name, value in recipe.template_arg}
+        variables |= {name: _value(reveal_argument(value)) for name, value in recipe.template_arg}
         self._renderer = ChatRenderer(recipe, plan.templates, tokenizer.special_tokens, variables)
         self._by_prompt = plan.val_groups
         # A dataset with no group hashes keeps a chat's turns on one side of --val by the chat's text.
@@ -127,7 +128,9 @@ class ChatKind:
                         shapes.add(filled)
                         batch.unused |= self._reader.unused(row, self._sides, filled)
                 if self._by_prompt:
-                    field = self._reader.unpacked(row.get("prompt")) if self._recipe.val_by == "prompt" else ""
+                    field = (
+                        self._reader.unpacked(row.get("prompt")) if self._recipe.val_by == "prompt" else ""
+                    )
                     prompt = field.strip() if isinstance(field, str) else ""
                     together[number] = (prompt or _prompt_of(chats[0])).encode(errors="replace")
                 elif self._recipe.val_by == "prompt":

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 from msgspec.structs import replace as amend
 
 from tokenmill.config.options import Arrangement, Foreign, Recipe
@@ -12,6 +13,7 @@ from tokenmill.config.units import plural
 from tokenmill.core.schema import File, Input, Piece, Receipt, digest
 from tokenmill.dataset.making import Addition
 from tokenmill.dataset.manifest import Column, Contents
+from tokenmill.storage.secrets import hide_recipe
 
 SMALLEST_PIECE = 32 << 20
 
@@ -32,6 +34,10 @@ class Plan(Struct, frozen=True, dict=True):
     grows: str = ""  # With --append, the id of the dataset that the inputs are added to.
     carried: dict[str, Column] = {}  # The columns of a conversion's result.
     val_groups: bool = False  # Whether --val goes by a group hash, which is stored with each document.
+
+    def __post_init__(self) -> None:
+        """A plan is stored and shown, so it holds stand-ins for secrets, even if an older release wrote it."""
+        force_setattr(self, "recipe", hide_recipe(self.recipe))
 
     @cached_property
     def settings(self) -> dict[str, Any]:
