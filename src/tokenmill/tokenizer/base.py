@@ -94,6 +94,11 @@ class Tokenizer(ABC):
     def reference(self, plain: bool) -> Encode:
         """The function that defines the right ids. It adds no BOS or EOS. With `plain`, markers stay text."""
 
+    @property
+    def unknown_id(self) -> int | None:
+        """The id that stands for text which the vocabulary cannot spell, if there is one."""
+        return None
+
     @cached_property
     def byte_lengths(self) -> NDArray[np.int64] | None:
         """How many bytes of text each id stands for, or None if that depends on the text."""

@@ -15,16 +15,17 @@ log = logging.getLogger(__name__)
 FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")
 # transformers picks no other template by itself: it takes `tool_use` for a chat with tools.
 TEMPLATES = {"default": FILES[3], "tool_use": "additional_chat_templates/tool_use.jinja"}
+VOCABULARY, MERGES, ADDED_TOKENS = "vocab.json", "merges.txt", "added_tokens.json"
 
 
 class Configs:
     def __init__(self, folder: Path) -> None:
-        self.tokenizer, token_map, self.model = (_read_json(folder / file) for file in FILES[:3])
+        self.tokenizer, self.token_map, self.model = (read_json(folder / file) for file in FILES[:3])
         self.templates = {name: folder / file for name, file in TEMPLATES.items()}
-        self.named_tokens = _named_tokens(token_map) | _named_tokens(self.tokenizer)
+        self.named_tokens = _named_tokens(self.token_map) | _named_tokens(self.tokenizer)
         listed = self.tokenizer.get("added_tokens_decoder") or {}
         self.added_tokens: list[dict[str, Any]] = [listed[number] for number in sorted(listed, key=int)]
-        self.extra_tokens = _extra_tokens(self.tokenizer) or _extra_tokens(token_map)
+        self.extra_tokens = _extra_tokens(self.tokenizer) or _extra_tokens(self.token_map)
 
     def warn_of_absent(self, tokenizer: Tokenizer) -> None:
         """Warn of tokens that only a config lists. transformers would give them ids that a model may lack."""
@@ -91,7 +92,7 @@ class Configs:
         return template if isinstance(template, str | dict) else None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         # Not msgspec: these files may hold Infinity.
         content = json.loads(path.read_bytes()) if path.is_file() else {}

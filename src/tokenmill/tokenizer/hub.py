@@ -65,7 +65,11 @@ def _file(repo: str, revision: str, file: str, optional: bool = False) -> Path |
         if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
             return None  # A mirror's 404 lacks the header that says what is missing.
         # Only a user who chose to be offline may do without a config: it could name another EOS.
-        others = [*cached.glob("snapshots/*/*.model"), *cached.glob("snapshots/*/tekken.json")]
+        others = [
+            path
+            for name in ("*.model", "tekken.json", "vocab.json")
+            for path in cached.glob(f"snapshots/*/{name}")
+        ]
         if constants.HF_HUB_OFFLINE and (optional or others):
             return None
         raise TokenmillError(

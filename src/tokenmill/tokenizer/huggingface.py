@@ -236,6 +236,14 @@ class HuggingFace(Tokenizer):
     def special_tokens(self) -> dict[str, int]:
         return {token["content"]: token["id"] for token in self.added_tokens if token["special"]}
 
+    @property
+    def unknown_id(self) -> int | None:
+        # Only the model's own counts: GPT-2's configuration calls its EOS unknown, and never needs it.
+        model = self.pipeline["model"]
+        if (token := model.get("unk_token")) is None:
+            return model.get("unk_id")  # Unigram gives the id instead.
+        return self.special_tokens[token] if token in self.special_tokens else self.token_id(token)
+
     @cached_property
     def leaking_tokens(self) -> dict[str, int]:
         """Markers that the model's own vocabulary holds, so that it may reach them from plain text."""
@@ -318,7 +326,7 @@ class HuggingFace(Tokenizer):
         library: Any = tokenizers.Tokenizer.from_str(source.to_str())
         library.encode_special_tokens = True
         added = {_ALIAS + t["content"] if t["special"] else t["content"]: t for t in self.added_tokens}
-        library.add_tokens([_added_token(text, token | {"special": False}) for text, token in added.items()])
+        library.add_tokens([added_token(text, token | {"special": False}) for text, token in added.items()])
         return library, {library.token_to_id(text): token["id"] for text, token in added.items()}
 
     def vocabulary(self) -> dict[int, str]:
@@ -364,7 +372,7 @@ class HuggingFace(Tokenizer):
         return with_current_numerals(library)
 
 
-def _added_token(text: str, flags: dict[str, Any]) -> Any:
+def added_token(text: str, flags: dict[str, Any]) -> Any:
     return tokenizers.AddedToken(text, **{key: flags[key] for key in _FLAGS if key in flags})
 
 
@@ -381,7 +389,7 @@ def _add_configured_tokens(library: Any, configs: Configs) -> None:
     """As in transformers, tokenizer_config.json may add tokens or alter them, and makes the named ones special."""
     added = {token.content: token for token in library.get_added_tokens_decoder().values()}
     for entry in configs.added_tokens:
-        token = _added_token(entry["content"], entry)
+        token = added_token(entry["content"], entry)
         if added.get(token.content) != token:
             added[token.content] = token
             library.add_tokens([token])

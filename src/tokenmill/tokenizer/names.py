@@ -46,7 +46,9 @@ def resolve(name: str, glimpse: _Glimpse = None, split_rule: str | None = None) 
     if name and os.path.exists(path):
         return _read(str(path), _model_in(path) if path.is_dir() else path, glimpse, split_rule)
     if match := _HUB_NAME.fullmatch(name):
-        model = hub.fetch(match[1], match[2] or "main", _MODELS, configs.FILES)
+        model = hub.fetch(match[1], match[2] or "main", [*_MODELS, configs.VOCABULARY], configs.FILES)
+        if model.name == configs.VOCABULARY:
+            hub.fetch_beside(match[1], model, [configs.MERGES, configs.ADDED_TOKENS])
         # Other templates are saved only beside the default one's file, so most tokenizers need no request.
         if (model.parent / configs.TEMPLATES["default"]).is_file():
             hub.fetch_beside(match[1], model, [configs.TEMPLATES["tool_use"]])
@@ -60,10 +62,12 @@ def resolve(name: str, glimpse: _Glimpse = None, split_rule: str | None = None) 
 def _model_in(folder: Path) -> Path:
     found = [folder / file for file in _MODELS if (folder / file).is_file()][:1]
     found = found or [*folder.glob("*.model")] or [*folder.glob("*.tiktoken")]
+    if not found and (folder / configs.MERGES).is_file():
+        found = [*folder.glob(configs.VOCABULARY)]
     if len(found) != 1:
         raise TokenmillError(
-            f"{folder} has no tokenizer.json and no single .model or .tiktoken. Name the file itself, "
-            "or write a tokenizer.json with transformers' save_pretrained()."
+            f"{folder} has no tokenizer.json, no vocab.json with its merges.txt, and no single .model or "
+            ".tiktoken. Name the file itself, or write a tokenizer.json with transformers' save_pretrained()."
         )
     return found[0]
 
@@ -76,7 +80,12 @@ def _refuse_rule(name: str, split_rule: str | None) -> None:
 def _by_content(
     name: str, path: Path, beside: configs.Configs, glimpse: _Glimpse, rule: str | None
 ) -> Tokenizer:
-    data = path.read_bytes()
+    if path.name == configs.VOCABULARY:
+        from tokenmill.tokenizer.vocab_files import as_tokenizer_json
+
+        data = as_tokenizer_json(path, beside)
+    else:
+        data = path.read_bytes()
     if _RANK_LINE.match(data):
         from tokenmill.tokenizer.rank_files import read_ranks
 
@@ -102,5 +111,6 @@ def _read(name: str, path: Path, glimpse: _Glimpse, split_rule: str | None) -> T
             raise
         raise TokenmillError(
             f"Cannot read {path} as a tokenizer ({error}). "
-            "--tokenizer needs a whole tokenizer.json, tekken.json, rank file or SentencePiece .model."
+            "--tokenizer needs a whole tokenizer.json, tekken.json, rank file or SentencePiece .model, "
+            "or a vocab.json with its merges.txt."
         ) from error

@@ -42,6 +42,10 @@ class SentencePiece(Tokenizer):
         return self._library.normalize
 
     @property
+    def unknown_id(self) -> int | None:
+        return int(self._library.unk_id())
+
+    @property
     def max_id(self) -> int:
         return len(self._library) - 1
 
