@@ -49,8 +49,9 @@ STOPS = (
 )
 
 # A planted word says whose it is: the user's, the system's, a result, a tool, or the assistant's own.
-PLANTED = re.compile(r"(?:USER|SYSTEM|RESULT|TOOL|ANSWER|THOUGHT|BESIDE|ARGUMENT)\d")
-OWN = ("ANSWER", "THOUGHT", "BESIDE", "ARGUMENT")
+PLANTED = re.compile(r"(?:USER|SYSTEM|RESULT|TOOL|ANSWER|THOUGHT|BESIDE|ARGUMENT|8642)\d")
+NUMBER = 86421  # It is planted in arguments that have no text.
+OWN = ("ANSWER", "THOUGHT", "BESIDE", "ARGUMENT", "8642")
 COUNTED_AS = {
     "USER": {"user"},
     "SYSTEM": {"system"},
@@ -60,6 +61,7 @@ COUNTED_AS = {
     "THOUGHT": {"reasoning"},
     "BESIDE": {"words_beside_call"},
     "ARGUMENT": {"tool_calls", "arguments"},
+    "8642": {"tool_calls", "arguments"},
 }
 
 
@@ -79,6 +81,14 @@ def call(*numbers, form=dict, **more):
     functions = {n: {"name": "TOOL1", "arguments": form({"city": f"ARGUMENT{n}"})} for n in numbers}
     calls = [{"id": f"call0000{n}", "type": "function", "function": f} for n, f in functions.items()]
     return {"role": "assistant", "content": "", "tool_calls": calls, **more}
+
+
+def wordless(*arguments, **more):
+    """Calls with these arguments, in which there is no text to plant a word."""
+    message = call(*range(1, len(arguments) + 1), **more)
+    for each, given in zip(message["tool_calls"], arguments):
+        each["function"]["arguments"] = given
+    return message
 
 
 def result(n, **more):
@@ -112,8 +122,21 @@ SHAPES = {
     "last call": record(user(1), call(1)),
     "text arguments": record(user(1), call(1, form=json.dumps), result(1), answer(2)),
     "structured": record(user(1), call(1), result(1, content={"sky": "RESULT1", "heat": 7}), answer(2)),
+    "number": record(user(1), wordless({"days": NUMBER}), result(1), answer(2)),
+    "truth value": record(user(1), wordless({"hot": True, "wind": None}), result(1), answer(2)),
+    "no arguments": record(user(1), wordless({}), result(1), answer(2)),
+    "last call, no arguments": record(user(1), wordless({})),
+    "parallel, number last": record(
+        user(1), wordless({"city": "ARGUMENT1"}, {"days": [NUMBER]}), result(1), result(2), answer(3)
+    ),
+    "number as text": record(user(1), wordless(json.dumps({"days": NUMBER})), result(1), answer(2)),
+    "thought alone": record(user(1), answer(1, content="", **thought(1))),
 }
-AS_OBJECTS = record(user(1), call(1), result(1), answer(2))
+UNPLANTED = ("truth value", "no arguments", "last call, no arguments")  # Only a name shows their calls.
+AS_OBJECTS = {
+    "text arguments": record(user(1), call(1), result(1), answer(2)),
+    "number as text": SHAPES["number"],
+}
 
 
 class Document(NamedTuple):
@@ -220,7 +243,7 @@ def faults(model, shape, document):
             yield "refused"
         return
     # A template that would quote arguments that are text a second time is given them as an object.
-    choices = [theirs, model.reference(AS_OBJECTS)] if shape == "text arguments" else [theirs]
+    choices = [theirs, model.reference(AS_OBJECTS[shape])] if shape in AS_OBJECTS else [theirs]
     if is_whole and not any(each and same_ids(model, document.ids, each["input_ids"]) for each in choices):
         yield "other ids"
     if model.has_tags and theirs and document.ids == theirs["input_ids"]:
@@ -235,7 +258,10 @@ def faults(model, shape, document):
     if uncounted := sorted(word for word in missing if not COUNTED_AS[word] & document.counted):
         yield f"does not count {uncounted}"
     # A tool's name can be shown in a call while the list of tools is not.
-    if unfounded := document.counted - {"tools"}.union(*map(COUNTED_AS.get, missing)):
+    founded = {"tools"}.union(*map(COUNTED_AS.get, missing))
+    if shape in UNPLANTED and "TOOL1" not in "".join(document.runs):
+        founded.add("tool_calls")
+    if unfounded := document.counted - founded:
         yield f"counts {sorted(unfounded)}"
 
 

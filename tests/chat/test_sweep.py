@@ -20,7 +20,7 @@ from chat.sweep import (
     wrongly_trained,
 )
 
-THOUGHTS = ("think and call", "inline", "field")
+THOUGHTS = ("think and call", "inline", "field", "thought alone")
 # Where a template falls short of the sweep's demands: its name, the shapes, the fault and the reason.
 KNOWN_FAULTS = [
     (
@@ -72,6 +72,17 @@ def test_every_template_over_every_shape(name):
     assert bool(differences) == bool(excuses), differences
     for difference in differences:
         assert all(re.fullmatch(*pair, re.DOTALL) for pair in zip(excuses[0], difference)), difference
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_call_with_no_text_is_trained_as_far_as_one_with_text(name):
+    def ends(shape):
+        document = sweep(TEMPLATES[name]).documents[shape]
+        return document and [(run.count("TOOL1"), run[run.rfind("<") :]) for run in document.runs]
+
+    for shape in "number", "truth value", "no arguments", "number as text":
+        assert ends(shape) == ends("text arguments"), shape
+    assert ends("last call, no arguments") == ends("last call")
 
 
 def test_the_sweep_is_wide_and_each_exception_names_a_template():

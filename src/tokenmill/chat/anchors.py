@@ -5,12 +5,14 @@ if it renders to the very same text once the marks are taken out. A message cann
 are spelled with letters that the rendering does not hold.
 """
 
+import json
 import re
 from collections.abc import Collection, Iterator
+from copy import copy
 from itertools import count
 from typing import Any, NamedTuple
 
-from tokenmill.chat.base import THOUGHT_FIELDS, Chat, Message, are_text_parts
+from tokenmill.chat.base import THOUGHT_FIELDS, Chat, Message, are_text_parts, as_parts
 from tokenmill.chat.markers import Markers
 
 NO_MESSAGE = -1  # What stands for a message's number where a passage is of a tool or a document.
@@ -160,6 +162,28 @@ class MarkedChat:
         if number in self._silent and isinstance(content, str) and not content.strip():
             marked["content"] = content + self._around("", Passage(number, "nothing"))
         return marked
+
+    def with_last_word(self, number: int) -> "MarkedChat":
+        """A copy in which one message surely ends in a marked word: in each call's arguments, or in its content."""
+        other = copy(self)
+        other.passages = list(self.passages)
+        messages, passage = list(self.chat.messages), Passage(number, "nothing")
+        message, content = messages[number], messages[number]["content"]
+        if message.get("tool_calls"):
+            calls = []
+            for call in message["tool_calls"]:
+                arguments: Any = {"k": other._around("x", passage)}
+                if isinstance(call["function"]["arguments"], str):
+                    arguments = json.dumps(arguments)
+                calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+            messages[number] = message | {"tool_calls": calls}
+        else:
+            word = other._around("x", passage)
+            messages[number] = message | {
+                "content": content + word if isinstance(content, str) else content + as_parts([word])
+            }
+        other.chat = self.chat._replace(messages=messages)
+        return other
 
     def find(self, rendered: str) -> tuple[str, list[Anchor]]:
         """A rendering of the marked messages without its marks, and where the first of each lay."""

@@ -17,6 +17,16 @@ TRAIN_FLAGS = (
     "step_loss_mask",
     "loss_weight",
 )
+_MEDIA = ("image", "video", "audio")
+MEDIA_FIELDS = (
+    *(
+        kind + end
+        for kind in _MEDIA
+        for end in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
+    ),
+    "attachments",
+)
+_MEDIA_TYPES = (*MEDIA_FIELDS, "input_image", "input_audio", "input_file")
 YES_OR_NO = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _TEXT_TYPES = (None, "text", "input_text", "output_text")
 _THOUGHT_TYPES = ("thinking", "reasoning", "thought", "reasoning_text")
@@ -31,6 +41,18 @@ class Said(NamedTuple):
     calls: Sequence[Message] = ()
     untrained: Sequence[tuple[str, int]] = ()  # See `Chat`.
     learn: bool = True  # False if every part is marked as not to be trained.
+
+
+def not_text(what: str, advice: str = "") -> BadChat:
+    problem = f"{what}, and only text can be trained on. Drop such chats with --max-bad or --filter{advice}."
+    return BadChat("not_text", problem)
+
+
+def is_media(part: Any) -> bool:
+    """Whether a part of a tool's result is itself an image or the like, and not just data about one."""
+    if not isinstance(part, dict) or part.get("type") not in _MEDIA_TYPES:
+        return False
+    return len(part) == 1 or not part.keys().isdisjoint([*_MEDIA_TYPES, "source", "data"])
 
 
 def train_flag(given: Mapping[str, Any], names: Sequence[str] = TRAIN_FLAGS) -> bool | None:
@@ -84,9 +106,7 @@ def _text_of(part: Any) -> str:
         names = ("text", "value", "content", *_THOUGHT_TYPES)
         return _text_of(next((part[name] for name in names if part.get(name) is not None), None))
     if isinstance(part, bool) or not isinstance(part, str | int | float):
-        raise BadChat(
-            "bad_chat", "A message has content that is not text, such as an image. Drop it with --filter."
-        )
+        raise not_text("A message has content that is not text, such as an image")
     return str(part)
 
 
@@ -126,9 +146,7 @@ def read_content(content: Any, flags: Sequence[str] = TRAIN_FLAGS) -> Said:
             calls.append(_call_in(part))
         else:
             named = json.dumps(kind, default=str)[:50]
-            raise BadChat(
-                "bad_chat", f"A message has a part of type {named}, which is not text. Drop it with --filter."
-            )
+            raise not_text(f"A message has a part of type {named}")
         trained = not isinstance(part, dict) or train_flag(part, flags) is not False
         marked[place] = marked.get(place, True) and trained
     untrained = [place for place, trained in marked.items() if not trained]

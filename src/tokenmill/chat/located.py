@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from itertools import product
+from os.path import commonprefix
 
-from tokenmill.chat.anchors import MARKINGS, NO_MESSAGE, Anchor, MarkedChat, Marking
+from tokenmill.chat.anchors import MARKINGS, NO_MESSAGE, Anchor, MarkedChat, Marking, Passage
 from tokenmill.chat.base import BadChat, Chat, Message
 from tokenmill.chat.forms import FittedTemplate
 from tokenmill.chat.markers import Markers
@@ -39,6 +41,8 @@ class LocatedChat:
                 continue
             if self.text == text:
                 self._mark_silent_turns(markers, marking)
+                if not marking.names:
+                    self._place_wordless_calls()
                 return
         raise uncertain("the template changes its own text according to what the messages say")
 
@@ -59,6 +63,34 @@ class LocatedChat:
                     return
         self.marked = before
 
+    def _place_wordless_calls(self) -> None:
+        """A call may have nothing that can be marked. It lies where other arguments would change the text."""
+        spoken = set(map(self.speaker, self.anchors))
+        for number, message in enumerate(self.chat.messages):
+            if number in spoken or message["role"] != "assistant" or not message.get("tool_calls"):
+                continue
+            if (other := self.with_last_word(number)) and other.text != self.text:
+                at = len(commonprefix([self.text, other.text]))  # noqa: RUF071  # These are texts, not paths.
+                self.anchors.append(Anchor(at, len(self.marked.passages), closes=True))
+                self.marked.passages.append(Passage(number, "nothing"))
+        self.anchors.sort(key=lambda anchor: anchor.at)
+
+    def with_last_word(self, number: int) -> "LocatedChat | None":
+        """The same chat, in which one message ends in a marked word. None if the template refuses that."""
+        self._count_a_rendering()
+        other = copy(self)
+        other.marked = self.marked.with_last_word(number)
+        try:
+            other.text, other.anchors = other.render(other.marked.chat)
+        except BadChat:
+            return None
+        return other
+
+    def _count_a_rendering(self) -> None:
+        self._renderings += 1
+        if self._renderings > _MOST_RENDERINGS:
+            raise uncertain("it has too many turns that the template writes each in its own way")
+
     def render(self, marked: Chat, prompt: bool = False) -> tuple[str, list[Anchor]]:
         return self.marked.find(TAGS.sub("", self._template.render(marked, prompt)))
 
@@ -76,9 +108,7 @@ class LocatedChat:
         With `wordless`, the last of them keeps only its calls. The result is None if the template refuses those
         messages, or does not show the anchor.
         """
-        self._renderings += 1
-        if self._renderings > _MOST_RENDERINGS:
-            raise uncertain("it has too many turns that the template writes each in its own way")
+        self._count_a_rendering()
         messages = self.marked.chat.messages[:count] + ([say(then)] if then else [])
         if wordless:
             messages[-1] = messages[-1] | {"content": ""}

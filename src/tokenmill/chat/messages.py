@@ -1,15 +1,17 @@
 """Messages in any of the usual spellings, as a chat template takes them."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from tokenmill.chat.base import THOUGHT_FIELDS, BadChat, Message, as_list, as_parts, from_json
 from tokenmill.chat.content import (
+    MEDIA_FIELDS,
     TRAIN_FLAGS,
     Said,
     as_text,
+    is_media,
     is_part,
+    not_text,
     read_call,
     read_content,
     read_function_call,
@@ -56,6 +58,7 @@ _SYNONYMS = {
     "weight": "train",
     "reasoning_content": "thought",
 }
+_NO_MEDIA: tuple[Any, ...] = (None, False, "", {}, "[]", "null")  # The last two are as a CSV has them.
 
 
 def without_nulls(value: Any) -> Any:
@@ -84,7 +87,8 @@ def _message(role: str, said: Said) -> Message:
 
 class MessageReader:
     def __init__(self, mapping: Mapping[str, str]) -> None:
-        known = _ROLES | _PARTS | FIELDS  # `system` is both a role and a field, which has more names.
+        # `system` is both a role and a field, which has more names. A record or a message may have media.
+        known = _ROLES | _PARTS | FIELDS | {"media": MEDIA_FIELDS}
         self._names = dict(known)
         for ours, theirs in mapping.items():
             if (name := _SYNONYMS.get(ours, ours)) not in known:
@@ -93,6 +97,9 @@ class MessageReader:
         in_order = sorted(_ROLES, key=lambda role: role in mapping)  # the user's word wins
         self._roles = {spelled.lower(): role for role in in_order for spelled in self._names[role]}
         self._mapped = {_SYNONYMS.get(ours, ours) for ours in mapping}
+        others = {theirs for ours, theirs in mapping.items() if ours != "media"}
+        self._media = [name for name in self._names["media"] if name not in others]
+        self._media_roots = {*self._media, *(name.split(".")[0] for name in self._media)}
         self.fields = tuple(name for field in FIELDS for name in self._names[field])
         # A message's other keys go to the template, but must not stand in for those that we write.
         self._read = {name for part in _PARTS for name in self._names[part]}
@@ -109,6 +116,16 @@ class MessageReader:
             elif value is not MISSING:
                 return value
         return found
+
+    def refuse_media(self, given: Mapping[str, Any], whose: str) -> None:
+        """Without its image, a chat would teach the model to describe what it cannot see."""
+        if self._media_roots.isdisjoint(given):
+            return
+        for name in self._media:
+            value = lookup(given, name)
+            if value is not MISSING and any(each not in _NO_MEDIA for each in as_list(value)):
+                advice = ", or give --map media= if the text does not need it"
+                raise not_text(f"{whose} has media in `{name}`", advice)
 
     def are_plain(self, messages: list[Any]) -> bool:
         """Whether a template can take them as they are, as it can nearly all."""
@@ -135,6 +152,12 @@ class MessageReader:
         if (role := self._roles.get(spelled.strip().lower())) is None:
             advice = f"Say what it stands for, such as --map user={spelled} or --map assistant={spelled}."
             raise BadChat("unknown_role", f"A message has the unknown role {spelled!r}. {advice}")
+        self.refuse_media(given, "A message")
+        for part in as_list(content):
+            if role == "tool" and is_media(part):
+                raise not_text(f"A tool's result has a part of type {part['type']}")
+            if isinstance(part, dict) and (role != "tool" or is_part(part)):
+                self.refuse_media(part, "A message")
         message = {
             key: value
             for key, value in given.items()
@@ -169,17 +192,25 @@ class MessageReader:
     def unpacked(self, value: Any) -> Any:
         """Parse messages that are stored as JSON text, as in a CSV. Any other text is returned as it is."""
         if isinstance(value, str) and value.startswith(("[", "{")):
-            with suppress(BadChat):
+            try:
                 parsed = from_json(value, "text")
                 if [self.message(message) for message in as_list(parsed)]:
                     return parsed
+            except BadChat as error:
+                if error.reason == "not_text":  # They are messages, and must not pass as text.
+                    raise
         return value
+
+    def unpacked_list(self, value: Any) -> Any:
+        """As `unpacked`, where one object is more likely to be the text itself than a message."""
+        return self.unpacked(value) if isinstance(value, str) and value.startswith("[") else value
 
     def turns(self, value: Any, role: str) -> list[tuple[Message, bool]]:
         """Read text as one turn of `role`, and anything else as messages. Each says if it may be trained on."""
-        value = self.unpacked(value)
         is_content = isinstance(value, list) and value and all(map(is_part, value))
         if is_content or not isinstance(value, list | dict):
+            for part in value if is_content else ():
+                self.refuse_media(part, "A message")
             said = read_content(value, self._names["train"])
             return [(_message(role, said), said.learn)]
         return [self.message(message) for message in as_list(value)]

@@ -32,7 +32,7 @@ class ChatReader(MessageReader):
     def __init__(self, mapping: Mapping[str, str]) -> None:
         super().__init__(mapping)
         names = [name for field in (*_EXTRAS, "label") for name in self._names[field]]
-        self._extras = {*names, *(name.split(".")[0] for name in names)}
+        self._extras = {*names, *(name.split(".")[0] for name in names), *self._media_roots}
 
     def _prompt(self, row: Mapping[str, Any]) -> list[tuple[Message, bool]] | None:
         """The turns before the answer, where the record keeps the two apart."""
@@ -54,10 +54,17 @@ class ChatReader(MessageReader):
                 advice = "Mend it, or check --map."
                 raise BadChat("missing_turn", f"Its history is not pairs of question and answer. {advice}")
         # Messages that are given as the prompt are not to be learnt.
-        if isinstance(self.unpacked(parts[0]), list):
-            given = self.turns(parts[0], "user")
+        if isinstance(listed := self.unpacked_list(parts[0]), list):
+            given = self.turns(listed, "user")
             return turns + [(message, message["role"] != "assistant") for message, _ in given]
         return turns + self.turns("\n".join(map(as_text, parts)), "user")
+
+    def _prompt_is_json(self, row: Mapping[str, Any]) -> bool:
+        """Whether the prompt is messages in JSON text. Only then is an answer in JSON taken for messages too."""
+        if self._has_list(row):
+            return isinstance(self.get(row, "messages"), str)
+        asked = [self.get(row, field) for field in ("prompt", "instruction", "input")]
+        return any(self.unpacked_list(value) is not value for value in asked)
 
     def _has_list(self, row: Mapping[str, Any]) -> bool:
         prefers_prompt = "messages" not in self._mapped and {"prompt", "instruction"} & self._mapped
@@ -85,10 +92,11 @@ class ChatReader(MessageReader):
             raise BadChat("too_large", f"It has over {MOST_MESSAGES:,} messages. Split it.")
         if self._extras.isdisjoint(row):
             return Chat([message for message, _ in turns], [learn for _, learn in turns])
+        self.refuse_media(row, "It")
         given = {field: None if (value := self.get(row, field)) is MISSING else value for field in _EXTRAS}
         repairs: tuple[str, ...] = ()
         if given["system"] and turns[0][0]["role"] != "system":
-            turns = self.turns(given["system"], "system") + turns
+            turns = self.turns(self.unpacked_list(given["system"]), "system") + turns
         elif given["system"] and given["system"] != turns[0][0]["content"]:
             repairs = ("system_field_overridden",)
         variables = _variables(given["chat_template_kwargs"], self._documents(given["documents"]) or [])
@@ -163,6 +171,8 @@ class ChatReader(MessageReader):
             )
         if answer is None or answer == "":
             raise BadChat("empty")
+        if self._prompt_is_json(row):
+            answer = self.unpacked(answer)
         return self._chat(row, prompt + self.turns(answer, "assistant"))
 
     def _answer(self, value: Any) -> list[tuple[Message, bool]]:
@@ -174,6 +184,24 @@ class ChatReader(MessageReader):
             ]
         return self.turns(value, "assistant")
 
+    def _unpacked_sides(self, row: Mapping[str, Any], values: list[Any]) -> list[Any]:
+        """Two sides in JSON text are messages if the prompt is, or if they hold the prompt themselves."""
+        if not any(isinstance(value, str) and value.startswith(("[", "{")) for value in values):
+            return values
+        if self._prompt_is_json(row):
+            return list(map(self.unpacked, values))
+        sides = list(map(self.unpacked_list, values))
+        if not all(isinstance(side, list) for side in sides):
+            return values
+        asked = [self.get(row, field) for field in ("messages", "prompt", "instruction", "input")]
+        if all(value in (MISSING, None, "") for value in asked):
+            return sides
+        chosen, rejected = ([self.message(each)[0] for each in side] for side in sides)
+        begin_alike = chosen[:1] == rejected[:1] and any(
+            message["role"] == "user" and message["content"] in asked for message in chosen
+        )
+        return sides if begin_alike else values
+
     def pair(self, row: Mapping[str, Any]) -> tuple[Chat, Chat]:
         """Two whole chats, in which only what follows the shared prompt may be trained on."""
         values = [self.get(row, side) for side in ("chosen", "rejected")]
@@ -182,7 +210,7 @@ class ChatReader(MessageReader):
                 raise BadChat("missing_field", f"It has no {side} answer. Name that with --map {side}=FIELD.")
         if None in values or "" in values:
             raise BadChat("empty")
-        chosen, rejected = map(self._answer, values)
+        chosen, rejected = map(self._answer, self._unpacked_sides(row, values))
         if chosen == rejected:
             raise BadChat("same_answers")
         if not chosen or not rejected:

@@ -142,10 +142,12 @@ class Turns:
                 start = low + self._remembered(("start", lead, *context), find_start)
             begun.add(number)
             is_last = number == len(chat.messages) - 1
-            find_end = partial(_end, located, edges, number, own[-1], trail)
+            find_end = partial(self._turn_end, located, edges, own[-1], trail, (is_last, *context))
             stop = own[-1].at + self._remembered(("end", trail, is_last, *context), find_end)
             if is_last and index == len(anchors) and edges.stops_at_next_role:
                 ending = _ending(located, edges, own[-1], trail)
+                if not ending and (worded := _with_last_word(located, own[-1])):
+                    ending = _ending(worded[0], edges, *worded[1:])
                 stop = len(text) + len(ending) if ending else stop
             start = max(start, runs[-1][2]) if runs else start
             for left, right in pairwise(own):
@@ -154,6 +156,38 @@ class Turns:
                     start = left.at + pause[1]
             runs.append((number, start, stop))
         return runs, ending
+
+    def _turn_end(
+        self, located: LocatedChat, edges: Edges, last: Anchor, gap: str, context: tuple[object, ...]
+    ) -> int:
+        """Where a turn stops, in the gap that follows its last marked words.
+
+        The gap may hold more of the turn: numbers, truth values or an empty part, with markers before them that
+        look like a turn's end. So the end is found in a copy that ends in a word, and counted from the right.
+        """
+        number = located.speaker(last)
+        if worded := _with_last_word(located, last):
+            other, word, after = worded
+            find_end = partial(_end, other, edges, number, word, after)
+            end = self._remembered(("end", after, *context), find_end)
+            stop = next((found[0] for found in edges.marker.finditer(after) if found.end() == end), "")
+            if gap.endswith(stop + after[end:]):
+                return len(gap) - len(after[end:])
+        return _end(located, edges, number, last, gap)
+
+
+def _with_last_word(located: LocatedChat, last: Anchor) -> tuple[LocatedChat, Anchor, str] | None:
+    """A copy in which the turn of an anchor ends in a word, with that turn's last anchor and the gap after it."""
+    number = located.speaker(last)
+    if (other := located.with_last_word(number)) is None:
+        return None
+    # In both, the gap ends at the same words of another message, or with the text.
+    following = {anchor[1:] for anchor in located.anchors[located.anchors.index(last) + 1 :]}
+    index = next((n for n, anchor in enumerate(other.anchors) if anchor[1:] in following), len(other.anchors))
+    if not index or other.speaker(word := other.anchors[index - 1]) != number:
+        return None
+    high = other.anchors[index].at if index < len(other.anchors) else len(other.text)
+    return other, word, other.text[word.at : high]
 
 
 def _start(located: LocatedChat, edges: Edges, number: int, before: Anchor | None, gap: str) -> int:
