@@ -94,15 +94,3 @@ def test_a_released_dataset_opens_with_a_warning_and_can_be_mended(source, tmp_p
     assert documents(tm.open(new, split="val")) == documents(tm.open(old, split="val"))
     tm.build(source, old, val=0.3, overwrite=True, **OPTIONS)
     assert read_by_nanotron(old) == read_by_nanotron(new) == (["train_00000.ds"], built.num_tokens)
-
-
-def test_chats_get_a_warning_that_their_masks_are_ignored(tmp_path):
-    turns = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
-    source = write_jsonl(tmp_path / "in.jsonl", [{"messages": turns}])
-    template = tmp_path / "template.jinja"
-    template.write_text("{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}")
-    options = "--kind", "chat", "--tokenizer", "bytes", "--template", template
-    built = run("build", source, "-o", tmp_path / "a", *options, "--format", "datatrove")
-    assert built.returncode == 0 and "ignore the masks" in built.stderr
-    assert "masks" not in run("convert", tmp_path / "a", "-o", tmp_path / "b", "--format", "olmo").stderr
-    assert "masks" in run("convert", tmp_path / "b", "-o", tmp_path / "c", "--format", "datatrove").stderr

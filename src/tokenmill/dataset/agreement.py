@@ -1,4 +1,4 @@
-"""Datasets may be merged or mixed only if an id means the same in all of them."""
+"""Datasets may be merged or mixed only if an id means the same in all of them. Their chats should look alike."""
 
 import logging
 from collections.abc import Sequence
@@ -9,12 +9,40 @@ from tokenmill.errors import TokenmillError
 
 log = logging.getLogger(__name__)
 
+_MOST_NAMED = 4  # datasets in one message
+
 
 def _with_vocabulary(info: TokenizerInfo, dataset: Dataset) -> TokenizerInfo:
     try:
         return info if info.vocabulary else TokenizerInfo.of(dataset.tokenizer)
     except TokenmillError:  # a name from another tool's files may be a path on another machine
         return info
+
+
+def templates_of(dataset: Dataset) -> list[str]:
+    """A hash of each chat template that made a dataset, with its special tokens. A merged one may have several."""
+    return str(dataset.manifest.recipe.get("template", "")).split() if dataset.manifest else []
+
+
+def merged_templates(datasets: Sequence[Dataset]) -> dict[str, str]:
+    """What a conversion adds to the recipe in its manifest, so that its chats' templates stay known."""
+    templates = sorted({template for dataset in datasets for template in templates_of(dataset)})
+    return {"template": " ".join(templates)} if templates else {}
+
+
+def template_warnings(datasets: Sequence[Dataset]) -> list[str]:
+    made: dict[str, str] = {}
+    for dataset in datasets:
+        for template in templates_of(dataset):
+            made.setdefault(template, dataset.path)
+    if len(made) < 2:
+        return []
+    paths = list(dict.fromkeys(made.values()))
+    which = f"{' and '.join(paths[:_MOST_NAMED])} were" if len(paths) > 1 else f"The parts of {paths[0]} were"
+    return [
+        f"{which} built with different chat templates, or with different special tokens in one, so a model would "
+        f"learn {len(made)} forms of chat. Unless that is meant, build them with one --template and tokenizer."
+    ]
 
 
 def common_tokenizer(datasets: Sequence[Dataset]) -> TokenizerInfo | None:

@@ -2,20 +2,24 @@
 
 import fnmatch
 import glob
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
 from tokenmill.config.options import Foreign
+from tokenmill.config.units import plural
 from tokenmill.core.arrays import Array
 from tokenmill.core.schema import Shard
+from tokenmill.dataset import mindspeed
 from tokenmill.dataset.beside import find_listing
 from tokenmill.dataset.manifest import Contents, TokenizerInfo
 from tokenmill.dataset.shard import ShardReader, listed_blob
 from tokenmill.dataset.shard_files import files_set_apart
+from tokenmill.dataset.split_names import splits_of
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.formats import FORMATS, find_format
 from tokenmill.formats.base import Format, Reader
@@ -23,7 +27,8 @@ from tokenmill.storage import is_url, open_folder
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.folder import Folder
 
-_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.IGNORECASE)
+log = logging.getLogger(__name__)
+
 _SCAN = 1 << 22  # tokens
 
 
@@ -49,6 +54,12 @@ class ForeignShard(ShardReader):
                 f"its document ends do not rise to the {self.tokens:,} tokens of the data{doubt}"
             )
         return ends
+
+    def origins(self, first: int, last: int) -> Array:
+        origins = super().origins(first, last)
+        if (pivots := self.reader.pivots(first, last)) is not None:
+            origins["pivot"] = pivots
+        return origins
 
     def _scan(self) -> Array:
         """Find the ends of documents by their separator. Without one, the whole file is one document."""
@@ -84,6 +95,8 @@ def _candidates(folder: Folder, suffixes: tuple[str, ...]) -> tuple[Folder, set[
         stem = found[0].rpartition(".")[0]
         beside = {stem + ending for format in FORMATS.values() for ending in format.suffixes.values()}
         return parent, {name for name in beside if _is_file(parent, name)}, found
+    if found := _token_files([name for name in mindspeed.names_under(base) if _is_file(parent, name)], suffixes):
+        return parent, {*found, *(name.removesuffix(".bin") + ".idx" for name in found)}, found
     names = set(parent.sizes("")) if glob.has_magic(base) else set()
     return parent, names, _token_files(fnmatch.filter(names, base), suffixes)
 
@@ -92,6 +105,10 @@ def _is_file(folder: Folder, name: str) -> bool:
     if is_url(folder.url):
         return name in _listing(folder)
     return os.path.isfile(folder.path(name))
+
+
+def _find_file(folder: Folder, name: str) -> Blob | None:
+    return folder.blob(name) if _is_file(folder, name) else None
 
 
 @lru_cache(1)
@@ -121,16 +138,35 @@ def _as_listed(folder: Folder, shard: Shard, contents: Contents) -> tuple[Format
     return format, {role: listed_blob(folder, file) for role, file in files.items()}, np.dtype(contents.dtype)
 
 
-def open_foreign(path: Folder, options: Foreign) -> tuple[Folder, Contents, list[ForeignShard]] | None:
+def _choose_splits(names: list[str], path: Folder, split: str) -> dict[str, str]:
+    """The files to open, in order, each with its split. Test files are opened only if `split` asks for them."""
+    splits = splits_of(sorted(names, key=_natural), path.url)
+    tests = [name for name, own in splits.items() if own == "test"]
+    if split == "test" or not tests:
+        return splits
+    advice = 'To read a test file, name it, or give split="test".'
+    if split == "train" and "train" not in splits.values():
+        raise TokenmillError(f"{path.url} has no training file, and {tests[0]} is a test file. {advice}")
+    log.warning("%s has %s, left out: %s. %s", path.url, plural(len(tests), "test file"), ", ".join(tests[:3]), advice)
+    return {name: own for name, own in splits.items() if own != "test"} or splits
+
+
+def open_foreign(
+    path: Folder, options: Foreign, split: str = "train"
+) -> tuple[Folder, Contents, list[ForeignShard]] | None:
     """`path` is a folder, a file, a prefix such as Megatron's, or a glob of file names."""
     formats = [find_format(options.input_format)] if options.input_format else list(FORMATS.values())
     folder, names, found = _candidates(path, tuple({format.suffixes["tokens"] for format in formats}))
     if not found:
         return None
     dtype = np.dtype(options.dtype) if options.dtype else None
+    splits, asked = _choose_splits(mindspeed.one_name_each(found), path, split), set(found)
     opened = []
-    for name in sorted(found, key=_natural):
+    for name in splits:
         width = dtype
+        if instructions := mindspeed.open_instructions(name, asked, partial(_find_file, folder)):
+            opened.append((name, FORMATS["megatron"], *instructions))
+            continue
         if listing := find_listing(folder, name):
             format, files, width = _as_listed(*listing)
             if format not in formats or (
@@ -143,7 +179,10 @@ def open_foreign(path: Folder, options: Foreign) -> tuple[Folder, Contents, list
         else:
             format, files = _identify(folder, names, name, formats)
         opened.append((name, format, files, format.read(files, width)))
-    kinds = {(format.name, reader.dtype.name, reader.tokenizer): name for name, format, _, reader in opened}
+    kinds = {
+        (format.name, reader.dtype.name, reader.tokenizer, reader.kind): name
+        for name, format, _, reader in opened
+    }
     if len(kinds) > 1:
         two = " and ".join(
             f"{name} ({', '.join(filter(None, kind))})" for kind, name in list(kinds.items())[:2]
@@ -155,12 +194,9 @@ def open_foreign(path: Folder, options: Foreign) -> tuple[Folder, Contents, list
     _, format, _, reader = min(opened, key=lambda each: _natural(each[0])[1::2])
     masked = any("mask" in files or each.mask(0, 0) is not None for _, _, files, each in opened)
     contents = _describe(format, reader, options, masked)
-    # A validation file that is named by itself is simply the data.
-    splits = ["val" if _VALIDATION.search(name) else "train" for name, *_ in opened]
-    splits = splits if "train" in splits else ["train"] * len(splits)
     shards = [
-        ForeignShard(files, reader, splits[number], number, contents)
-        for number, (_, _, files, reader) in enumerate(opened)
+        ForeignShard(files, reader, splits[name], number, contents)
+        for number, (name, _, files, reader) in enumerate(opened)
     ]
     return folder, contents, shards
 
@@ -185,7 +221,9 @@ def _describe(format: Format, reader: Reader, options: Foreign, masked: bool) ->
         and _id_at(reader, 0) == separator != _id_at(reader, reader.tokens - 1)
     )
     bos, eos = (separator, None) if first else (None, separator)
-    return Contents(format.name, reader.dtype.name, info, "text", bos, eos, masked)  # type: ignore[arg-type]
+    if reader.kind != "text":  # A template wrote whatever lies around a chat.
+        bos = eos = None
+    return Contents(format.name, reader.dtype.name, info, reader.kind, bos, eos, masked)  # type: ignore[arg-type]
 
 
 def _id_at(reader: Reader, position: int) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from tokenmill.storage.blob import Blob, LocalBlob
 from tokenmill.storage.output import Output
 
 _INDEX_CHUNK = 1 << 20
+SERVE_INSTEAD = "A Mix serves such documents rightly from --format megatron, npy or parquet."
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Target:
     open: Callable[[str], Output]  # the file with this role
     dtype: np.dtype
     tokenizer: str
+
+
+class Misreading(NamedTuple):
+    document: int  # The first that a trainer would misread, among those that were checked.
+    problem: str  # What would go wrong, and what to change.
 
 
 class Writer:
@@ -51,6 +57,7 @@ class Writer:
 class Reader:
     """Reads bare ids that start `offset` bytes into a file."""
 
+    kind: Literal["text", "chat", "preference"] = "text"
     separator: int | None = None  # the id that opens each document, where the format fixes one
     tokenizer: str | None = None  # its name, where the format records that
 
@@ -83,6 +90,10 @@ class Reader:
         """The loss mask, if the format keeps one inside the file."""
         return None
 
+    def pivots(self, first: int, last: int) -> Array | None:
+        """The length of the chosen chat in each of these documents, if they are preference pairs."""
+        return None
+
 
 class Format:
     """A shard format: which files a shard has, and how they are written and read."""
@@ -94,11 +105,31 @@ class Format:
     separator_first: ClassVar[bool] = False  # whether its trainers expect the separator before a document
     avoids_short_shards: ClassVar[bool] = False  # whether its trainers need a whole batch in every shard
     validation_folder: ClassVar[str] = ""  # for trainers that read every shard that they find in a folder
+    trainer: ClassVar[str] = ""  # that it is made for; the general formats have none, and hold any documents
+    reads_masks: ClassVar[bool] = False  # whether that trainer does
     writer: ClassVar[type[Writer]] = Writer
 
     def shard_limit(self, dtype: str) -> int:
         """The most ids of this type in one shard."""
         return self.max_tokens
+
+    def misreading(self, documents: Documents, eos: int | None) -> Misreading | None:
+        """What this format's trainer would get wrong about some documents, of which there is at least one."""
+        if not self.trainer:
+            return None
+        if documents.origins["pivot"].any():
+            return Misreading(
+                0,
+                f"{self.trainer} knows no preference pairs, so it would train on the rejected answers too. "
+                f"{SERVE_INSTEAD}",
+            )
+        if documents.mask is not None and not self.reads_masks and not documents.mask.all():
+            return Misreading(
+                int(documents.offsets.searchsorted(documents.mask.argmin(), "right")) - 1,
+                f"{self.trainer} reads no loss mask, so it would train on the prompts too. If that is meant, "
+                f"build with --train-on all. {SERVE_INSTEAD}",
+            )
+        return None
 
     def warnings(self, shards: Sequence[Shard]) -> list[str]:
         """What this format's trainers would get wrong about these published shards."""

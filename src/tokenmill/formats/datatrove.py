@@ -43,6 +43,7 @@ class _DatatroveReader(Reader):
 
 class Datatrove(Format):
     name = "datatrove"
+    trainer = "nanotron"
     suffixes: ClassVar = {
         "tokens": ".ds",
         "index": ".ds.index",
@@ -63,7 +64,7 @@ class Datatrove(Format):
         if any(shard.trained < shard.tokens for shard in shards):
             found.append(
                 "nanotron and datatrove's dataset class ignore the masks in .ds.loss, so they would train on "
-                "the prompts too. Serve these chats with a Mix, or choose --format parquet or olmo."
+                "the prompts too. Serve these chats with a Mix, or convert them to --format parquet."
             )
         return found
 

@@ -24,6 +24,7 @@ class _LlmcWriter(Writer):
 
 class Llmc(Format):
     name = "llmc"
+    trainer = "llm.c"
     suffixes: ClassVar = {"tokens": ".bin"}
     max_tokens = 2**31 - 1
     separator_first = True

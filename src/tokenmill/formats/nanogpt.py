@@ -9,6 +9,7 @@ from tokenmill.storage.blob import Blob
 
 class NanoGpt(Format):
     name = "nanogpt"
+    trainer = "nanoGPT"
     suffixes: ClassVar = {"tokens": ".bin"}
     dtypes = ("uint16",)  # its loader reads nothing else
 

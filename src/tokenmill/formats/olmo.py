@@ -9,9 +9,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from tokenmill.core.arrays import Array
+from tokenmill.core.arrays import Array, Documents
 from tokenmill.errors import UsageError
-from tokenmill.formats.base import Format, Reader, Writer, bounds
+from tokenmill.formats.base import SERVE_INSTEAD, Format, Misreading, Reader, Writer, bounds
 from tokenmill.formats.npy import Npy
 from tokenmill.storage.blob import Blob
 
@@ -47,8 +47,31 @@ class _OlmoReader(Reader):
 
 class Olmo(Format):
     name = "olmo"
+    trainer = "OLMo-core"
+    reads_masks = True
     suffixes: ClassVar = {"tokens": ".npy", "index": ".csv.gz", "mask": ".mask"}
     writer = _OlmoWriter
+
+    def misreading(self, documents: Documents, eos: int | None) -> Misreading | None:
+        """For local files OLMo-core ignores the index, and ends a document at each EOS."""
+        if found := super().misreading(documents, eos):
+            return found
+        if eos is None:  # Another tool's files may not say, and then only the id that ends a document can be it.
+            eos = int(documents.ids[-1]) if len(documents.ids) else 0
+        cuts, ends = np.flatnonzero(documents.ids == eos) + 1, np.unique(documents.offsets)[1:]
+        if np.array_equal(cuts, ends):
+            return None
+        first = np.setxor1d(cuts, ends)[0]
+        if first in cuts:
+            wrong = "split a document that has one inside it"
+            mend = "Text needs an EOS that it never holds, and chats a template that writes EOS only at the end."
+        else:
+            wrong = "join a document that does not end with one to the next"
+            mend = "Build text with --eos, and chats with a template that writes EOS only at the end."
+        return Misreading(
+            int(documents.offsets.searchsorted(first)) - 1,
+            f"OLMo-core ends a document at each EOS (id {eos}), so it would {wrong}. {mend} {SERVE_INSTEAD}",
+        )
 
     def records_width(self, files: Mapping[str, Blob]) -> bool:
         return False

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -17,7 +18,7 @@ from tokenmill.config.values import switch, text
 from tokenmill.core.progress import printable
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.dataset.wording import as_typed
-from tokenmill.errors import UsageError, explain_os_errors
+from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.report.charts import require_matplotlib
 from tokenmill.report.dataset import describe_dataset
 from tokenmill.report.mix import describe_mix
@@ -25,7 +26,11 @@ from tokenmill.report.names import near
 from tokenmill.serve.mix import Mix
 from tokenmill.serve.steps import GivenRamp
 from tokenmill.storage import PathLike, locate, open_folder
+from tokenmill.storage.folder import Folder
 from tokenmill.storage.secrets import scrub
+
+# How every page that we have written begins.
+_OUR_PAGE = re.compile(rb"<!doctype html>\n.{,2000}?: tokenmill report</title>", re.DOTALL)
 
 
 def _harmless(value: object) -> object:
@@ -66,6 +71,17 @@ def _refuse(options: dict[str, Any], reason: str) -> None:
         raise UsageError(f"Leave out {' and '.join(given)}: {reason}.")
 
 
+def _check_target(folder: Folder, name: str, source: object) -> None:
+    """Only an earlier report is replaced, and not even that if a dataset was built from it."""
+    if (there := folder.find(name)) is None:
+        return
+    path = folder.path(name)
+    if not _OUR_PAGE.match(there):
+        raise TokenmillError(f"{path} is not a report of tokenmill's. Move it away, or give another -o.")
+    if isinstance(source, Dataset) and any(file.url == path for file in source.inputs):
+        raise TokenmillError(f"{path} is an input of {source.path}. Give another -o.")
+
+
 def write_report(
     source: PathLike | Dataset | Mix,
     output: PathLike = "report.html",
@@ -89,6 +105,9 @@ def write_report(
         if not path.lower().endswith(".toml") or os.path.isdir(path):
             source, options = open_dataset(path, **options), {}
     with explain_os_errors():
+        directory, _, file = target.rpartition("/")
+        folder = open_folder(directory or "/")
+        _check_target(folder, file, source)
         if isinstance(source, Dataset):
             _refuse(options, "this dataset is open already")
             _refuse({"step": step, "global_batch": global_batch}, "only a mix has steps")
@@ -97,6 +116,5 @@ def write_report(
             _refuse(options, "a mix says itself how its sources are opened")
             mix, name = (source, "Mix") if isinstance(source, Mix) else (Mix.load(source), locate(source))
             template, figures = "mix.html", describe_mix(mix, name, samples, step, global_batch)
-        folder, _, file = target.rpartition("/")
-        open_folder(folder or "/").write(file, _render(template, figures, samples).encode())
+        folder.write(file, _render(template, figures, samples).encode())
     return [scrub(finding.text) for finding in figures["findings"]]

@@ -19,7 +19,7 @@ from typing_extensions import Self
 from tokenmill.config.units import parse_count, plural
 from tokenmill.config.values import one_of, switch, text
 from tokenmill.core.arrays import Array, salt
-from tokenmill.dataset.agreement import common_tokenizer
+from tokenmill.dataset.agreement import common_tokenizer, template_warnings
 from tokenmill.dataset.reading import Dataset
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.serve.cells import Samples, members_of
@@ -92,7 +92,7 @@ class MixBase:
         self.sources: list[Source] = []  # in order of first mention
         self.samples: list[Samples] = []  # as the first stage that has each source cuts it
         self.stages: list[StageRequest] = []
-        self.notes: list[str] = []  # on what views leave out
+        self.notes: list[str] = []  # on what views leave out, and on sources that sit ill together
         self._add_stage(0, listed(sources, self.split, epochs), self.seq_len)
 
     def _checked_length(self, given: object) -> int:
@@ -277,6 +277,7 @@ class MixBase:
                 "Fitted rows are packed anew for each seq_len, so max_seq_len cannot carry their epoch over: a "
                 "stage with another length begins a new one."
             )
+        notes += template_warnings([samples.dataset for samples in self.samples])
         for note in notes:
             if note not in self.notes:
                 log.warning("%s", note)

@@ -1,7 +1,6 @@
 """One data-parallel rank's batches. Of each step's positions, rank r gets the r-th run of `batch_size`."""
 
 import logging
-import os
 import threading
 import time
 from collections import deque
@@ -15,6 +14,7 @@ import msgspec
 import numpy as np
 
 from tokenmill.config.units import parse_count
+from tokenmill.core.launcher import find_launch
 from tokenmill.errors import UsageError
 from tokenmill.serve import state
 from tokenmill.serve.fetching import Fetch
@@ -37,13 +37,18 @@ _GRACE = 0.05  # seconds, for a pause that is not the storage's doing
 _FIXED = ("mix", "dp_size")  # The steps are worked out from these once.
 
 
-def _ranks(dp_rank: int | None, dp_size: int | None) -> tuple[int, int]:
-    world = os.environ.get("WORLD_SIZE", "1")
-    if (dp_rank is None or dp_size is None) and world.isdecimal() and int(world) > 1:
+def _check_alone() -> None:
+    if (launch := find_launch()).size != 1:
         raise UsageError(
-            f"WORLD_SIZE is {world}, so give dp_rank and dp_size. With plain data parallelism they are the global "
-            "rank and world size; with tensor or pipeline parallelism they are not."
+            f"{launch.evidence}, so give dp_rank and dp_size. With plain data parallelism they are the global "
+            "rank and world size; with tensor or pipeline parallelism they are not. If only this process "
+            "trains, give dp_rank=0 and dp_size=1."
         )
+
+
+def _ranks(dp_rank: int | None, dp_size: int | None) -> tuple[int, int]:
+    if dp_rank is None or dp_size is None:
+        _check_alone()
     size = parse_count(1 if dp_size is None else dp_size, "dp_size")
     rank = parse_count(dp_rank or 0, "dp_rank", least=0)
     if (dp_rank is None and size > 1) or rank >= size:
@@ -80,7 +85,8 @@ class Loader:
 
     - `batch_size` is the rows for each rank, or a ramp such as {0: 8, 1000: 16}, from steps to rows. Without it,
       the ranks share the mix's `global_batch`.
-    - `dp_rank` and `dp_size` are this process's data-parallel rank and the number of those ranks.
+    - `dp_rank` and `dp_size` are this process's data-parallel rank and the number of those ranks. A job of
+      several processes must give both, even if they are 0 and 1.
     - `start` is the position to begin at, in samples.
     - `layout` is "hf", "padded" or "megatron", for the keys that those trainers expect. `with_source` adds each
       row's `source` to such a batch.
@@ -117,6 +123,7 @@ class Loader:
         mix = cast(Mix, self._view.mix)  # the "padded" layout serves it unpacked
         self.mix = mix
         self.dp_rank, self.dp_size = _ranks(dp_rank, dp_size)
+        self._was_given_ranks = dp_rank is not None and dp_size is not None
         drop_last = not mix.is_validation if drop_last is None else drop_last
         self._steps = Steps(_global_ramp(mix, batch_size, self.dp_size), mix.length_limits, drop_last)
         self._reached = self._step_start(start, "start")
@@ -329,6 +336,8 @@ class Loader:
             )
 
     def _pass(self) -> Generator[Batch, None, None]:
+        if not self._was_given_ranks:  # The process may have joined a group since the Loader was made.
+            _check_alone()
         check_worker_rank(self.dp_rank, self.dp_size)
         own = self._last_pass = (self._last_pass[0] + 1, threading.get_ident())
         # A validation pass that was cut short must not shorten the next, or their losses would not compare.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
+from tokenmill.config.units import parse_count
 from tokenmill.config.values import dtype_name, text
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.errors import UsageError
@@ -76,7 +77,7 @@ def exact(value: object, what: str) -> Fraction:
         if len(written) <= _LONGEST_NUMBER and 0 <= (rough := float(written.removesuffix("%"))) < 1e30:
             number = Fraction(written.removesuffix("%")) if rough > 1e-30 else Fraction(0)
             return number / (100 if written.endswith("%") else 1)
-    raise UsageError(f"{what} must be a number from 0 up, such as 0.3, not {value!r}.")
+    raise UsageError(f"{what} must be a number from 0 up and below 1e30, such as 0.3, not {value!r}.")
 
 
 def title(source: Source, cell: str | None = None) -> str:
@@ -133,6 +134,8 @@ def _as_source(given: object, weight: object, split: str) -> Source:
     name = text(source.name, "A source's name") if source.name is not None else None
     if source.max_epochs is not None:
         exact(source.max_epochs, f"max_epochs of {name or spelled}")
+    if source.eos_id is not None:
+        parse_count(source.eos_id, f"eos_id of {name or spelled}", least=0)
     weight = source.weight if weight is None else weight
     source = replace(source, where=where or None, by=_texts(source.by, "A source's by") or None)
     return replace(source, path=locate(spelled).rstrip("/"), weight=weight, split=split, name=name)  # type: ignore[arg-type]

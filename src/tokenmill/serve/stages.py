@@ -12,6 +12,8 @@ from tokenmill.serve.cells import Samples, StageSource
 from tokenmill.serve.order import MixStage, Order
 from tokenmill.serve.source import Source, exact, title
 
+_MOST_SAMPLES = 2**62
+
 
 class StageRequest(NamedTuple):
     start: int
@@ -37,6 +39,11 @@ class StageRequest(NamedTuple):
         if not (total := sum(amounts.values())):
             what = "epochs" if self.epochs else "weights"
             raise UsageError(f"The {what} of the stage at sample {self.start:,} give no sample. Raise one.")
+        if self.epochs and self.start + total > _MOST_SAMPLES:
+            raise UsageError(
+                f"The epochs of the stage at sample {self.start:,} come to {float(total):.3g} samples, and a run "
+                "can have at most 2^62. Lower them."
+            )
         shares = {number: amount / total for number, amount in amounts.items()}
         return MixStage(
             self.start, shares, self.seq_len, {n: each.cutting for n, each in self.samples.items()}

@@ -20,6 +20,7 @@ from tokenmill.compat.mindspeed.preprocess import PRETRAINING, raw_files
 from tokenmill.compat.preprocess.pipeline import write_pairs
 from tokenmill.config.options import RunOptions, parse
 from tokenmill.core.arrays import Array
+from tokenmill.core.launcher import find_launch
 from tokenmill.core.schema import digest
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.executors import fresh
@@ -93,13 +94,20 @@ def _converted(path: str, paths: Sequence[str], tokenizer: Tokenizer, data_args:
     return fresh.call(write_pairs, raw_files(path), flags, tokenizer, options)["prefixes"][0]
 
 
+def _data_parallel_size(training_args: Any) -> int:
+    launch = find_launch()
+    if (size := _setting("data_parallel_size", launch.size, training_args)) is None:
+        raise UsageError(f"{launch.evidence}, so set training_args.data_parallel_size.")
+    return int(size)
+
+
 def train_valid_test_datasets_provider(
     model_args: Any, data_args: Any, training_args: Any
 ) -> tuple[Any, ...]:
     """The train, valid and test datasets. No argument is changed, so it can be called again.
 
     The run is `max_steps` long, or else `num_train_epochs`; the other splits are one pass each. With tensor or
-    context parallelism, set `training_args.data_parallel_size`, which is otherwise WORLD_SIZE.
+    context parallelism, set `training_args.data_parallel_size`, which is otherwise the job's processes.
     """
     name = _setting("tokenizer_model", None, data_args, model_args)
     name = name or argument(model_args, "model_name_or_path")
@@ -128,7 +136,7 @@ def train_valid_test_datasets_provider(
     )
     batch = _setting("per_device_train_batch_size", 1, training_args)
     batch *= _setting("gradient_accumulation_steps", 1, training_args)
-    batch *= int(_setting("data_parallel_size", os.environ.get("WORLD_SIZE", 1), training_args))
+    batch *= _data_parallel_size(training_args)
     kind = _RenamedMock if config.mock else _Renamed
     lengths = [kind.build_low_level_dataset(prefix, config).sequence_lengths for prefix in prefixes or [""]]
     built = []

@@ -7,7 +7,10 @@ from importlib import import_module
 from msgspec.structs import replace
 
 from tokenmill.config.options import RunOptions
-from tokenmill.core.schema import CUTTING, Accounts, Cursor, Receipt
+from tokenmill.core.arrays import Documents
+from tokenmill.core.paths import PENDING
+from tokenmill.core.schema import CUTTING, Accounts, Cursor, Piece, Receipt, Rejected
+from tokenmill.dataset.misreading import find_misreading, holds_misreading
 from tokenmill.dataset.shard import OwnShard
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Advance, Item, Spread, Stage, Tally
@@ -25,7 +28,7 @@ from tokenmill.mill.encode.piece import Chunk, EncodedChunk, PieceEncoder, place
 from tokenmill.mill.plan.held import content_hash
 from tokenmill.mill.plan.model import Plan
 from tokenmill.mill.shard_writer import ShardWriter
-from tokenmill.pipeline.workspace import Workspace
+from tokenmill.pipeline.workspace import Pending, Workspace
 
 MOST_UNUSED_FIELDS = 50
 _RUNNING_AGAINST_THE_HUB = 16
@@ -132,6 +135,7 @@ class EncodeStage(Stage):
                 if at_fault := chunk.notes.at_fault():
                     self.bad_records.check_piece(piece, at_fault, bad)
                     bad += len(at_fault)
+                self._check_format(piece, documents)
                 writer.write(documents)
                 accounts.append(chunk.accounts)
                 notes.write(chunk.notes)
@@ -151,6 +155,20 @@ class EncodeStage(Stage):
                 receipts[-1] = replace(receipts[-1], content=content)
             self._workspace.save_receipt(piece.key, part, receipts[-1])
         return receipts
+
+    @cached_property
+    def _changes_misread_dataset(self) -> bool:
+        """Earlier releases wrote such datasets. A Mix serves them rightly, so they can still grow and be updated."""
+        folder = self._workspace.folder
+        pending = folder.read_json(PENDING, Pending)
+        return not (pending and pending.afresh) and holds_misreading(folder, self.plan.contents)
+
+    def _check_format(self, piece: Piece, documents: Documents) -> None:
+        found = find_misreading(self.plan.contents, documents)
+        if found and not self._changes_misread_dataset:
+            origin = documents.origins[found.document]
+            record = Rejected(int(origin["input"]), int(origin["record"]), "fatal")
+            raise TokenmillError(f"{place_of(self.plan, piece, record)}: {found.problem}")
 
     def run_chunk(self, chunk: Chunk) -> EncodedChunk:
         return self.pieces.encode_chunk(chunk)
