@@ -30,7 +30,9 @@ def copy(prefix, folder):
 
 
 @pytest.mark.parametrize("prefix", ["alpaca_qwen", "sharegpt_llama3", "alpaca_qwen_cut", "alpaca_qwen_pack"])
-@pytest.mark.parametrize("ending", ["", "_packed_input_ids_document", "_packed_labels_document.bin", "_packed_*"])
+@pytest.mark.parametrize(
+    "ending", ["", "_packed_input_ids_document", "_packed_labels_document.bin", "_packed_*"]
+)
 def test_only_the_answers_are_trained(prefix, ending):
     mix = tm.Mix(tm.Source(f"{EXPECTED / prefix}{ending}"), 2048, pack=False, shuffle=False)
     for sample, ids, wanted in zip(mix, rows(prefix, "input_ids"), rows(prefix, "labels"), strict=True):
@@ -63,10 +65,14 @@ def test_pair_files_are_pairs(tmp_path, prefix):
         for place, side in enumerate(("chosen", "rejected")):
             sides = [each.pair(n)[place] for n in range(len(each))]
             assert [ids.tolist() for ids, _ in sides] == rows(prefix, f"{side}_input_ids")
-            assert [np.where(mask, ids, -100).tolist() for ids, mask in sides] == rows(prefix, f"{side}_labels")
+            assert [np.where(mask, ids, -100).tolist() for ids, mask in sides] == rows(
+                prefix, f"{side}_labels"
+            )
     sample, wanted = tm.Mix(dataset, 2048, shuffle=False)[1], rows(prefix, "rejected_labels")[1]
     assert sample["rejected_targets"][: len(wanted) - 1].tolist() == wanted[1:]
-    assert labels(tm.open(EXPECTED / f"{prefix}_packed_chosen_input_ids_document")) == rows(prefix, "chosen_labels")
+    assert labels(tm.open(EXPECTED / f"{prefix}_packed_chosen_input_ids_document")) == rows(
+        prefix, "chosen_labels"
+    )
 
 
 def test_labels_that_do_not_fit_are_refused(tmp_path):

@@ -30,7 +30,9 @@ def read_by_olmo(dataset):
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}])
 def test_chats_with_an_eos_in_each_turn_are_refused_for_olmo(tmp_path, options):
-    with pytest.raises(tm.TokenmillError, match=r"line 1: OLMo-core ends a document at each EOS.*would split"):
+    with pytest.raises(
+        tm.TokenmillError, match=r"line 1: OLMo-core ends a document at each EOS.*would split"
+    ):
         byte_chats.build(tmp_path, CHATS, format="olmo", **options)
     assert not list((tmp_path / "out").glob("train_*"))
     assert len(byte_chats.build(tmp_path, CHATS, **options)) == 3  # The advice can be followed at once.
@@ -46,9 +48,13 @@ def test_text_for_olmo_needs_an_eos_at_each_end_and_nowhere_else(tmp_path):
         build_text(tmp_path, ["a", "b"], eos=False)
     dataset = build_text(tmp_path, ["a", "b"], special_text="token")
     assert read_by_olmo(dataset) == [ids.tolist() for ids in dataset]
-    more = write_jsonl(tmp_path / "more.jsonl", ["c", f"d{dataset.tokenizer.decode([dataset.contents.eos])}e"])
+    more = write_jsonl(
+        tmp_path / "more.jsonl", ["c", f"d{dataset.tokenizer.decode([dataset.contents.eos])}e"]
+    )
     with pytest.raises(tm.TokenmillError, match=r"more\.jsonl, line 2: .*would split"):
-        tm.build(more, dataset.path, tokenizer="bytes", format="olmo", special_text="token", append=True, workers=1)
+        tm.build(
+            more, dataset.path, tokenizer="bytes", format="olmo", special_text="token", append=True, workers=1
+        )
 
 
 @pytest.mark.parametrize("format", ["datatrove", "llmc", "nanogpt"])

@@ -50,7 +50,9 @@ PLACES = [
 ]
 
 
-@pytest.mark.parametrize("number", ["1e15", "4e18", "1e29", "1e300", "inf", "nan", "-1", "1e-29", "9" * 5000], ids=len)
+@pytest.mark.parametrize(
+    "number", ["1e15", "4e18", "1e29", "1e300", "inf", "nan", "-1", "1e-29", "9" * 5000], ids=len
+)
 def test_no_number_gives_a_traceback(folder, number):
     for place in PLACES:
         text = ("" if place.startswith("seq_len") else "seq_len = 12\n") + place.replace("N", number)

@@ -95,7 +95,9 @@ def _candidates(folder: Folder, suffixes: tuple[str, ...]) -> tuple[Folder, set[
         stem = found[0].rpartition(".")[0]
         beside = {stem + ending for format in FORMATS.values() for ending in format.suffixes.values()}
         return parent, {name for name in beside if _is_file(parent, name)}, found
-    if found := _token_files([name for name in mindspeed.names_under(base) if _is_file(parent, name)], suffixes):
+    if found := _token_files(
+        [name for name in mindspeed.names_under(base) if _is_file(parent, name)], suffixes
+    ):
         return parent, {*found, *(name.removesuffix(".bin") + ".idx" for name in found)}, found
     names = set(parent.sizes("")) if glob.has_magic(base) else set()
     return parent, names, _token_files(fnmatch.filter(names, base), suffixes)
@@ -147,7 +149,9 @@ def _choose_splits(names: list[str], path: Folder, split: str) -> dict[str, str]
     advice = 'To read a test file, name it, or give split="test".'
     if split == "train" and "train" not in splits.values():
         raise TokenmillError(f"{path.url} has no training file, and {tests[0]} is a test file. {advice}")
-    log.warning("%s has %s, left out: %s. %s", path.url, plural(len(tests), "test file"), ", ".join(tests[:3]), advice)
+    log.warning(
+        "%s has %s, left out: %s. %s", path.url, plural(len(tests), "test file"), ", ".join(tests[:3]), advice
+    )
     return {name: own for name, own in splits.items() if own != "test"} or splits
 
 

@@ -13,13 +13,16 @@ def find_misreading(contents: Contents, documents: Documents) -> Misreading | No
     eos = contents.eos
     if eos is None and contents.tokenizer:  # A chat's template writes its own.
         eos = contents.tokenizer.eos_id
-    return find_format(contents.format).misreading(documents, eos) if len(documents) else None
+    return find_format(contents.format).misreading(documents, contents.kind, eos) if len(documents) else None
 
 
 def holds_misreading(folder: Folder, contents: Contents) -> bool:
     """Whether the folder's dataset has this format and kind, and is misread from its first documents on."""
     manifest = read_manifest(folder)
-    if manifest is None or (manifest.contents.format, manifest.contents.kind) != (contents.format, contents.kind):
+    if manifest is None or (manifest.contents.format, manifest.contents.kind) != (
+        contents.format,
+        contents.kind,
+    ):
         return False
     first = next(OwnShard(folder, manifest.shards[0], manifest.contents).batches())
     return find_misreading(manifest.contents, first) is not None

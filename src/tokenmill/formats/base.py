@@ -113,11 +113,11 @@ class Format:
         """The most ids of this type in one shard."""
         return self.max_tokens
 
-    def misreading(self, documents: Documents, eos: int | None) -> Misreading | None:
+    def misreading(self, documents: Documents, kind: str, eos: int | None) -> Misreading | None:
         """What this format's trainer would get wrong about some documents, of which there is at least one."""
         if not self.trainer:
             return None
-        if documents.origins["pivot"].any():
+        if kind == "preference":
             return Misreading(
                 0,
                 f"{self.trainer} knows no preference pairs, so it would train on the rejected answers too. "

@@ -52,11 +52,13 @@ class Olmo(Format):
     suffixes: ClassVar = {"tokens": ".npy", "index": ".csv.gz", "mask": ".mask"}
     writer = _OlmoWriter
 
-    def misreading(self, documents: Documents, eos: int | None) -> Misreading | None:
+    def misreading(self, documents: Documents, kind: str, eos: int | None) -> Misreading | None:
         """For local files OLMo-core ignores the index, and ends a document at each EOS."""
-        if found := super().misreading(documents, eos):
+        if found := super().misreading(documents, kind, eos):
             return found
-        if eos is None:  # Another tool's files may not say, and then only the id that ends a document can be it.
+        if (
+            eos is None
+        ):  # Another tool's files may not say, and then only the id that ends a document can be it.
             eos = int(documents.ids[-1]) if len(documents.ids) else 0
         cuts, ends = np.flatnonzero(documents.ids == eos) + 1, np.unique(documents.offsets)[1:]
         if np.array_equal(cuts, ends):
@@ -64,7 +66,9 @@ class Olmo(Format):
         first = np.setxor1d(cuts, ends)[0]
         if first in cuts:
             wrong = "split a document that has one inside it"
-            mend = "Text needs an EOS that it never holds, and chats a template that writes EOS only at the end."
+            mend = (
+                "Text needs an EOS that it never holds, and chats a template that writes EOS only at the end."
+            )
         else:
             wrong = "join a document that does not end with one to the next"
             mend = "Build text with --eos, and chats with a template that writes EOS only at the end."

@@ -10,7 +10,7 @@ from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.wording import label
 from tokenmill.errors import TokenmillError
 from tokenmill.report.names import near
-from tokenmill.storage.secrets import scrub
+from tokenmill.secrecy import scrub
 
 # What a curation records beside its mark is shown with the clusters and the leaks.
 _CURATIONS, _MARKS = ("dedup", "decontaminate"), ("duplicate", "contaminated")

@@ -10,7 +10,7 @@ from tokenmill.curate.decontaminate.leaks import CONTEXT, Leak
 from tokenmill.dataset.reading import Dataset, decode
 from tokenmill.dataset.spans import read_span
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.secrets import blanked
+from tokenmill.secrecy import blanked
 from tokenmill.tokenizer import Tokenizer
 
 _MOST_JOINED = 8  # tokens, in search of a character's end

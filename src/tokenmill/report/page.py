@@ -23,11 +23,11 @@ from tokenmill.report.charts import require_matplotlib
 from tokenmill.report.dataset import describe_dataset
 from tokenmill.report.mix import describe_mix
 from tokenmill.report.names import near
+from tokenmill.secrecy import scrub
 from tokenmill.serve.mix import Mix
 from tokenmill.serve.steps import GivenRamp
 from tokenmill.storage import PathLike, locate, open_folder
 from tokenmill.storage.folder import Folder
-from tokenmill.storage.secrets import scrub
 
 # How every page that we have written begins.
 _OUR_PAGE = re.compile(rb"<!doctype html>\n.{,2000}?: tokenmill report</title>", re.DOTALL)
