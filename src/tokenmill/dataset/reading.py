@@ -453,7 +453,7 @@ def open_dataset(path: PathLike, split: str = "train", **options: Any) -> Datase
             raise TokenmillError(
                 f"There is no dataset at {folder.url}: its {MANIFEST} is gone. Build it again."
             )
-        if found := open_foreign(folder, parse(Foreign, options), split):
+        if found := open_foreign(folder, parse(Foreign, options)):
             dataset = Dataset(*found, split, None)
             dataset.path, dataset.options = folder.url, options
             return dataset
