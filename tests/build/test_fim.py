@@ -230,6 +230,5 @@ def test_a_configured_build_is_inspected_and_curation_says_what_it_misses(tmp_pa
     parts = json.loads(run("inspect", out, "--doc", 0, "--json").stdout)["fim"]
     assert parts["prefix"] + parts["middle"] + parts["suffix"] == text
     assert f"Its middle:\n{parts['middle']}" in run("inspect", out, "--doc", 0).stdout
-    for command in ("search", out, "d"), ("dedup", out, "--workers", 1):
-        done = run(*command)
-        assert (done.returncode, done.stderr.count("a match there can be missed")) == (0, 1)
+    done = run("search", out, "d")
+    assert (done.returncode, done.stderr.count("a match there can be missed")) == (0, 1)

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from tokenmill.core.arrays import Array, Documents, offsets_of
+from tokenmill.curate.roles import RoleFinder
 from tokenmill.curate.words import WordFinder
 from tokenmill.dataset.reading import Dataset
 from tokenmill.dataset.shard import ShardReader
@@ -46,15 +47,27 @@ class Corpus:
     def __init__(self, splits: Sequence[Dataset]) -> None:
         self.splits = splits
         self.firsts = offsets_of([len(split) for split in splits])
-        self._finders: dict[str, WordFinder] = {}
+        self._finders: dict[tuple[str, bool], WordFinder] = {}
+        self._role_finders: dict[str, RoleFinder] = {}
 
-    def finder(self, split: int) -> WordFinder:
+    def finder(self, split: int, strict: bool = False) -> WordFinder:
         """Datasets that share a vocabulary share its tables."""
         dataset = self.splits[split]
-        key = ((info := dataset.contents.tokenizer) and info.vocabulary) or dataset.path
+        key = ((info := dataset.contents.tokenizer) and info.vocabulary) or dataset.path, strict
         if key not in self._finders:
-            self._finders[key] = WordFinder(dataset.tokenizer)
+            self._finders[key] = WordFinder(dataset.tokenizer, strict)
         return self._finders[key]
+
+    def role_finder(self, split: int) -> RoleFinder | None:
+        """None for plain text. A dataset that has no record of its chat template tries those of the others."""
+        dataset = self.splits[split]
+        if not dataset.contents.masked:
+            return None
+        if dataset.path not in self._role_finders:
+            from tokenmill.curate.headers import headers_of
+
+            self._role_finders[dataset.path] = RoleFinder(dataset.tokenizer, headers_of(dataset, self.splits))
+        return self._role_finders[dataset.path]
 
     @cached_property
     def stretches(self) -> list[CorpusStretch]:

@@ -1,11 +1,17 @@
-"""Text without letter case, accents, punctuation or spacing: words of UTF-8, with zero bytes between them."""
+"""Text without letter case, punctuation or spacing: words of UTF-8, with zero bytes between them.
+
+`fold` also drops accents and signs, so that a search misses little. `fold_strictly` keeps them, so that texts
+which say different things are not taken for copies.
+"""
 
 import threading
 import unicodedata
+from collections.abc import Callable
 
 import numpy as np
 
 from tokenmill.core.arrays import Array, offsets_of
+from tokenmill.curate.signs import CODES
 from tokenmill.curate.spelling import Strings
 
 GAP = "\0"
@@ -15,6 +21,18 @@ _LEARNING = threading.Lock()  # The threads of a search share a Folding.
 _UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 # Other scripts' marks are vowels, which tell words apart.
 _ACCENTS = ("COMBINING", "HEBREW", "ARABIC", "VARIATION")
+# Symbols that decorate a text or stand for damage to it.
+_ORNAMENTS = ("BOX", "BLACK", "WHITE", "REPLACEMENT", "OBJECT", "COPYRIGHT", "REGISTERED", "BULLET")
+_TRADE_MARKS = "™℠"
+_SAME_SIGN = dict.fromkeys("'`´ʼ′‚„「」『』〝〞〟", '"') | {
+    "\u2212": "-",
+    "⁄": "/",
+    "∕": "/",
+    "∗": "*",
+    "٫": ".",
+}
+_DOT_ABOVE = "\u0307"  # It comes and goes with the case of a Turkish i.
+_OWN_WORDS = "\u3099\u309a\u0338"  # The voicing marks of kana, and the stroke that negates a relation.
 
 
 def _folded_part(character: str) -> str:
@@ -26,14 +44,43 @@ def _folded_part(character: str) -> str:
     return f"{GAP}{character}{GAP}" if name.startswith(_UNSPACED) else character
 
 
+def _caseless(character: str) -> str:
+    # Upper case comes first, since some letters that differ have the same capital.
+    return unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).upper().casefold())
+
+
 def fold(character: str) -> str:
     if (
         unicodedata.category(character)[0] in "PS"
     ):  # Some, such as the trade mark sign, decompose into letters.
         return GAP
-    # Upper case comes first, since some letters that differ have the same capital.
-    cased = unicodedata.normalize("NFKD", character).upper().casefold()
-    return "".join(map(_folded_part, unicodedata.normalize("NFKD", cased)))
+    return "".join(map(_folded_part, _caseless(character)))
+
+
+def _strict_part(character: str) -> str:
+    category, name = unicodedata.category(character), unicodedata.name(character, "")
+    sign = (
+        "-" if category == "Pd" else '"' if category in ("Pi", "Pf") else _SAME_SIGN.get(character, character)
+    )
+    if sign in CODES:
+        return CODES[sign]
+    if character in _OWN_WORDS or (category in ("Sm", "Sc", "So") and not name.startswith(_ORNAMENTS)):
+        return f"{GAP}{character}{GAP}"
+    if category == "Nd" and not name.startswith(_UNSPACED):
+        return str(unicodedata.decimal(character))
+    is_accent = name.startswith("COMBINING") and character != _DOT_ABOVE
+    return character if is_accent else _folded_part(character)
+
+
+def fold_strictly(character: str) -> str:
+    if character in _SAME_SIGN:
+        return _strict_part(character)
+    if character in _TRADE_MARKS or unicodedata.category(character) == "Sk" and not character.isascii():
+        return GAP
+    # Without these, 2³ would be 23 and 1½ would be 11/2.
+    form = unicodedata.decomposition(character).partition(" ")[0]
+    before = {"<super>": CODES["^"], "<sub>": GAP, "<fraction>": GAP}.get(form, "")
+    return before + "".join(map(_strict_part, _caseless(character)))
 
 
 def _code_points(data: Array, starts: Array) -> Array:
@@ -54,7 +101,8 @@ def _code_points(data: Array, starts: Array) -> Array:
 class Folding:
     """Folds strings. Each distinct character is looked up in Python once, when it is first met."""
 
-    def __init__(self) -> None:
+    def __init__(self, rule: Callable[[str], str]) -> None:
+        self._rule = rule
         self._known = Strings.of([])
         self._places = np.full(_CHARACTERS, -1, np.int32)
 
@@ -62,7 +110,7 @@ class Folding:
         new = np.flatnonzero(np.bincount(points))
         self._places[new] = np.arange(len(new)) + len(self._known.offsets) - 1
         self._known = self._known.followed_by(
-            Strings.of([fold(chr(point)).encode() for point in new.tolist()])
+            Strings.of([self._rule(chr(point)).encode() for point in new.tolist()])
         )
 
     def __call__(self, strings: Strings) -> Strings:

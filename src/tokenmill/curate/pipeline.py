@@ -22,7 +22,6 @@ from tokenmill.curate.corpus import Corpus
 from tokenmill.curate.members import Member, MemberSplit, open_splits
 from tokenmill.dataset.columns import AT_A_TIME
 from tokenmill.dataset.compared import name_from
-from tokenmill.dataset.fim import warn_of_cuts
 from tokenmill.dataset.manifest import COLUMNS, Column
 from tokenmill.dataset.reading import Dataset, open_dataset
 from tokenmill.errors import TokenmillError
@@ -128,9 +127,6 @@ class Curation(Pipeline[Report]):
             for each in self.plan.members
         ]
         return digest([members, self.plan.settings])
-
-    def check(self) -> None:
-        warn_of_cuts(split.dataset for split in self.splits)
 
     def check_limits(self) -> None:
         for target in self.plan.targets:

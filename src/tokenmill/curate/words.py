@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 
 from tokenmill.core.arrays import Array, offsets_of
-from tokenmill.curate.folding import GAP, Folding
+from tokenmill.curate.folding import GAP, Folding, fold, fold_strictly
+from tokenmill.curate.signs import LAST_CODE, add_signs
 from tokenmill.curate.spelling import Strings, stray_id, token_bytes
 from tokenmill.tokenizer import Tokenizer
 
@@ -62,22 +63,24 @@ def _hashes(data: Array, starts: Array, lengths: Array) -> Array:
     return hashes
 
 
-def _words(folded: Strings, tokens: Array, offsets: Array) -> Words:
+def _words(folded: Strings, tokens: Array, offsets: Array, strict: bool = False) -> Words:
     """Each string is one of `tokens`. Text i has those from offsets[i] to offsets[i + 1]."""
     data = np.zeros(len(folded.data) + 9, np.uint8)
     data[1:-8] = folded.data
-    inside = data != 0
+    inside = data > LAST_CODE
     edges, bounds = np.flatnonzero(inside[1:] != inside[:-1]), folded.offsets[tokens.searchsorted(offsets)]
     if len(cut := np.unique(bounds[inside[bounds] & inside[bounds + 1]])):  # A word ends with its text.
         edges = np.insert(edges, edges.searchsorted(cut).repeat(2), cut.repeat(2))
     starts, stops = np.ascontiguousarray(edges[::2]), edges[1::2]
     hashes = _hashes(data[1:], starts, stops - starts)
+    if strict:
+        add_signs(hashes, data[1:], starts, stops, bounds)
     return Words(hashes, starts.searchsorted(bounds), starts, stops, tokens, folded.offsets)
 
 
 def words_of_texts(texts: Sequence[str]) -> Words:
     strings = Strings.of([text.encode(errors="replace") for text in texts])
-    return _words(_folding()(strings), np.arange(len(texts)), np.arange(len(texts) + 1))
+    return _words(_folding(fold)(strings), np.arange(len(texts)), np.arange(len(texts) + 1))
 
 
 def _is_whole(spelling: bytes) -> bool:
@@ -95,11 +98,13 @@ def _traits(folded: Strings, is_partial: Array) -> Array:
 class WordFinder:
     """Most tokens are folded once, here. Those that hold a part of a character are folded where they occur."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, strict: bool = False) -> None:
+        """With `strict`, a word's accents and the signs beside it are part of its hash."""
+        self._strict = strict
         spellings = token_bytes(tokenizer)
         for number in tokenizer.special_tokens.values():
             spellings[number] = GAP.encode()
-        self._fold, self._spelled = _folding(), Strings.of(spellings)
+        self._fold, self._spelled = _folding(fold_strictly if strict else fold), Strings.of(spellings)
         self._folded = self._fold(self._spelled)
         self._traits = _traits(self._folded, ~np.fromiter(map(_is_whole, spellings), bool, len(spellings)))
         self.continues = self._spelled.begin_inside_a_character()
@@ -119,7 +124,7 @@ class WordFinder:
             ids[partial] = np.arange(len(partial)) + len(self._traits)
             table = table.followed_by(own)
         tokens = np.flatnonzero(is_needed)
-        return _words(table.take(ids.take(tokens)), tokens, offsets)
+        return _words(table.take(ids.take(tokens)), tokens, offsets, self._strict)
 
 
 def grams(hashes: Array, size: int) -> Array:

@@ -4,74 +4,24 @@ An n-gram that many items of a benchmark share does not count, and an item's own
 n-gram covers. An item with too few of them, such as one of many that fill in the same template, is found only whole.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from itertools import islice, pairwise
 
 import numpy as np
 import xxhash
 
-from tokenmill.core.arrays import Array, offsets_of, scramble
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
+from tokenmill.curate.decontaminate.labelled import ANCHOR, LabelledItems
+from tokenmill.curate.decontaminate.lookups import Lookup, Passages, Sieve, ranges, run_starts
+from tokenmill.curate.decontaminate.readings import FEW, MANY, pieces_of, readings_of
 from tokenmill.curate.words import grams, words_of_texts
 
 GRAM = 8  # words
 ENOUGH = 13  # Words that must be covered, unless all of an item's own are.
-MANY = 5  # An n-gram that so many items of a benchmark share does not count.
-_FEW = 3  # Nor does one that so many share, if they are most of the benchmark.
 _LEAST_OWN = 5  # words
 _LEAST_IN_A_TEMPLATE = 10  # Words that can be covered, where under GRAM of them are the item's own.
 _CHARACTERS_AT_A_TIME = 1 << 19
-_BASE = 0x9E3779B97F4A7C15
-
-
-def ranges(starts: Array, counts: Array) -> Array:
-    """The numbers of some ranges, end to end."""
-    offsets = offsets_of(counts)
-    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
-
-
-def run_starts(values: Array) -> Array:
-    """Where each run of equal values begins."""
-    return np.flatnonzero(np.concatenate([np.ones(min(len(values), 1), bool), values[1:] != values[:-1]]))
-
-
-def passage_hashes(words: Array, starts: Array, lengths: Array) -> Array:
-    """A hash of each of some runs of words, at a cost that does not depend on their lengths."""
-    powers = np.cumprod(np.full(len(words), _BASE, np.uint64))
-    inverses = np.cumprod(np.full(len(words), pow(_BASE, -1, 1 << 64), np.uint64))
-    sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(words * powers)])
-    return (sums[starts + lengths] - sums[starts]) * inverses[starts]
-
-
-class Lookup:
-    """Some numbers for each of some keys."""
-
-    def __init__(self, keys: Array, numbers: Array) -> None:
-        order = keys.argsort()
-        self._keys, self._numbers = keys[order], numbers[order]
-
-    def look_up(self, keys: Array) -> tuple[Array, Array]:
-        """For each number that is found, the place of its key among those given; and the numbers."""
-        starts = self._keys.searchsorted(keys)
-        counts = self._keys.searchsorted(keys, "right") - starts
-        return np.repeat(np.arange(len(keys)), counts), self._numbers[ranges(starts, counts)]
-
-
-class Bitmap:
-    """Lets some keys by, and at most one in 2 ** `rarity` of all others."""
-
-    def __init__(self, keys: Array, rarity: int) -> None:
-        bits = min(max(len(keys).bit_length() + rarity, 16), 31)
-        self._shift, self._bytes = np.uint64(67 - bits), np.zeros(1 << bits - 3, np.uint8)
-        np.bitwise_or.at(self._bytes, self._places(keys), np.uint8(1) << (keys.astype(np.uint8) & 7))
-
-    def _places(self, keys: Array) -> Array:
-        return (keys >> self._shift).view(np.int64)
-
-    def passing(self, keys: Array) -> Array:
-        """The places of the keys that get by."""
-        bits = self._bytes.take(self._places(keys)) >> (keys.astype(np.uint8) & 7)
-        return np.flatnonzero((bits & 1).view(bool))
 
 
 def _words_of(texts: Sequence[str]) -> list[Array]:
@@ -81,6 +31,18 @@ def _words_of(texts: Sequence[str]) -> list[Array]:
         words = words_of_texts(texts[low:high])
         found += [words.hashes[start:stop] for start, stop in pairwise(words.offsets.tolist())]
     return found
+
+
+def _labelled(strings: Mapping[int, list[str]]) -> LabelledItems | None:
+    """Those of some items that labels could break up."""
+    texts = {item: own for item, each in strings.items() if len(own := pieces_of(each)) > 1}
+    words = iter(_words_of([text for own in texts.values() for text in own]))
+    found = {}
+    for item, own in texts.items():
+        pieces = [piece for piece in islice(words, len(own)) if len(piece)]
+        if sum(map(len, pieces)) >= GRAM and max(map(len, pieces)) >= ANCHOR:
+            found[item] = pieces
+    return LabelledItems(list(found), list(found.values())) if found else None
 
 
 def _covered(starts: Array, size: int) -> Array:
@@ -105,38 +67,49 @@ def _sharing(keys: Array, items: Array) -> tuple[Array, Array]:
 
 
 class ItemIndex:
-    """Items of one benchmark that have the same words are one item here, which the first of them stands for."""
+    """Each reading of a record is an item here. In one reading, the first of those with the same words stands for all."""
 
     def __init__(self, benchmarks: Sequence[Benchmark]) -> None:
-        self.places: list[tuple[int, int]] = []  # For each item, its benchmark and its number there.
-        copies, parts = list[int](), [np.empty(0, np.uint64)]
-        for owner, benchmark in enumerate(benchmarks):
+        self.places: list[tuple[int, int]] = []  # For each item, its benchmark and its record's number there.
+        self._firsts = offsets_of([len(benchmark.texts) for benchmark in benchmarks])
+        parts, strings, readings, records = (
+            list[Array](),
+            list[list[str]](),
+            list[int](),
+            list[tuple[int, int]](),
+        )
+        every = ((owner, reading) for owner, each in enumerate(benchmarks) for reading in readings_of(each))
+        for count, (owner, reading) in enumerate(every):
             seen: dict[int, int] = {}
-            for number, words in enumerate(_words_of(benchmark.texts)):
+            texts = list(map("\n".join, reading.strings))
+            for number, own, words in zip(reading.numbers, reading.strings, _words_of(texts)):
                 if len(words) >= GRAM:
-                    item = seen.setdefault(xxhash.xxh3_128_intdigest(words.data), len(copies))
-                    if item == len(copies):
+                    item = seen.setdefault(xxhash.xxh3_128_intdigest(words.data), len(parts))
+                    if item == len(parts):
                         self.places.append((owner, number))
                         parts.append(words)
-                        copies.append(0)
-                    copies[item] += 1
-        self.copies = np.array(
-            copies, np.int64
-        )  # It is 0 for an item that turns out to have nothing to find.
+                        strings.append(own)
+                        readings.append(count)
+                    records.append((item, self._firsts[owner] + number))
+        self._records = np.array(records, np.int64).reshape(-1, 2)  # Each with the item that stands for it.
         self.owners = np.array([owner for owner, _ in self.places], np.int64)
-        self.lengths = np.array(list(map(len, parts[1:])), np.int64)
+        self.lengths = np.array(list(map(len, parts)), np.int64)
         self.offsets = offsets_of(self.lengths)  # The words of all items are numbered as one run.
+        self._is_sought = np.ones(len(parts), bool)
         if self.places:
-            self._arrange(np.concatenate(parts))
+            self._arrange(np.concatenate(parts), np.array(readings))
+            self.labelled = _labelled(
+                {item: strings[item] for item in np.flatnonzero(self._is_sought).tolist()}
+            )
 
     def _totals(self, words: Array) -> Array:
         return np.add.reduceat(words, self.offsets[:-1], dtype=np.int64)
 
-    def _arrange(self, words: Array) -> None:
+    def _arrange(self, words: Array, readings: Array) -> None:
         counts, all_grams = self.lengths - GRAM + 1, grams(words, GRAM)
         starts, items = ranges(self.offsets[:-1], counts), np.repeat(np.arange(len(counts)), counts)
-        sharing, is_first = _sharing(all_grams[starts] + self.owners[items].astype(np.uint64), items)
-        is_most = (sharing >= _FEW) & (2 * sharing > np.bincount(self.owners)[self.owners[items]])
+        sharing, is_first = _sharing(all_grams[starts] + readings[items].astype(np.uint64), items)
+        is_most = (sharing >= FEW) & (2 * sharing > np.bincount(readings)[readings[items]])
         is_common = is_most | (sharing >= MANY)
         # An n-gram that an item repeats counts once, or eight zeros would cover a table of them.
         counts_here = is_first & ~is_common
@@ -147,29 +120,21 @@ class ItemIndex:
         first_grams, reach = offsets_of(counts)[:-1], self._totals(coverable)
         is_thin = (self.own < _LEAST_OWN) | ((self.own < GRAM) & (reach < _LEAST_IN_A_TEMPLATE))
         is_thin |= (reach < ENOUGH) & ~np.logical_and.reduceat(is_first, first_grams)
-        self.copies[np.logical_and.reduceat(is_most, first_grams)] = (
-            0  # Such an item is only the instruction.
-        )
+        self._is_sought = ~np.logical_and.reduceat(
+            is_most, first_grams
+        )  # The others are only the instruction.
         counted = starts[counts_here & ~is_thin[items]]
         self.grams = Lookup(all_grams[counted], counted)
 
-        thin = np.flatnonzero(is_thin & (self.copies > 0))
+        thin = np.flatnonzero(is_thin & self._is_sought)
         firsts, lengths = self.offsets[thin], self.lengths[thin]
         openings = np.unique(np.stack([all_grams[firsts], lengths.astype(np.uint64)]), axis=1)
         self.openings = Lookup(openings[0], openings[1].astype(np.int64))  # From a first n-gram to lengths.
-        self.wholes = Lookup(passage_hashes(words, firsts, lengths), thin)
+        self.wholes = Lookup(Passages(words).hashes(firsts, lengths), thin)
 
-        wanted = self._wanted = np.sort(np.concatenate([all_grams[counted], openings[0]]))
-        # The first is small enough for the processor's cache, and few n-grams reach the second.
-        self._coarse, self._fine = Bitmap(wanted, 4), Bitmap(scramble(wanted), 6)
+        self.sieve = Sieve(np.concatenate([all_grams[counted], openings[0]]))
 
-    def known(self, keys: Array) -> Array:
-        """The places of the n-grams that are an item's."""
-        places = self._coarse.passing(keys)
-        places = places.take(self._fine.passing(scramble(keys.take(places))))
-        likely = keys[places]
-        return places[self._wanted.take(self._wanted.searchsorted(likely), mode="clip") == likely]
-
-    def totals(self, items: Array, benchmarks: int) -> list[int]:
-        """For each benchmark, how many of its records some distinct items stand for."""
-        return np.bincount(self.owners[items], self.copies[items], benchmarks).astype(np.int64).tolist()
+    def totals(self, items: Array) -> list[int]:
+        """For each benchmark, how many of its records some items stand for."""
+        records = self._records[np.isin(self._records[:, 0], items[self._is_sought[items]]), 1]
+        return np.diff(np.unique(records).searchsorted(self._firsts)).tolist()

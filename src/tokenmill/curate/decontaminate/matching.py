@@ -3,7 +3,8 @@
 import numpy as np
 
 from tokenmill.core.arrays import Array, scramble
-from tokenmill.curate.decontaminate.index import ENOUGH, GRAM, ItemIndex, passage_hashes, run_starts
+from tokenmill.curate.decontaminate.index import ENOUGH, GRAM, ItemIndex
+from tokenmill.curate.decontaminate.lookups import Passages, run_starts
 from tokenmill.curate.words import Words, grams
 
 # `share` is that of the item's own words which are covered. `start` and `end` bound the match in the document.
@@ -54,7 +55,7 @@ def _whole(index: ItemIndex, words: Words, documents: Array, places: Array, keys
     if not len(which):
         return np.empty(0, MATCH)
     passage = words.hashes[places[0] : places[-1] + lengths.max()]
-    hits, items = index.wholes.look_up(passage_hashes(passage, places[which] - places[0], lengths))
+    hits, items = index.wholes.look_up(Passages(passage).hashes(places[which] - places[0], lengths))
     firsts = _firsts(documents[which[hits]], items.astype(np.uint64))
     which, items = which[hits[firsts]], items[firsts]
     return _matches(documents[which], items, 1.0, places[which], places[which] + index.lengths[items])
@@ -63,14 +64,15 @@ def _whole(index: ItemIndex, words: Words, documents: Array, places: Array, keys
 def find_matches(index: ItemIndex, words: Words, token_offsets: Array) -> Array:
     """The matches in the documents that `words` are of, with their bounds in each document's own tokens."""
     keys = grams(words.hashes, GRAM)
-    if not len(places := index.known(keys)):
-        return np.empty(0, MATCH)
+    places = index.sieve.known(keys)
     documents = words.offsets.searchsorted(places, "right") - 1
     inside = places + GRAM <= words.offsets[documents + 1]
     hits = documents[inside], places[inside], keys[places[inside]]
     found = [_by_coverage(index, *hits)]
     for low in range(0, len(hits[0]), _OPENINGS_AT_A_TIME):
         found.append(_whole(index, words, *(each[low : low + _OPENINGS_AT_A_TIME] for each in hits)))
+    if index.labelled:
+        found += [_matches(held, items, 1.0, *span) for held, items, *span in index.labelled.find(words)]
     matches = np.concatenate(found)
     first = token_offsets[matches["document"]]
     matches["start"] = words.token_of(matches["start"]) - first

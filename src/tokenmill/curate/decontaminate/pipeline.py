@@ -52,10 +52,9 @@ class Decontaminate(Curation):
     def _checked(self) -> list[int]:
         """For each benchmark, how many items are long enough."""
         index = self.stages[0].index
-        return index.totals(np.arange(len(index.places)), len(self.plan.settings.benchmarks))
+        return index.totals(np.arange(len(index.places)))
 
     def check(self) -> None:
-        super().check()
         for benchmark, checked in zip(self.plan.settings.benchmarks, self._checked):
             if not checked:
                 raise TokenmillError(
@@ -151,7 +150,7 @@ class Decontaminate(Curation):
         marked = np.zeros(len(benchmarks), np.int64)
         for rows in scan.matches(0, int(self.corpus.firsts[-1])):
             marked += np.bincount(scan.index.owners[rows["item"]], minlength=len(benchmarks))
-        found = scan.index.totals(scan.items_found(), len(benchmarks))
+        found = scan.index.totals(scan.items_found())
         splits = [self._split_report(split, earlier) for split in range(len(self.splits))]
         return {
             "benchmarks": [

@@ -5,13 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
-from tokenmill.core.arrays import Array
+from tokenmill.core.arrays import Array, Documents
 from tokenmill.core.schema import File
 from tokenmill.curate.corpus import Corpus
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
-from tokenmill.curate.decontaminate.index import ItemIndex, run_starts
+from tokenmill.curate.decontaminate.index import ItemIndex
+from tokenmill.curate.decontaminate.lookups import run_starts
 from tokenmill.curate.decontaminate.matching import MATCH, find_matches
 from tokenmill.curate.pipeline import StretchStage
+from tokenmill.dataset.fim import text_order
 from tokenmill.executors.stage import Advance, Item
 from tokenmill.pipeline.workspace import Workspace
 
@@ -40,12 +42,24 @@ class ScanStage(StretchStage):
         for split in range(len(self.corpus.splits)):
             self.corpus.finder(split)
 
+    def _find(self, split: int, documents: Documents) -> Array:
+        finder, dataset = self.corpus.finder(split), self.corpus.splits[split]
+        if not dataset.contents.fim:
+            return find_matches(self.index, finder(documents.ids, documents.offsets), documents.offsets)
+        places, offsets = text_order(dataset, documents)
+        matches = find_matches(self.index, finder(documents.ids[places], offsets), offsets)
+        # A match that crosses a cut is bounded by the first and the last of its tokens as they are stored.
+        for match in matches:
+            own = places[offsets[match["document"]] :][match["start"] : match["end"]]
+            first = documents.offsets[match["document"]]
+            match["start"], match["end"] = own.min() - first, own.max() + 1 - first
+        return matches
+
     def work(self, item: Item, advance: Advance) -> list[File]:
         stretch, index = item.detail, self.index
         kept, is_found = [np.empty(0, MATCH)], np.zeros(len(index.places), bool)
         for first, documents in self.corpus.checked_blocks(stretch):
-            words = self.corpus.finder(stretch.split)(documents.ids, documents.offsets)
-            if len(matches := find_matches(index, words, documents.offsets)):
+            if len(matches := self._find(stretch.split, documents)):
                 is_found[matches["item"]] = True
                 matches["document"] += stretch.number + first
                 groups = matches["document"] * len(self._benchmarks) + index.owners[matches["item"]]

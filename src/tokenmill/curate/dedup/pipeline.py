@@ -22,7 +22,7 @@ class DedupSettings(Struct, frozen=True):
     threshold: float
     by: tuple[str, ...]
     groups: str  # A hash of the values of the columns `by`.
-    method: int = 1  # Raise this when the marks or the staged files change, so that old work is not reused.
+    method: int = 2  # Raise this when the marks or the staged files change, so that old work is not reused.
 
 
 class Dedup(Curation):

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.arrays import Array, scramble
+from tokenmill.core.arrays import Array, Documents, scramble
 from tokenmill.core.schema import File
 from tokenmill.curate.corpus import Corpus, CorpusStretch
 from tokenmill.curate.dedup import sketches
 from tokenmill.curate.dedup.shingles import MOST_SETS, Shingles, as_sets, shingles_of, similarities
 from tokenmill.curate.pipeline import StretchStage
+from tokenmill.dataset.fim import text_order
 from tokenmill.executors.stage import Advance, Item
 from tokenmill.pipeline.exchange import read_partition, read_rows_at, write_partitions
 from tokenmill.pipeline.workspace import Workspace
@@ -47,6 +48,12 @@ class Comparison(NamedTuple):
     threshold: float
     protected: int  # So many documents come first and are never marked: those of --against.
     by: tuple[str, ...]  # Only documents with the same values in these columns are compared.
+
+    def shingles(self, split: int, documents: Documents) -> Shingles:
+        if (dataset := self.corpus.splits[split]).contents.fim:
+            places, offsets = text_order(dataset, documents)
+            documents = Documents(documents.ids[places], offsets, documents.origins)
+        return shingles_of(documents, self.corpus.finder(split, strict=True), self.corpus.role_finder(split))
 
 
 class _ByStretch(StretchStage):
@@ -81,7 +88,8 @@ class SignStage(_ByStretch):
 
     def prepare(self) -> None:
         for split in range(len(self.corpus.splits)):
-            self.corpus.finder(split)
+            self.corpus.finder(split, strict=True)
+            self.corpus.role_finder(split)
 
     def _groups(self, stretch: CorpusStretch) -> Array:
         if not self.comparison.by:
@@ -99,8 +107,8 @@ class SignStage(_ByStretch):
         keys = np.empty((count, sketches.BINS // rows), np.uint64)
         for first, documents in self.corpus.checked_blocks(stretch):
             own = slice(first, first + len(documents))
-            shingles = shingles_of(documents, self.corpus.finder(stretch.split))
-            sketch = sketches.sketches_of(shingles)
+            shingles = self.comparison.shingles(stretch.split, documents)
+            sketch = sketches.sketches_of(shingles if documents.mask is None else shingles.without_history())
             has_words[own] = np.diff(shingles.offsets) > 0
             signed["digest"][own] = shingles.sums()
             signed["sketch"][own] = sketch.astype(np.uint8)
@@ -220,7 +228,7 @@ class ConfirmStage(_ByStretch):
             )
             fetched = self.corpus.fetch(wanted)
             sets = Shingles.joined(
-                [as_sets(shingles_of(block, self.corpus.finder(split))) for split, block in fetched]
+                [as_sets(self.comparison.shingles(split, block)) for split, block in fetched]
             )
             found[low:high] = similarities(sets, *places.reshape(2, -1))
         return found

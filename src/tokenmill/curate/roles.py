@@ -1,0 +1,116 @@
+"""Which role each token of a stored chat belongs to.
+
+A dataset stores ids and a loss mask, and no roles. So a token takes the role of the last header before it, such as
+`<|im_start|>user`. What comes before any header is the system's, and what is trained is the assistant's.
+"""
+
+import re
+from collections.abc import Mapping
+from enum import IntEnum
+
+import numpy as np
+
+from tokenmill.core.arrays import Array, Documents
+from tokenmill.curate.spelling import Strings, token_bytes
+from tokenmill.tokenizer import Tokenizer
+
+# No UTF-8 holds these bytes. They stand before each chat, and around each special token.
+START, OPEN, CLOSE = b"\xfd", b"\xfe", b"\xff"
+_PARAGRAPH = b"\n\n"
+_BETWEEN_MARKERS = re.compile(rb"[\xfd\xff]([^\xfd\xfe]+)")
+_ONLY_A_HEADER = re.compile(rb"(\W|assistant|model|final|analysis|think)*(\w\W*)?", re.IGNORECASE)
+
+
+class Role(IntEnum):
+    MARKUP = 0  # A header.
+    SYSTEM = 1  # The system prompt and the list of tools.
+    USER = 2
+    ASSISTANT = 3
+    TOOL = 4  # A tool's result.
+    # The system's or the user's. Gemma's template, for one, parts the two only by a blank line.
+    UNSURE = 5
+
+
+def sides_of(chats: Documents) -> Array:
+    """The offsets of the chats, where each side of a preference pair is one."""
+    return np.union1d(chats.offsets, chats.offsets[:-1] + chats.origins["pivot"])
+
+
+def marked_spellings(tokenizer: Tokenizer) -> list[bytes]:
+    """By id, a token's bytes. A special token differs from text that spells it out."""
+    spellings = token_bytes(tokenizer)
+    for name, number in tokenizer.special_tokens.items():
+        spellings[number] = OPEN + name.encode() + CLOSE
+    return spellings
+
+
+def _guessed_question(text: bytes, start: int, stop: int) -> int:
+    """Where the last text between special tokens begins that is more than the assistant's header."""
+    pieces = reversed(list(_BETWEEN_MARKERS.finditer(text, start, stop)))
+    return next((piece.start(1) for piece in pieces if not _ONLY_A_HEADER.fullmatch(piece[1])), start)
+
+
+def _asks(roles: Array) -> Array:
+    asks: Array = (roles == Role.USER) | (roles == Role.UNSURE)
+    return asks
+
+
+def _last_paragraph(text: bytes, start: int, stop: int) -> int:
+    """Where the last paragraph of a message begins."""
+    said = text[start:stop].partition(OPEN)[0].rstrip()
+    return start + max(said.rfind(_PARAGRAPH), 0)
+
+
+class RoleFinder:
+    def __init__(self, tokenizer: Tokenizer, headers: Mapping[bytes, Role]) -> None:
+        spellings = marked_spellings(tokenizer)
+        self._spelled, self._start_id = Strings.of([*spellings, START]), len(spellings)
+        # Of two headers that end at one place, the longer comes later and so decides.
+        self._headers = [(re.compile(re.escape(each)), headers[each]) for each in sorted(headers, key=len)]
+
+    def _turns(self, text: bytes, starts: Array) -> tuple[Array, Array, Array]:
+        """The start, the end and the role of each header, in order. A chat's start is the system's header."""
+        rows = [np.column_stack([starts, starts + 1, np.full(len(starts), Role.SYSTEM)])]
+        for pattern, role in self._headers:
+            spans = np.array([found.span() for found in pattern.finditer(text)], np.int64).reshape(-1, 2)
+            rows.append(np.column_stack([spans, np.full(len(spans), role)]))
+        turns = np.concatenate(rows)
+        opens, closes, roles = turns[turns[:, 1].argsort(kind="stable")].T
+        # A template's own system prompt may quote the assistant's header, to explain how tools are called.
+        has_asked = np.maximum.accumulate(closes * _asks(roles)) > starts[starts.searchsorted(closes) - 1]
+        # Headers that overlap are cut, so that each byte belongs to one.
+        opens = np.minimum.accumulate(opens[::-1])[::-1]
+        return opens, np.minimum(closes, np.r_[opens[1:], len(text)]), np.where(has_asked, roles, Role.SYSTEM)
+
+    def __call__(self, chats: Documents) -> Array:
+        """A `Role` for each token."""
+        assert chats.mask is not None
+        mask, sides = chats.mask, sides_of(chats)
+        spelled = self._spelled.take(np.insert(chats.ids.astype(np.int32), sides[:-1], self._start_id))
+        text, added = spelled.data.tobytes(), sides[:-1] + np.arange(len(sides) - 1)
+        # A token goes by its last byte, since the space that ends a header may be part of the first word.
+        starts, ends = spelled.offsets[added], np.delete(spelled.offsets[1:], added)
+        opens, closes, speakers = self._turns(text, starts)
+        # In tokens, each header and then its message, end to end.
+        edges = ends.searchsorted(np.append(np.column_stack([opens, closes]), len(text)), "right")
+        kinds = np.column_stack([np.full(len(speakers), Role.MARKUP), speakers]).astype(np.uint8)
+        roles = kinds.reshape(-1).repeat(np.diff(edges))
+
+        for turn in np.flatnonzero(speakers == Role.UNSURE).tolist():
+            high = edges[2 * turn + 2]
+            question = _last_paragraph(text, closes[turn], ends[high - 1])
+            roles[ends.searchsorted(question, "right") : high] = Role.USER
+
+        # Where a chat has no header that is known, only its mask and its special tokens are left to go by.
+        questions = np.diff(opens[_asks(speakers)].searchsorted(np.r_[starts, len(text)]))
+        for side in np.flatnonzero(questions == 0).tolist():
+            low, high = sides[side : side + 2]
+            answer = low + mask[low:high].argmax()
+            question = _guessed_question(text, starts[side], ends[answer - 1] if answer > low else 0)
+            roles[low:high] = np.where(mask[low:high], Role.ASSISTANT, Role.USER)
+            roles[low : ends.searchsorted(question, "right")] = Role.UNSURE
+
+        # With --train-on all, the mask says nothing about roles.
+        is_masked = np.repeat(~np.logical_and.reduceat(mask, sides[:-1]), np.diff(sides))
+        roles[mask & is_masked & (roles != Role.MARKUP)] = Role.ASSISTANT
+        return roles
