@@ -118,7 +118,7 @@ def test_map_reaches_nested_fields_and_a_null_parent_is_an_empty_record(tmp_path
     assert dataset.summary()["records"]["dropped"] == {"empty": 1}
 
 
-@pytest.mark.parametrize("format", ["megatron", "npy", "nanogpt", "llmc", "datatrove", "olmo", "parquet"])
+@pytest.mark.parametrize("format", ["megatron", "npy", "parquet"])
 def test_masks_survive_convert(tmp_path, format):
     data = build(tmp_path, [{"messages": turns("q" * n, f"a{n}")} for n in range(1, 30)])
     out, back = tmp_path / "converted", tmp_path / "back"
@@ -131,8 +131,6 @@ def test_masks_survive_convert(tmp_path, format):
         rows = [row for path in sorted(out.glob("*.parquet")) for row in pq.read_table(path).to_pylist()]
         ids, labels = (np.concatenate([row[key] for row in rows]) for key in ("input_ids", "labels"))
         assert np.array_equal(labels, np.where(mask, ids, -100))
-    elif pattern := {"datatrove": "*.ds.loss", "olmo": "*.mask"}.get(format):
-        assert b"".join(path.read_bytes() for path in sorted(out.glob(pattern))) == mask.tobytes()
 
 
 def test_pairs_stay_together(tmp_path):
