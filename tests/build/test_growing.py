@@ -240,8 +240,7 @@ def test_a_dataset_outlives_its_tokenizer(tmp_path, raw):
 def test_update_says_what_it_loses_and_so_does_its_dry_run(raw, out):
     (raw / "b.jsonl").unlink()
     for options, left in ((["--dry-run"], 18), ([], 12)):
-        said = build(raw, out, "--update", *options).stderr
-        assert "6 documents" in said and "--append" in said
+        assert "drops 6 documents" in build(raw, out, "--update", "--drop-missing", *options).stderr
         assert len(tm.open(out)) == left
 
 

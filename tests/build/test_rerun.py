@@ -59,7 +59,7 @@ def test_changed_inputs_change_nothing_until_update(source, out, change, reused)
         assert again.returncode == 1
         assert f"{change}: {source}/" in again.stderr and "--update" in again.stderr
     assert before.items() <= published(out).items()
-    assert build(source, out, "--update")["reused"] == reused
+    assert build(source, out, "--update", "--drop-missing")["reused"] == reused
     assert published(out) == clean(source)
 
 

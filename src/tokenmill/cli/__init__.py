@@ -7,13 +7,15 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tokenmill import __version__
 from tokenmill.cli.arguments import Parser
+from tokenmill.cli.streams import outlive_readers
 from tokenmill.core.progress import printable
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.executors.fresh import tune_own_process
+from tokenmill.secrecy import scrub_message
 
 _DESCRIPTION = """Raw text and chats in, training batches out. Each command has its own --help.
 
@@ -40,7 +42,7 @@ COMMANDS = {
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(printable(record.getMessage()), file=sys.stderr, flush=True)
+        print(printable(scrub_message(record.getMessage())), file=sys.stderr, flush=True)
 
 
 def make_parser(wanted: Sequence[str]) -> Parser:
@@ -59,6 +61,19 @@ def make_parser(wanted: Sequence[str]) -> Parser:
     return parser
 
 
+def _carry_out(options: dict[str, Any]) -> int:
+    try:
+        with explain_os_errors():
+            status: int | None = options.pop("run")(**options)
+            sys.stdout.flush()
+    except (SystemExit, BrokenPipeError) as error:  # A filter's sys.exit(0) must not pass for success.
+        raise TokenmillError(
+            f"The work was cut short by {error!r}. If that comes from a filter, mend it. "
+            "The same command resumes."
+        ) from None
+    return status or 0
+
+
 def run(argv: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     logger, handler = logging.getLogger("tokenmill"), _Warnings()
@@ -66,10 +81,7 @@ def run(argv: Sequence[str]) -> int:
     logger.setLevel(logging.INFO)
     try:
         options = vars(make_parser(argv[:1]).parse_args(argv or ["--help"]))
-        with explain_os_errors():
-            status: int | None = options.pop("run")(**options)
-            sys.stdout.flush()
-        return status or 0
+        return _carry_out(options)
     except TokenmillError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return error.exit_status
@@ -79,16 +91,13 @@ def run(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print("\nStopped. Finished work is kept: run the same command again to resume.", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     finally:
         logger.removeHandler(handler)
 
 
 def main() -> NoReturn:
     tune_own_process()
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    outlive_readers()
     status = run(sys.argv[1:])
     # Freeing the tokenizers object by object would take a twentieth of a small build.
     atexit._run_exitfuncs()

@@ -19,7 +19,7 @@ def configure(parser: Parser) -> None:
     add_options(parser, Selection)
     add_options(parser, Arrangement, leave_out=["dtype"])
     add_options(parser, Foreign)
-    add_options(parser, RunOptions, only=[*WHERE_TO_RUN, "update", "overwrite"])
+    add_options(parser, RunOptions, only=[*WHERE_TO_RUN, "update", "drop_missing", "overwrite"])
 
 
 def run(inputs: list[str], output: str, json: bool, **options: Any) -> None:

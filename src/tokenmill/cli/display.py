@@ -100,6 +100,11 @@ def _fim(summary: Mapping[str, Any]) -> str:
     return markers if cut is None else f"{plural(cut, 'document')} cut in three, with {markers}"
 
 
+def _left_out(summary: Mapping[str, Any], advice: str = "") -> str:
+    counts = summary.get("left_out")
+    return f"{plural(sum(counts.values()), 'file')} ({tally(counts)}){advice}" if counts else ""
+
+
 def show_summary(summary: Mapping[str, Any]) -> None:
     records, shards, tokenizer = summary["records"], summary["shards"], summary["tokenizer"]
     show(f"{summary['path']}: {_totals([summary])}")
@@ -123,8 +128,10 @@ def show_summary(summary: Mapping[str, Any]) -> None:
             *accounts,
             ("trained", trained and f"{trained:,} tokens, {trained / summary['tokens']:.1%}"),
             ("lengths", trained and percentiles(summary["lengths"])),
+            ("unknown", (unknown := records.get("unknown_tokens")) and plural(unknown, "token")),
             *_tally_rows("repaired", records["repaired"]),
             ("rejected", summary["rejected"] and f"listed in {summary['rejected']}"),
+            ("left out", _left_out(summary, "; `inspect --left-out` lists them")),
             ("missing", ", ".join(summary.get("missing", []))),
             ("fingerprint", summary["fingerprint"]),
         ]
@@ -149,6 +156,7 @@ def show_preview(preview: Mapping[str, Any]) -> None:
                 "repaired",
                 "repaired" in sample and f"{tally(sample['repaired'])} of {sample['read']:,} sampled",
             ),
+            ("left out", _left_out(preview)),
             ("documents", show_count(estimate["documents"])),
             ("tokens", show_count(estimate["tokens"])),
             ("disk", f"{show_size(estimate['disk'])} ({preview['format']}, {preview['dtype']})"),

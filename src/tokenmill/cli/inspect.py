@@ -58,6 +58,9 @@ def configure(parser: Parser) -> None:
         parser.add_argument(
             f"--{what}", nargs="?", const="", metavar="REASON", help=f"list the records that were {what}"
         )
+    parser.add_argument(
+        "--left-out", action="store_true", help="list the files among the inputs that were not read"
+    )
     add_json(parser)
     add_options(parser, Foreign)
 
@@ -157,6 +160,7 @@ def run(
     doc: int | None,
     dropped: str | None,
     repaired: str | None,
+    left_out: bool,
     by: list[str] | None,
     where: list[str] | None,
     json: bool,
@@ -169,7 +173,13 @@ def run(
         raise UsageError("Give only one of --doc, --dropped and --repaired, or else --by.")
     if where and (dropped is not None or repaired is not None):
         raise UsageError("--where chooses among documents, so it cannot go with --dropped or --repaired.")
+    if left_out and any(given is not None for given in (doc, dropped, repaired, by, where)):
+        raise UsageError("--left-out lists files, so it cannot go with an option that chooses records.")
     dataset = open_dataset(**options)
+    if left_out:
+        from tokenmill.cli.dropped import show_left_out
+
+        return show_left_out(dataset, json)
     if dropped is not None or repaired is not None:
         from tokenmill.cli.dropped import show_noted
 

@@ -9,6 +9,7 @@ TOKENIZER = ".tokenmill/tokenizer"
 REJECTED = ".tokenmill/rejected.jsonl"
 DOCUMENTS = ".tokenmill/documents"
 NOTES = f"{DOCUMENTS}/notes"  # The records that were filtered out or repaired.
+LEFT_OUT = f"{DOCUMENTS}/left_out.json"  # The files among the inputs that were not read.
 BUILT = ".tokenmill/built.json"
 PUBLISHED = ".tokenmill/published"  # An empty file that marks a finished result which has no manifest.
 LEASES = ".tokenmill/lease"
@@ -20,6 +21,7 @@ STAGED = f"{WORK}/staged"
 RECEIPTS = f"{WORK}/receipts"
 JOURNAL = f"{WORK}/journal.json"
 WORK_TOKENIZER = f"{WORK}/tokenizer"
+WORK_LEFT_OUT = f"{WORK}/left_out.json"
 CURATIONS = ("dedup", "decontaminate")
 
 

@@ -4,6 +4,7 @@ import re
 import sys
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 from typing_extensions import Self
@@ -53,7 +54,8 @@ class Progress:
                 self._bar.update(self._task, completed=self._done, description=self._figures())
             elif not self._quiet and time.monotonic() >= self._next_line:
                 self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-                print(f"{self._title}: {self._figures()}", file=sys.stderr, flush=True)
+                with suppress(OSError):  # The work goes on when nobody reads this.
+                    print(f"{self._title}: {self._figures()}", file=sys.stderr, flush=True)
 
     def _figures(self) -> str:
         rate = (self._done - self._done_before) / max(time.monotonic() - self._started, 1e-3)

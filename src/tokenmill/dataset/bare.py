@@ -1,5 +1,6 @@
 """A shard of a copy that lost the hidden folder, as `cp -r data/* copy/` does. It has only a trainer's files."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +9,7 @@ from tokenmill.core.arrays import Array, Fingerprint
 from tokenmill.core.paths import DOCUMENTS, INPUTS
 from tokenmill.core.schema import Shard
 from tokenmill.dataset.foreign import ForeignShard
-from tokenmill.dataset.manifest import Contents
+from tokenmill.dataset.manifest import Manifest
 from tokenmill.dataset.shard import listed_blob
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
@@ -28,10 +29,34 @@ def describe_loss(url: str, missing: list[str]) -> str:
     )
 
 
+def _columns(names: Sequence[str]) -> str:
+    return f"the column{'s' * (len(names) > 1)} {' and '.join(map(repr, names))}"
+
+
+def other_losses(manifest: Manifest) -> list[str]:
+    """What such a copy lacks besides what serving needs."""
+    lost = ["origins", "the tokenizer's copy", "the record of the build"]
+    if manifest.columns:
+        lost.append(_columns(list(manifest.columns)))
+    if manifest.records.dropped or manifest.records.repaired:
+        lost.append("the lists of dropped and repaired records")
+    return lost
+
+
+def require_origins(url: str, choices: Sequence[tuple[Sequence[str], Sequence[str]]]) -> None:
+    """A view by `file` or `record` would choose by shards, and so choose other documents than in the original."""
+    from tokenmill.query import Where
+
+    for conditions, by in choices:
+        if {"file", "record"} & {*by, *(name for each in conditions for name in Where(each).fields)}:
+            raise TokenmillError(describe_loss(url, ["origins, which are the columns 'file' and 'record'"]))
+
+
 class BareShard(ForeignShard):
     """A document's origin is its shard and its number there, as in another tool's files."""
 
-    def __init__(self, folder: Folder, shard: Shard, number: int, contents: Contents) -> None:
+    def __init__(self, folder: Folder, shard: Shard, number: int, manifest: Manifest) -> None:
+        contents, self._lost_columns = manifest.contents, list(manifest.columns)
         visible = {role: file for role, file in shard.files.items() if not file.path.startswith(DOCUMENTS)}
         files = {role: listed_blob(folder, file) for role, file in visible.items()}
         reader = find_format(contents.format).read(files, np.dtype(contents.dtype))
@@ -55,6 +80,10 @@ class BareShard(ForeignShard):
     def _require(self, what: str) -> None:
         if what in self.missing:
             raise TokenmillError(describe_loss(self._url, self.missing))
+
+    def require_column(self, name: str) -> None:
+        if any(f"{name}.".startswith(f"{lost}.") for lost in self._lost_columns):
+            raise TokenmillError(describe_loss(self._url, [_columns(self._lost_columns)]))
 
     @property
     def documents(self) -> int:

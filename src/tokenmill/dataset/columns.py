@@ -9,11 +9,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.core.tables import common_schema, conformed
+from tokenmill.dataset.bare import BareShard
+from tokenmill.core.dotted import MISSING, lookup
+from tokenmill.core.tables import common_schema, conformed, spelled
 from tokenmill.dataset.manifest import BUILT_IN_COLUMNS, Column
 from tokenmill.dataset.shard import ShardRun
 from tokenmill.errors import UsageError, choices
+from tokenmill.secrecy import column_without_users
 
 AT_A_TIME = 1 << 20  # documents
+
+
+def _spells_objects(texts: Any) -> bool:
+    """Whether a column may hold objects as JSON text, as it does if they were that in any input."""
+    return pc.any(pc.match_substring_regex(texts, r"^\s*\{")).as_py() is not False
+
+
+def _inside_json(texts: Any, dotted: str) -> Any:
+    """A member of each object, as text, so that its type does not depend on which rows are read."""
+    found = (lookup(text, dotted) for text in texts.to_pylist())
+    return pa.array([None if each in (None, MISSING) else spelled(each) for each in found], pa.string())
 
 
 class Columns:
@@ -38,6 +53,9 @@ class Columns:
         """The column that a name stands for. `meta.host` may be a member of the column `meta`."""
         owners = [each for each in self.names if name == each or name.startswith(f"{each}.")]
         if not owners:
+            for shard in self.shards:
+                if isinstance(shard, BareShard):
+                    shard.require_column(name)
             raise UsageError(
                 f"{self.path} has no column {name!r}. {choices(name, self.names)} "
                 "`build --keep` keeps a record's field, and `annotate` adds a column."
@@ -47,7 +65,10 @@ class Columns:
     def _member(self, table: Any, name: str) -> Any:
         owner = self.column_with(name)
         column = table[owner]
-        for member in name[len(owner) :].split(".")[1:]:
+        members = name[len(owner) :].split(".")[1:]
+        for depth, member in enumerate(members):
+            if pa.types.is_string(column.type) and _spells_objects(column):
+                return _inside_json(column, ".".join(members[depth:]))
             if not pa.types.is_struct(column.type) or column.type.get_field_index(member) < 0:
                 raise UsageError(
                     f"The column {owner!r} of {self.path} has no member {name!r}. It holds {table[owner].type}."
@@ -66,6 +87,9 @@ class Columns:
                 conformed(shard.columns(a, b, stored), schema) for shard, a, b in self.shards.cut(first, last)
             ]
             table |= zip(stored, pa.concat_tables(parts or [schema.empty_table()]).columns)
+            if "benchmark_item" in table and pa.types.is_string(table["benchmark_item"].type):
+                # An older release stored a benchmark's address with its password.
+                table["benchmark_item"] = column_without_users(table["benchmark_item"])
         if "tokens" in owners:
             table["tokens"] = pa.array(np.diff(self.shards.offsets(first, last)))
         if "file" in owners or "record" in owners:

@@ -16,9 +16,17 @@ from tokenmill.core.arrays import Array, Documents, Fingerprint
 from tokenmill.core.notebook import html_table
 from tokenmill.core.paths import INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK
 from tokenmill.core.schema import Accounts, File, Input, load
-from tokenmill.dataset.bare import BOUNDARIES, BareShard, describe_loss, lost_hidden_folder
+from tokenmill.dataset.bare import (
+    BOUNDARIES,
+    BareShard,
+    describe_loss,
+    lost_hidden_folder,
+    other_losses,
+    require_origins,
+)
 from tokenmill.dataset.foreign import open_foreign
 from tokenmill.dataset.journal import find_dataset
+from tokenmill.dataset.left_out import count_left_out, stored_left_out
 from tokenmill.dataset.lengths import length_statistics
 from tokenmill.dataset.manifest import BUILT_IN_COLUMNS, COLUMNS, HASHES, Column, Contents, Manifest, combine
 from tokenmill.dataset.shard import OwnShard, ShardReader, ShardRun
@@ -243,6 +251,8 @@ class Dataset:
         from tokenmill.dataset.views import open_views
 
         self._require_documents()
+        if self.missing:
+            require_origins(self.path, choices)
         found: list[dict[tuple[Any, ...], Dataset]] = [{} for _ in choices]
         own = [((*self.conditions, *conditions), tuple(by)) for conditions, by in choices]
         with explain_os_errors():
@@ -400,6 +410,7 @@ class Dataset:
             **({"columns": self.columns} if self.manifest and self.manifest.columns else {}),
             **({"where": list(self.conditions)} if self.conditions else {}),
             **({"missing": self.missing} if self.missing else {}),
+            **count_left_out(stored_left_out(self.folder) if self.manifest and not self.is_view else {}),
             **self._chat_figures(),
             **self._fim_figures(),
             **self.report,
@@ -419,10 +430,10 @@ def open_own(folder: Folder, manifest: Manifest, split: str = "train") -> Datase
 
 
 def _open_bare(folder: Folder, manifest: Manifest, split: str, options: dict[str, Any]) -> Dataset:
-    shards = [BareShard(folder, shard, n, manifest.contents) for n, shard in enumerate(manifest.shards)]
+    shards = [BareShard(folder, shard, n, manifest) for n, shard in enumerate(manifest.shards)]
     dataset = Dataset(folder, manifest.contents, shards, split, manifest)
     dataset.options = options
-    dataset.missing = [*shards[0].missing, "origins", "the tokenizer's copy", "the record of the build"]
+    dataset.missing = [*shards[0].missing, *other_losses(manifest)]
     log.warning("%s", describe_loss(folder.url, dataset.missing))
     return dataset
 
@@ -453,7 +464,7 @@ def open_dataset(path: PathLike, split: str = "train", **options: Any) -> Datase
             raise TokenmillError(
                 f"There is no dataset at {folder.url}: its {MANIFEST} is gone. Build it again."
             )
-        if found := open_foreign(folder, parse(Foreign, options)):
+        if found := open_foreign(folder, parse(Foreign, options), split):
             dataset = Dataset(*found, split, None)
             dataset.path, dataset.options = folder.url, options
             return dataset

@@ -2,6 +2,7 @@
 
 from tokenmill.dataset.manifest import SHARD_NAME
 from tokenmill.formats import FORMATS
+from tokenmill.formats.base import Format
 from tokenmill.storage.folder import Folder
 
 # Each subfolder for validation shards, with the suffixes that its format writes there.
@@ -26,5 +27,7 @@ def files_set_apart(folder: Folder) -> list[str]:
     return list(filter(is_shard_file, paths))
 
 
-def shard_files(folder: Folder) -> list[str]:
-    return sorted([*filter(is_shard_file, folder.sizes("")), *files_set_apart(folder)])
+def shard_files(folder: Folder, format: Format) -> list[str]:
+    """The files that a trainer of this format could take for shards."""
+    paths = [*filter(is_shard_file, folder.sizes("")), *files_set_apart(folder)]
+    return sorted(path for path in paths if path.endswith(tuple(format.suffixes.values())))

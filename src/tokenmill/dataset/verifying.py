@@ -90,7 +90,8 @@ def _check_manifest(dataset: Dataset) -> None:
         )
         return
     listed = {file.path for shard in manifest.shards for file in shard.files.values()}
-    if stray := sorted(set(shard_files(dataset.folder)) - listed):
+    listed |= {file.url.removeprefix(dataset.folder.path("")) for file in dataset.inputs}
+    if stray := sorted(set(shard_files(dataset.folder, find_format(manifest.contents.format))) - listed):
         raise TokenmillError(
             f"{dataset.folder.path(stray[0])} is no part of the dataset, but a trainer would take it for a "
             "shard. Move it away."

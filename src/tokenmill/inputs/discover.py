@@ -4,16 +4,18 @@ import logging
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tokenmill.config.options import Recipe
 from tokenmill.config.units import plural
+from tokenmill.core.progress import printable
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import BY_SUFFIX, FORMATS, Kind, identify
 from tokenmill.inputs.saved import as_saved
-from tokenmill.storage.sources import Listing, in_archive_order, list_archive, list_files
-from tokenmill.storage.tar import is_tar
+from tokenmill.inputs.webdataset import members_in_samples
+from tokenmill.storage.sources import Listing, in_archive_order, is_bookkeeping, list_archive, list_files
+from tokenmill.storage.tar import is_tar, is_tar_name
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ _PROSE_OR_CODE = re.compile(
 
 
 def kind_of(url: str, forced: str | None) -> Kind:
+    if not forced and is_tar_name(url):  # Any other archive is listed as its members.
+        return Kind("webdataset")
     name = re.sub(r"#\d+$", "", posixpath.basename(url.partition("::")[0]))
     kind = identify(name, "text" if not forced and _PROSE_OR_CODE.fullmatch(name) else forced)
     if kind is None:
@@ -69,6 +73,23 @@ class Finder:
     def __init__(self, recipe: Recipe, ours: Callable[[str], bool]) -> None:
         self._recipe, self._ours = recipe, ours
         self.met_splits = False
+        self._read: set[str] = set()
+        self._passed_over: dict[str, str] = {}
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """The reason for each file that was met and not read, by its path or URL."""
+        unread = (
+            url
+            for url in sorted(self._passed_over)
+            if url not in self._read or self._passed_over[url] == "replaced"
+        )
+        return {printable(url): self._passed_over[url] for url in unread}
+
+    def _pass_over(self, reasons: Mapping[str, str]) -> None:
+        for url, reason in reasons.items():
+            if not (any(map(is_bookkeeping, url.split("/")[:-1])) or self._ours(url)):
+                self._passed_over.setdefault(url, reason)
 
     def files(self, source: str) -> list[Input]:
         listing = list_files(source, subset=self._recipe.subset, split=self._recipe.hub_split)
@@ -84,10 +105,34 @@ class Finder:
             raise empty[0]
         if empty:
             log.warning("Not reading %s in %s. %s", plural(len(empty), "archive"), source, empty[0])
+        self._read.update(file.url for file in files)
         return files
 
+    def all_files(self, sources: Sequence[str]) -> list[Input]:
+        """The files of all the inputs, each once."""
+        recipe, on_hub = self._recipe, any(source.startswith("hf://") for source in sources)
+        if recipe.subset and not on_hub:
+            raise UsageError("--subset and --hub-split choose among the files of an hf://datasets/... input.")
+        listed = [file for source in sources for file in self.files(source)]
+        if recipe.hub_split and not on_hub and not self.met_splits:
+            raise UsageError(
+                "--hub-split chooses among the files of an hf://datasets/... input, or of a saved DatasetDict."
+            )
+        if recipe.records_key:
+            _check_records_key(listed, recipe)
+        check_header(listed, recipe)
+        files = {file.url: file for file in listed}
+        if len(files) < len(listed):
+            log.warning("%s named more than once, and read once.", plural(len(listed) - len(files), "file"))
+        return list(files.values())
+
     def _members(self, archive: Input) -> list[Input]:
-        return in_archive_order(self._data_files(archive.url, list_archive(archive)))
+        listing = list_archive(archive)
+        if read := members_in_samples(archive, listing.files, self._recipe.input_format):
+            self._pass_over(listing.left_out)
+            self._pass_over({file.url: "other_format" for file in listing.files if file.url not in read})
+            return [archive]
+        return in_archive_order(self._data_files(archive.url, listing))
 
     def _data_files(self, source: str, listing: Listing) -> list[Input]:
         ordered = listing.files
@@ -106,6 +151,11 @@ class Finder:
             p: file for p, file in saved.files.items() if not _COMPANION.fullmatch(posixpath.basename(p))
         }
         wanted = set(files) if self._recipe.input_format else _recognized(files, listing.how)
+        self._pass_over(listing.left_out)
+        # A file's reason is the first step that it did not get through.
+        steps = {"hidden": visible, "not_in_split": saved.files, "note": files, "other_format": wanted}
+        for reason, kept in steps.items():
+            self._pass_over({file.url: reason for path, file in paths.items() if path not in kept})
         skipped = [file.url for path, file in files.items() if path not in wanted]
         if not wanted:
             found = f", only files such as {skipped[0]}" if skipped else ""
@@ -116,6 +166,12 @@ class Finder:
                 "Not reading %s in %s, such as %s. To read other files, name them or give --input-format."
             )
             log.warning(message, plural(len(skipped), "file"), source, skipped[0])
+        notes = [
+            file.url for path, file in saved.files.items() if path not in files and path.endswith(".txt")
+        ]
+        if notes and any(path.endswith(".txt") for path in wanted):
+            message = "Not reading %s in %s whose name is that of a note, such as %s. Name it to read it."
+            log.warning(message, plural(len(notes), "file"), source, notes[0])
         if caches := [path for path in files if _CACHE.search(path)]:
             log.warning(
                 "%s is a cache of `datasets`, and may repeat rows. Name its folder instead.", caches[0]
@@ -131,19 +187,19 @@ def _check_records_key(files: Sequence[Input], recipe: Recipe) -> None:
             )
 
 
-def discover(sources: Sequence[str], recipe: Recipe, ours: Callable[[str], bool]) -> list[Input]:
-    """Each file once. `ours` says whether a URL belongs to the dataset that is being built."""
-    on_hub, finder = any(source.startswith("hf://") for source in sources), Finder(recipe, ours)
-    if recipe.subset and not on_hub:
-        raise UsageError("--subset and --hub-split choose among the files of an hf://datasets/... input.")
-    listed = [file for source in sources for file in finder.files(source)]
-    if recipe.hub_split and not on_hub and not finder.met_splits:
+def check_header(files: Sequence[Input], recipe: Recipe) -> None:
+    formats = (FORMATS[kind_of(file.url, recipe.input_format).format] for file in files)
+    if recipe.header and not any(format.module == "delimited" for format in formats):
         raise UsageError(
-            "--hub-split chooses among the files of an hf://datasets/... input, or of a saved DatasetDict."
+            "--header names the columns of CSV and TSV files, and no input is one. "
+            "Leave it out, or give --input-format csv."
         )
-    if recipe.records_key:
-        _check_records_key(listed, recipe)
-    files = {file.url: file for file in listed}
-    if len(files) < len(listed):
-        log.warning("%s named more than once, and read once.", plural(len(listed) - len(files), "file"))
-    return list(files.values())
+
+
+def discover(sources: Sequence[str], recipe: Recipe, ours: Callable[[str], bool]) -> list[Input]:
+    """Each file once, for work whose result has no place for a list of what was left out."""
+    finder = Finder(recipe, ours)
+    files = finder.all_files(sources)
+    if left_out := finder.left_out:
+        log.info("%s left out, such as %s.", plural(len(left_out), "file"), min(left_out))
+    return files

@@ -5,6 +5,7 @@ import json
 import os
 import posixpath
 import re
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -13,12 +14,13 @@ from msgspec.structs import replace
 
 from tokenmill.config.options import RunOptions
 from tokenmill.core.paths import STAGED
-from tokenmill.core.schema import File, digest
+from tokenmill.core.schema import File, digest, load
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.lines.cuts import suffix
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication
+from tokenmill.pipeline.room import check_room, names_in
 from tokenmill.pipeline.stage import ListedStage
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage.folder import Folder, unique
@@ -29,6 +31,15 @@ _COPY = 64 << 20  # The bytes in one call, and about the least in one item.
 def file_version(source: int) -> list[int]:
     status = os.fstat(source)
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+class _Record(Struct, array_like=True):
+    """What a file's shards were made from."""
+
+    path: str
+    version: tuple[int, int, int]
+    size: int
+    shards: int | None = None  # tokenmill 0.1.0 did not store their number.
 
 
 class CutFile(Struct):
@@ -54,23 +65,63 @@ class CutFile(Struct):
         """The paths of the shards whose one line is longer than the size."""
         return [path for path, size in self.sizes().items() if size > self.size]
 
-    def markers(self) -> dict[str, str]:
-        """The record of what the shards were made from, and the file that the trainer waits for."""
+    @property
+    def _record(self) -> str:
         directory, name = posixpath.split(self.stem)
         # The Byte Latent Transformer takes anything that matches *.jsonl.shard* for a shard, so this may not.
-        record = posixpath.join(directory, ".tokenmill", name.replace(".", "_._")[-200:], "record")
-        return {record: json.dumps([self.path, self.version, self.size]), f"{self.stem}.shard.COMPLETE": ""}
+        return posixpath.join(directory, ".tokenmill", name.replace(".", "_._")[-200:], "record")
 
-    def shards_in(self, output: Folder) -> dict[str, int]:
-        """By path, the sizes of the files that are there under its shards' names."""
+    @property
+    def _complete(self) -> str:
+        return f"{self.stem}.shard.COMPLETE"
+
+    def markers(self) -> dict[str, str]:
+        """The record of what was cut and into how many shards, and the file that the trainer waits for."""
+        return {
+            self._record: json.dumps([self.path, self.version, self.size, len(self.ends)]),
+            self._complete: "",
+        }
+
+    def _recorded(self, output: Folder) -> _Record | None:
+        with suppress(TokenmillError):
+            return load(output.find(self._record) or b"", _Record, self._record)
+        return None
+
+    def names_taken(self, output: Folder) -> list[str]:
+        """The paths that are in use among those that its shards and its marker could have."""
         directory, name = posixpath.split(self.stem)
-        own = re.compile(re.escape(name) + r"\.shard_\d+").fullmatch
-        there = output.sizes(directory)
-        return {posixpath.join(directory, each): size for each, size in there.items() if own(each)}
+        own = re.compile(re.escape(name) + r"\.shard(_\d+|\.COMPLETE)").fullmatch
+        return [posixpath.join(directory, each) for each in filter(own, names_in(output, directory))]
+
+    def _sizes_in(self, output: Folder) -> dict[str, int]:
+        directory = posixpath.dirname(self.stem)
+        return {posixpath.join(directory, name): size for name, size in output.sizes(directory).items()}
+
+    def made_earlier(self, output: Folder) -> list[str]:
+        """The marker and the shards that the record lists."""
+        if (record := self._recorded(output)) is None:
+            return []
+        there, paths, left = self._sizes_in(output), [self._complete], record.version[0]
+        for number in range(len(there) if record.shards is None else record.shards):
+            # Where the record has no count, the shards are the first ones, as far as they add up to the input.
+            if record.shards is None and left <= 0:
+                break
+            paths.append(f"{self.stem}.shard_{suffix(number)}")
+            left -= there.get(paths[-1], record.size)
+        return [path for path in paths if path in there]
 
     def is_done(self, output: Folder) -> bool:
-        marked = all(output.find(path) == content.encode() for path, content in self.markers().items())
-        return marked and self.shards_in(output) == self.sizes()
+        record = self._recorded(output)
+        if not record or (record.path, list(record.version), record.size) != (
+            self.path,
+            self.version,
+            self.size,
+        ):
+            return False
+        there = self._sizes_in(output)
+        return {path: there.get(path) for path in self.names_taken(output)} == self.sizes() | {
+            self._complete: 0
+        }
 
 
 class SplitPlan(Struct):
@@ -144,12 +195,18 @@ class SplitLines(Pipeline[dict[str, Any]]):
     def stages(self) -> list[Stage]:
         return [self._copy]
 
+    def check_room(self) -> None:
+        files = self.plan.to_split
+        taken = [path for file in files for path in file.names_taken(self.output)]
+        ours = {path for file in files for path in file.made_earlier(self.output)}
+        check_room(self.output, taken, ours, [file.path for file in self.plan.files])
+
     def publication(self) -> Publication:
         files, staged = self.plan.to_split, [file for receipt in self._copy.results() for file in receipt]
         paths = [path for file in files for path in file.shards()]
         return Publication(
             {file.path: replace(file, path=path) for file, path in zip(staged, paths, strict=True)},
-            [path for file in files for path in file.shards_in(self.output)],
+            [path for file in files for path in file.made_earlier(self.output)],
             markers={path: content for file in files for path, content in file.markers().items()},
         )
 

@@ -16,11 +16,13 @@ from tokenmill.core.paths import (
     NOTES,
     REJECTED,
     TOKENIZER,
+    WORK_LEFT_OUT,
     WORK_TOKENIZER,
 )
 from tokenmill.core.schema import dump
 from tokenmill.dataset.bookkeeping import check_bookkeeping
 from tokenmill.dataset.kinds import stored_kinds, warn_of_kinds
+from tokenmill.dataset.left_out import count_left_out, stored_left_out
 from tokenmill.dataset.noted import stored_notes
 from tokenmill.dataset.reading import Dataset
 from tokenmill.executors.stage import Stage
@@ -29,7 +31,7 @@ from tokenmill.mill.arrange.candidates import Candidates
 from tokenmill.mill.arrange.fates import HeldDocuments
 from tokenmill.mill.arrange.limits import SettleStage
 from tokenmill.mill.arrange.stages import WriteStage
-from tokenmill.mill.build_plan import plan_build
+from tokenmill.mill.build_plan import finder_for, plan_build
 from tokenmill.mill.dataset_pipeline import DatasetPipeline, arranged, renamed
 from tokenmill.mill.encode.batch import RecordKind
 from tokenmill.mill.encode.estimates import announce, check_fields, preview, sample
@@ -70,8 +72,9 @@ class Build(DatasetPipeline):
     def requested(cls, request: Request, tokenizer: Tokenizer) -> "Build":
         check_column_names(request.recipe.keep)
         folder = open_folder(request.output)
-        pipeline = cls(folder, plan_build(request, tokenizer, folder), request.options)
-        pipeline.tokenizer = tokenizer
+        finder = finder_for(request.recipe, folder)
+        pipeline = cls(folder, plan_build(request, tokenizer, folder, finder), request.options)
+        pipeline.tokenizer, pipeline.passed_over = tokenizer, finder.left_out
         return pipeline
 
     @property
@@ -87,7 +90,20 @@ class Build(DatasetPipeline):
         assert info
         return Tokenizer.load(self.output.read(WORK_TOKENIZER), info.name)
 
+    @cached_property
+    def passed_over(self) -> dict[str, str]:
+        """What the listing of the inputs left out. It reaches a task as the tokenizer does."""
+        return stored_left_out(self.output, WORK_LEFT_OUT)
+
+    def left_out(self) -> dict[str, str]:
+        if not self.grown:
+            return self.passed_over
+        read = {file.url for file in (*self.grown.built.plan.inputs, *self.plan.inputs)}
+        earlier = {url: why for url, why in stored_left_out(self.output).items() if url not in read}
+        return earlier | {url: why for url, why in self.passed_over.items() if url not in read}
+
     def hand_over(self) -> None:
+        self.output.write(WORK_LEFT_OUT, dump(self.passed_over))
         self.output.write(WORK_TOKENIZER, self.tokenizer.dump())
 
     def _record_kind(self) -> RecordKind:
@@ -106,11 +122,15 @@ class Build(DatasetPipeline):
         return ChatKind(self.plan, self.tokenizer, encoder)
 
     def _held(self) -> HeldDocuments | None:
-        if not self.grown or not self.plan.arrangement.dedup:
+        if not self.grown or not self.plan.arrangement.compares:
             return None
+        shards = self.grown.open().all_shards
+        validation = [shard for shard in shards if shard.split == "val" and self.plan.val_groups]
+        if not self.plan.arrangement.dedup:
+            return HeldDocuments([], [], validation)
         folder, manifest, built = self.grown
-        unkeyed = self.grown.open().all_shards[: built.unkeyed_shards if built.keys else len(manifest.shards)]
-        return HeldDocuments([folder.recorded(file) for file in built.keys], unkeyed)
+        unkeyed = shards[: built.unkeyed_shards if built.keys else len(manifest.shards)]
+        return HeldDocuments([folder.recorded(file) for file in built.keys], unkeyed, validation)
 
     def check(self) -> None:
         if self.grown and self.plan.arrangement.dedup:
@@ -132,7 +152,9 @@ class Build(DatasetPipeline):
 
     def preview(self) -> dict[str, Any]:
         """What a dry run shows. Nothing is written."""
-        return preview(self.encode, self.tokenizer, self.output.url, self.options.workers)
+        self.check_room()
+        estimates = preview(self.encode, self.tokenizer, self.output.url, self.options.workers)
+        return estimates | count_left_out(self.passed_over)
 
     def obstacle(self, unfinished: Pipeline[Any] | None) -> Finding | None:
         if finding := super().obstacle(unfinished):

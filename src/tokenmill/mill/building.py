@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -11,7 +12,7 @@ from typing_extensions import Unpack
 from tokenmill.config.keywords import BuildKeywords, show_keywords
 from tokenmill.config.values import PathLike, Paths, each_of
 from tokenmill.core.paths import MANIFEST, PENDING
-from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.executors import fresh
 from tokenmill.mill.filtering.names import parse_name
 from tokenmill.mill.plan.request import Request, make_requests
@@ -133,26 +134,45 @@ def _pipeline(request: Request, dry_run: bool) -> "Build":
     return Build.requested(request, tokenizer)
 
 
+def _for_each(requests: list[Request], step: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+    """Take one step for each request, with its own item of each list of arguments."""
+    results = []
+    for request, *own in zip(requests, *arguments):
+        with request.named_in_errors():
+            results.append(step(*own))
+    return results
+
+
 def build_here(requests: list[Request], dry_run: bool) -> "list[Dataset | dict[str, Any]]":
     """Carry out the requests in this process, which forks the workers."""
     from tokenmill.engines.loading import finish_loading
 
     filters: list[LoadedFilter] = []  # While they are held, each is loaded only once.
     try:
-        with explain_os_errors():
-            if names := [name for request in requests for name in each_of(request.recipe.filter)]:
+        loaded: set[str] = set()
+
+        def prepare(request: Request) -> "Build":
+            if names := [
+                name for name in dict.fromkeys(each_of(request.recipe.filter)) if name not in loaded
+            ]:
                 from tokenmill.mill.filtering.loading import load_anew
 
-                filters += map(load_anew, dict.fromkeys(names))
-            pipelines = [_pipeline(request, dry_run) for request in requests]
-            from tokenmill.executors.choice import executor_for  # It imports NumPy.
+                filters.extend(map(load_anew, names))
+                loaded.update(names)
+            return _pipeline(request, dry_run)
 
-            work = [(pipeline, executor_for(pipeline.options)) for pipeline in pipelines]
-            if dry_run:
-                return [pipeline.preview() for pipeline, _ in work]
-            from tokenmill.pipeline.run import run_all
+        pipelines = _for_each(requests, prepare, requests)
+        from tokenmill.executors.choice import executor_for  # It imports NumPy.
 
-            return run_all(work)
+        executors = _for_each(requests, executor_for, [pipeline.options for pipeline in pipelines])
+        if dry_run:
+            return _for_each(requests, lambda pipeline: pipeline.preview(), pipelines)
+        from tokenmill.pipeline.run import finish, start
+
+        started = _for_each(
+            requests, start, pipelines, executors
+        )  # A cluster gets all before any is waited for.
+        return _for_each(requests, finish, pipelines, executors, started)
     finally:
         filters.clear()
         finish_loading()  # An engine that turned out not to be needed must leave no thread behind.

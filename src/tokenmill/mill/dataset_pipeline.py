@@ -2,34 +2,44 @@
 
 import logging
 import posixpath
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
 
-from tokenmill.core.paths import BUILT, DOCUMENTS, INPUTS, NOTES, PENDING
-from tokenmill.core.schema import Accounts, File, Input, Shard, load, sealed
+from tokenmill.core.paths import BUILT, DOCUMENTS, INPUTS, LEFT_OUT, MANIFEST, NOTES, PENDING
+from tokenmill.core.schema import Accounts, File, Input, Shard, dump, files_of, load, sealed
+from tokenmill.dataset.left_out import stored_left_out
 from tokenmill.dataset.manifest import VERSION, Manifest, fingerprint, merge_versions, read_manifest
 from tokenmill.dataset.reading import Dataset, open_own
-from tokenmill.dataset.shard_files import shard_files
+from tokenmill.dataset.recorded import present_files, recorded_files
 from tokenmill.engines.versions import version_of
 from tokenmill.errors import TokenmillError
 from tokenmill.formats import find_format
 from tokenmill.mill.arrange.stages import WriteStage
 from tokenmill.mill.carrying import carry_columns, with_added_columns
 from tokenmill.mill.existing import Existing, find_existing
+from tokenmill.mill.growing import check_replacement
 from tokenmill.mill.plan.differences import refusal
 from tokenmill.mill.plan.model import Built, Plan
 from tokenmill.mill.stored_columns import after_append
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication
+from tokenmill.pipeline.room import check_room, names_in, stored_in
 from tokenmill.pipeline.states import Finding, State
 from tokenmill.pipeline.workspace import Pending
+from tokenmill.storage import open_folder
 
 log = logging.getLogger(__name__)
+
+
+def _stem(prefix: str | None, split: str) -> str:
+    """How the names of a split's shards begin."""
+    return f"{prefix}_{split}_" if prefix else f"{split}_"
 
 
 class DatasetPipeline(Pipeline[Dataset]):
@@ -77,6 +87,8 @@ class DatasetPipeline(Pipeline[Dataset]):
         except TokenmillError as error:
             return Finding(State.UNREADABLE, str(error))
         if manifest and built and built.plan.id != self.plan.id:
+            if self.options.update and (self.plan.converts or built.plan.converts):
+                check_replacement(self.plan, Existing(folder, manifest, built), self.options)
             advice = "tokenmill.open() reads it as it is. "
             if not self.plan.converts:
                 advice += "--append keeps all its documents, and adds the new inputs.\n"
@@ -94,11 +106,34 @@ class DatasetPipeline(Pipeline[Dataset]):
                 "tokenmill.open() reads what is there. To update it or add to it, copy the hidden .tokenmill "
                 "folder from the original. Or give another -o, or --overwrite to give up its documents."
             )
-            return Finding(State.FOREIGN_FILES, lacking)
-        elif not unfinished and (there := shard_files(folder)):
-            advice = "Give --overwrite, or another -o."
-            return Finding(State.FOREIGN_FILES, f"{folder.path(there[0])} is from another build. {advice}")
+            return Finding(State.UNEXPLAINED, lacking)
         return None
+
+    def input_files(self) -> Collection[str]:
+        return stored_in(self.plan.inputs)
+
+    def left_out(self) -> dict[str, str]:
+        """The files that were passed over, with the reasons. A conversion keeps the lists of its inputs."""
+        lists = (stored_left_out(open_folder(each.url)) for each in self.plan.inputs)
+        return {url: reason for each in lists for url, reason in each.items()}
+
+    def _names_taken(self) -> list[str]:
+        """How many shards there will be is not known, and a trainer would take one too many for data anyway."""
+        format, prefix = find_format(self.plan.contents.format), self.plan.arrangement.name
+        suffixes = "|".join(map(re.escape, format.suffixes.values()))
+        taken = []
+        for split, directory in (("train", ""), ("val", format.validation_folder)):
+            own = re.compile(re.escape(_stem(prefix, split)) + rf"\d{{5,}}({suffixes})")
+            names = filter(own.fullmatch, names_in(self.output, directory))
+            taken += [posixpath.join(directory, name) for name in names]
+        return taken + [MANIFEST] * (MANIFEST in names_in(self.output, ""))
+
+    def check_room(self) -> None:
+        ours, taken = recorded_files(self.output), self._names_taken()
+        if self.grown:  # Its shards stay as they are.
+            check_room(self.output, set(taken) - ours, (), self.input_files())
+        else:
+            check_room(self.output, taken, set(present_files(self.output, ours)), self.input_files())
 
     def manifest(
         self, shards: Sequence[Shard], accounts: Accounts, versions: list[dict[str, str]]
@@ -111,7 +146,7 @@ class DatasetPipeline(Pipeline[Dataset]):
         digits = max(5, len(str(len(named or shards) - 1)))  # The names must always sort into data order.
         inputs_before = len(self.grown.built.plan.inputs) if self.grown else 0
         for shard in shards:
-            stem = f"{prefix + '_' if prefix else ''}{shard.split}_{counts[shard.split]:0{digits}}"
+            stem = f"{_stem(prefix, shard.split)}{counts[shard.split]:0{digits}}"
             counts[shard.split] += 1
             directory = format.validation_folder if shard.split == "val" else ""
             visible = {
@@ -126,7 +161,9 @@ class DatasetPipeline(Pipeline[Dataset]):
         if old:
             columns = after_append(old.columns) if shards else old.columns
             settings, accounts, versions = (
-                old.recipe,
+                # These are as they were, but an older release stored their secrets too.
+                old.recipe
+                | {name: settings[name] for name in ("filter", "template_arg") if name in settings},
                 Accounts.total([old.records, accounts]),
                 [*versions, old.versions],
             )
@@ -161,16 +198,22 @@ class DatasetPipeline(Pipeline[Dataset]):
             manifest, shards = carry_columns(self.workspace, old, self.plan, inputs, manifest, list(shards))
         moves = {file.path: final.files[role] for now, final in shards for role, file in now.files.items()}
         moves |= others
+        if left_out := self.left_out():
+            extras = {**extras, LEFT_OUT: [dump(left_out)]}
         bookkeeping = [*built.keys, *(receipt.notes for receipt in built.receipts if receipt.notes)]
         for name, chunks in extras.items():
             file = self.workspace.new_file().write_all(chunks)
             if file.size or name != NOTES:
                 moves[file.path] = replace(file, path=name)
                 bookkeeping.append(moves[file.path])
-        record = self.workspace.new_file().write_all([sealed(replace(built, files=bookkeeping))])
+        visible = [file for file in files_of(manifest.shards) if not file.path.startswith(DOCUMENTS)]
+        built = replace(built, files=bookkeeping, visible=visible)
+        record = self.workspace.new_file().write_all([sealed(built)])
         moves[record.path] = replace(record, path=BUILT)
-        hidden = [f"{DOCUMENTS}/{name}" for name in self.output.sizes(DOCUMENTS)]
-        return Publication(moves, [] if self.grown else [*shard_files(self.output), *hidden], manifest)
+        # These are replaced in one step, or come last.
+        staying = {MANIFEST, *extras} - {NOTES, LEFT_OUT}
+        replaced = [] if self.grown else present_files(self.output, recorded_files(self.output) - staying)
+        return Publication(moves, replaced, manifest)
 
 
 def renamed(shard: Shard, stem: str, visible: Mapping[str, str]) -> Shard:

@@ -1,7 +1,6 @@
 """The dataset that is already in a build's output folder."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -40,13 +39,15 @@ class Existing(NamedTuple):
         kept_pieces = [shard for receipt in self.built.receipts for shard in receipt.shards]
         check_files(self.folder, files_of([*self.manifest.shards, *kept_pieces]))
 
-    def documents_from(self, inputs: Collection[int]) -> int:
-        """How many documents came from these inputs. A shard that cannot be read has none left to lose."""
+    def documents_from(self, inputs: Collection[int]) -> int | None:
+        """How many documents came from these inputs, or None if damage hides that."""
         count = 0
-        with suppress(TokenmillError):
+        try:
             for shard in self.open().all_shards:
                 for first, last in shard.ranges():
                     count += int(np.isin(shard.origins(first, last)["input"], list(inputs)).sum())
+        except TokenmillError:
+            return None
         return count
 
 

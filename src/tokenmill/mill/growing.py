@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from msgspec.structs import replace as amend
 
+from tokenmill.config.options import RunOptions
 from tokenmill.config.units import plural
 from tokenmill.core.schema import Input
 from tokenmill.dataset.making import Addition
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # These say how the new files are read or laid out. Any other would make the new documents unlike the old.
 _FREE_SETTINGS = {
-    *("text_key", "text_unit", "input_format", "encoding", "records_key", "map"),
+    *("text_key", "text_unit", "input_format", "encoding", "records_key", "header", "map"),
     *("piece_size", "shard_tokens", "shuffle"),
 }
 _COMPRESSED = re.compile(rf"\.({'|'.join(COMPRESSIONS)})(?=/|$)", re.IGNORECASE)
@@ -91,7 +92,11 @@ def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
         log.info("%s already holds every input.", where)
     elif plan.arrangement.shuffle:
         log.warning("--shuffle shuffles only the new documents, which follow the old ones.")
-    if new and isinstance(plan.arrangement.val, int):
+    if new and isinstance(plan.arrangement.val, int) and plan.val_groups and not old.recipe.val_by:
+        log.warning(
+            "--val is a number of tokens, so only new documents of its groups join the validation split."
+        )
+    elif new and isinstance(plan.arrangement.val, int):
         if old.recipe.val_by:
             raise UsageError(
                 "--val is a number of tokens, so new records could not join their --val-by group in the "
@@ -102,24 +107,44 @@ def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
     return amend(plan, grows=existing.id)
 
 
+def _tell_loss(lost: int | None, gone: Sequence[Input], existing: Existing, options: RunOptions) -> None:
+    """Only --drop-missing gives up documents, since the dataset may hold their last copy."""
+    dropping = options.update and options.drop_missing
+    message = (
+        f"--update {'drops' if dropping else 'would lose'} "
+        f"{'documents' if lost is None else plural(lost, 'document')} of {existing.folder.url}, "
+        f"from {plural(len(gone), 'input')} that it no longer has, such as {gone[0].url}."
+    )
+    if not dropping:
+        keep = (
+            "Name that input too"
+            if existing.built.plan.converts
+            else "--append keeps them and adds what is new"
+        )
+        message += f" {keep}. To give them up, add --drop-missing."
+    if options.update and not dropping:
+        raise TokenmillError(message)
+    log.warning("%s", message)
+
+
 def tell_losses(
-    files: Sequence[Input], matches: Sequence[int | None], existing: Existing, update: bool
+    files: Sequence[Input], matches: Sequence[int | None], existing: Existing, options: RunOptions
 ) -> None:
-    """Say how many documents would go with the inputs that are gone. If the rest is not worth that, refuse."""
+    """Say how many documents would go with the inputs that are gone, and refuse an --update that would lose them."""
     old, listed = existing.built.plan.inputs, {file.url for file in files}
     grown = bool(existing.built.appends)
     # An edited file is simply redone. But a dataset that grows may have had several files of one name.
     gone = {n for n, file in enumerate(old) if grown or file.url not in listed} - set(matches)
-    if not gone or not (lost := existing.documents_from(gone)):
-        return
-    message = (
-        f"--update {'loses' if update else 'would lose'} {plural(lost, 'document')} of {existing.folder.url}, "
-        f"from {plural(len(gone), 'input')} that it no longer has, such as {old[min(gone)].url}. "
-        "--append keeps them, and adds what is new."
-    )
-    if update and (grown or len(gone) == len(old)):
-        raise TokenmillError(f"{message.replace('loses', 'would lose', 1)} --overwrite gives them up.")
-    log.warning("%s", message)
+    if gone and (lost := existing.documents_from(gone)) != 0:
+        _tell_loss(lost, [old[number] for number in sorted(gone)], existing, options)
+
+
+def check_replacement(plan: Plan, existing: Existing, options: RunOptions) -> None:
+    """As `tell_losses`, where the old or the new plan is a conversion. A dataset that was moved is not gone."""
+    urls, versions = {each.url for each in plan.inputs}, {each.version for each in plan.inputs}
+    old = existing.built.plan.inputs
+    if gone := [each for each in old if each.url not in urls and each.version not in versions]:
+        _tell_loss(None, gone, existing, options)
 
 
 def grown_record(old: Built, new: Built) -> Built:

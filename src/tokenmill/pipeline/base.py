@@ -73,6 +73,9 @@ class Pipeline(ABC, Generic[Result]):
         """What going ahead would destroy, given the other plan that was begun in the folder, if any."""
         return None
 
+    def check_room(self) -> None:
+        """Refuse if publishing would cost an input or a file that is not ours. No option overrules this."""
+
     def carry_over(self) -> None:
         """Leave receipts for whatever the published result has that this plan can use again."""
 

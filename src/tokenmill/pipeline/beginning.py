@@ -59,6 +59,8 @@ def begin(pipeline: Pipeline[Any], just_published: bool) -> bool:
             fresh = afresh or not unfinished
         finish_publishing(pipeline.workspace, pipeline.output)
         return begin(pipeline, fresh)
+    if action is not Action.KEEP:
+        pipeline.check_room()
     if action is Action.RESUME:
         return True
     if action is Action.KEEP:

@@ -84,6 +84,8 @@ def _carry_out(workspace: Workspace, output: Folder, journal: Journal) -> None:
     lost = [file for file, whole in zip(expected, intact) if not whole]
     # Shards that stayed in place may be the only copy of their tokens, so they must get their manifest back.
     if lost and set(expected) <= {final for _, final in journal.place}:
+        if not journal.manifest:  # No record would be left to say that these are ours.
+            output.each(output.remove, [final.path for final in expected])
         workspace.folder.remove(JOURNAL)
         raise TokenmillError(f"{output.path(lost[0].path)} did not arrive whole. Run the same command again.")
     output.sync({posixpath.dirname(final.path) for _, final in journal.place})

@@ -1,8 +1,8 @@
 """The one runner: it joins a pipeline to an executor, and resumes whatever was begun before."""
 
 import sys
-from collections.abc import Iterable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from tokenmill.storage.folder import unique
 from tokenmill.storage.lease import Lease, current_holder
 
 
-class _Started(NamedTuple):
+class Started(NamedTuple):
     """One of the two is set: the finished result, or the job that the executor has yet to finish."""
 
     result: Any = None
@@ -36,12 +36,13 @@ def job_of(pipeline: Pipeline[Any]) -> Job:
     return Job(pipeline.stages, pipeline.width, folder, command, run_remotely)
 
 
-def _start(pipeline: Pipeline[Any], executor: Executor) -> _Started:
+def start(pipeline: Pipeline[Any], executor: Executor) -> Started:
+    """Do the work here, or hand it to a cluster without waiting."""
     folder = pipeline.workspace.folder
     result = None if pipeline.options.overwrite else pipeline.result()
     finished = result is not None and not pipeline.damage
     if finished and not folder.sizes(WORK):  # This needs no lease, so a read-only folder serves too.
-        return _Started(result)
+        return Started(result)
     unfinished = None
     with suppress(TokenmillError):  # `begin` deals with a damaged plan.
         unfinished, _ = find_unfinished(pipeline)
@@ -61,18 +62,20 @@ def _start(pipeline: Pipeline[Any], executor: Executor) -> _Started:
             if not pipeline.options.task and not queue.is_busy(folder):
                 audit(folder)
             if executor.remote:
-                folder.write(RUN_OPTIONS, dump(pipeline.options))
+                # Only the submitter needs sbatch's options, and they may export a key.
+                folder.write(RUN_OPTIONS, dump(replace(pipeline.options, slurm=())))
                 pipeline.hand_over()
             job = job_of(pipeline)
             if not executor.start(job):
-                return _Started(job=job)
+                return Started(job=job)
             publication = pipeline.publication()
+            pipeline.check_room()  # A file may have come while the work went on.
             lease.check()
             publish(pipeline.workspace, pipeline.output, publication)
-        return _Started(pipeline.result())
+        return Started(pipeline.result())
 
 
-def _finish(pipeline: Pipeline[Result], executor: Executor, started: _Started) -> Result | Status:
+def finish(pipeline: Pipeline[Result], executor: Executor, started: Started) -> Result | Status:
     folder, options = pipeline.workspace.folder, pipeline.options
     if started.job:
         with at_work(folder, options.task[0]) if options.task else nullcontext():
@@ -89,10 +92,4 @@ def _finish(pipeline: Pipeline[Result], executor: Executor, started: _Started) -
 
 def run(pipeline: Pipeline[Result], executor: Executor) -> Result | Status:
     """Do whatever is left to do, and return the result. With --task or --detach, return the status."""
-    return _finish(pipeline, executor, _start(pipeline, executor))
-
-
-def run_all(work: Iterable[tuple[Pipeline[Result], Executor]]) -> list[Result | Status]:
-    """As `run`, but a cluster gets every pipeline before any is waited for."""
-    started = [(pipeline, executor, _start(pipeline, executor)) for pipeline, executor in work]
-    return [_finish(*each) for each in started]
+    return finish(pipeline, executor, start(pipeline, executor))

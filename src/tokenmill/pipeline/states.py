@@ -15,7 +15,7 @@ class State(Enum):
     BEGUN_AFRESH = auto()  # This plan, unfinished, which began with --overwrite.
     THIS_RESULT = auto()
     BEGUN = auto()  # This plan, unfinished.
-    FOREIGN_FILES = auto()  # Files that the result would replace, with no record of how they were made.
+    UNEXPLAINED = auto()  # A dataset with no record of how it was made.
     DAMAGED_RESULT = auto()  # This result, with a file missing or damaged.
     OTHER_RESULT = auto()  # A result from other inputs or settings.
     OTHER_BEGUN = auto()  # Another plan, unfinished, with finished work that this plan cannot use.
@@ -45,7 +45,7 @@ _ACTIONS = {
     State.BEGUN_AFRESH:   (Action.RESUME,   Action.RESUME, Action.RESUME),
     State.THIS_RESULT:    (Action.KEEP,     Action.KEEP,   Action.RESTART),
     State.BEGUN:          (Action.RESUME,   Action.RESUME, Action.RESTART),
-    State.FOREIGN_FILES:  (Action.REFUSE,   Action.REFUSE, Action.RESTART),
+    State.UNEXPLAINED:    (Action.REFUSE,   Action.REFUSE, Action.RESTART),
     State.DAMAGED_RESULT: (Action.REFUSE,   Action.REUSE,  Action.RESTART),
     State.OTHER_RESULT:   (Action.REFUSE,   Action.REUSE,  Action.RESTART),
     State.OTHER_BEGUN:    (Action.REFUSE,   Action.REUSE,  Action.RESTART),

@@ -3,7 +3,7 @@
 import glob
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import groupby
@@ -26,6 +26,7 @@ class Listing(NamedTuple):
     how: str  # "file", "folder", "glob", or "card" for the files that a Hub dataset lists, in its order
     root: str  # names that begin with a dot are hidden only below this
     files: list[Input]
+    left_out: Mapping[str, str] = {}  # By path, the reason for each file that was passed over in listing.
 
 
 def _local(path: str) -> Input:
@@ -39,18 +40,38 @@ def _local(path: str) -> Input:
     return Input(path, status.st_size, local_version(status))
 
 
-def _walk(directory: str, parents: tuple[str, ...] = ()) -> Iterator[Input]:
+def is_bookkeeping(name: str) -> bool:
+    """Whether a folder's name is that of a hidden one of ours."""
+    return name.startswith(".") and name.endswith(".tokenmill")
+
+
+def _names_below(path: str) -> Iterator[str]:
+    """The file itself, or the files of a folder. None is opened, so none can stop the work."""
+    if not os.path.isdir(path):
+        yield path
+    elif not is_bookkeeping(os.path.basename(path)):
+        for directory, folders, files in os.walk(path):
+            folders[:] = [name for name in folders if not is_bookkeeping(name)]
+            yield from (f"{directory}/{name}" for name in files)
+
+
+def _walk(directory: str, left_out: dict[str, str], parents: tuple[str, ...] = ()) -> Iterator[Input]:
     if (real := os.path.realpath(directory)) in parents:  # a link that leads back up
         return
-    with os.scandir(directory) as found:
-        entries = [entry for entry in found if not entry.name.startswith(".")]
-    if parents and os.path.isdir(f"{directory}/.tokenmill"):  # an earlier output
+    if parents and os.path.isdir(f"{directory}/.tokenmill"):
+        left_out |= dict.fromkeys(_names_below(directory), "earlier_output")
         return
+    with os.scandir(directory) as found:
+        entries = list(found)
     for entry in entries:
-        if entry.is_dir():
-            yield from _walk(entry.path, (*parents, real))
+        if entry.name.startswith("."):
+            left_out |= dict.fromkeys(_names_below(entry.path), "hidden")
+        elif entry.is_dir():
+            yield from _walk(entry.path, left_out, (*parents, real))
         elif entry.is_file() or entry.is_symlink():
             yield _local(entry.path)
+        else:
+            left_out[entry.path] = "not_a_file"
 
 
 def list_files(source: str, **hub_options: str | None) -> Listing:
@@ -58,8 +79,9 @@ def list_files(source: str, **hub_options: str | None) -> Listing:
     path = locate(source)
     if is_url(path):
         return transport(path).list_files(path, **(hub_options if path.startswith("hf://") else {}))
+    left_out: dict[str, str] = {}
     if os.path.isdir(path):
-        return Listing("folder", path, list(_walk(path)))
+        return Listing("folder", path, list(_walk(path, left_out)), left_out)
     if os.path.lexists(path):
         return Listing("file", path, [_local(path)])
     if not glob.has_magic(source):
@@ -69,15 +91,16 @@ def list_files(source: str, **hub_options: str | None) -> Listing:
     for match in map(locate, glob.glob(os.path.expanduser(source.removeprefix("file://")), recursive=True)):
         if not os.path.isdir(match):
             files.append(_local(match))
-        elif "**" not in source and not os.path.isdir(f"{match}/.tokenmill"):
-            files.extend(_walk(match))
-    return Listing("glob", os.path.commonpath([file.url for file in files] or ["/"]), files)
+        elif "**" not in source:
+            files.extend(_walk(match, left_out, (source,)))
+    return Listing("glob", os.path.commonpath([file.url for file in files] or ["/"]), files, left_out)
 
 
 def list_archive(archive: Input) -> Listing:
     """The files in a tar archive, as if it were a folder."""
     with _open_archive(archive, lambda _: [(0, archive.size)], 1, _LISTING_AHEAD) as stream:
-        return Listing("folder", archive.url, list_members(stream, archive))
+        left_out: dict[str, str] = {}
+        return Listing("folder", archive.url, list_members(stream, archive, left_out), left_out)
 
 
 def in_archive_order(files: Iterable[Input]) -> list[Input]:

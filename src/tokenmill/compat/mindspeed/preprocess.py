@@ -12,13 +12,17 @@ from tokenmill.compat.preprocess.handler import Conversion
 from tokenmill.compat.preprocess.pipeline import write_pairs
 from tokenmill.compat.preprocess.texts import Texts
 from tokenmill.config.options import Recipe, RunOptions, parse
+from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError, UsageError, choices
-from tokenmill.storage import is_url
+from tokenmill.pipeline.room import check_room, names_in
+from tokenmill.pipeline.status import prefix_folder
+from tokenmill.storage import is_url, locate, open_folder
 from tokenmill.tokenizer import Tokenizer, resolve
 from tokenmill.tokenizer.huggingface import HuggingFace
 
 log = logging.getLogger(__name__)
 
+_MERGED = "merged.json"
 PRETRAINING = "GeneralPretrainHandler"
 HANDLERS = (
     PRETRAINING,
@@ -102,6 +106,15 @@ def _instructions(args: Namespace, tokenizer: Tokenizer) -> Conversion:
     return Conversion(tokenizer, handler, _RECIPE, flags)
 
 
+def _claim(prefix: str, names: list[str], sources: list[str]) -> None:
+    """Record that these files beside the prefix are a merge's, unless one of them is someone else's."""
+    work, output = prefix_folder(prefix), open_folder(os.path.dirname(prefix))
+    ours = set(work.read_json(_MERGED, list[str]) or ())
+    taken = {*names} & {*names_in(output, "")}
+    check_room(output, taken, taken & ours, sources, "--output-prefix")
+    work.write(_MERGED, dump(sorted(ours | {*names})))
+
+
 def _merge(folder: str, prefix: str, keys: list[str]) -> dict[str, Any]:
     stems = sorted(os.path.join(folder, name[:-4]) for name in os.listdir(folder) if name.endswith(".idx"))
     outputs = [f"{prefix}_{key}" for key in keys]
@@ -110,12 +123,15 @@ def _merge(folder: str, prefix: str, keys: list[str]) -> dict[str, Any]:
         sources = [stem for stem in matching if os.path.abspath(stem) != os.path.abspath(output)]
         if not sources:
             raise TokenmillError(f"No pair in {folder} has {key!r} in its name. Check --merge-group-keys.")
-        builder = IndexedDatasetBuilder(f"{output}.bin.part", IndexedDataset(sources[0]).index.dtype.type)
+        names = [os.path.basename(output) + suffix for suffix in (".bin", ".idx")]
+        _claim(locate(prefix), names, [stem + suffix for stem in sources for suffix in (".bin", ".idx")])
+        tokens, index = map(prefix_folder(locate(prefix)).draft, ("merged.bin.part", "merged.idx.part"))
+        builder = IndexedDatasetBuilder(tokens, IndexedDataset(sources[0]).index.dtype.type)
         for source in sources:
             builder.add_index(source)
-        builder.finalize(f"{output}.idx.part")
-        for suffix in (".bin", ".idx"):
-            os.replace(f"{output}{suffix}.part", output + suffix)
+        builder.finalize(index)
+        os.replace(tokens, f"{output}.bin")
+        os.replace(index, f"{output}.idx")
     return {"prefixes": outputs, "records": None, "reused": False}
 
 

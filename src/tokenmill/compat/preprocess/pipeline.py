@@ -35,12 +35,14 @@ from tokenmill.mill.plan.model import Plan
 from tokenmill.mill.plan.pieces import with_piece_size, with_pieces
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication, within
+from tokenmill.pipeline.room import check_room, names_in, stored_in
 from tokenmill.pipeline.run import run
 from tokenmill.pipeline.stage import ListedStage
 from tokenmill.pipeline.status import prefix_folder
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage import is_url, locate, open_folder
 from tokenmill.storage.folder import Folder, unique
+from tokenmill.storage.secrets import hide_each
 from tokenmill.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,7 @@ class Done(Struct):
     plan: str
     files: dict[str, tuple[int, int]]  # By name and not by path, since the folder may be copied or moved.
     records: Accounts
+    earlier: list[str] = []  # What runs with other keys or handlers wrote at this prefix.
 
 
 def _stamp(path: str) -> tuple[int, int]:
@@ -125,7 +128,7 @@ class Preprocess(Pipeline[dict[str, Any]]):
 
     def hand_over(self) -> None:
         flags, tokenizer = self.request
-        self.workspace.folder.write(_FLAGS, dump(flags))
+        self.workspace.folder.write(_FLAGS, dump(flags | {"input": ""}))  # The plan has it, with no secret.
         self.workspace.folder.write(WORK_TOKENIZER, tokenizer.dump())
 
     @cached_property
@@ -138,14 +141,31 @@ class Preprocess(Pipeline[dict[str, Any]]):
         handler.encoder = cache(partial(engines.choose, tokenizer, recipe.special_text, self.options.engine))
         return handler
 
+    @property
+    def _names(self) -> list[str]:
+        return [f"{self._prefix}_{name}{suffix}" for suffix in _SUFFIXES for name in self.handler.names]
+
+    def _written_before(self) -> set[str]:
+        with suppress(TokenmillError):
+            if done := self.workspace.folder.read_json(_DONE, Done):
+                return {*done.files, *done.earlier} & {*self.output.sizes("")}
+        return set()
+
+    def check_room(self) -> None:
+        taken = {*self._names} & {*names_in(self.output, "")}
+        inputs = stored_in(self.plan.inputs)
+        check_room(self.output, taken, taken & self._written_before(), inputs, "--output-prefix")
+
     def publication(self) -> Publication:
         self._encode.prepare()  # This counts the reused pieces, even if none was left to encode.
         parts, inside = self._encode.parts(), partial(within, self.output, self.workspace)
-        names = [f"{self._prefix}_{name}{suffix}" for suffix in _SUFFIXES for name in self.handler.names]
+        names = self._names
         staged = dict(zip(names, self._export.results()[0]))
         moves = {inside(file.path): replace(file, path=name) for name, file in staged.items()}
         stamps = {name: _stamp(self.workspace.folder.path(file.path)) for name, file in staged.items()}
-        done = Done(self.plan.id, stamps, self._encode.accounts(parts))
+        done = Done(
+            self.plan.id, stamps, self._encode.accounts(parts), sorted(self._written_before() - {*names})
+        )
         lines = rejected_lines(self.workspace.folder, self.plan, parts)
         rejected = self.workspace.new_file().write_all(lines)
         moves[inside(rejected.path)] = replace(rejected, path=inside(_REJECTED))
@@ -188,7 +208,7 @@ def write_pairs(
     final, handler, recipe, _ = conversion = _conversion(flags, tokenizer)
     with explain_os_errors():
         contents = Contents("nanogpt", handler.dtype, TokenizerInfo.of(final))  # type: ignore[arg-type]
-        files = discover(inputs, recipe, lambda url: False)
+        files = discover(hide_each(inputs), recipe, lambda url: False)
         plan = Plan(
             with_piece_size(recipe, files), Arrangement(), contents, files, versions=_versions(conversion)
         )

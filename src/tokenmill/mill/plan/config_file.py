@@ -9,6 +9,8 @@ from typing import Any
 from tokenmill.config.options import Arrangement, Recipe, RunOptions, flag, parse
 from tokenmill.config.values import each_of, name_pairs, named_fields, pairs, sorted_pairs, text
 from tokenmill.errors import UsageError
+from tokenmill.mill.plan.labels import about
+from tokenmill.secrecy import scrub
 from tokenmill.storage import PathLike, is_url, locate
 from tokenmill.storage.toml import read_toml, table_of
 
@@ -43,28 +45,30 @@ def _combine(general: Mapping[str, Any], specific: Mapping[str, Any]) -> dict[st
     return combined
 
 
-def read_config(path: PathLike, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The arguments of each build. Every one is checked before the first can start."""
+def _label(path: PathLike, number: int, table: object) -> str:
+    output = table.get("output", table.get("out")) if isinstance(table, dict) else None
+    return f"{path}, dataset {number}" + (f" ({scrub(output)})" if isinstance(output, str) else "")
+
+
+def read_config(path: PathLike, overrides: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Each build's label for errors, and its arguments. Every one is checked before the first can start."""
     document, directory = read_toml(path), os.path.dirname(locate(path))
     given = {key: value for key, value in overrides.items() if value is not None}
     for group in _GROUPS:
         parse(group, given)
-    requests: list[dict[str, Any]] = []
-    try:
+    with about(str(path)):
         shared = table_of(document, "the top level", [*_KEYS, "dataset"], _SYNONYMS)
-        tables = shared.pop("dataset", None) or [{}]
-        if not isinstance(tables, list):
-            tables = [tables]
-        for table in tables:
+    tables = shared.pop("dataset", None) or [{}]
+    requests: list[tuple[str, dict[str, Any]]] = []
+    for number, table in enumerate(tables if isinstance(tables, list) else [tables], 1):
+        with about(label := _label(path, number, table)):
             keys = _combine(shared, table_of(table, "[[dataset]]", _KEYS, _SYNONYMS))
             own = {key: _anchor(key, value, directory) for key, value in keys.items()}
             for group in _GROUPS:
                 parse(group, own)
-            if absent := {"inputs", "output", "tokenizer"} - {k for k, v in (own | given).items() if v}:
-                raise UsageError(f"Dataset {len(requests) + 1} has no `{min(absent)}`.")
-            requests.append(_combine(own, given))
-        if len({locate(request["output"]) for request in requests}) < len(requests):
-            raise UsageError("Two datasets have the same `output`. Give each its own.")
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
+        if absent := {"inputs", "output", "tokenizer"} - {k for k, v in (own | given).items() if v}:
+            raise UsageError(f"{path}: Dataset {number} has no `{min(absent)}`.")
+        requests.append((label, _combine(own, given)))
+    if len({locate(request["output"]) for _, request in requests}) < len(requests):
+        raise UsageError(f"{path}: Two datasets have the same `output`. Give each its own.")
     return requests

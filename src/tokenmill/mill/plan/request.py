@@ -2,13 +2,15 @@
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenmill.config.options import Arrangement, Recipe, RunOptions, check_names, parse
 from tokenmill.config.values import PathLike, Paths, as_list, text
 from tokenmill.core.paths import LEASES, MANIFEST
-from tokenmill.errors import UsageError
+from tokenmill.errors import UsageError, explain_os_errors
+from tokenmill.mill.plan.labels import about
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer
@@ -20,6 +22,12 @@ class Request(NamedTuple):
     recipe: Recipe
     arrangement: Arrangement
     options: RunOptions
+    label: str = ""  # Which dataset of a configuration file it is.
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        with about(self.label), explain_os_errors():
+            yield
 
     def resolve_tokenizer(self) -> "Tokenizer":
         """The engine begins to load as well, unless the dataset is probably built, or is being built by another."""
@@ -63,12 +71,10 @@ def _checked(inputs: Paths, output: PathLike, **given: Any) -> Request:
         )
     _check_fim(recipe)
     arrangement = parse(Arrangement, given)
-    if recipe.val_by and not arrangement.val:
-        raise UsageError(
-            "--val-by says how to draw the validation split. Give its size too, as in --val 0.01."
-        )
     if options.update and options.overwrite:
         raise UsageError("--update keeps what it can and --overwrite keeps nothing. Give one of them.")
+    if options.drop_missing and not (options.update or options.overwrite):
+        raise UsageError("--drop-missing says what --update may drop. Give --update too, or leave it out.")
     if options.append and (options.update or options.overwrite):
         raise UsageError(
             "--append keeps every document, which --update and --overwrite do not. Give one of them."
@@ -84,7 +90,11 @@ def make_requests(
         from tokenmill.mill.plan.config_file import read_config
 
         overrides = {"inputs": inputs, "output": output, **given}
-        return [_checked(**each) for each in read_config(config, overrides)]
+        requests = []
+        for label, arguments in read_config(config, overrides):
+            with about(label):
+                requests.append(_checked(**arguments)._replace(label=label))
+        return requests
     if inputs is None or output is None:
         raise UsageError("Give the inputs and an output folder: tokenmill build corpus/ -o data/corpus.")
     return [_checked(inputs, output, **given)]

@@ -13,8 +13,9 @@ from fsspec import asyn
 
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError, install_advice
+from tokenmill.secrecy import scrub
 from tokenmill.storage.remote.retry import Fetch, Transient, changed, with_retries
-from tokenmill.storage.secrets import reveal, scrub
+from tokenmill.storage.secrets import reveal
 from tokenmill.storage.sources import Listing
 
 T = TypeVar("T")
@@ -151,13 +152,15 @@ def list_files(url: str) -> Listing:
     inner, chain, outer = url.partition("::")
     root = inner.removesuffix("/") if inner.endswith("://") else inner.rstrip("/")
     before = root.removesuffix(path.strip("/")) if path.strip("/") else f"{root}/"
-    files = [
-        Input(f"{before}{name.lstrip('/')}{chain}{outer}", info["size"], version(info))
+    listed = {
+        name: Input(f"{before}{name.lstrip('/')}{chain}{outer}", info["size"], version(info))
         for name, info in found.items()
-        if info["type"] == "file" and not name.endswith("/") and not name.startswith(skipped)
-    ]
+        if info["type"] == "file" and not name.endswith("/")
+    }
+    files = [file for name, file in listed.items() if not name.startswith(skipped)]
+    left_out = {file.url: "earlier_output" for name, file in listed.items() if name.startswith(skipped)}
     is_one_file = [file.url for file in files] == [url]
-    return Listing("file" if is_one_file else how, root if how == "folder" else before, files)
+    return Listing("file" if is_one_file else how, root if how == "folder" else before, files, left_out)
 
 
 def fetcher(file: Input) -> Fetch:

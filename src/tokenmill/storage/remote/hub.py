@@ -94,6 +94,11 @@ def _resolve_url(repository: str, commit: str, path: str) -> str:
     return f"{constants.ENDPOINT}/datasets/{repository}/resolve/{commit}/{quote(path)}"
 
 
+def _start_of(pattern: str) -> str:
+    """The folder that holds all that a pattern can match."""
+    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+
+
 class _Snapshot:
     """A repository at one commit. Each of its folders is listed at most once."""
 
@@ -136,9 +141,8 @@ class _Snapshot:
 
     def matching(self, pattern: str) -> list[card.Entry]:
         """Only the folder that the pattern begins in is listed."""
-        directory = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
         matches = card.matcher(pattern)
-        return [entry for entry in self._tree(directory) if matches(entry.path)]
+        return [entry for entry in self._tree(_start_of(pattern)) if matches(entry.path)]
 
 
 def list_files(url: str, subset: str | None = None, split: str | None = None) -> Listing:
@@ -151,11 +155,17 @@ def list_files(url: str, subset: str | None = None, split: str | None = None) ->
             snapshot = hub_cache.CachedSnapshot(repository, revision, path)
         else:
             snapshot = _Snapshot(root, repository, revision)
-        how = "folder"
+        how, beside = "folder", set[str]()
+
+        def matching(pattern: str) -> list[card.Entry]:
+            """The folder of a card's pattern is listed anyway, so its other files cost no request."""
+            beside.update(entry.path for entry in snapshot.matching(f"{_start_of(pattern)}/**".lstrip("/")))
+            return snapshot.matching(pattern)
+
         if not path:
             card_data = snapshot.card_data()
             card.refuse_script(repository, card_data, snapshot.matching)
-            chosen = card.choose(repository, card_data, subset, split, snapshot.matching)
+            chosen = card.choose(repository, card_data, subset, split, matching)
             by_path = {entry.path: entry for entry in chosen}
             entries, how = list(by_path.values()), "card"
         elif glob.has_magic(path):
@@ -172,7 +182,8 @@ def list_files(url: str, subset: str | None = None, split: str | None = None) ->
         message = "The cache lacks %s of %s, such as %s. The work stops if it comes to one."
         log.warning(message, plural(len(missing), "file"), url, missing[0])
     files = [Input(f"{root}/{entry.path}", entry.size, entry.oid or commit, commit) for entry in entries]
-    return Listing(how, root, files)
+    others = beside - {entry.path for entry in entries}
+    return Listing(how, root, files, {f"{root}/{path}": "not_in_split" for path in others})
 
 
 def fetcher(file: Input) -> Fetch:
