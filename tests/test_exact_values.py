@@ -103,3 +103,11 @@ def test_an_object_may_be_json_text(tmp_path, suffix):
     english = 'meta.language == "en"'
     some = build([objects, other], tmp_path / "some", where=english, keep="words=meta.page.words")
     assert ([some.text(0), some.text(1)], values(some, "words")) == (["a0", "b0"], [3, 3])
+    view = build([objects, other], tmp_path / "all", keep="meta").where(english)
+    assert [view.text(number) for number in range(len(view))] == ["a0", "b0"]
+
+
+def test_an_object_as_python_prints_it_is_not_silently_dropped(tmp_path):
+    source = write(tmp_path / "a.jsonl", "meta", [{"language": "en"}, str({"language": "en"})])
+    with pytest.raises(TokenmillError, match=r"line 2: .* is not JSON"):
+        build(source, tmp_path / "out", where='meta.language == "en"')

@@ -84,6 +84,7 @@ def test_markup_and_damage_are_refused_by_what_they_are(tmp_path, name, data, op
         ('0,first\n1,"second, too"\n', "id,text"),
         ("0;first\n1;second, too\n", "id,text"),
         ('0, first\r\n1, "second, too"\r\n', "id,text"),
+        ('0, first, 2\n1, "second, too", 3\n', "id,text,n"),
         ("sep=|\n0|first\n1|second, too\n", "id,text"),
         ('ID,Text\n0,first\n1,"second, too"\n', "id,text"),
         ('first\n"second, too"\n', "text"),

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
+from typing import Literal
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import base, stream
@@ -145,15 +146,13 @@ def _all_numbers(names: Sequence[str]) -> bool:
     return bool(names) and all(map(_NUMBER.fullmatch, names))
 
 
-def _sampled(head: bytes, separator: str, quoted: bool) -> list[list[str]]:
+def _sampled(head: bytes, separator: str, quoted: bool, spaced: bool) -> list[list[str]]:
     """The first rows of a file, as far as they can be split at this separator."""
     rows: list[list[str]] = []
     lines = io.StringIO(head[:_SAMPLE].decode(errors="replace"), newline="")
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     with suppress(csv.Error):
-        reader = csv.reader(
-            lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        )
-        rows.extend(filter(None, reader))
+        rows.extend(csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=spaced))
     return rows
 
 
@@ -174,12 +173,12 @@ class _GivenHeader:
             layout.separators = declared[1].decode()
         # Every separator that is absent would give one column, so the file's name decides there.
         candidates = layout.separators if len(layout.names) > 1 else layout.separators[0]
-        samples = {separator: _sampled(head, separator, layout.quoted) for separator in candidates}
+        samples = {separator: _sampled(head, separator, layout.quoted, True) for separator in candidates}
         layout.separators = max(
             samples, key=lambda separator: sum(len(row) == len(layout.names) for row in samples[separator])
         )
-        later = [cell for row in samples[layout.separators] for cell in row[1:]]
-        layout.spaced = bool(later) and all(cell.startswith(" ") for cell in later)
+        seconds = [row[1] for row in _sampled(head, layout.separators, layout.quoted, False) if len(row) > 1]
+        layout.spaced = bool(seconds) and all(cell.startswith(" ") for cell in seconds)
 
     def is_data(self, raw: bytes, line: int) -> bool:
         """A first row that spells the given names is a header after all."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Array
 from tokenmill.core.dates import is_ambiguous, is_date, parse_moment
-from tokenmill.core.dotted import MISSING, column
+from tokenmill.core.dotted import MISSING, as_object, column, lookup
 from tokenmill.query.syntax import DateText, Field, Literal, Node
 
 Truth = tuple[Array, Array]  # where it is true, and where it is false
@@ -102,7 +102,7 @@ def compare_pair(name: str, left: Any, right: Any) -> bool | None:
 
 class RecordEvaluation:
     def __init__(self, rows: Sequence[dict[str, Any]], fields: Sequence[str]) -> None:
-        self._count = len(rows)
+        self._rows, self._count = rows, len(rows)
         self._columns = {name: np.fromiter(column(rows, name), object, len(rows)) for name in fields}
         self.problems: dict[int, str] = {}
 
@@ -110,11 +110,23 @@ class RecordEvaluation:
         """The values, and which of them are neither absent, null nor NaN."""
         if isinstance(operand, Field):
             values = self._columns[operand.name]
+            if "." in operand.name:
+                self._check_objects(operand.name, (values == MISSING) & matters)
             known = (values != MISSING) & (values != None) & (values == values)  # noqa: E711
             return self._lengths(operand, values, known & matters) if operand.length else (values, known)
         values = np.empty(self._count, object)
         values.fill(operand.value)
         return values, np.full(self._count, operand.value is not None)
+
+    def _check_objects(self, name: str, absent: Array) -> None:
+        """A member may only seem absent, because its object is text in another form than JSON."""
+        owner = name.partition(".")[0]
+        for row in np.flatnonzero(absent).tolist():
+            value = as_object(lookup(self._rows[row], owner))
+            if isinstance(value, str) and value.lstrip().startswith("{"):
+                self.problems[row] = (
+                    f"--where cannot look for {name} in {value!r:.80}, which is not JSON. Write it as JSON."
+                )
 
     def _lengths(self, field: Field, values: Array, known: Array) -> tuple[Array, Array]:
         lengths = np.empty(self._count, object)
