@@ -60,6 +60,7 @@ def choose(tokenizer: Tokenizer, special_text: str, wanted: str = "auto") -> Enc
         if isinstance(encoder, Encoder):
             encoder.note = "; ".join(refusals) or None
             encoder.seams = Seams(tokenizer, described) if isinstance(described, HuggingFace) else None
+            encoder.unknown_id = tokenizer.unknown_id
             return encoder
         reason = str(encoder).strip().partition("\n")[0]
         refusals.append(f"not {name}: {reason[:200]}")

@@ -54,6 +54,7 @@ class Encoder:
         self.engine = engine
         self.note: str | None = None
         self.seams: Seams | None = None
+        self.unknown_id: int | None = None  # The tokenizer's, if it has one.
         self._fast, self._reference = fast, reference
         self._forbidden = np.array(sorted(forbidden), np.uint32)
         self._find_routed = re.compile("|".join(map(re.escape, routed))).search if routed else None

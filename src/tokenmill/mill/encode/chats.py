@@ -19,6 +19,7 @@ from tokenmill.core.arrays import Array, Documents, gather, hashes_of, offsets_o
 from tokenmill.engines import Encoder, EngineMismatch
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.mill.encode.batch import RecordBatch, RecordError
+from tokenmill.mill.encode.unknown import note_unknown, unknown_counts
 from tokenmill.mill.plan.model import Plan
 from tokenmill.storage.secrets import reveal_argument
 from tokenmill.storage.toml import read_text
@@ -186,6 +187,17 @@ class ChatKind:
             batch.origins["pivot"] = np.diff(offsets)[::2]
         keep, bounds = batch.reject(verdicts), offsets[:: self._sides]
         starts, stops = bounds[:-1][keep], bounds[1:][keep]
-        return Documents(
+        documents = Documents(
             gather(ids, starts, stops), offsets_of(stops - starts), batch.origins, gather(mask, starts, stops)
         )
+        if (unknown_id := self.encoder().unknown_id) is not None:
+            self._note_unknown(batch, documents, unknown_id)
+        return documents
+
+    def _note_unknown(self, batch: RecordBatch, documents: Documents, unknown_id: int) -> None:
+        """Some templates use the unknown token as a marker. No text is lost there, so those do not count."""
+        counts = unknown_counts(documents.ids, documents.offsets, unknown_id)
+        if counts.any():
+            for marker in [text for text, id in self._tokenizer.special_tokens.items() if id == unknown_id]:
+                counts -= [sum(side.text.count(marker) for side in sides) for sides in batch.rows]
+            note_unknown(batch, counts)

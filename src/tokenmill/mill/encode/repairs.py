@@ -1,4 +1,4 @@
-"""Saying once, at the end of a build, what its chats lost and which of their fields were not used."""
+"""Saying once, at the end of a build, what its records lost and which of their fields were not used."""
 
 import logging
 import shlex
@@ -42,6 +42,13 @@ def warn_of_repairs(output: str, accounts: Accounts) -> None:
             "Dropped %s with a false label, which is KTO's mark for a bad answer. "
             "If the field means something else, give --map label= to keep them.",
             plural(count, "chat"),
+        )
+    if accounts.unknown_tokens:
+        log.warning(
+            "The tokenizer cannot spell all of %s, and wrote %s in place of that text. `%s` lists them.",
+            plural(accounts.repaired["unknown_token"], "record"),
+            plural(accounts.unknown_tokens, "unknown token"),
+            shlex.join(["tokenmill", "inspect", output, "--repaired", "unknown_token"]),
         )
     for kind, count in accounts.repaired.items():
         warning = _WARNINGS.get(kind)

@@ -9,6 +9,7 @@ from tokenmill.core.dotted import MISSING, column
 from tokenmill.engines import Encoder, EngineMismatch
 from tokenmill.engines.encoder import Encoded
 from tokenmill.mill.encode.batch import RecordBatch, RecordError
+from tokenmill.mill.encode.unknown import note_unknown, unknown_counts
 from tokenmill.mill.plan.model import Plan
 from tokenmill.tokenizer.framing import frame
 
@@ -61,4 +62,6 @@ class TextKind:
         for row, why in failed.items():
             verdicts[row] = "untokenizable", f"The tokenizer fails on it: {why}"
         offsets = offsets[np.r_[True, batch.reject(verdicts)]]
+        if (unknown_id := self.encoder().unknown_id) is not None:
+            note_unknown(batch, unknown_counts(ids, offsets, unknown_id))
         return Documents(*frame(ids, offsets, self._contents.bos, self._contents.eos), batch.origins)
