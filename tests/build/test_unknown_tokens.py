@@ -56,7 +56,6 @@ def test_those_of_a_chat_are_counted_but_not_the_template_s_markers(tmp_path, op
     assert (built.records.unknown_tokens, built.records.repaired) == (2, {"unknown_token": 1})
 
 
-@pytest.mark.hub
 @pytest.mark.parametrize("file", [None, "spiece.model"])
 def test_t5_cannot_spell_chinese(tmp_path, file):
     name = hf_hub_download("google-t5/t5-small", file) if file else "google-t5/t5-small"
