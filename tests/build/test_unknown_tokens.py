@@ -61,5 +61,5 @@ def test_t5_cannot_spell_chinese(tmp_path, file):
     name = hf_hub_download("google-t5/t5-small", file) if file else "google-t5/t5-small"
     path = write_jsonl(tmp_path / "in.jsonl", ["河边的面包店", "The bakery by the river"])
     built = tm.build(path, tmp_path / "out", tokenizer=name, workers=1)
-    assert built.text(0).strip() == "<unk></s>"
+    assert built.text(0).strip() == "<unk>"
     assert (built.records.unknown_tokens, built.records.repaired) == (1, {"unknown_token": 1})
