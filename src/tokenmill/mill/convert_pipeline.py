@@ -11,6 +11,7 @@ from tokenmill.config.options import Arrangement, Foreign, Recipe, RunOptions, S
 from tokenmill.config.values import each_of
 from tokenmill.core.paths import INPUTS, NOTES, RECEIPTS, REJECTED, TOKENIZER
 from tokenmill.core.schema import Accounts, File, Shard, dump
+from tokenmill.dataset.agreement import merged_templates
 from tokenmill.dataset.bookkeeping import check_bookkeeping
 from tokenmill.dataset.journal import find_dataset
 from tokenmill.dataset.kinds import stored_kinds, warn_of_kinds
@@ -224,4 +225,5 @@ class Convert(DatasetPipeline):
             extras[TOKENIZER] = [next(d for d in datasets if d.contents.tokenizer).tokenizer.dump()]
         # The ids are the inputs', so the versions that made them are listed too.
         manifest = self.manifest(staged, accounts, [d.manifest.versions for d in datasets if d.manifest])
+        manifest = replace(manifest, recipe=manifest.recipe | merged_templates(datasets))
         return self.dataset_publication(manifest, zip(staged, manifest.shards), extras, Built(self.plan, []))

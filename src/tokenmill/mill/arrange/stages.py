@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tokenmill.core.arrays import Array, Documents
 from tokenmill.core.schema import File, Shard, files_of
 from tokenmill.dataset.manifest import VAL_KEYS
+from tokenmill.dataset.misreading import refuse_misreading
 from tokenmill.dataset.shard import OwnShard
 from tokenmill.executors.stage import Advance, Item, Stage
 from tokenmill.formats import find_format
@@ -103,6 +104,8 @@ class WriteStage(ArrangeStage[list[Shard]]):
                     documents, order = next(groups)
                 taken, order = order[:wanted], order[wanted:]
                 for batch in in_batches(documents, taken):
+                    if self.plan.converts:  # A build has checked its documents as it encoded them.
+                        refuse_misreading(self.plan.contents, batch)
                     writer.write(batch)
                     advance(len(batch.ids) * self.id_bytes, len(batch.ids))
                 wanted -= len(taken)

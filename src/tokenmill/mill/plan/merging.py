@@ -9,7 +9,7 @@ from msgspec.structs import replace as amend
 
 from tokenmill.config.options import Arrangement, Foreign
 from tokenmill.core.schema import Input, digest
-from tokenmill.dataset.agreement import common_tokenizer
+from tokenmill.dataset.agreement import common_tokenizer, template_warnings
 from tokenmill.dataset.manifest import Contents, TokenizerInfo
 from tokenmill.dataset.reading import Dataset
 from tokenmill.errors import TokenmillError, UsageError
@@ -56,6 +56,8 @@ def merged_contents(datasets: Sequence[Dataset], arrangement: Arrangement) -> Co
             log.warning(
                 "%s has no index, so each file is one document. --eos-id finds the real ones.", dataset.path
             )
+    for warning in template_warnings(datasets):
+        log.warning("%s", warning)
     format = find_format(arrangement.format or first.contents.format)
     format.check_tokenizer_name(tokenizer.name if tokenizer else "")
     # With no vocabulary, keep the stored width if the output allows it. Each id is checked as it is written.
