@@ -80,3 +80,26 @@ def test_a_dataset_that_is_misread_already_can_still_grow(tmp_path, monkeypatch,
     assert len(byte_chats.build(tmp_path, more, format=format, append=True)) == 3
     with pytest.raises(tm.TokenmillError, match="would"):
         byte_chats.build(tmp_path, more, format=format, overwrite=True)
+
+
+@pytest.mark.parametrize("format", ["datatrove", "llmc", "nanogpt", "olmo"])
+def test_convert_refuses_what_a_build_would(tmp_path, format):
+    chats = byte_chats.build(tmp_path, CHATS)
+    with pytest.raises(tm.TokenmillError, match="so it would"):
+        tm.convert(chats.path, tmp_path / "converted", format=format, workers=1)
+    assert not list((tmp_path / "converted").glob("train_*"))
+
+
+def test_convert_writes_olmo_its_masks_and_never_documents_that_open_with_their_separator(tmp_path):
+    chats = byte_chats.build(tmp_path / "chats", CHATS, source=ONE_EOS)
+    assert len(read_by_olmo(tm.convert(chats.path, tmp_path / "olmo", format="olmo", workers=1))) == 3
+    masks = np.concatenate([chats.loss_mask(n) for n in range(3)])
+    assert (tmp_path / "olmo/train_00000.mask").read_bytes() == masks.tobytes()
+    with pytest.raises(tm.TokenmillError, match="OLMo-core ends a document at each EOS"):
+        tm.convert(build_text(tmp_path, ["a", "b"], "llmc").path, tmp_path / "b", format="olmo", workers=1)
+
+
+def test_a_shard_of_pairs_is_never_served_as_text(tmp_path):
+    pairs = byte_chats.build(tmp_path, PAIRS, "preference")
+    with pytest.raises(tm.TokenmillError, match="Name its dataset"):
+        tm.Mix(f"{pairs.path}/train_00000", 4)

@@ -39,6 +39,15 @@ def test_one_template_is_no_concern_until_a_later_stage_brings_another(folder):
     assert DIFFERENT in mix.then(folder / "other/out", at_sample=2).summary()["warnings"][0]
 
 
+def test_a_conversion_remembers_its_templates(folder, tmp_path, caplog):
+    copy = tm.convert(folder / "a/out", tmp_path / "copy", shuffle=True, workers=1)
+    assert not tm.Mix([copy, folder / "same/out"], 32).notes and DIFFERENT not in caplog.text
+    merged = tm.convert([copy.path, folder / "other/out"], tmp_path / "merged", workers=1)
+    assert DIFFERENT in caplog.text
+    assert DIFFERENT in tm.Mix([copy, folder / "other/out"], 32).notes[0]
+    assert f"The parts of {merged.path} were {DIFFERENT}" in tm.Mix(merged, 32).notes[0]
+
+
 TOP = ["seq_len", "tokens", "samples", "seed", "epochs", "max_seq_len", "global_batch", "align", "max_epochs"]
 PLACES = [
     *(f'{key} = N\nsource = "text"' for key in TOP),
@@ -70,3 +79,8 @@ def test_too_many_epochs_are_refused_by_name(folder):
     assert done.returncode == 2 and "epochs" in done.stderr and "at most 2^62" in done.stderr
     with pytest.raises(tm.UsageError, match=r"at most 2\^62"):
         tm.Mix(folder / "text", 1, epochs=1).then(tm.Source(folder / "text", epochs=1e20))
+
+
+def test_a_batch_that_no_memory_holds_is_refused(folder):
+    with pytest.raises(tm.UsageError, match="at most 67,108,864 rows"):
+        tm.Loader(tm.Mix(folder / "text", 12, global_batch=1e15), drop_last=False)

@@ -172,6 +172,11 @@ def open_foreign(
             opened.append((name, FORMATS["megatron"], *instructions))
             continue
         if listing := find_listing(folder, name):
+            if listing[2].kind == "preference":
+                raise UsageError(
+                    f"{folder.path(name)} holds preference pairs, and by itself would be read as text, rejected "
+                    f"answers and all. Name its dataset, {listing[0].url}."
+                )
             format, files, width = _as_listed(*listing)
             if format not in formats or (
                 options.dtype and dtype != width and not format.records_width(files)

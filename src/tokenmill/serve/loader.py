@@ -31,6 +31,7 @@ _AT_A_TIME = 4096  # positions; NumPy's overhead for a call is then microseconds
 _TOKENS_AT_A_TIME = (
     1 << 23
 )  # A plan may have an entry for each document, so long rows are planned fewer at a time.
+_MOST_ROWS = 1 << 26  # in one rank's batch
 _PREFETCH, _REMOTE_PREFETCH, _REMOTE_THREADS = 4, 16, 8
 _WORTH_HIDING = 0.001  # Reading ahead pays once a batch takes this many seconds on average.
 _GRACE = 0.05  # seconds, for a pause that is not the storage's doing
@@ -126,6 +127,8 @@ class Loader:
         self._was_given_ranks = dp_rank is not None and dp_size is not None
         drop_last = not mix.is_validation if drop_last is None else drop_last
         self._steps = Steps(_global_ramp(mix, batch_size, self.dp_size), mix.length_limits, drop_last)
+        if (rows := max(self._steps.ramp.values()) // self.dp_size) > _MOST_ROWS:
+            raise UsageError(f"A rank's batch can have at most {_MOST_ROWS:,} rows, not {rows:,}. Lower it.")
         self._reached = self._step_start(start, "start")
         self._skipped: list[tuple[int, int]] = []  # Ranges of positions.
         self._skipped_steps: list[

@@ -41,8 +41,8 @@ class StageRequest(NamedTuple):
             raise UsageError(f"The {what} of the stage at sample {self.start:,} give no sample. Raise one.")
         if self.epochs and self.start + total > _MOST_SAMPLES:
             raise UsageError(
-                f"The epochs of the stage at sample {self.start:,} come to {float(total):.3g} samples, and a run "
-                "can have at most 2^62. Lower them."
+                f"The epochs of the stage at sample {self.start:,} come to too many samples: a run can have at "
+                "most 2^62. Lower them."
             )
         shares = {number: amount / total for number, amount in amounts.items()}
         return MixStage(
