@@ -73,7 +73,7 @@ def test_rows_in_order_are_of_one_split_or_of_all(out):
     tm.annotate(out, {"n": train})
     assert by_id(out, "n") == {n: n for n in train} | dict.fromkeys(val)
     tm.annotate(out, {"n": val}, split="val", replace=True)
-    tm.annotate(out, {"m": train + val})
+    tm.annotate(out, {"m": train + val}, in_order=True)
     assert by_id(out, "n") == by_id(out, "m") == {n: n for n in range(10)}
 
 
@@ -196,7 +196,7 @@ def test_a_bad_row_is_named(out, tmp_path):
 @pytest.mark.parametrize("name", ["text", "text-parquet", "chat", "preference"])
 def test_a_dataset_of_the_last_release(tmp_path, name):
     dataset = tm.open(shutil.copytree(RELEASED / name, tmp_path / name))
-    tm.annotate(dataset, {"n": list(range(len(dataset)))})
+    tm.annotate(dataset, {"n": list(range(len(dataset)))}, in_order=True)
     assert [ids.tolist() for ids in dataset.where("n >= 1")] == [ids.tolist() for ids in dataset][1:]
     assert dataset.where("n >= 0").split_fingerprint == dataset.split_fingerprint
     assert tm.verify(dataset.path)["ok"]
@@ -206,7 +206,7 @@ def test_damage_gets_no_new_checksum(out):
     path = min(out.glob(".tokenmill/documents/*.columns.parquet"))
     path.write_bytes(path.read_bytes().replace(b"parquet-cpp", b"parquet-cpq"))
     with pytest.raises(tm.TokenmillError, match="does not match its checksum"):
-        tm.annotate(out, {"s": list(range(10))})
+        tm.annotate(out, {"s": list(range(10))}, in_order=True)
 
 
 def test_an_unfinished_update_is_left_alone(tmp_path):
@@ -221,24 +221,24 @@ def test_an_unfinished_update_is_left_alone(tmp_path):
 
 
 def test_a_running_loader_goes_on(out):
-    tm.annotate(out, {"s": [1] * 10})
+    tm.annotate(out, {"s": [1] * 10}, in_order=True)
 
     def batches():
         return iter(tm.Loader(tm.Mix(tm.open(out).where("s == 1"), seq_len=4, tokens=400), batch_size=2))
 
     expected, running = [batch["input_ids"].tolist() for batch in batches()], batches()
     served = [next(running)]
-    tm.annotate(out, {"s": ["other"] * 10}, replace=True)
+    tm.annotate(out, {"s": ["other"] * 10}, replace=True, in_order=True)
     assert [batch["input_ids"].tolist() for batch in [*served, *running]] == expected
 
 
 def test_a_reader_that_meets_newer_files_looks_again(out, monkeypatch):
-    tm.annotate(out, {"s": [1] * 10})
+    tm.annotate(out, {"s": [1] * 10}, in_order=True)
     dataset, read = tm.open(out), Columns.read
 
     def overtaken(*arguments):
         monkeypatch.setattr(Columns, "read", read)
-        tm.annotate(out, {"s": ["newer"] * 10}, replace=True)
+        tm.annotate(out, {"s": ["newer"] * 10}, replace=True, in_order=True)
         return read(*arguments)
 
     monkeypatch.setattr(Columns, "read", overtaken)
@@ -255,7 +255,7 @@ def test_a_dataset_opened_during_publishing_stays_usable(tmp_path, monkeypatch):
         carry_out(*arguments)
 
     monkeypatch.setattr(publishing, "_carry_out", open_meanwhile)
-    tm.annotate(out, {"s": [1] * count})
+    tm.annotate(out, {"s": [1] * count}, in_order=True)
     assert opened[0].table("s")["s"].to_pylist() == [1] * count
     assert opened[1].split_fingerprint == opened[0].split_fingerprint
 

@@ -25,7 +25,7 @@ _NAMED_VALUE = re.compile(
     rf"""((?:{_CREDENTIAL})(?:=|["']\s*:\s*))(?:{_QUOTED}|[^\s,;)'"]+)""", re.IGNORECASE
 )
 _SHORTEST = 4  # A shorter text is no key, and masking it would garble other words.
-_SHORTEST_IN_ENVIRONMENT = 8  # Such a variable may also be a switch, with a value such as `true`.
+_PLAIN_WORD = re.compile("[a-z]{1,7}")
 
 
 def without_user(address: str) -> str:
@@ -72,15 +72,16 @@ def texts_in(value: object) -> list[str]:
 
 
 def named_secrets(variables: Iterable[tuple[str, object]]) -> list[str]:
-    return [value for name, value in variables if isinstance(value, str) and _SECRET_NAME.search(name)]
+    """The values whose names say that they are credentials. A plain word is none, as in `TEXT_KEY = "text"`."""
+    named = [value for name, value in variables if isinstance(value, str) and _SECRET_NAME.search(name)]
+    return [value for value in named if not _PLAIN_WORD.fullmatch(value)]
 
 
 class Scrubber:
     """Cleans what other code says, such as a filter, of the secrets that it was given or can look up."""
 
     def __init__(self, given: Iterable[str]) -> None:
-        exported = [text for text in named_secrets(os.environ.items()) if len(text) >= _SHORTEST_IN_ENVIRONMENT]
-        texts = {*given, *exported}
+        texts = {*given, *named_secrets(os.environ.items())}
         # The key may be only a part of an argument, as in "Bearer KEY".
         texts |= {part for text in texts for part in re.findall(r"[\w+-]{8,}", text) if not part.isalpha()}
         forms = {

@@ -9,8 +9,11 @@ import pytest
 from cluster_corpus import ARRANGEMENTS, FILTER, OTHER_PIPELINES, OtherJob, corpus, local, until
 from fault_injection import command
 from local_clusters import NODE, needs_ray, ray_cluster
+from planted_secrets import FILTER as KEYED
+from planted_secrets import MARK, files_with_secrets, write_rules
 from read_back import published
 from run_command import run
+from sample_data import write_jsonl
 
 from tokenmill.config.options import RunOptions
 from tokenmill.executors.ray import RayExecutor
@@ -137,3 +140,15 @@ def test_the_local_bytes_though_a_node_is_lost(tmp_path, monkeypatch, cluster):
         result = building.result()
     assert result.returncode == 0, result.stderr
     assert published(tmp_path / "out") == expected
+
+
+def test_a_key_reaches_the_tasks_and_no_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rules(tmp_path)
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "kept"}, {"text": "drop"}])
+    failed = run(*command(source, "out", "--filter", f"keyed:ok('other-{MARK}')", "--executor", "ray", "-q"))
+    assert "PermissionError" in failed.stderr and MARK not in failed.stderr
+    assert files_with_secrets("out") == []
+    done = run(*command(source, "out", "--filter", KEYED, "--executor", "ray", "-q"))
+    assert "dropped 1 filter:refused for ..." in done.stdout, done.stderr
+    assert files_with_secrets("out") == []

@@ -14,9 +14,11 @@ import pytest
 from cluster_corpus import ARRANGEMENTS, FILTER, OTHER_PIPELINES, OtherJob, corpus, local, until
 from fault_injection import command
 from local_clusters import ask, needs_slurm, slurm_cluster
+from planted_secrets import FILTER as KEYED
+from planted_secrets import KEY, MARK, files_with_secrets, write_rules
 from read_back import documents, published
 from run_command import COMMAND, run
-from sample_data import texts
+from sample_data import texts, write_jsonl
 from stand_in_hub import Hub
 from tiny_tokenizers import train
 
@@ -245,3 +247,20 @@ def test_every_other_pipeline_gives_the_local_bytes(tmp_path, pipeline):
     assert {task["state"] for task in status["tasks"]} == {"queued"}
     job.run(*SLURM)
     job.assert_done_with_the_local_bytes()
+
+
+@pytest.mark.parametrize("export", ["NONE", f"PATH,PYTHONPATH,LOGIN={KEY}"])
+def test_a_key_reaches_the_tasks_and_no_file(tmp_path, export):
+    write_rules(tmp_path)
+    write_jsonl(tmp_path / "in.jsonl", [{"text": "kept"}, {"text": "drop"}])
+    build = command("in.jsonl", "out", "--filter", KEYED, *SLURM, "--slurm", f"export={export}")
+    held = run(*build, "--detach", "--slurm", "hold")
+    jobs = ask("squeue", "-h", "-o", "%F").split()
+    assert jobs and files_with_secrets("out") == []
+    assert all(MARK not in ask("scontrol", "write", "batch_script", job, "-") for job in jobs)
+    ask("scontrol", "release", ",".join(jobs))
+    done = run(*build)
+    assert done.returncode == 0, done.stderr
+    assert documents(tm.open("out")) == ["kept"]
+    assert MARK not in held.stdout + held.stderr + done.stdout + done.stderr
+    assert files_with_secrets("out") == []
