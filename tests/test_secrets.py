@@ -46,7 +46,9 @@ def folder(tmp_path, monkeypatch):
 def server():
     with Hub() as server:
         server.web |= {
-            "a.jsonl": lines(*({"text": text, "id": n} for n, text in enumerate([QUESTION, "drop", "b", "b"]))),
+            "a.jsonl": lines(
+                *({"text": text, "id": n} for n, text in enumerate([QUESTION, "drop", "b", "b"]))
+            ),
             "more.jsonl": lines({"text": "more", "id": 4}),
             "quiz.jsonl": lines({"question": QUESTION}),
             "quiz.csv": f'7,"{QUESTION}"\n'.encode(),

@@ -12,7 +12,9 @@ from typing import Any
 from urllib.parse import quote
 
 MASK = "..."
-_AFTER_SCHEME = r"(?:(?<=://)|(?<=http:/)|(?<=https:/))"  # An address that was taken for a path loses a slash.
+_AFTER_SCHEME = (
+    r"(?:(?<=://)|(?<=http:/)|(?<=https:/))"  # An address that was taken for a path loses a slash.
+)
 # It runs to the last @, since a password may hold one. The second form is a password with a slash in it.
 _USER = re.compile(_AFTER_SCHEME + r"(?:[^/\s]*@|[^/\s:\[]{0,200}:(?!\d*[/?#\s])\S{1,200}@)")
 _QUERY = re.compile(_AFTER_SCHEME + r"([^\s?]*)\?\S*")
