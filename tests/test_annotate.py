@@ -314,3 +314,10 @@ def test_columns_added_to_a_converted_dataset_survive_its_update(out, tmp_path):
     tm.convert(out, copy, shuffle=True, update=True, workers=1, quiet=True)
     assert by_id(copy, "s") == {n: n for n in range(10)} and by_id(copy, "theirs")[1] == 2
     assert tm.verify(copy)["ok"]
+
+
+def test_long_ids_beside_a_fraction_stay_distinct(out, tmp_path):
+    values = [str(2**60), str(2**60 + 1), "0.5"]
+    (tmp_path / "a.csv").write_text("".join(f"{n},{value}\n" for n, value in enumerate(values)))
+    tm.annotate(out, tmp_path / "a.csv", on="id", header="id,other")
+    assert [by_id(out, "other")[n] for n in range(3)] == values

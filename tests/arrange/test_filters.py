@@ -234,7 +234,19 @@ def test_the_length_of_a_number_names_the_line():
 
 @pytest.mark.parametrize(
     "returned",
-    ["[REDACTED]", "", {"text": "new"}, 0.01, 0.0, np.float32(0.9), 3, ["a"], [], (0.01, "en"), (True, {"a": 1})],
+    [
+        "[REDACTED]",
+        "",
+        {"text": "new"},
+        0.01,
+        0.0,
+        np.float32(0.9),
+        3,
+        ["a"],
+        [],
+        (0.01, "en"),
+        (True, {"a": 1}),
+    ],
     ids=repr,
 )
 def test_anything_but_a_verdict_is_refused(returned):
@@ -244,7 +256,9 @@ def test_anything_but_a_verdict_is_refused(returned):
 
 
 @pytest.mark.parametrize(
-    ("yes", "no"), [(np.True_, np.False_), (1, 0), (True, None), (np.array([True]), np.array([False]))], ids=repr
+    ("yes", "no"),
+    [(np.True_, np.False_), (1, 0), (True, None), (np.array([True]), np.array([False]))],
+    ids=repr,
 )
 def test_other_spellings_of_true_and_false_are_verdicts(yes, no):
     assert documents(build(filter=lambda record: yes if record["text"] == "a" else no)) == ["a"]

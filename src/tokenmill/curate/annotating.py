@@ -11,7 +11,7 @@ from tokenmill.config.options import Recipe, parse
 from tokenmill.config.units import plural
 from tokenmill.config.values import as_list, switch
 from tokenmill.core.arrays import offsets_of
-from tokenmill.core.tables import common_schema, conformed
+from tokenmill.core.tables import common_schema, conformed, schema_of
 from tokenmill.curate.adding import add_columns, writable_manifest
 from tokenmill.curate.given_table import given_table
 from tokenmill.curate.joining import KeyMatch, match_keys
@@ -74,7 +74,7 @@ def _check_letter_case(dataset: Dataset, names: Sequence[str]) -> None:
 
 def _by_key(splits: Sequence[Dataset], table: Any, keys: Sequence[str]) -> KeyMatch:
     parts = [split.table(keys) for split in splits]
-    schema = common_schema(part.schema for part in parts)
+    schema = common_schema(map(schema_of, parts))
     return match_keys(table, pa.concat_tables(conformed(part, schema) for part in parts), keys)
 
 

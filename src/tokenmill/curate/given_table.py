@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tokenmill.config.options import Recipe
 from tokenmill.config.values import as_list
 from tokenmill.core.schema import Input
-from tokenmill.core.tables import column_of, common_schema, conformed, kinds_in, types_in
+from tokenmill.core.tables import column_of, common_schema, conformed, kinds_in, schema_of, types_in
 from tokenmill.dataset.kinds import warn_of_kinds
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.inputs import Block, Reading, delimited, read_blocks, unit_name
@@ -59,7 +59,10 @@ def _typed(column: Any, where: str, decimal_comma: bool) -> Any:
         cells = pc.replace_substring(cells, ",", ".")
     is_number = pc.match_substring_regex(cells, _FRACTION)
     if pc.all(is_number).as_py():
-        return cells.cast(pa.float64())
+        numbers = cells.cast(pa.float64())
+        # A float would make one number of two long ids.
+        is_long = pc.and_(pc.match_substring_regex(cells, _WHOLE), pc.greater_equal(pc.abs(numbers), 2.0**53))
+        return texts if pc.any(is_long).as_py() else numbers
     if pc.any(pc.match_substring_regex(cells, r"^[+-]?\d+([.,]\d+)?$")).as_py():
         odd = texts[pc.index(is_number, False).as_py()].as_py()
         log.warning("%s is read as text, because %.60r is not a plain number.", where, odd)
@@ -73,7 +76,7 @@ def _column(name: str, values: Sequence[Any], kinds: Kinds) -> Any:
 
 
 def _joined(tables: Sequence[Any]) -> Any:
-    schema = common_schema(table.schema for table in tables)
+    schema = common_schema(map(schema_of, tables))
     return pa.concat_tables(conformed(table, schema) for table in tables)
 
 

@@ -4,8 +4,8 @@ import logging
 import posixpath
 
 from tokenmill.dataset.manifest import Column, read_manifest
-from tokenmill.storage import is_url, open_folder
 from tokenmill.secrecy import scrub
+from tokenmill.storage import is_url, open_folder
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from tokenmill.config.options import Arrangement, Recipe
 from tokenmill.core.paths import BUILT
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.folder import Folder
 from tokenmill.secrecy import scrub
+from tokenmill.storage.folder import Folder
 from tokenmill.storage.secrets import hide_recipe
 
 log = logging.getLogger(__name__)

@@ -80,7 +80,9 @@ def reveal(url: str) -> str:
 @cache
 def _slow_hash(typed: str) -> str:
     """It is slow, as a password's hash must be, so that trying guesses against it is costly."""
-    return hashlib.scrypt(typed.encode(errors="replace"), salt=b"tokenmill", n=1 << 14, r=8, p=1, dklen=6).hex()
+    return hashlib.scrypt(
+        typed.encode(errors="replace"), salt=b"tokenmill", n=1 << 14, r=8, p=1, dklen=6
+    ).hex()
 
 
 def _stand_in(typed: str, masked: str) -> str:

@@ -13,7 +13,7 @@ from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import Reading, read_blocks, unit_name
 from tokenmill.inputs.base import Row
-from tokenmill.inputs.discover import Finder, kind_of
+from tokenmill.inputs.discover import Finder, check_header, kind_of
 from tokenmill.storage.secrets import hide
 from tokenmill.storage.sources import open_inputs
 
@@ -145,11 +145,12 @@ def _require(keys: Sequence[str], read: Sequence[tuple[Benchmark, str]]) -> None
 def read_benchmarks(sources: Sequence[str], keys: Sequence[str], recipe: Recipe) -> list[Benchmark]:
     """Each benchmark takes those of the keys that it has, unless it names its own, as in `FILE,key=prompt`."""
     benchmarks, sharing, has_splits, has_subsets = [], [], False, False
-    taken: set[str] = set()
+    taken, listed = set[str](), list[Input]()
     for given in dict.fromkeys(sources):
         source, options = hide(_OWN_OPTION.sub("", given), taken), _OWN_OPTION.findall(given)
         own_keys = [value for option, value in options if option == "key"]
         files, by_split = _files(source, recipe, dict(options))
+        listed += files
         has_splits, has_subsets = (
             has_splits or by_split,
             has_subsets or bool(_WHOLE_REPOSITORY.fullmatch(source)),
@@ -160,6 +161,7 @@ def read_benchmarks(sources: Sequence[str], keys: Sequence[str], recipe: Recipe)
         benchmarks.append(read[0])
         if not own_keys:
             sharing.append(read)
+    check_header(listed, recipe)
     _require(keys, sharing)
     if (recipe.subset and not has_subsets) or (recipe.hub_split and not has_splits):
         raise UsageError(

@@ -55,7 +55,9 @@ class _NoVerdict(Exception):
 
 def _keeps(verdict: Any) -> bool:
     """A text, a record or a score is nearly always true, so it would keep every record as it was."""
-    value = verdict.item() if getattr(verdict, "shape", None) in ((), (1,)) else verdict  # NumPy's or torch's.
+    value = (
+        verdict.item() if getattr(verdict, "shape", None) in ((), (1,)) else verdict
+    )  # NumPy's or torch's.
     if value is None or isinstance(value, re.Match) or (isinstance(value, int) and value in (0, 1)):
         return bool(value)
     kind = type(verdict).__name__
@@ -95,8 +97,9 @@ class Filters:
         names, expressions = each_of(plan.recipe.filter), each_of(plan.recipe.where)
         loaded = load_filters(names)
         if not is_same_code(plan.versions.get("filter", ""), joint_version(loaded)):
+            shown = ", ".join(each.name for each in loaded)
             raise TokenmillError(
-                f"--filter {', '.join(each.name for each in loaded)} is not the code that the build began with, or its files changed."
+                f"--filter {shown} is not the code that the build began with, or its files changed."
             )
         self._filters = []
         for each, counted_as in zip(loaded, _count_names("filter", [each.label for each in loaded])):

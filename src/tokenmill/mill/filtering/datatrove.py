@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from tokenmill.config.options import Recipe
-from tokenmill.core.dotted import MISSING, lookup
+from tokenmill.core.dotted import MISSING, as_object, lookup
 from tokenmill.errors import UsageError
 
 
@@ -15,6 +15,7 @@ def _replace(record: dict[str, Any], dotted: str, text: str) -> None:
     while dotted not in record:
         cut = dotted.rindex(".", 0, cut)
         if lookup(record.get(dotted[:cut], MISSING), dotted[cut + 1 :]) is not MISSING:
+            record[dotted[:cut]] = as_object(record[dotted[:cut]])
             return _replace(record[dotted[:cut]], dotted[cut + 1 :], text)
     record[dotted] = text
 

@@ -83,7 +83,9 @@ def load_anew(name: str) -> LoadedFilter:
             judge = construct(found, parsed.arguments)
     except (Exception, SystemExit) as error:
         said = Scrubber(given)(str(error))
-        raise UsageError(f"--filter {masked_call(typed)} cannot be loaded: {type(error).__name__}: {said}") from None
+        raise UsageError(
+            f"--filter {masked_call(typed)} cannot be loaded: {type(error).__name__}: {said}"
+        ) from None
     version, scrub = _version(typed, parsed.module, found), Scrubber(given + _held_secrets(judge))
     loaded = _in_use[name] = LoadedFilter(name, parsed.attribute, judge, version, scrub)
     return loaded
@@ -139,7 +141,8 @@ def _version(typed: str, module: str, found: Any) -> str:
     if module == "__main__" or module in sys.builtin_module_names:  # A script must not be run a second time.
         return version
     opened = files_opened(typed)
-    if files := _as_imported(name, module, "data", opened.at_import) + sorted(map(_file_hash, set(opened.at_construction))):
+    at_import = _as_imported(name, module, "data", opened.at_import)
+    if files := at_import + sorted(map(_file_hash, set(opened.at_construction))):
         version = digest([version, files])
     imported = [_as_imported(name, other, "source", [file]) for other, file in opened.modules.items()]
     return f"{version}+{digest(imported)}" if imported else version

@@ -38,7 +38,8 @@ def files_opened(name: str) -> FilesOpened:
         if report.exists():
             return FilesOpened(*json.loads(report.read_text()))
     log.warning(
-        "--filter %s does not load in a new process, so a change to a file it reads goes unseen.", masked_call(name)
+        "--filter %s does not load in a new process, so a change to a file it reads goes unseen.",
+        masked_call(name),
     )
     return FilesOpened([], [], {})
 
