@@ -16,8 +16,6 @@ from tokenmill.config.options import Recipe
 from tokenmill.config.values import each_of, one_or_more
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.secrecy import MASK, is_secret, masked_call, without_user
-from tokenmill.secrecy import blanked as blanked
-from tokenmill.secrecy import scrub as scrub
 
 VARIABLE = "TOKENMILL_URLS"
 _WEB = ("http://", "https://")
