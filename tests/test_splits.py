@@ -83,7 +83,7 @@ def test_the_side_rests_on_the_prompt_however_it_is_spelled(tmp_path, spell):
 
 
 def test_one_prompt_for_all_is_explained(tmp_path):
-    with pytest.raises(tm.TokenmillError, match="one prompt stay together.*--val-by"):
+    with pytest.raises(tm.TokenmillError, match=r"one prompt stay together.*--val-by"):
         build(tmp_path, [{"messages": turns("Go.", f"a{n}")} for n in range(20)], val=0.5)
 
 
@@ -182,6 +182,7 @@ def test_convert_refuses_a_tokenizer_that_did_not_make_the_ids(tmp_path):
 
 def test_convert_records_a_tokenizer_where_there_was_none(tmp_path):
     built = build_texts(tmp_path)
-    nameless = convert(shutil.copytree(built.path, tmp_path / "theirs", ignore=shutil.ignore_patterns("*tokenmill*")), tmp_path / "a")
+    shutil.copytree(built.path, tmp_path / "theirs", ignore=shutil.ignore_patterns("*tokenmill*"))
+    nameless = convert(tmp_path / "theirs", tmp_path / "a")
     assert nameless.contents.tokenizer is None
     assert convert(nameless.path, tmp_path / "b", tokenizer="bytes").text(0).startswith("text 0 ")

@@ -22,13 +22,13 @@ def refuse_lost_groups(dataset: Dataset) -> None:
     """Raise if some documents belong together, and nothing that is stored tells which."""
     recipe = dataset.manifest.recipe if dataset.manifest else {}
     by_field = recipe.get("val_by") and (recipe["val_by"] != "prompt" or dataset.contents.kind == "text")
-    if by_field or (recipe.get("each_turn") and dataset.missing):
-        if not all(VAL_KEYS in shard.files for shard in dataset.all_shards):
-            option = "--val-by" if by_field else "--each-turn"
-            raise TokenmillError(
-                f"{dataset.path} does not record which documents {option} keeps together, "
-                f"so --val would part them. {_ADVICE}"
-            )
+    stored = all(VAL_KEYS in shard.files for shard in dataset.all_shards)
+    if not stored and (by_field or (recipe.get("each_turn") and dataset.missing)):
+        option = "--val-by" if by_field else "--each-turn"
+        raise TokenmillError(
+            f"{dataset.path} does not record which documents {option} keeps together, "
+            f"so --val would part them. {_ADVICE}"
+        )
 
 
 def _prompt_hashes(chats: Documents) -> Array:
@@ -86,7 +86,6 @@ class PromptGroupStage(ListedStage[list[File]]):
                 records = chats.origins["input"].astype(np.uint64) << _RECORD_BITS | chats.origins["record"]
                 links.append(np.stack([prompts, stored, records]))
         prompts, stored, records = np.concatenate(links, axis=1)
-        # The least of many hashes is a small number, so it is left to `ranks` to spread them again.
-        groups = _least_linked(np.where(prompts, prompts, stored), [prompts, stored, records])
+        groups = _least_linked(np.where(prompts != 0, prompts, stored).astype(np.uint64), [prompts, stored, records])
         by_shard = np.split(groups, np.cumsum([shard.documents for shard in shards])[:-1])
         return [self.workspace.new_file().write_all([own.repeat(2)]) for own in by_shard]

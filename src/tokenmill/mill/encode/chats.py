@@ -78,9 +78,9 @@ def _prompt_of(chat: Chat) -> str:
         role = message["role"]
         if role == "assistant" and learn and said:
             break
-        if role not in ("system", "developer") and (said or role != "assistant"):
-            if words := _words(message["content"]):
-                said.append(words)
+        is_asked = role not in ("system", "developer") and (said or role != "assistant")
+        if is_asked and (words := _words(message["content"])):
+            said.append(words)
     return "\0".join(said) or json.dumps(chat.messages, sort_keys=True, default=str)
 
 
