@@ -19,6 +19,7 @@ from tokenmill.core.tables import (
     schema_of,
     unpacked,
 )
+from tokenmill.secrecy import column_without_users
 from tokenmill.storage.blob import Blob, BlobFile
 from tokenmill.storage.output import Output
 
@@ -99,4 +100,7 @@ class ColumnFile:
         present = [name for name in names if name in self.schema.names] or ["tokens"]
         with self._opened() as file:
             table = file.read_row_groups(groups, present, use_threads=False)
-        return table.slice(first - int(self._firsts[low]), last - first)
+        table = table.slice(first - int(self._firsts[low]), last - first)
+        if (at := table.schema.get_field_index("benchmark_item")) >= 0 and pa.types.is_string(table[at].type):
+            return table.set_column(at, table.field(at), column_without_users(table[at]))
+        return table
