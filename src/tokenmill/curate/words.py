@@ -9,7 +9,7 @@ import xxhash
 
 from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.curate.folding import GAP, Folding, fold, fold_strictly
-from tokenmill.curate.signs import LAST_CODE, add_signs
+from tokenmill.curate.signs import LAST_CODE, POINT, add_signs
 from tokenmill.curate.spelling import Strings, stray_id, token_bytes
 from tokenmill.tokenizer import Tokenizer
 
@@ -89,7 +89,7 @@ def _is_whole(spelling: bytes) -> bool:
 
 def _traits(folded: Strings, is_partial: Array) -> Array:
     starts, stops = folded.offsets[:-1], folded.offsets[1:]
-    letters = offsets_of(folded.data != 0)
+    letters = offsets_of(folded.data > POINT)  # A point that a gap follows is no decimal point.
     is_blank = letters[starts] == letters[stops]
     is_after_gap = (stops > starts) & (folded.data.take(starts, mode="clip") == 0)
     return np.where(is_partial, _PARTIAL, is_blank * _BLANK + is_after_gap * _AFTER_GAP).astype(np.uint8)
