@@ -75,7 +75,7 @@ def _strict_part(character: str) -> str:
 def fold_strictly(character: str) -> str:
     if character in _SAME_SIGN:
         return _strict_part(character)
-    if character in _TRADE_MARKS or unicodedata.category(character) == "Sk" and not character.isascii():
+    if character in _TRADE_MARKS or (unicodedata.category(character) == "Sk" and not character.isascii()):
         return GAP
     # Without these, 2³ would be 23 and 1½ would be 11/2.
     form = unicodedata.decomposition(character).partition(" ")[0]

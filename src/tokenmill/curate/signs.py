@@ -73,7 +73,11 @@ def add_signs(hashes: Array, data: Array, starts: Array, stops: Array, bounds: A
     is_last = np.append(later[1:] != later[:-1], True)
     is_last[cuts - 1] = True
     lasts = np.flatnonzero(is_last)
-    later, gaps_in_text, first_words = later.take(lasts), np.diff(lasts.searchsorted(cuts)), starts.searchsorted(bounds)
+    later, gaps_in_text, first_words = (
+        later.take(lasts),
+        np.diff(lasts.searchsorted(cuts)),
+        starts.searchsorted(bounds),
+    )
     follows_word = later > first_words[:-1].repeat(gaps_in_text)
     precedes_word = later < first_words[1:].repeat(gaps_in_text)
 
@@ -85,7 +89,9 @@ def add_signs(hashes: Array, data: Array, starts: Array, stops: Array, bounds: A
     values *= weights > 0
     plain = np.flatnonzero((weights > 0) & (weights < _HAS_OPERATOR))
     ends = places[lasts[plain]]
-    counts = (data[ends - 1] == 0) & (data[ends + 1] > LAST_CODE) & (data[ends] >= _DASH) & precedes_word[plain]
+    counts = (
+        (data[ends - 1] == 0) & (data[ends + 1] > LAST_CODE) & (data[ends] >= _DASH) & precedes_word[plain]
+    )
     for words, exists in (later[plain] - 1, follows_word), (later[plain], precedes_word):
         words = words.clip(0, len(starts) - 1)
         start = starts[words]

@@ -67,7 +67,7 @@ def _sharing(keys: Array, items: Array) -> tuple[Array, Array]:
 
 
 class ItemIndex:
-    """Each reading of a record is an item here. In one reading, the first of those with the same words stands for all."""
+    """Each reading of a record is an item here. Records that read the same are one item, named after the first."""
 
     def __init__(self, benchmarks: Sequence[Benchmark]) -> None:
         self.places: list[tuple[int, int]] = []  # For each item, its benchmark and its record's number there.
