@@ -15,7 +15,6 @@ from tokenmill.core.tables import common_schema, conformed, spelled
 from tokenmill.dataset.manifest import BUILT_IN_COLUMNS, Column
 from tokenmill.dataset.shard import ShardRun
 from tokenmill.errors import UsageError, choices
-from tokenmill.secrecy import column_without_users
 
 AT_A_TIME = 1 << 20  # documents
 
@@ -87,9 +86,6 @@ class Columns:
                 conformed(shard.columns(a, b, stored), schema) for shard, a, b in self.shards.cut(first, last)
             ]
             table |= zip(stored, pa.concat_tables(parts or [schema.empty_table()]).columns)
-            if "benchmark_item" in table and pa.types.is_string(table["benchmark_item"].type):
-                # An older release stored a benchmark's address with its password.
-                table["benchmark_item"] = column_without_users(table["benchmark_item"])
         if "tokens" in owners:
             table["tokens"] = pa.array(np.diff(self.shards.offsets(first, last)))
         if "file" in owners or "record" in owners:

@@ -35,5 +35,5 @@ def attempt(call: Callable[[_In], _Out], argument: _In) -> _Out | BaseException:
         return call(argument)
     except BaseException as error:
         if is_library_failure(error):
-            return error
+            return error.with_traceback(None)  # It would keep the frames of every caller alive.
         raise
