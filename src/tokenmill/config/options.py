@@ -96,7 +96,7 @@ class Recipe:
     train_on: str = option("assistant", "TURNS", one_of("assistant", "last", "all"), "assistant, last or all")
     each_turn: bool = option(False, None, switch, "make one document for each of the assistant's turns")
     val_by: str | None = option(
-        None, "FIELD", text, "keep records with the same value on one side of --val; also: prompt"
+        None, "FIELD", text, "keep records with one value on one side of --val (a chat's prompt)"
     )
     where: str | tuple[str, ...] | None = option(
         None, "EXPR", one_or_more, "keep records for which this holds: 'score>=3'; repeatable"
