@@ -16,6 +16,10 @@ from tokenmill.curate.spelling import Strings
 
 GAP = "\0"
 _CHARACTERS = 0x110000
+# By the first byte of a character in UTF-8: how many bytes it has, and then which of their bits spell it.
+_BYTES = np.repeat([1, 2, 3, 4], [0xC0, 0x20, 0x10, 0x10])
+_SPARE_BITS = (6 * (4 - _BYTES)).astype(np.uint32)
+_POINT_MASKS = np.array([0x7F, 0x7FF, 0xFFFF, 0x1FFFFF], np.uint32)[_BYTES - 1]
 _LEARNING = threading.Lock()  # The threads of a search share a Folding.
 # Each character of these scripts is a word, because they put no spaces between words.
 _UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
@@ -86,16 +90,16 @@ def fold_strictly(character: str) -> str:
 def _code_points(data: Array, starts: Array) -> Array:
     """Bytes that are not UTF-8 give some character, so they can never stop the work."""
     padded = np.concatenate([data, np.zeros(3, np.uint8)])
-    points = padded.take(starts).astype(np.int32)
-    longer = np.flatnonzero(points >= 0xC0)
-    value, places = points.take(longer), starts.take(longer)
-    spare = (value < 0xE0).astype(np.int32) + (value < 0xF0)  # Of the four bytes that are read.
-    value &= (8 << spare) - 1
+    leads = padded.take(starts)
+    # Four bytes are read for every character, and those that belong to the next are shifted out again.
+    points = leads.astype(np.uint32)
     for step in (1, 2, 3):
-        value <<= 6
-        value |= padded[step:].take(places) & 0x3F
-    points[longer] = np.minimum(value >> 6 * spare, _CHARACTERS - 1)
-    return points
+        points <<= 6
+        points |= padded[step:].take(starts) & 0x3F
+    leads = leads.astype(np.intp)
+    points >>= _SPARE_BITS.take(leads)
+    points &= _POINT_MASKS.take(leads)
+    return np.minimum(points, _CHARACTERS - 1).astype(np.intp)
 
 
 class Folding:
@@ -118,7 +122,9 @@ class Folding:
         begins = (strings.data & 0xC0) != 0x80
         points = _code_points(strings.data, np.flatnonzero(begins))
         with _LEARNING:
-            if (unknown := self._places.take(points) < 0).any():
-                self._learn(points[unknown])
-        folded = self._known.take(self._places.take(points))
+            places = self._places.take(points)
+            if places.min(initial=0) < 0:
+                self._learn(points[places < 0])
+                places = self._places.take(points)
+        folded = self._known.take(places)
         return Strings(folded.data, folded.offsets.take(offsets_of(begins).take(strings.offsets)))

@@ -14,7 +14,7 @@ from tokenmill.tokenizer import Tokenizer
 
 _ONE_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_FROM_BYTE_LEVEL = {256 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
+_FROM_BYTE_LEVEL = [*range(256), *_UNPRINTABLE]  # By code point. A list translates faster than a dict.
 
 
 def stray_id() -> TokenmillError:

@@ -48,7 +48,9 @@ def _mix(values: Array) -> Array:
 def _hashes(data: Array, starts: Array, lengths: Array) -> Array:
     """Words are read eight bytes at a time. `data` has eight bytes to spare."""
     eights = np.ndarray((len(data) - 7,), "<u8", data, strides=(1,))
-    hashes = _mix(eights[starts] & _MASKS.take(lengths, mode="clip"))
+    hashes = eights[starts]
+    hashes &= _MASKS.take(lengths, mode="clip")
+    _mix(hashes)
     longer = np.flatnonzero(lengths > 8)
     for at in range(8, _LONG_WORD, 8):
         if not len(longer):

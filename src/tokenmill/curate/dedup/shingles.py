@@ -54,7 +54,8 @@ def _of_words(hashes: Array, offsets: Array, part: int) -> Shingles:
         hashes = np.insert(hashes, np.repeat(offsets[1:][short], SIZE - words[short]), 0)
         offsets = offsets_of(words := np.where(short, SIZE, words))
     counts = np.maximum(words - SIZE + 1, 0)
-    values = gather(grams(hashes, SIZE), offsets[:-1], offsets[:-1] + counts) * _ODD
+    values = gather(grams(hashes, SIZE), offsets[:-1], offsets[:-1] + counts)
+    values *= _ODD
     values ^= values >> np.uint64(31)
     values <<= _PART_BITS
     return Shingles(values | np.uint64(part) & _PART_MASK if part else values, offsets_of(counts))

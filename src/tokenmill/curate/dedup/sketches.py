@@ -21,10 +21,14 @@ _LEAST_CHANCE = 0.9  # That a pair at the very threshold is proposed.
 
 
 def _throw(sketches: Array, values: Array, firsts: Array, rounds: Array | None = None) -> None:
-    kept = (values >> np.uint64(8)).astype(np.uint32) & (np.uint32(1) << _ROUND_SHIFT) - np.uint32(1)
+    kept = values.astype(np.uint32)
+    kept >>= np.uint32(8)
+    kept &= (np.uint32(1) << _ROUND_SHIFT) - np.uint32(1)
     if rounds is not None:
         kept |= rounds.astype(np.uint32) << _ROUND_SHIFT
-    np.minimum.at(sketches, firsts + (values >> np.uint64(57)).view(np.int64), kept)
+    bins = (values >> np.uint64(57)).view(np.int64)
+    bins += firsts
+    np.minimum.at(sketches, bins, kept)
 
 
 def sketches_of(shingles: Shingles) -> Array:
@@ -32,8 +36,9 @@ def sketches_of(shingles: Shingles) -> Array:
     sketches = np.full(len(counts) * BINS, np.iinfo(np.uint32).max, np.uint32)
     firsts = np.repeat(np.arange(len(counts)) * BINS, counts)
     _throw(sketches, shingles.values, firsts)
-    if len(short := np.flatnonzero(np.repeat(counts < _THROWS, counts))):
-        again = np.repeat((_THROWS - 1) // np.maximum(counts, 1), counts)[short]
+    is_short = counts < _THROWS
+    if len(short := np.flatnonzero(np.repeat(is_short, counts))):
+        again = np.repeat((_THROWS - 1) // np.maximum(counts[is_short], 1), counts[is_short])
         before = offsets_of(again)
         rounds = np.arange(1, before[-1] + 1) - np.repeat(before[:-1], again)
         values = np.repeat(shingles.values[short], again) * (
