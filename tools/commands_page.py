@@ -23,7 +23,7 @@ VARIABLES = {
     "By default it is `tokenmill` in `XDG_CACHE_HOME`, or else `~/.cache/tokenmill`.",
     "TOKENMILL_CACHE_SIZE": "How much of that folder remote shards may fill. The default is 16GiB.",
     "TOKENMILL_VIEWS": 'The folder for the lists behind views and `pack="fit"`. By default it is in `TMPDIR`.',
-    "TOKENMILL_URLS": "tokenmill sets this to pass signed URLs and hidden arguments to tasks without writing them to disk.",
+    "TOKENMILL_URLS": "tokenmill passes signed URLs and hidden arguments to tasks in this, and not on disk.",
     "NO_COLOR": "Any value turns colours off, as `TERM` does when it is `dumb`.",
     "WORLD_SIZE": "When it is over 1, a Loader requires `dp_rank` and `dp_size`. MindSpeed-LLM's provider takes it "
     "as the default number of data-parallel ranks.",

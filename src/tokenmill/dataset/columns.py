@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.core.tables import common_schema, conformed
-from tokenmill.dataset.bare import BareShard
 from tokenmill.core.dotted import MISSING, lookup
 from tokenmill.core.tables import common_schema, conformed, spelled
+from tokenmill.dataset.bare import BareShard
 from tokenmill.dataset.manifest import BUILT_IN_COLUMNS, Column
 from tokenmill.dataset.shard import ShardRun
 from tokenmill.errors import UsageError, choices

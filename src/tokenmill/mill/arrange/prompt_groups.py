@@ -85,7 +85,9 @@ class PromptGroupStage(ListedStage[list[File]]):
                     )
                 records = chats.origins["input"].astype(np.uint64) << _RECORD_BITS | chats.origins["record"]
                 links.append(np.stack([prompts, stored, records]))
-        prompts, stored, records = np.concatenate(links, axis=1)
-        groups = _least_linked(np.where(prompts != 0, prompts, stored).astype(np.uint64), [prompts, stored, records])
+        prompts, stored, records = np.hstack(links)
+        first_keys = prompts.copy()
+        np.copyto(first_keys, stored, where=prompts == 0)
+        groups = _least_linked(first_keys, [prompts, stored, records])
         by_shard = np.split(groups, np.cumsum([shard.documents for shard in shards])[:-1])
         return [self.workspace.new_file().write_all([own.repeat(2)]) for own in by_shard]
