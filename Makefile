@@ -26,6 +26,8 @@ demo: $(DEMO_VENV)/ready
 	$(DEMO_VENV)/bin/tokenmill report $(DEMO)/stdlib -o $(DEMO)/report.html
 
 test: lint
+	@# Hundreds of tests start a new process, which would otherwise compile the source again where bytecode is not kept.
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/services
 	@# The services run with no network, so the tokenizer that their tests use must be in the cache.
 	$(BIN)/python -c "from tokenmill.tokenizer import resolve; resolve('gpt2')"

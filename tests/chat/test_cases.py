@@ -210,15 +210,6 @@ def test_what_is_left_out_is_counted_listed_and_warned_of_once(build, what, sour
     assert [kind in run("inspect", built.out, "--doc", n).stdout for n in (0, 1)] == [False, True]
 
 
-def test_a_turn_that_loses_all_its_calls_does_not_teach_silence(build):
-    chats = [[Q, CALLING, RESULT, A], [Q, CALLING | {"content": "wait"}], [Q, CALLING]]
-    built = build([{"messages": messages} for messages in chats], source=plain("{{ m.content or '' }}"))
-    dataset = tm.open(built.out)
-    trained = [dataset.tokenizer.decode(ids[dataset.loss_mask(n)].tolist()) for n, ids in enumerate(dataset)]
-    assert trained == ["a<E>", "wait<E>"]
-    assert dataset.records.dropped == {"nothing_to_learn": 1}
-
-
 def test_a_dry_run_shows_what_would_be_left_out(tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", [{"messages": [Q, A | {"reasoning_content": "why"}]}])
     options = ["--kind", "chat", "--tokenizer", "bytes", "--template", template(tmp_path, TEMPLATE)]

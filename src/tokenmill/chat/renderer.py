@@ -1,6 +1,5 @@
 """From a chat to the text that is encoded, with its trained spans and what the template left out of it."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -33,19 +32,6 @@ class Rendered(NamedTuple):
     text: str
     spans: list[Span]
     repairs: Collection[str] = ()  # The kinds of whatever was left out or changed.
-
-
-def _emptied_turns(chat: Chat, rendering: Rendering) -> set[int]:
-    """The turns that only call tools, under a template that shows none of their calls.
-
-    Such a turn is a bare stop token. Training on it would teach the model to answer with nothing.
-    """
-    lost_calls = Counter(passage.message for passage in set(rendering.left_out) if passage.kind == "tool_call")
-    return {
-        number
-        for number, count in lost_calls.items()
-        if count >= len(chat.messages[number]["tool_calls"]) and not chat.messages[number].get("content")
-    }
 
 
 class ChatRenderer:
@@ -116,7 +102,7 @@ class ChatRenderer:
             if not (self._recipe.each_turn and passage.kind == "reasoning" and [passage.message] != wanted):
                 repairs.append(_LEFT_OUT[passage.kind])
         if wanted:
-            return Rendered(*rendering.trained(set(wanted) - _emptied_turns(chat, rendering)), repairs)
+            return Rendered(*rendering.trained(wanted), repairs)
         text = rendering.text + rendering.ending
         return Rendered(text, [(0, len(text))], repairs)
 
