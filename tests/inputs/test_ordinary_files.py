@@ -158,3 +158,23 @@ def test_a_webdataset_sample_is_one_record(tmp_path, name):
 def test_a_sample_with_bad_json_is_named(tmp_path):
     source = tar(tmp_path / "a.tar", {"0.txt": "a", "0.json": "{}", "1.txt": "b", "1.json": '{"id": '})
     assert "sample 2: 1.json" in refusal(source)
+
+
+def test_json_with_a_longer_suffix_belongs_to_its_sample(tmp_path):
+    members = {
+        "d.1/0.meta.json": '{"id": 7}',
+        "d.1/0.txt": "first",
+        "d.1/0.json": '{"score": 2}',
+        "1.txt": "second",
+        "1.meta.json": '{"id": 8}',
+        "1.b.txt": "third",
+        "1.b.json": '{"id": 9}',
+    }
+    dataset = built(tar(tmp_path / "a.tar", members), "--keep", "id,score")
+    assert texts(dataset) == ["first", "second", "third"]
+    assert dataset.table(["id", "score"]).to_pydict() == {"id": [7, 8, 9], "score": [2, None, None]}
+
+
+def test_two_members_of_a_sample_may_not_disagree(tmp_path):
+    source = tar(tmp_path / "a.tar", {"0.txt": "a", "0.json": '{"id": 1}', "0.meta.json": '{"id": 2}'})
+    assert "0.meta.json and another member of its sample differ in 'id'" in refusal(source)

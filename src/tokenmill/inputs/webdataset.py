@@ -12,7 +12,7 @@ from tokenmill.inputs.jsonl import JsonLines
 from tokenmill.storage.compression import COMPRESSIONS, decompress
 from tokenmill.storage.tar import read_members
 
-Sample = dict[str, str]  # The paths of its members, under "txt" and "json".
+Sample = dict[str, str]  # The paths of its members, by suffix: "txt", "json", "meta.json" and so on.
 
 _PART = re.compile(rf"(.*)\.(txt|json)(?:\.({'|'.join(COMPRESSIONS)}))?", re.IGNORECASE)
 _HIDDEN = re.compile(r"/(\.|__MACOSX/)")
@@ -26,6 +26,12 @@ def _samples(paths: Iterable[str]) -> list[Sample]:
     for path in paths:
         if (match := _PART.fullmatch(path)) and not _HIDDEN.search(path):
             found.setdefault(match[1], {})[match[2].lower()] = path
+    # WebDataset ends a key at the name's first dot, so `0.meta.json` belongs to `0.txt` unless it has its own text.
+    for key in [key for key, sample in found.items() if "txt" not in sample]:
+        folder, name = posixpath.split(key)
+        stem, _, rest = name.partition(".")
+        if rest and "txt" in (owner := found.get(posixpath.join(folder, stem), {})):
+            owner[f"{rest}.json"] = found.pop(key)["json"]
     return [
         sample
         for key, sample in found.items()
@@ -46,23 +52,36 @@ def members_in_samples(archive: Input, members: Iterable[Input], forced: str | N
     return {urls[path] for sample in samples for path in sample.values()} if is_webdataset else set()
 
 
-def _record(parts: dict[str, bytes], name: str, reading: Reading) -> Row | Reject:
-    try:
-        texts = {
-            suffix: data.decode(reading.encoding).removeprefix("\ufeff") for suffix, data in parts.items()
-        }
-    except UnicodeError:
-        return base.bad_encoding(0, reading)
+def _fields(text: str, name: str) -> Row | Reject:
     # Line ends mean nothing in JSON, so without them the object is a line of JSON Lines.
-    line = texts.get("json", "{}").replace("\n", " ").strip().encode()
+    line = text.replace("\n", " ").strip().encode()
     if not line.startswith(b"{"):
         advice = "If the archive's files do not belong together, unpack it and give the folder."
         return Reject(0, "bad_json", f"{name} is not one JSON object. {advice}")
     fields = JsonLines(len(line), line).decode(Reading(fields=None))
     if fields.rejects:
         return fields.rejects[0]._replace(detail=f"{name}: {fields.rejects[0].detail}")
+    return fields.rows[0]
+
+
+def _record(parts: dict[str, bytes], sample: Sample, reading: Reading) -> Row | Reject:
+    try:
+        texts = {
+            suffix: data.decode(reading.encoding).removeprefix("\ufeff") for suffix, data in parts.items()
+        }
+    except UnicodeError:
+        return base.bad_encoding(0, reading)
+    row: Row = {}
+    for suffix in sorted(texts.keys() - {"txt"}):
+        name = sample[suffix].lstrip("/")
+        if isinstance(fields := _fields(texts[suffix], name), Reject):
+            return fields
+        if clashes := [field for field in fields if field in row and row[field] != fields[field]]:
+            problem = f"{name} and another member of its sample differ in {clashes[0]!r}. Rename one field."
+            return Reject(0, "bad_json", problem)
+        row |= fields
     key = "txt" if reading.text_key == "txt" else "text"
-    return fields.rows[0] | ({key: texts["txt"]} if "txt" in texts else {})
+    return row | ({key: texts["txt"]} if "txt" in texts else {})
 
 
 def _records(source: FileRange) -> Iterator[tuple[int, Row | Reject]]:
@@ -83,7 +102,7 @@ def _records(source: FileRange) -> Iterator[tuple[int, Row | Reject]]:
             for suffix, path in sample.items():
                 held.seek(places[path][0])
                 parts[suffix] = held.read(places[path][1])
-            yield size, _record(parts, sample.get("json", "").lstrip("/"), source.reading)
+            yield size, _record(parts, sample, source.reading)
 
 
 def read(source: FileRange) -> Iterator[Block]:
