@@ -62,7 +62,12 @@ def test_a_chat_with_media_is_a_bad_record(tmp_path, record):
     assert (len(dataset), dataset.summary()["records"]["dropped"]) == (1, {"not_text": 1})
 
 
-def test_so_is_a_pair(tmp_path):
+def test_a_list_of_images_is_not_taken_for_the_records(tmp_path):
+    done = command(tmp_path, [PLAIN | {"images": ["cat.png"]}], "--kind", "chat")
+    assert "media in `images`" in done.stderr and "--records-key" not in done.stderr
+
+
+def test_a_pair_with_media_is_a_bad_record(tmp_path):
     record = {"prompt": "q", "chosen": "a", "rejected": "b", "image": "cat.png"}
     done = command(tmp_path, [record], "--kind", "preference")
     assert done.returncode and "media in `image`" in done.stderr

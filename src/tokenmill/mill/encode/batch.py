@@ -34,6 +34,7 @@ class RecordBatch:
         self.consumed: Counter[int] = Counter()  # By input, the count of lines or rows.
         self._blocks: list[tuple[int, int, Block]] = []
         self._described = 0
+        self._chats = reading.chats
         self._filtered: list[tuple[Remark, Array]] = []
         self._repairs: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
         self.keys: Array | None = None
@@ -70,7 +71,8 @@ class RecordBatch:
                 kinds = [kind for kind, telling in _TELLING_FIELDS.items() if telling & {*fields}]
                 if kinds and "--text-key" in problem:
                     problem += f" For records like this one, give --kind {kinds[0]}."
-            if reason in ("missing_field", "not_text"):
+            # A chat that holds media was found where it was sought, so its lists are not the records.
+            if reason == "missing_field" or (reason == "not_text" and not self._chats):
                 problem += block.advice(record - before - 1)
         self.dropped[reason] += 1
         self.rejected.append(Rejected(span, record, reason, problem[:_RAW_KEPT], raw[:_RAW_KEPT]))
