@@ -67,7 +67,7 @@ def test_what_is_not_one_date_is_named(tmp_path, day):
 
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("way", ["one file", "two files", "shuffled", "appended", "merged"])
-def test_large_ids_stay_distinct_beside_a_fraction(tmp_path, way, nested):
+def test_large_ids_stay_distinct_beside_a_fraction(tmp_path, caplog, way, nested):
     ids, half = ([{"n": 1, "id": each} if nested else each for each in some] for some in (IDS, [0.5]))
     first, second = write(tmp_path / "a.jsonl", "id", ids), write(tmp_path / "b.jsonl", "id", half)
     output, name = tmp_path / "out", "id.id" if nested else "id"
@@ -83,9 +83,16 @@ def test_large_ids_stay_distinct_beside_a_fraction(tmp_path, way, nested):
     else:
         first.write_text(first.read_text() + "\n" * 100_000)
         build([first, second], output, keep="id", piece_size="64KiB", shuffle=way == "shuffled")
+    assert f"{name!r} has both fractions and numbers too long for a float" in caplog.text
     dataset = tm.open(output)
     assert sorted(values(dataset, name)) == sorted(map(str, [*IDS, 0.5]))
     assert values(dataset.where(f"{name} == {IDS[1]}"), name) == [str(IDS[1])]
+
+
+@pytest.mark.parametrize("numbers", [[1, 0.5], [1, *IDS]])
+def test_numbers_that_one_type_holds_need_no_warning(tmp_path, caplog, numbers):
+    dataset = build(write(tmp_path / "a.jsonl", "id", numbers), tmp_path / "out", keep="id")
+    assert values(dataset, "id") == numbers and "has both" not in caplog.text
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])

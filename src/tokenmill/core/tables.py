@@ -26,6 +26,8 @@ _PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string
 _EXACT = 2**53  # Beyond this, different whole numbers can be the same float.
 # While a common type is sought, this stands for int64 with a value beyond that. No column is given it.
 _LARGE = pa.decimal256(19, 0)
+# These two kinds are told apart from other numbers, since no type of number holds both.
+FRACTIONS, LONG_NUMBERS = "fractions", "numbers too long for a float"
 
 
 def spelled(value: Any) -> str:
@@ -95,8 +97,10 @@ def kinds_in(name: str, kind: Any) -> Iterator[tuple[str, str]]:
     elif _is_list(kind):
         yield name, "lists"
         yield from kinds_in(f"{name}[]", kind.value_type)
+    elif pa.types.is_floating(kind):
+        yield name, FRACTIONS
     elif _is_number(kind):
-        yield name, "numbers"
+        yield name, "numbers" if _fits_a_float(kind) else LONG_NUMBERS
     elif pa.types.is_timestamp(kind):
         yield name, "times with a zone" if kind.tz else "times"
     elif not pa.types.is_null(kind):
