@@ -19,7 +19,7 @@ EVERYTHING = [
     "--where",
     "score>0",
     "--filter",
-    "builtins:len",
+    "builtins:bool",
     "--sample",
     "0.9",
     "--dedup",
