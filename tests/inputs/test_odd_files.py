@@ -52,7 +52,7 @@ def test_data_is_not_taken_for_a_licence(tmp_path, caplog):
     ]
     files = {name: b'{"text": "%s"}' % name.encode() for name in data + others}
     assert built(tmp_path, files | {"license-plates.txt": b"plates"}) == [data[0], "plates", *data[1:]]
-    assert not caplog.text
+    assert "Not reading 2 files" in caplog.text
 
 
 @pytest.mark.parametrize(
