@@ -54,7 +54,7 @@ def build(folder, out, mode=None):
         succeed(*command(source, out))
         (source / "c.jsonl").unlink()
     write_jsonl(source / "a.jsonl", ["a" * 50])
-    options = ["--workers", 2, "--json", *([mode] if mode else [])]
+    options = ["--workers", 2, "--json", *([mode, "--drop-missing"] if mode else [])]
     return Case(lambda out: command(source, out, *options), "tokenmill.json", pieces=2, forks=not mode)
 
 

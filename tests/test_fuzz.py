@@ -318,7 +318,7 @@ def test_config_files(tmp_path):
     faults, built = Faults(), 0
     for case in toml_mutations(tmp_path / "build.toml", document, 40):
         with faults.watch(case):
-            for request in read_config("build.toml", {}):
+            for _, request in read_config("build.toml", {}):
                 tm.build(**request | fixed)  # a mutated path could lead anywhere
                 built += 1
     assert built and not faults, str(faults)
