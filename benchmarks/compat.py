@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.harness import TOKENMILL, Bench, compared, table
 from tests.megatron_core import megatron
 from tokenmill.compat import megatron as ours
-from tokenmill.compat.greedy import greedy
+from tokenmill.compat.megatron.blended import greedy
 from tokenmill.compat.mindspeed import BlendedMTFDataset
 
 _EOD = 50256

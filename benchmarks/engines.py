@@ -14,18 +14,17 @@ import tokenmill as tm
 from benchmarks import real_vocabularies as files
 from benchmarks.chats import SMOLLM2
 from benchmarks.harness import Bench, table
-from tokenmill import engines
-from tokenmill.engines import fast, versions
-from tokenmill.executors.base import Job
-from tokenmill.executors.local import LocalExecutor
-from tokenmill.executors.stage import Advance, Item, Stage
-from tokenmill.tokenizer import resolve
+from tokenmill.pipeline.executors.base import Job
+from tokenmill.pipeline.executors.local import LocalExecutor
+from tokenmill.pipeline.stage import Advance, Item, Stage
+from tokenmill.tokenizer import engines, resolve
+from tokenmill.tokenizer.engines import fastokens, versions
 
 _STAGES = {
     "Loading the tokenizer and the engine": ("names.py:resolve", "choice.py:choose"),
     "Reading": ("piece.py:chunks",),
     "Decoding records": ("batch.py:__init__", "text.py:extract"),
-    "Encoding, with handing over the text": ("fast.py:encode", "fast.py:risky"),
+    "Encoding, with handing over the text": ("fastokens.py:encode", "fastokens.py:risky"),
     "The spot check": ("encoder.py:_spot_check",),
     "Framing": ("framing.py:frame",),
     "Narrowing, checksums and writing": ("base.py:write",),
@@ -43,9 +42,11 @@ def stages(bench: Bench) -> None:
     def shares(name: str) -> list[str]:
         profile = cProfile.Profile()
         with (
-            patch("tokenmill.executors.fresh.call", lambda function, *arguments: function(*arguments)),
+            patch(
+                "tokenmill.pipeline.executors.process.call", lambda function, *arguments: function(*arguments)
+            ),
             patch.object(LocalExecutor, "run_items", in_this_process),
-            patch("tokenmill.engines.loading.begin_loading"),
+            patch("tokenmill.tokenizer.engines.preload.begin_loading"),
         ):
             profile.runcall(
                 tm.build, bench.corpora / name, bench.out, tokenizer="gpt2", overwrite=True, quiet=True
@@ -99,7 +100,7 @@ def families(bench: Bench) -> None:
         return name, encoder.engine, _rate(encoder.encode, texts)
 
     rows = [row(*named) for named in names.items()]
-    with patch.object(fast, "can_cut", lambda tokenizer: False):
+    with patch.object(fastokens, "can_cut", lambda tokenizer: False):
         rows.insert(2, row("SmolLM2, without our handling of digits", SMOLLM2))
     with patch.dict(versions.SWEPT, tokenizers=set()):
         rows.insert(1, row("GPT-2, on a version of `tokenizers` not yet compared", "gpt2"))

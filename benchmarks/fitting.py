@@ -13,7 +13,7 @@ import tokenmill as tm
 from benchmarks.harness import TOKENMILL, Bench, call, spread, table
 from tokenmill.core.paths import MANIFEST
 from tokenmill.core.schema import Accounts, File
-from tokenmill.dataset.manifest import fingerprint
+from tokenmill.shards.manifest import fingerprint
 
 _LENGTHS, _DOCUMENTS, _SHARD = (2048, 8192), 10**7, 10**6
 _RATE = """

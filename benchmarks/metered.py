@@ -7,12 +7,12 @@ import sys
 import time
 
 from tokenmill import cli
-from tokenmill.executors.fresh import tune_own_process
-from tokenmill.executors.local import LocalExecutor
+from tokenmill.pipeline.executors.local import LocalExecutor
+from tokenmill.pipeline.executors.process import tune_own_process
 
 tune_own_process()
 
-from tokenmill.mill import build_pipeline  # noqa: E402  NumPy must be imported after the tuning.
+from tokenmill.builder import build_pipeline  # noqa: E402
 
 spent = {"stages": {}}
 run_items, plan_build = LocalExecutor.run_items, build_pipeline.plan_build

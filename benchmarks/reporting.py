@@ -13,7 +13,7 @@ from benchmarks.harness import TOKENMILL, Bench, table
 from benchmarks.views import made_up
 from tokenmill.core.paths import MANIFEST
 from tokenmill.core.schema import File
-from tokenmill.dataset.manifest import COLUMNS, Column
+from tokenmill.shards.manifest import COLUMNS, Column
 from tokenmill.storage.blob import checksum
 
 _DOCUMENTS = 10**7
@@ -35,7 +35,7 @@ def _marks(documents: int, home: str) -> dict[str, pa.Array]:
 
 def _add_marks(path: Path) -> None:
     """Every shard lists the same file of columns, so writing it once marks them all."""
-    manifest, replace = tm.open(path).manifest, msgspec.structs.replace
+    manifest, replace = tm.open(path)._split.manifest, msgspec.structs.replace
     shard = manifest.shards[0]
     name, marks = shard.files[COLUMNS].path, _marks(shard.documents, f"{path.name}:train")
     stored = pq.read_table(path / name)

@@ -71,7 +71,7 @@ def _dataset(bench: Bench, name: str) -> Path:
 def rates(bench: Bench) -> None:
     prose = _dataset(bench, "prose")
     call([*TOKENMILL, "convert", prose, "-o", f"{prose}-many", "--shard-tokens=12000"])
-    assert len(tm.open(f"{prose}-many").shards) > 5000
+    assert len(tm.open(f"{prose}-many")._split.shards) > 5000
     arguments = [prose, _dataset(bench, "code"), bench.scratch / "indices"]
     rate: dict[str, list[float]] = {who: [] for _, *sides in _PAIRS for who in sides}
     for _ in range(bench.rounds):

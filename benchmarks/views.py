@@ -1,6 +1,6 @@
 """Opening views of a made-up dataset of tiny documents, and the memory that they take.
 
-`python -m benchmarks.views DOCUMENTS...` runs it alone, at other sizes.
+`python -m benchmarks._split.views DOCUMENTS...` runs it alone, at other sizes.
 """
 
 import multiprocessing
@@ -20,13 +20,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tokenmill as tm
-import tokenmill.dataset.views
+import tokenmill.columns.views
 from benchmarks.harness import Bench, table
 from tokenmill.core.arrays import ORIGIN, Fingerprint
 from tokenmill.core.paths import MANIFEST
 from tokenmill.core.schema import Accounts, File
-from tokenmill.dataset.manifest import COLUMNS, HASHES, fingerprint
-from tokenmill.formats.megatron import write_index
+from tokenmill.shards.formats.megatron import write_index
+from tokenmill.shards.manifest import COLUMNS, HASHES, fingerprint
 from tokenmill.storage.blob import checksum
 
 _SHARD, _RANKS = 1_000_000, 4
@@ -79,7 +79,7 @@ def made_up(folder: Path, documents: int) -> Path:
 
 def _seconds(path: Path, choices: Any) -> str:
     started, cpu = time.perf_counter(), time.process_time()
-    tm.open(path).views(choices)
+    tm.open(path)._split.views(choices)
     return f"{time.perf_counter() - started:.2f} ({time.process_time() - cpu:.2f} CPU)"
 
 
@@ -95,7 +95,7 @@ def _rank(path: Path, together: Any, results: Any) -> None:
     peak = _peak() - before
     for first in range(0, view.num_tokens, 1 << 22):
         starts = np.arange(first, min(first + (1 << 22), view.num_tokens), 256)
-        view.shards[0].stored_ranges(starts, starts + 1)
+        view._split.shards[0].stored_ranges(starts, starts + 1)
     together.wait()
     mapped = sum(each.pss for each in process.memory_maps() if each.path.endswith(".view"))
     results.put((len(view), peak, mapped, process.memory_full_info().uss - private))

@@ -98,7 +98,7 @@ class OtherJob:
     def run(self, *options):
         # Preprocess has no flag for the size of a piece, and would put these small files in one.
         with patch(
-            "tokenmill.compat.preprocess.pipeline.with_piece_size",
+            "tokenmill.compat.preprocess.with_piece_size",
             lambda recipe, files: replace(recipe, piece_size=1024),
         ):
             result = run(*self.command(self.out), *options)

@@ -66,7 +66,7 @@ def build_in_this_process(request, monkeypatch):
     """
     if not request.node.get_closest_marker("fresh_process"):
         monkeypatch.setattr(
-            "tokenmill.executors.fresh.call", lambda function, *arguments: function(*arguments)
+            "tokenmill.pipeline.executors.process.call", lambda function, *arguments: function(*arguments)
         )
 
 

@@ -20,8 +20,8 @@ import pytest
 from run_command import run
 
 from tokenmill import cli
-from tokenmill.executors.pool import OwnThread
-from tokenmill.lines import pipeline as splitting
+from tokenmill.compat import split_lines
+from tokenmill.pipeline.executors.local import OwnThread
 from tokenmill.storage.output import Output
 
 FAULTS = ("SIGKILL", "ENOSPC", "EROFS")
@@ -54,12 +54,12 @@ def _intercept(hook, patch=setattr):
     wrap(Output, "write_at", lambda output, *_: output._draft)
     patch(builtins, "open", opened)
 
-    def copied(source, start, end, target, real=splitting.copy_range):
+    def copied(source, start, end, target, real=split_lines.copy_range):
         real(source, start, (start + end) // 2, target)  # the kernel copies, so break it half way
         hook("write", str(target))
         real(source, start, end, target)
 
-    patch(splitting, "copy_range", copied)
+    patch(split_lines, "copy_range", copied)
     for name in ("mkdir", "write_bytes"):
         wrap(Path, name, lambda path, *_: path)
 

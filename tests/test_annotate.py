@@ -14,8 +14,8 @@ from sample_data import write_jsonl
 
 import tokenmill as tm
 from tokenmill import cli
+from tokenmill.columns.reader import Columns
 from tokenmill.curate.adding import add_columns
-from tokenmill.dataset.columns import Columns
 from tokenmill.pipeline import publishing
 
 RELEASED = Path(__file__).parent / "data/released/0.1.0"
@@ -32,7 +32,7 @@ def build(folder, *options):
 
 
 def by_id(out, name):
-    splits = {shard.split for shard in tm.open(out).all_shards}
+    splits = {shard.split for shard in tm.open(out)._split.all_shards}
     rows = [row for split in splits for row in tm.open(out, split).table(["id", name]).to_pylist()]
     return {row["id"]: row[name] for row in rows}
 
@@ -198,7 +198,7 @@ def test_a_dataset_of_the_last_release(tmp_path, name):
     dataset = tm.open(shutil.copytree(RELEASED / name, tmp_path / name))
     tm.annotate(dataset, {"n": list(range(len(dataset)))}, in_order=True)
     assert [ids.tolist() for ids in dataset.where("n >= 1")] == [ids.tolist() for ids in dataset][1:]
-    assert dataset.where("n >= 0").split_fingerprint == dataset.split_fingerprint
+    assert dataset.where("n >= 0")._split.split_fingerprint == dataset._split.split_fingerprint
     assert tm.verify(dataset.path)["ok"]
 
 
@@ -257,7 +257,7 @@ def test_a_dataset_opened_during_publishing_stays_usable(tmp_path, monkeypatch):
     monkeypatch.setattr(publishing, "_carry_out", open_meanwhile)
     tm.annotate(out, {"s": [1] * count}, in_order=True)
     assert opened[0].table("s")["s"].to_pylist() == [1] * count
-    assert opened[1].split_fingerprint == opened[0].split_fingerprint
+    assert opened[1]._split.split_fingerprint == opened[0]._split.split_fingerprint
 
 
 @pytest.mark.parametrize(
@@ -268,7 +268,7 @@ def test_added_columns_survive_later_builds(tmp_path, capsys, options):
     write_input(tmp_path / "in/b.jsonl", range(6, 10))
     out = build(tmp_path, *options)
     tm.annotate(out, {"id": list(range(10)), "s": [10 * n for n in range(10)]}, on="id")
-    shards = tm.open(out).all_shards
+    shards = tm.open(out)._split.all_shards
     add_columns(
         tm.open(out), "dedup", ["duplicate"], lambda n: pa.table({"duplicate": [False] * shards[n].documents})
     )
@@ -280,7 +280,7 @@ def test_added_columns_survive_later_builds(tmp_path, capsys, options):
     build(tmp_path, *options, "--update")
     expected = {n: 10 * n for n in range(6)} | dict.fromkeys([7, 8, 9, 20])
     assert by_id(out, "s") == expected and tm.verify(out)["ok"]
-    assert "4 documents" in tm.open(out).manifest.columns["s"].stale
+    assert "4 documents" in tm.open(out)._split.manifest.columns["s"].stale
     with pytest.raises(tm.TokenmillError, match="out of date"):
         tm.open(out).where("not duplicate")
 
@@ -288,7 +288,7 @@ def test_added_columns_survive_later_builds(tmp_path, capsys, options):
     build(tmp_path, *options, "--append")
     assert by_id(out, "s") == expected | {30: None} and tm.verify(out)["ok"]
     tm.annotate(out, {"id": [30], "s": [1]}, on="id", replace=True)
-    assert not tm.open(out).manifest.columns["s"].stale
+    assert not tm.open(out)._split.manifest.columns["s"].stale
 
     capsys.readouterr()
     build(tmp_path, *options, "--overwrite")
@@ -303,7 +303,7 @@ def test_an_update_that_mends_a_shard_keeps_its_added_columns(tmp_path):
     next(out.glob("train_*")).unlink()
     mended = tm.open(build(tmp_path, "--update"))
     assert mended.table(["s", "code"]).to_pydict() == {"s": [5, 6, 7], "code": ["x", "y", "z"]}
-    assert not mended.manifest.columns["s"].stale and tm.verify(out)["ok"]
+    assert not mended._split.manifest.columns["s"].stale and tm.verify(out)["ok"]
 
 
 def test_columns_added_to_a_converted_dataset_survive_its_update(out, tmp_path):

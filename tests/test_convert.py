@@ -9,7 +9,7 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.formats import FORMATS
+from tokenmill.shards.formats import FORMATS
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_two_versions_of_one_vocabulary_keep_the_first(tmp_path, sources):
     (folder / "tokenizer.json").write_text(json.dumps(changed))
     tm.build(sources[1], tmp_path / "d", tokenizer=folder)
     tm.convert([tmp_path / name for name in "cdc"], tmp_path / "out")
-    assert tm.verify(tmp_path / "out")["tokenizer"]["hash"] == first.contents.tokenizer.hash
+    assert tm.verify(tmp_path / "out")["tokenizer"]["hash"] == first._split.contents.tokenizer.hash
 
 
 def test_an_input_is_never_the_output(tmp_path, sources):
@@ -84,7 +84,7 @@ def test_the_versions_that_made_the_ids_are_merged(tmp_path, sources):
         del manifest["seal"]  # As in the first release, so that the edit is not damage.
         path.write_text(json.dumps(manifest | {"versions": versions}))
     merged = tm.convert([tmp_path / name for name in "aba"], tmp_path / "merged", workers=1)
-    assert merged.manifest.versions == {
+    assert merged._split.manifest.versions == {
         "tokenmill": tm.__version__,
         "tokenizers": "0.1, 0.2",
         "jinja2": "3.0",

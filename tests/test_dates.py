@@ -1,6 +1,6 @@
 import pytest
 
-from tokenmill.core.dates import parse_moment
+from tokenmill.core.fields import parse_moment
 
 
 @pytest.mark.parametrize(

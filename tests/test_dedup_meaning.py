@@ -14,8 +14,7 @@ from test_dedup import build, column, dedup, edited, prose
 from tokenizers import Tokenizer
 
 import tokenmill as tm
-from tokenmill.curate.headers import headers_of
-from tokenmill.curate.roles import Role, RoleFinder
+from tokenmill.curate.roles import Role, RoleFinder, headers_of
 
 TRL = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 DIFFERENT = [
@@ -180,7 +179,7 @@ def test_pairs_differ_by_their_questions_and_by_which_answer_is_chosen(tmp_path)
 
 
 def said_by(dataset, number):
-    document = dataset.read(number)
+    document = dataset._split.read(number)
     roles = RoleFinder(dataset.tokenizer, headers_of(dataset))(document)
     return {
         role: dataset.tokenizer.decode(document.ids[(roles == role) & (document.ids < 256)]) for role in Role

@@ -24,7 +24,7 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.mill.arrange import fates, groups
+from tokenmill.builder.arrange import candidates, groups
 from tokenmill.pipeline.base import PIPELINES
 
 # Dedup writes a dataset's name in a column, so the two results lie in folders of one name.
@@ -146,7 +146,7 @@ FORKING = ("build", "plain")
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     """Even a tiny input then has several groups, buckets and chunks."""
-    monkeypatch.setattr(fates, "AT_A_TIME", 17)
+    monkeypatch.setattr(candidates, "AT_A_TIME", 17)
     monkeypatch.setattr(groups, "_LARGEST_GROUP", 1500)
     monkeypatch.setattr(groups, "_BATCH_TOKENS", 200)
 
@@ -171,7 +171,7 @@ def state_of(folder):
 def served(folder):
     """The documents and the columns of each split, or None if no dataset opens."""
     try:
-        splits = {shard.split for shard in tm.open(folder).manifest.shards}
+        splits = {shard.split for shard in tm.open(folder)._split.manifest.shards}
     except tm.TokenmillError:
         return None
     opened = {split: tm.open(folder, split) for split in splits}

@@ -13,8 +13,8 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.formats import FORMATS
-from tokenmill.pipeline import run as runner
+from tokenmill.pipeline import runner
+from tokenmill.shards.formats import FORMATS
 
 QUICK = ("--workers", 1, "-q")
 RERUNS = ("--update", "--overwrite")

@@ -16,10 +16,10 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.config import units
-from tokenmill.dataset.lengths import length_statistics
-from tokenmill.formats import FORMATS
-from tokenmill.mill.plan.config_file import read_config
+from tokenmill import values as units
+from tokenmill.builder.config_file import read_config
+from tokenmill.dataset.split import length_statistics
+from tokenmill.shards.formats import FORMATS
 
 TIMES = int(os.environ.get("TOKENMILL_FUZZ", "1"))
 NUMBERS = [0, 1, -1, 2, 7, 255, 2**31, 2**32, 2**62, 2**64, 0.5, 1e308, float("nan"), True, False]
@@ -125,7 +125,7 @@ def check_inspect(folder, more, **options):
         elif len(dataset) < 2:
             raise tm.UsageError("There is no such document.")
         else:
-            dataset.read(1)
+            dataset._split.read(1)
             dataset.origin(1)
             dataset.text(1)
 
@@ -251,7 +251,7 @@ def test_inspect_describes_a_dataset_whose_record_of_making_is_damaged(tmp_path)
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_shards_without_a_manifest(tmp_path, format):
-    dtype, faults = builder(tmp_path, "text", format=format)().contents.dtype, Faults()
+    dtype, faults = builder(tmp_path, "text", format=format)()._split.contents.dtype, Faults()
     shutil.rmtree("out/.tokenmill")
     os.remove("out/tokenmill.json")
     assert tm.verify("out", tokenizer="bytes", dtype=dtype)["documents"] == 8

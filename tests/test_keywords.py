@@ -10,8 +10,15 @@ from typing import Literal, get_args, get_origin, get_type_hints
 import pytest
 
 import tokenmill as tm
-from tokenmill.config.keywords import BuildKeywords, ConvertKeywords
-from tokenmill.config.options import Arrangement, Foreign, Recipe, RunOptions, Selection
+from tokenmill.options import (
+    Arrangement,
+    BuildKeywords,
+    ConvertKeywords,
+    Foreign,
+    Recipe,
+    RunOptions,
+    Selection,
+)
 
 INTERFACES = pytest.mark.parametrize(
     ("function", "keywords", "groups"),

@@ -34,10 +34,10 @@ def test_opening_and_serving_import_no_tokenizer_hub_client_or_template_engine(t
 BUILD = """
 import sys
 from tokenmill import cli
-from tokenmill.engines import loading
+from tokenmill.tokenizer.engines import preload
 
-start = loading._Load.start
-loading._Load.start = lambda load: print("NumPy first:", "numpy" in sys.modules) or start(load)
+start = preload._Load.start
+preload._Load.start = lambda load: print("NumPy first:", "numpy" in sys.modules) or start(load)
 cli.run(["build", sys.argv[1], "-o", sys.argv[2], "--tokenizer", "gpt2"])
 """
 

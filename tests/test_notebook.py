@@ -9,7 +9,7 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 
 import tokenmill as tm
-from tokenmill.dataset.shard import ShardReader
+from tokenmill.shards.reader import ShardReader
 
 MARKUP = "<img src=x onerror=alert(1)> & $x$"
 
@@ -64,7 +64,7 @@ def test_a_mix_shows_its_largest_sources_its_stages_and_its_warnings(dataset):
 
 def test_showing_reads_no_token(dataset, monkeypatch):
     mix = tm.Mix(dataset.path, seq_len=8)
-    monkeypatch.setattr(type(dataset.shards[0]), "ids", None)
+    monkeypatch.setattr(type(dataset._split.shards[0]), "ids", None)
     monkeypatch.setattr(ShardReader, "read", None)
     monkeypatch.setattr(tm.Mix, "gather", None)
     assert shown(dataset)[1] and shown(mix)[1]

@@ -12,7 +12,7 @@ from read_back import results
 from run_command import run
 from sample_data import texts, write_jsonl
 
-from tokenmill.formats import FORMATS
+from tokenmill.shards.formats import FORMATS
 
 PINNED = Path(__file__).parent / "data/pinned-bytes.json"
 BUILD = "build -o out --tokenizer bytes --piece-size 4KiB"

@@ -13,7 +13,7 @@ import pytest
 from sample_data import write_jsonl
 
 import tokenmill as tm
-from tokenmill.config.options import RunOptions
+from tokenmill.options import RunOptions
 from tokenmill.pipeline.states import State, action_for
 
 PAGE = (Path(__file__).parent.parent / "docs/architecture.md").read_text()
@@ -59,10 +59,10 @@ def test_adding_a_pipeline(follow, tmp_path):
     (tmp_path / "more.txt").write_text("one\ntwo\n")
     script = """
 import os, sys
-from tokenmill.config.options import RunOptions
-from tokenmill.executors.choice import executor_for
+from tokenmill.options import RunOptions
+from tokenmill.pipeline.executors.base import executor_for
 from tokenmill.lines.counting import CountLines, CountPlan
-from tokenmill.pipeline.run import run
+from tokenmill.pipeline.runner import run
 from tokenmill.storage import open_folder
 
 plan = CountPlan([(path, os.stat(path).st_mtime_ns) for path in ("in.jsonl", "more.txt")])

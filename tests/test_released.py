@@ -51,7 +51,7 @@ def test_its_datasets_can_be_curated(name, tmp_path):
     (tmp_path / "items.txt").write_text("This sentence of ten words is in no released dataset.")
     tm.decontaminate(new, benchmark=tmp_path / "items.txt", **options)
     view = new.where("duplicate and not contaminated")
-    assert view.split_fingerprint == old.split_fingerprint and tm.verify(new.path)["ok"]
+    assert view._split.split_fingerprint == old._split.split_fingerprint and tm.verify(new.path)["ok"]
 
 
 @releases_with("batches")

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 import tokenmill as tm
 from tokenmill.curate.search import scanning
 from tokenmill.curate.search.needles import Needles
-from tokenmill.formats import FORMATS
+from tokenmill.shards.formats import FORMATS
 
 WORDS = ["the", "parser", "argument", "it's", "naïve", "你好", "привет", "😀", "aaa", "12345", "help"]
 WORDS += [".", ",", "<|end|>", "\ufffd", "▁", "\n", " "]
@@ -127,14 +127,14 @@ def test_another_tools_file_is_searched_with_its_tokenizer(tmp_path, monkeypatch
     monkeypatch.setattr(scanning, "_MARGIN", 8)
     lines = ["needle, " * 100, "no", "a needle"]
     dataset = build(tmp_path, lines, format=format)
-    assert [m.start - (dataset.contents.bos is not None) for m in tm.search(dataset, "needle")] == [
+    assert [m.start - (dataset._split.contents.bos is not None) for m in tm.search(dataset, "needle")] == [
         *range(0, 800, 8),
         2,
     ]
     (foreign := tmp_path / "foreign").mkdir()
     for file in (tmp_path / "out").glob("*train*"):
         file.rename(foreign / file.name)
-    assert len(tm.search(foreign, "needle", tokenizer="bytes", dtype=dataset.contents.dtype)) == 101
+    assert len(tm.search(foreign, "needle", tokenizer="bytes", dtype=dataset._split.contents.dtype)) == 101
 
 
 @pytest.mark.parametrize("family", ["llama2", "sentencepiece"])

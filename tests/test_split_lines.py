@@ -10,7 +10,7 @@ from fault_injection import spare_the_start_up
 from run_command import COMMAND, run
 
 import tokenmill as tm
-from tokenmill.lines import cuts
+from tokenmill.compat import split_lines
 
 MARKER = "a.jsonl.shard.COMPLETE"
 
@@ -33,7 +33,7 @@ def source(tmp_path):
 
 
 def test_random_files_are_cut_as_gnu_cuts_them(tmp_path, source, monkeypatch):
-    monkeypatch.setattr(cuts, "_WINDOW", 3)
+    monkeypatch.setattr(split_lines, "_WINDOW", 3)
     spare_the_start_up(monkeypatch)
     for seed in range(200):
         rng = random.Random(seed)

@@ -95,7 +95,9 @@ def test_the_groups_of_a_field_are_stored_for_convert(tmp_path, options):
 
 
 def test_plain_texts_that_are_merged_with_groups_go_by_themselves(tmp_path):
-    plain = tm.build(write_jsonl(tmp_path / "p.jsonl", [f"p{n}" for n in range(40)]), tmp_path / "p", tokenizer="bytes")
+    plain = tm.build(
+        write_jsonl(tmp_path / "p.jsonl", [f"p{n}" for n in range(40)]), tmp_path / "p", tokenizer="bytes"
+    )
     merged = convert([plain.path, build_texts(tmp_path, val_by="site").path], tmp_path / "merged")
     convert(merged.path, tmp_path / "a", val=0.3)
     convert(plain.path, tmp_path / "b", val=0.3)
@@ -134,7 +136,7 @@ def test_chats_with_no_stored_groups_are_grouped_by_their_tokens(tmp_path, name)
     else:  # Their validation splits have answers to some prompts, so those prompts go there whole.
         val = tm.open(shuffled.path, "val")
         prompts = {(val.origin(n).record - 1) % 4 for n in range(len(val))}
-        others = build(tmp_path, CHATS if name != "pairs" else PAIRS, shuffled.contents.kind)
+        others = build(tmp_path, CHATS if name != "pairs" else PAIRS, shuffled._split.contents.kind)
         convert([shuffled.path, others.path], tmp_path / "both", val=0.01)
         train = tm.open(tmp_path / "both")
         assert not any(f"Q{n}?" in train.text(at) for n in prompts for at in range(len(train)))
@@ -150,7 +152,13 @@ def test_old_and_new_chats_with_one_prompt_stay_together(tmp_path):
 
 def test_an_old_dataset_with_no_split_gets_its_first_by_prompt(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "moved"))
-    options = {"tokenizer": "bytes", "kind": "chat", "template": "chat.jinja", "each_turn": True, "workers": 1}
+    options = {
+        "tokenizer": "bytes",
+        "kind": "chat",
+        "template": "chat.jinja",
+        "each_turn": True,
+        "workers": 1,
+    }
     assert held_out(tm.build("corpus/turns", "turns-unsplit", val=20, update=True, **options), groups=4)
 
 
@@ -184,5 +192,5 @@ def test_convert_records_a_tokenizer_where_there_was_none(tmp_path):
     built = build_texts(tmp_path)
     shutil.copytree(built.path, tmp_path / "theirs", ignore=shutil.ignore_patterns("*tokenmill*"))
     nameless = convert(tmp_path / "theirs", tmp_path / "a")
-    assert nameless.contents.tokenizer is None
+    assert nameless._split.contents.tokenizer is None
     assert convert(nameless.path, tmp_path / "b", tokenizer="bytes").text(0).startswith("text 0 ")

@@ -1,7 +1,7 @@
 import pytest
 
-from tokenmill.config.units import parse_count, parse_share, parse_size, show_count, show_size, show_time
 from tokenmill.errors import UsageError
+from tokenmill.values import parse_count, parse_share, parse_size, show_count, show_size, show_time
 
 GOOD = {
     parse_count: {"10B": 10**10, "100M": 10**8, "1e9": 10**9, "1.5k": 1500, "1,000": 1000, 1e3: 1000},

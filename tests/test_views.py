@@ -89,7 +89,7 @@ def test_a_view_is_the_dataset_built_with_its_condition(kind, tmp_path):
 
 
 def test_cells_can_be_narrowed_again(whole):
-    cells, everything = whole.views([((), ("score",)), ((), ())])
+    cells, everything = whole._split.views([((), ("score",)), ((), ())])
     assert {key: len(view) for (key,), view in cells.items()} == Counter(r["score"] for r in records("text"))
     assert ids(everything[()]) == ids(whole)
     assert ids(cells[0,].where("good")) == ids(whole.where("score == 0 and good"))
@@ -171,7 +171,7 @@ def test_no_room_for_the_list(whole, lists, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("tokenmill.dataset.view_index._write", full)
+    monkeypatch.setattr("tokenmill.columns.views._write", full)
     with pytest.raises(TokenmillError, match=r"No space left.*TOKENMILL_VIEWS"):
         whole.where("good")
     assert not list(lists.glob("*.view*"))
@@ -181,7 +181,7 @@ def test_no_room_for_the_list(whole, lists, monkeypatch):
 
 
 def test_old_lists_make_way(whole, lists, monkeypatch):
-    monkeypatch.setattr("tokenmill.dataset.lists._KEPT_BYTES", 100)
+    monkeypatch.setattr("tokenmill.columns.lists._KEPT_BYTES", 100)
     view = whole.where("good")
     expected, (old,) = ids(view), lists.glob("*.view")
     (lists / "notes").write_text("mine")

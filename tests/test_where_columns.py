@@ -7,8 +7,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
+from tokenmill.columns.where import Where
 from tokenmill.errors import UsageError
-from tokenmill.query import Where
 
 BIG, NAN = 2**53, float("nan")
 MOMENTS = [datetime(2024, 1, 2), datetime(2024, 1, 2, 3, 4, 5)]
@@ -94,6 +94,6 @@ def test_ordinary_values_never_reach_python(condition, monkeypatch):
     numbers = pa.array(range(100))
     days, lists = numbers.cast(pa.int32()).cast(pa.date32()), [[n] for n in range(100)]
     table = pa.table({"n": numbers, "cell": numbers.cast(pa.string()), "list": lists, "day": days})
-    monkeypatch.delattr("tokenmill.query.columns.compare_pair")
+    monkeypatch.delattr("tokenmill.columns.where.columns.compare_pair")
     where = Where(condition)
     assert where.on_columns(table).to_pylist() == where.evaluate(table.to_pylist())[0].tolist()

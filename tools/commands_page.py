@@ -33,6 +33,7 @@ VARIABLES = {
     "paths. They mean what they do to `s3fs`.",
     "SLURM_CPUS_ON_NODE SLURM_CPUS_PER_TASK SLURM_ARRAY_JOB_ID": "Slurm sets these. A task learns from them how many "
     "cores it has, and which job it belongs to.",
+    "SBATCH_EXPORT": "It means what it does to `sbatch`. `TOKENMILL_URLS` is added to it where a task needs that.",
     "OPENBLAS_NUM_THREADS ARROW_DEFAULT_MEMORY_POOL RAY_USAGE_STATS_ENABLED": "Unless they are set, tokenmill's own "
     "processes use `1`, `system` and `0`.",
 }

@@ -23,21 +23,20 @@ NumPy's. `OneDataset` is a path or an open `Dataset`. A `GivenRamp` is a batch s
 
 # Users get these from a method and never import them.
 _RESULTS = {
-    "Origin": "dataset/reading.py",
-    "Side": "dataset/reading.py",
+    "Origin": "dataset/split.py",
+    "Side": "dataset/split.py",
     "Accounts": "core/schema.py",
     "Span": "serve/mix.py",
 }
 # These have no underscore because other parts of tokenmill call them. Any other method needs a docstring.
 _INTERNAL = {
-    "Dataset": "column_reader first_documents inputs locate read split_fingerprint views",
     "Mix": "common_seq_len fetcher filled gather length_limits locate_all positions_holding samples_of steps "
     "tokens_before unpacked",
     "Source": "named_values open",
     "Accounts": "total",
 }
 # Where a base class or a set of keywords is defined, if that is not beside its user.
-_SHARED = ["serve/base.py", "config/keywords.py"]
+_SHARED = ["serve/base.py", "options.py"]
 
 
 @cache

@@ -56,3 +56,14 @@ def explain_os_errors() -> Iterator[None]:
             f"{where}{error.strerror or error}. Fix that and run the same command again: "
             "finished work is kept."
         ) from error
+
+
+@contextmanager
+def about(label: str) -> Iterator[None]:
+    """Begin any error with what it is about."""
+    try:
+        yield
+    except TokenmillError as error:
+        if label:
+            error.args = (scrub_message(f"{label}: {error}"),)
+        raise

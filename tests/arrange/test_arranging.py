@@ -12,8 +12,8 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.mill.arrange import fates, groups, shuffle
-from tokenmill.mill.ranks import ranks
+from tokenmill.builder.arrange import candidates, groups, shuffle
+from tokenmill.core.arrays import ranks
 
 EVERYTHING = [
     "--where",
@@ -31,7 +31,7 @@ EVERYTHING = [
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(fates, "AT_A_TIME", 17)
+    monkeypatch.setattr(candidates, "AT_A_TIME", 17)
     monkeypatch.setattr(groups, "_LARGEST_GROUP", 1500)
     monkeypatch.setattr(groups, "_BATCH_TOKENS", 200)
     monkeypatch.setattr("os.fsync", lambda number: None)

@@ -6,9 +6,9 @@ from read_back import documents, published
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.mill.arrange import duplicates, fates, groups, limits, select, shuffle
-from tokenmill.mill.plan import held
-from tokenmill.pipeline.exchange import read_partition, write_partitions
+from tokenmill.builder import planner
+from tokenmill.builder.arrange import candidates, duplicates, groups, limits, select, shuffle
+from tokenmill.pipeline.spill import read_partition, write_partitions
 from tokenmill.storage import open_folder
 from tokenmill.storage.output import Output
 
@@ -48,7 +48,7 @@ def test_sections_and_merged_runs_change_no_byte(tmp_path, monkeypatch):
         "keep": "n",
     }
     build(source, tmp_path / "whole", **options)
-    monkeypatch.setattr(fates, "AT_A_TIME", 23)
+    monkeypatch.setattr(candidates, "AT_A_TIME", 23)
     monkeypatch.setattr(groups, "_LARGEST_GROUP", 1000)
     monkeypatch.setattr(shuffle, "_FEWEST_GROUPS_TO_MERGE", 4)
     merged = spy(
@@ -63,7 +63,7 @@ def test_sections_and_merged_runs_change_no_byte(tmp_path, monkeypatch):
 
 def test_a_stopped_selection_keeps_its_finished_buckets(tmp_path, monkeypatch):
     source = write_jsonl(tmp_path / "in.jsonl", texts(60) * 2)
-    monkeypatch.setattr(fates, "AT_A_TIME", 20)
+    monkeypatch.setattr(candidates, "AT_A_TIME", 20)
 
     def stop_at_the_third(stage, item, advance):
         if len(matched()) >= 2 and not (tmp_path / "go on").exists():
@@ -83,7 +83,7 @@ def test_a_stopped_selection_keeps_its_finished_buckets(tmp_path, monkeypatch):
 
 
 def test_copies_of_one_text_fill_no_bucket(tmp_path, monkeypatch):
-    monkeypatch.setattr(fates, "AT_A_TIME", 100)
+    monkeypatch.setattr(candidates, "AT_A_TIME", 100)
     compared = spy(monkeypatch, tmp_path / "log", duplicates, "_earliest", len)
     data = build(write_jsonl(tmp_path / "in.jsonl", ["404"] * 2000), tmp_path / "out", dedup=True)
     assert (documents(data), data.records.dropped) == (["404"], {"duplicate": 1999})
@@ -129,13 +129,13 @@ def test_renamed_inputs_of_one_size_are_each_compared_once(tmp_path, monkeypatch
     for number in range(40):
         (tmp_path / f"in/{number:02}.jsonl").rename(tmp_path / f"in/new-{99 - number}.jsonl")
     write_jsonl(tmp_path / "in/other.jsonl", ["no"])
-    compared = spy(monkeypatch, tmp_path / "log", held, "_version_follows_content", lambda file: 1)
+    compared = spy(monkeypatch, tmp_path / "log", planner, "_version_follows_content", lambda file: 1)
     assert documents(build(tmp_path / "in", tmp_path / "out", append=True))[39:] == ["19", "no"]
     assert len(compared()) < 5 * 40
 
 
 def test_an_append_finds_copies_of_documents_with_keys_and_without(tmp_path, monkeypatch):
-    monkeypatch.setattr(fates, "AT_A_TIME", 20)
+    monkeypatch.setattr(candidates, "AT_A_TIME", 20)
     pool, out = [f"text {number}" for number in range(90)], tmp_path / "out"
     with monkeypatch.context() as patch:  # A release before --append kept no keys.
         patch.setattr(select.SelectStage, "write_kept_keys", lambda stage: None)

@@ -10,8 +10,8 @@ from read_back import documents
 from sample_data import write_jsonl
 
 import tokenmill as tm
+from tokenmill.builder.filter_loading import identity
 from tokenmill.errors import UsageError
-from tokenmill.mill.filtering.identity import identity
 
 STOP_WORDS = ["the", "be", "to", "of", "and", "that", "have", "with"]
 WORDS = [*STOP_WORDS, "river", "stone", "garden", "window", "morning", "people", "travel", "market", "winter"]
@@ -66,10 +66,10 @@ def test_each_filter_gives_its_own_verdicts(tmp_path, name):
     assert kept and reasons
     data = build(tmp_path, f"datatrove.pipeline.filters:{name}")
     assert documents(data) == kept
-    assert data.manifest.records.dropped == {f"filter:{why}": count for (_, why), count in reasons.items()}
+    assert data.records.dropped == {f"filter:{why}": count for (_, why), count in reasons.items()}
     rewritten = len(set(kept) - set(pages()))
     assert bool(rewritten) == (name == "C4QualityFilter")
-    assert data.manifest.records.repaired.get("filter:rewritten", 0) == rewritten
+    assert data.records.repaired.get("filter:rewritten", 0) == rewritten
 
 
 def test_a_later_filter_sees_the_text_that_c4_left(tmp_path):
@@ -79,7 +79,7 @@ def test_a_later_filter_sees_the_text_that_c4_left(tmp_path):
     kept, reasons = their_verdicts(*steps())
     data = build(tmp_path, steps())
     assert documents(data) == kept
-    assert data.manifest.records.dropped == {f"filter:{by}:{why}": n for (by, why), n in reasons.items()}
+    assert data.records.dropped == {f"filter:{by}:{why}": n for (by, why), n in reasons.items()}
 
 
 def test_a_filter_is_the_same_after_it_has_run():

@@ -16,9 +16,9 @@ from run_command import COMMAND, run
 from sample_data import write_jsonl
 
 import tokenmill as tm
+from tokenmill.builder.encode.filters import MOST_REASONS
+from tokenmill.columns.where import Where
 from tokenmill.errors import UsageError
-from tokenmill.mill.encode.filters import MOST_REASONS
-from tokenmill.query import Where
 
 ROWS = [
     {"text": "a", "score": 5, "language": "en"},

@@ -15,8 +15,8 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
+from tokenmill.columns.where import Where
 from tokenmill.errors import UsageError
-from tokenmill.query import Where
 
 ROWS = [
     {"text": "a", "score": 2, "lang": "en", "ok": True},

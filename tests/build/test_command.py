@@ -12,7 +12,7 @@ import pytest
 from run_command import COMMAND, run
 from sample_data import EOS, write_jsonl
 
-from tokenmill.core import progress
+from tokenmill.core import display
 
 BUILD = ["build", "a.jsonl", "-o", "out", "--tokenizer", "bytes"]
 
@@ -127,10 +127,10 @@ def test_a_terminal_gets_a_bar():
 
 @pytest.mark.parametrize("quiet", [False, True])
 def test_a_log_gets_plain_lines(capsys, monkeypatch, quiet):
-    bar = progress.Progress("Tokenizing", 10**6, quiet=quiet)
-    later = progress.time.monotonic() + 60
+    bar = display.Progress("Tokenizing", 10**6, quiet=quiet)
+    later = display.time.monotonic() + 60
     with monkeypatch.context() as patch, bar:
-        patch.setattr(progress.time, "monotonic", lambda: later)
+        patch.setattr(display.time, "monotonic", lambda: later)
         bar.advance(500_000, 1200)
         bar.advance(1, 1)
     line = "Tokenizing: 50% of 1 MB, 0.0 MB/s, 1.2k tokens, 60 s left\n"

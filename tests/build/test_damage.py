@@ -109,7 +109,7 @@ class TestEveryFile:
 
     def test_resume(self, tmp_path, kind, layout):
         build = builder(tmp_path, kind, layout)("old")
-        stop_at("tokenmill.pipeline.run.publish", build)
+        stop_at("tokenmill.pipeline.runner.publish", build)
         assert sweep(tmp_path / "out", build, must_mend=lambda path: path.parent.name != "work") >= 21
 
     def test_update(self, tmp_path, kind, layout):
@@ -142,7 +142,7 @@ def test_half_written_files_are_deleted_before_more_are_written(tmp_path):
     build, staged = builder(tmp_path)("old"), tmp_path / "out/.tokenmill/work/staged"
     stop_at("tokenmill.pipeline.workspace.Workspace.save_receipt", build)
     assert list(staged.iterdir())
-    stop_at("tokenmill.executors.local.LocalExecutor.run_items", build)
+    stop_at("tokenmill.pipeline.executors.local.LocalExecutor.run_items", build)
     assert not list(staged.iterdir())
 
 

@@ -14,7 +14,7 @@ from run_command import run
 from sample_data import write_jsonl
 
 import tokenmill as tm
-from tokenmill.mill.encode.stage import EncodeStage
+from tokenmill.builder.encode.stage import EncodeStage
 
 RELEASED = Path(__file__).parents[1] / "data/released/0.1.0"
 
@@ -122,7 +122,7 @@ def test_receipts_that_list_their_records_inline_still_serve(how):
     record.write_text(json.dumps(built))
     Path("out/.tokenmill/documents/notes_0").unlink()
     write_jsonl(Path("raw/b.jsonl"), ["", "c"])
-    report = build("raw", piece_size=1000, **{how: True}).report
+    report = build("raw", piece_size=1000, **{how: True})._split.report
     assert how == "append" or report["pieces"]["reused"] == len(built["receipts"])
     places = [("a.jsonl", 2), ("a.jsonl", 3), ("a.jsonl", 5), ("b.jsonl", 1)]
     assert listed("out", "--dropped") == [(*place, "empty") for place in places]

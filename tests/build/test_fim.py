@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 import tokenmill as tm
 from tokenmill.dataset.fim import fim_parts
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenizer.fim_markers import USUAL_MARKERS
+from tokenmill.tokenizer.framing import USUAL_MARKERS
 
 MARKERS = USUAL_MARKERS[0]
 WORDS = [
@@ -80,8 +80,8 @@ def test_the_parts_join_into_the_text_and_spelled_markers_stay_text(build, tmp_p
     texts, folder = make_texts(), with_markers(tmp_path / "own", family, special=special)
     dataset = build(texts, tokenizer=folder, fim=1, fim_order="both")
     library = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    assert dataset.contents.fim == tuple(map(library.token_to_id, MARKERS))
-    assert [library.decode(in_text_order(ids, dataset.contents)) for ids in dataset] == texts
+    assert dataset._split.contents.fim == tuple(map(library.token_to_id, MARKERS))
+    assert [library.decode(in_text_order(ids, dataset._split.contents)) for ids in dataset] == texts
     assert restored(dataset) == texts
     assert tm.verify(dataset.path)["fim_documents"] == len(texts)
 
@@ -102,7 +102,7 @@ def test_a_sentencepiece_model_neither_gains_nor_loses_a_space_at_a_cut(build, t
         )
     dataset = build(texts, tokenizer=folder, fim=1, fim_tokens=markers)
     library = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
-    assert [library.decode(in_text_order(ids, dataset.contents)) for ids in dataset] == texts
+    assert [library.decode(in_text_order(ids, dataset._split.contents)) for ids in dataset] == texts
 
 
 def test_a_text_that_would_change_at_a_cut_stays_whole(build, tmp_path):
@@ -190,8 +190,8 @@ def test_convert_keeps_the_parts_and_their_count(build, tmp_path):
 def test_the_usual_markers_are_found(build, tmp_path, markers):
     texts = make_texts(20, [*WORDS, *markers])
     dataset = build(texts, tokenizer=with_markers(tmp_path / "own", markers=markers, special=False), fim=1)
-    assert [dataset.tokenizer.decode(in_text_order(ids, dataset.contents)) for ids in dataset] == texts
-    assert dataset.contents.fim == tuple(map(dataset.tokenizer.token_id, markers))
+    assert [dataset.tokenizer.decode(in_text_order(ids, dataset._split.contents)) for ids in dataset] == texts
+    assert dataset._split.contents.fim == tuple(map(dataset.tokenizer.token_id, markers))
 
 
 @pytest.mark.parametrize(

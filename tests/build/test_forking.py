@@ -35,7 +35,7 @@ def test_sampling_a_long_document_does_not_hang_the_workers(tmp_path):
 
 ORPHANING = """
 import os, time
-from tokenmill.executors.pool import Pool
+from tokenmill.pipeline.executors.local import Pool
 
 with Pool(1, lambda *_: os.getpid()) as pool:
     worker = pool.result(pool.submit("", None))

@@ -16,7 +16,7 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.mill.plan import pieces
+from tokenmill.builder import plan
 
 RELEASED = Path(__file__).parents[1] / "data/released/0.1.0"
 
@@ -280,18 +280,18 @@ def test_update_says_why_it_tokenizes_everything_again(raw, tmp_path):
 
 
 def test_update_keeps_its_pieces_across_a_size_threshold(tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "SMALLEST_PIECE", 4096)
-    monkeypatch.setattr(pieces, "_PIECES", 4)
+    monkeypatch.setattr(plan, "SMALLEST_PIECE", 4096)
+    monkeypatch.setattr(plan, "_PIECES", 4)
     raw, options = tmp_path / "raw", {"tokenizer": "bytes", "workers": 1}
     for name in "abcd":
         write_jsonl(raw / f"{name}.jsonl", [name * 4000])
     tm.build(raw, tmp_path / "out", **options)
     write_jsonl(raw / "e.jsonl", ["e" * 4000])
-    assert tm.build(raw, tmp_path / "out", update=True, **options).report["pieces"] == {
+    assert tm.build(raw, tmp_path / "out", update=True, **options)._split.report["pieces"] == {
         "total": 5,
         "reused": 4,
     }
-    assert tm.build(raw, tmp_path / "fresh", **options).manifest.recipe["piece_size"] == 8192
+    assert tm.build(raw, tmp_path / "fresh", **options)._split.manifest.recipe["piece_size"] == 8192
 
 
 def test_going_back_after_a_killed_update_leaves_nothing_behind(raw, out):

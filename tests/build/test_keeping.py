@@ -18,12 +18,12 @@ from tiny_tokenizers import train
 
 import tokenmill as tm
 from tokenmill.core.schema import dump
-from tokenmill.engines import loading
-from tokenmill.executors.local import LocalExecutor
-from tokenmill.formats import FORMATS
+from tokenmill.pipeline.executors.local import LocalExecutor
+from tokenmill.shards.formats import FORMATS
 from tokenmill.storage import lease, open_folder
 from tokenmill.storage.folder import LocalFolder
 from tokenmill.storage.lease import Holder, Lease
+from tokenmill.tokenizer.engines import preload
 
 TEXTS = ["abc", "defgh", "ij" * 20]
 
@@ -50,7 +50,7 @@ def served(path, **options):
 
 @pytest.mark.parametrize("format", ["megatron", "nanogpt", "olmo"])
 def test_one_shard_is_checked_against_the_manifest_beside_it(tmp_path, format):
-    shard = Path(build(tmp_path, format=format).shards[0].files["tokens"].url)
+    shard = Path(build(tmp_path, format=format)._split.shards[0].files["tokens"].url)
     assert "is whole" in run("verify", shard).stdout
     flip(shard, 0)
     for done in run("verify", shard), run("convert", shard, "-o", tmp_path / "b", "--workers", 1):
@@ -104,7 +104,7 @@ def test_chats_are_never_served_without_their_masks(tmp_path, monkeypatch, forma
     # Earlier releases wrote chats in every format.
     monkeypatch.setattr(type(FORMATS[format]), "misreading", lambda *arguments: None)
     original = byte_chats.build(tmp_path, [{"messages": byte_chats.turns("q", "a")}] * 9, format=format)
-    copy, shard = visible_copy(tmp_path), original.shards[0].files["tokens"].url
+    copy, shard = visible_copy(tmp_path), original._split.shards[0].files["tokens"].url
     assert run("inspect", copy).returncode == 0
     assert not tm.open(shard).loss_mask(0).all()
     if format in ("olmo", "datatrove", "parquet"):
@@ -167,7 +167,7 @@ def open_files(folder):
 @pytest.mark.parametrize("format", ["megatron", "parquet"])
 def test_a_dropped_dataset_holds_no_file(tmp_path, format):
     dataset = build(tmp_path, format=format, dedup=True, max_tokens=1000)
-    assert dataset.text(0) == "abc" and dataset.shards[0].documents_to(5) == 1 and open_files(tmp_path)
+    assert dataset.text(0) == "abc" and dataset._split.shards[0].documents_to(5) == 1 and open_files(tmp_path)
     del dataset
     assert open_files(tmp_path) == []
 
@@ -263,8 +263,8 @@ def test_a_disk_with_no_room_left_is_still_given_as_the_cause(tmp_path, monkeypa
 def test_a_caller_that_waits_loads_no_engine(tmp_path, monkeypatch):
     source, model = write_jsonl(tmp_path / "a.jsonl", [{"text": "abc"}]), train("llama3", tmp_path / "model")
     loads = []
-    monkeypatch.setattr(loading, "begin_loading", lambda *_: loads.append("early"))
-    monkeypatch.setattr("tokenmill.engines.choose", lambda *_: loads.append("engine"))
+    monkeypatch.setattr(preload, "begin_loading", lambda *_: loads.append("early"))
+    monkeypatch.setattr("tokenmill.tokenizer.engines.choose", lambda *_: loads.append("engine"))
 
     def give_up(*_):
         raise tm.TokenmillError("waited")

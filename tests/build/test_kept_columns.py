@@ -19,7 +19,7 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.core.tables import column_of, joined
-from tokenmill.dataset.manifest import COLUMNS, HASHES, Column
+from tokenmill.shards.manifest import COLUMNS, HASHES, Column
 from tokenmill.storage.blob import checksum
 
 KEEP = "copy=text,score,host=meta.host"
@@ -87,7 +87,7 @@ def source(tmp_path):
     ],
 )
 def test_columns_follow_their_documents_and_change_no_shard(tmp_path, monkeypatch, options, words):
-    monkeypatch.setattr("tokenmill.mill.arrange.select.group_size", lambda total: total // 5)
+    monkeypatch.setattr("tokenmill.builder.arrange.select.group_size", lambda total: total // 5)
     given = records(words=words)
     source = write_jsonl(tmp_path / "in.jsonl", [*given, "", *given[:9]])
     options = ["--piece-size", 400 * words, *options.split()]
@@ -95,7 +95,7 @@ def test_columns_follow_their_documents_and_change_no_shard(tmp_path, monkeypatc
     plain = build(source, tmp_path / "plain", *options)
     assert_follow(kept.path, given)
     assert kept.fingerprint == plain.fingerprint
-    for ours, theirs in zip(kept.manifest.shards, plain.manifest.shards, strict=True):
+    for ours, theirs in zip(kept._split.manifest.shards, plain._split.manifest.shards, strict=True):
         assert {role: ours.files[role] for role in theirs.files} == theirs.files
     convert(tmp_path / "again", kept.path, "--shuffle", "--seed", 1, "--format", "npy")
     assert_follow(tmp_path / "again", given)
@@ -161,7 +161,7 @@ def test_a_large_value_is_refused_with_its_line(tmp_path):
 
 @pytest.mark.parametrize("searched", [0, 1 << 30])
 def test_a_field_that_comes_late_and_changes_its_type(tmp_path, monkeypatch, searched):
-    monkeypatch.setattr("tokenmill.mill.encode.kept_fields._SEARCHED_WHOLE", searched)
+    monkeypatch.setattr("tokenmill.builder.encode.preflight._SEARCHED_WHOLE", searched)
     late = [{"text": "a", "n": 1}, *texts(60, 1), {"text": "b", "n": "x"}, {"text": "c", "n": 2.5}]
     source = write_jsonl(tmp_path / "in.jsonl", [*texts(60), *late])
     options = ["--tokenizer", "bytes", "--keep", "n", "--piece-size", 2048]
@@ -206,7 +206,7 @@ def test_the_type_rule_is_the_same_together_and_apart(given, stored):
 
 def test_append_and_convert_mark_what_they_outdate(tmp_path, source):
     def stale(dataset):
-        return {name for name, column in dataset.manifest.columns.items() if column.stale}
+        return {name for name, column in dataset._split.manifest.columns.items() if column.stale}
 
     out, keep = tmp_path / "out", ["--keep", "score,a=score,b=score,c=score"]
     added = {"a": Column("annotate"), "b": Column("dedup"), "c": Column("dedup", holds_numbers=True)}
@@ -255,7 +255,10 @@ def test_convert_chooses_in_every_split(tmp_path, source):
 @pytest.mark.parametrize(("role", "said"), [(COLUMNS, "its rows are not"), (HASHES, "its hashes are not")])
 def test_verify_finds_the_files_of_other_documents(tmp_path, source, role, said):
     dataset = build(source, tmp_path / "out", "--keep", KEEP)
-    (shard,), other = dataset.manifest.shards, build(source, tmp_path / "other", "--keep", KEEP, "--shuffle")
+    (shard,), other = (
+        dataset._split.manifest.shards,
+        build(source, tmp_path / "other", "--keep", KEEP, "--shuffle"),
+    )
     data = Path(other.path, shard.files[role].path).read_bytes()
     Path(dataset.path, shard.files[role].path).write_bytes(data)
     file = replace(shard.files[role], size=len(data), checksum=checksum([data]))

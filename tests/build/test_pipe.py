@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tokenmill.core.arrays import ORIGIN
-from tokenmill.executors.pipe import Pipe
+from tokenmill.pipeline.executors.process import Pipe
 
 
 def test_arrays_of_any_layout_arrive_whole_and_in_order():

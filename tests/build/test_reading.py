@@ -83,7 +83,7 @@ def test_every_record_arrives_once_with_its_origin(format, suffix):
     dataset = build(names, piece_size="4KiB", text_unit="line")
     assert documents(dataset) == [text for text in items if text] * 2
     assert origins(dataset) == [(name, n + first) for name in names for n in range(150) if n != 120]
-    assert len(dataset.shards) > (1 if format == "parquet" and suffix else 2)
+    assert len(dataset._split.shards) > (1 if format == "parquet" and suffix else 2)
     if format != "txt":  # where a blank line is no record
         assert rejected(dataset) == [(name, 120 + first, "empty") for name in names]
     assert tm.verify("out")["ok"]

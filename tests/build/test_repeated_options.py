@@ -6,8 +6,8 @@ import pytest
 from run_command import run
 
 from tokenmill import cli
-from tokenmill.config.options import Recipe, parse
 from tokenmill.errors import UsageError
+from tokenmill.options import Recipe, parse
 
 
 def parsers(parser):

@@ -12,8 +12,8 @@ from tiny_tokenizers import BOS, EOS, FAMILIES, train
 from tokenizers import Tokenizer
 
 import tokenmill as tm
-from tokenmill.engines import ENGINES
-from tokenmill.engines.fast import Fastokens
+from tokenmill.tokenizer.engines import ENGINES
+from tokenmill.tokenizer.engines.fastokens import Fastokens
 
 GOLDEN = Path(__file__).parents[1] / "data" / "engine-mismatches.jsonl"
 TEXTS = [

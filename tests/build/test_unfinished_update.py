@@ -13,5 +13,5 @@ def test_asking_for_the_dataset_keeps_an_unfinished_update(tmp_path):
     tm.build([old, new], out, tokenizer="bytes", update=True, task="0/1")
     assert len(tm.build(old, out, tokenizer="bytes")) == 5
     updated = tm.build([old, new], out, tokenizer="bytes", update=True)
-    assert updated.report["pieces"] == {"total": 1, "reused": 1}
+    assert updated._split.report["pieces"] == {"total": 1, "reused": 1}
     assert len(tm.open(out)) == 12

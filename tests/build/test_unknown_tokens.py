@@ -50,7 +50,9 @@ def test_known_text_has_none(tmp_path, options):
     ],
 )
 def test_those_of_a_chat_are_counted_but_not_the_template_s_markers(tmp_path, options, kind, record):
-    source = "{% for m in messages %}<unk>{{ m.content }}</s>{% endfor %}{{ '<unk>' if add_generation_prompt }}"
+    source = (
+        "{% for m in messages %}<unk>{{ m.content }}</s>{% endfor %}{{ '<unk>' if add_generation_prompt }}"
+    )
     path = write_jsonl(tmp_path / "in.jsonl", [record("a"), record("河")])
     built = tm.build(path, tmp_path / "out", kind=kind, template=template(tmp_path, source), **options)
     assert (built.records.unknown_tokens, built.records.repaired) == (2, {"unknown_token": 1})

@@ -12,7 +12,7 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.executors import local
+from tokenmill.pipeline.executors import local
 
 TEXTS = [*texts(150), "a line longer than a piece " * 600, *texts(150, seed=1)]
 

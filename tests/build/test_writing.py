@@ -12,8 +12,8 @@ from sample_data import EOS, texts, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tokenmill as tm
-from tokenmill.formats.base import Target
-from tokenmill.formats.megatron import Index, Megatron
+from tokenmill.shards.formats.base import Target
+from tokenmill.shards.formats.megatron import Index, Megatron
 from tokenmill.storage.blob import LocalBlob
 
 
@@ -80,7 +80,7 @@ def test_a_length_that_the_index_cannot_hold_is_refused(tmp_path):
 def test_a_size_limit_starts_a_new_shard(tmp_path, monkeypatch):
     monkeypatch.setattr(Megatron, "max_tokens", 10)
     dataset = build(tmp_path, ["abcd"] * 5)
-    assert [shard.tokens for shard in dataset.shards] == [10, 10, 5]
+    assert [shard.tokens for shard in dataset._split.shards] == [10, 10, 5]
     assert [dataset.origin(n).record for n in range(5)] == [1, 2, 3, 4, 5]
 
 

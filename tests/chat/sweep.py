@@ -200,7 +200,7 @@ class Model:
         """For each record, its documents. A refused record has none."""
         dataset, documents = self.dataset(records, **options), [[] for _ in records]
         counted = [set() for _ in records]
-        for kind in dataset.manifest.records.repaired:
+        for kind in dataset.records.repaired:
             listing = run("inspect", self.folder / "out", "--repaired", kind).stdout
             for line in re.findall(r"chats\.jsonl:(\d+)", listing):
                 counted[int(line) - 1].add(kind.removesuffix("_not_rendered"))
@@ -364,7 +364,9 @@ def table():
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     # Starting a process for each build would take most of the time.
-    with mock.patch("tokenmill.executors.fresh.call", lambda function, *arguments: function(*arguments)):
+    with mock.patch(
+        "tokenmill.pipeline.executors.process.call", lambda function, *arguments: function(*arguments)
+    ):
         for path in sys.argv[1:]:
             print(path, sweep(Path(path)).faults or "is right")
         if not sys.argv[1:]:

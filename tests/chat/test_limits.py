@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import byte_chats
 import pytest
 
-from tokenmill.chat import limits
-from tokenmill.chat.base import BadChat, Chat
+from tokenmill.chat import template
+from tokenmill.chat.messages import BadChat, Chat
 from tokenmill.chat.template import Template
 from tokenmill.errors import TokenmillError
 
@@ -15,8 +15,8 @@ LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% en
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(limits, "SECONDS", 0.05)
-    monkeypatch.setattr(limits, "_LONGEST_TEXT", 1 << 20)
+    monkeypatch.setattr(template, "SECONDS", 0.05)
+    monkeypatch.setattr(template, "_LONGEST_TEXT", 1 << 20)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,9 @@ def model(folder, source):
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_call_is_trained_whatever_its_arguments(tmp_path, name, each_turn):
     endings = [[], [result(1), answer(2)], [result(1, content=""), answer(2)]]
-    if name == "reads the name":  # With neither a call nor a result to mark, the mask is refused as uncertain.
+    if (
+        name == "reads the name"
+    ):  # With neither a call nor a result to mark, the mask is refused as uncertain.
         endings.pop()
     cases = [(given, ending) for given in ARGUMENTS for ending in endings]
     chats = [record(user(1), wordless(given), *ending) for given, ending in cases]

@@ -10,7 +10,7 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.compat import megatron as ours
-from tokenmill.compat.greedy import greedy
+from tokenmill.compat.megatron.blended import greedy
 from tokenmill.errors import TokenmillError
 
 EOD = 9
@@ -100,7 +100,7 @@ def random_options(rng):
 @pytest.mark.filterwarnings("ignore:The pad token")
 @pytest.mark.parametrize("seed", range(60))
 def test_random_runs_have_megatrons_indices_and_items(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("tokenmill.compat.megatron.indices._CHUNK", [3, 50, 10**4][seed % 3])
+    monkeypatch.setattr("tokenmill.compat.megatron.gpt._CHUNK", [3, 50, 10**4][seed % 3])
     rng = random.Random(seed)
     options = random_options(rng)
     # Megatron crashes where an empty sequence ends a partial sample.

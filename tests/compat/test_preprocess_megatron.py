@@ -138,7 +138,7 @@ def test_a_killed_run_does_not_tokenize_again(tmp_path, monkeypatch):
         child = Child(command(source, tmp_path, *NULL, "--workers", 1), gate)
         os.kill(gate.reached(), signal.SIGKILL)
         child.wait()
-    monkeypatch.delattr("tokenmill.compat.preprocess.texts.Texts.encode")
+    monkeypatch.delattr("tokenmill.compat.preprocess.Texts.encode")
     assert ours(source, tmp_path, *NULL, "--workers", 1) == expected
 
 

@@ -4,7 +4,7 @@
     python tests/engines/sweep.py old/*
 
 Each folder's reference is compared with the installed one, and so are the installed engines behind their
-routing, also with tiktoken. A version may be added to `engines/versions.py` when this finds no difference.
+routing, also with tiktoken. A version may be added to `tokenizer/engines/versions.py` when this finds no difference.
 """
 
 import json
@@ -21,11 +21,11 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from tiny_tokenizers import SPLITS
 
-from tokenmill.engines.characters import differing, in_contexts, witness
-from tokenmill.engines.fast import Fastokens
-from tokenmill.engines.giga import Gigatoken
-from tokenmill.engines.rank_twin import SWEPT_RULES, rank_twin, rank_witness
-from tokenmill.engines.reference import Reference
+from tokenmill.tokenizer.engines.base import Reference
+from tokenmill.tokenizer.engines.conversion import SWEPT_RULES, rank_twin, rank_witness
+from tokenmill.tokenizer.engines.fastokens import Fastokens
+from tokenmill.tokenizer.engines.gigatoken import Gigatoken
+from tokenmill.tokenizer.engines.probe import differing, in_contexts, witness
 
 GPT2 = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import tokenizers
 
-from tokenmill.engines.digits import can_cut
-from tokenmill.engines.fast import Fastokens
-from tokenmill.engines.reference import Reference
 from tokenmill.tokenizer import resolve
+from tokenmill.tokenizer.engines.base import Reference
+from tokenmill.tokenizer.engines.fastokens import Fastokens, can_cut
 
 
 @pytest.fixture(scope="module")

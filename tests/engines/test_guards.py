@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 from tiny_tokenizers import train
 
-from tokenmill.engines import ENGINES, EngineMismatch, choose, giga
-from tokenmill.engines.fast import Fastokens
-from tokenmill.engines.reference import Reference
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.tokenizer import resolve
+from tokenmill.tokenizer.engines import ENGINES, EngineMismatch, choose
+from tokenmill.tokenizer.engines import gigatoken as giga
+from tokenmill.tokenizer.engines.base import Reference
+from tokenmill.tokenizer.engines.fastokens import Fastokens
 
 
 class PanicException(BaseException):
@@ -143,7 +144,7 @@ def test_an_unknown_engine(tokenizer):
 
 FORKING = """
 import os, sys, psutil
-from tokenmill.engines import choose
+from tokenmill.tokenizer.engines import choose
 from tokenmill.tokenizer import resolve
 
 environment = dict(os.environ)

@@ -7,12 +7,12 @@ import pytest
 from tiny_tokenizers import EOS, train
 
 import tokenmill as tm
-from tokenmill.engines import choose, loading
-from tokenmill.engines.loading import resolve_and_load
-from tokenmill.engines.reference import Reference
+from tokenmill.builder.request import make_requests
 from tokenmill.errors import TokenmillError
-from tokenmill.mill.plan.request import make_requests
 from tokenmill.tokenizer import resolve
+from tokenmill.tokenizer.engines import choose, preload
+from tokenmill.tokenizer.engines.base import Reference
+from tokenmill.tokenizer.engines.preload import resolve_and_load
 
 TEXTS = [f"def parse(self, args):\n  return 1  2 {EOS} <new> naïve 你好 " * 9, "", EOS]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,8 +29,8 @@ def loads(monkeypatch):
             seen.append(config)
             return real.from_json_str(config)
 
-    loading.finish_loading()
-    monkeypatch.setattr(loading, "_begun", [])
+    preload.finish_loading()
+    monkeypatch.setattr(preload, "_begun", [])
     monkeypatch.setattr(fastokens, "Tokenizer", Counted)
     return seen
 
@@ -64,7 +64,7 @@ def test_a_finished_dataset_loads_the_engine_early_only_where_work_is_expected(l
     tm.build(corpus, out, tokenizer="bytes", quiet=True)
     [request] = make_requests(corpus, out, None, {"tokenizer": "gpt2"} | ({option: True} if option else {}))
     request.resolve_tokenizer()
-    loading.finish_loading()
+    preload.finish_loading()
     assert len(loads) == (1 if option else 0)
 
 

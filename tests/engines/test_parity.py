@@ -14,8 +14,8 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 from tiny_tokenizers import BOS, EOS, train
 
-from tokenmill.engines import choose
 from tokenmill.tokenizer import resolve
+from tokenmill.tokenizer.engines import choose
 
 GPT2, SMOL, T5 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 GOLDEN = Path(__file__).parents[1] / "data" / "engine-mismatches.jsonl"

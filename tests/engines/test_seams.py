@@ -10,10 +10,10 @@ import pytest
 import sentencepiece
 from tiny_tokenizers import BOS, SPLITS, train
 
-from tokenmill.engines import ENGINES, EngineMismatch, choose
-from tokenmill.engines import encoder as guards
-from tokenmill.engines.fast import Fastokens
 from tokenmill.tokenizer import resolve
+from tokenmill.tokenizer.engines import ENGINES, EngineMismatch, choose
+from tokenmill.tokenizer.engines import encoder as guards
+from tokenmill.tokenizer.engines.fastokens import Fastokens
 
 ATOMS = [
     *("the", "it", "s", "A", "self", "привет", "你好", "가", "\u11a8", "e\u0301", "\u0301", "ſ", "\u180e"),

@@ -15,10 +15,10 @@ from sample_data import write_jsonl
 from tiny_tokenizers import train
 
 import tokenmill as tm
-from tokenmill.engines import choose, versions
-from tokenmill.engines.reference import Reference
 from tokenmill.tokenizer import resolve
-from tokenmill.tokenizer.split_rules import RULES
+from tokenmill.tokenizer.engines import choose, versions
+from tokenmill.tokenizer.engines.base import Reference
+from tokenmill.tokenizer.ranks import RULES
 
 SOURCE = inspect.getsource(textwrap)
 BITS = [

@@ -15,11 +15,12 @@ from tiny_tokenizers import train
 
 import tokenmill as tm
 from tokenmill.core.schema import sealed
-from tokenmill.dataset.manifest import merge_versions
-from tokenmill.engines import characters, choose, giga, loading, versions
-from tokenmill.engines.fast import Fastokens
-from tokenmill.engines.reference import Reference
-from tokenmill.tokenizer import numerals, resolve
+from tokenmill.shards.manifest import merge_versions
+from tokenmill.tokenizer import huggingface, resolve
+from tokenmill.tokenizer.engines import choose, preload, probe, versions
+from tokenmill.tokenizer.engines import gigatoken as giga
+from tokenmill.tokenizer.engines.base import Reference
+from tokenmill.tokenizer.engines.fastokens import Fastokens
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_NUMERALS = [*map(chr, [*range(0x11DE0, 0x11DEA), *range(0x16FF4, 0x16FF7)])]
@@ -53,7 +54,7 @@ def test_an_unlisted_disagreement_is_found_and_routed(unswept, monkeypatch, tmp_
     assert as_lists(bare.encode(batch)) != right
     encoder = choose(tokenizer, "plain", engine)
     assert as_lists(encoder.encode(batch)) == right
-    monkeypatch.delattr(characters, "differing")  # No character is tried twice.
+    monkeypatch.delattr(probe, "differing")  # No character is tried twice.
     assert encoder._fast.risky(batch) == [3, 5]
 
 
@@ -64,7 +65,7 @@ def test_an_unswept_version_keeps_ordinary_text_on_the_engine(unswept, tmp_path,
     tokenizer = resolve(str(train(name, tmp_path)) if name == "llama2" else name)
     encoder = choose(tokenizer, "plain")
     assert encoder.engine == engine
-    assert isinstance(encoder._fast, characters.Vetted)
+    assert isinstance(encoder._fast, probe.Vetted)
     assert encoder._fast.risky(["naïve “quoted” ½ ٣", "你好 привет 한국 😀\xa0e\u0301", "plain"]) == []
     assert encoder._fast.risky([]) == []
     assert list(encoder.encode(["one", "\ud83d", "é"]).failed) == [1]
@@ -72,9 +73,9 @@ def test_an_unswept_version_keeps_ordinary_text_on_the_engine(unswept, tmp_path,
 
 def test_gigatoken_takes_the_pharyngeal_fricative_for_caseless(tmp_path):
     pipeline = resolve(str(train("o200k", tmp_path))).pipeline
-    small = characters.witness(None, pipeline["pre_tokenizer"])
+    small = probe.witness(None, pipeline["pre_tokenizer"])
     engine = giga.Gigatoken(small, True)
-    assert characters.differing(engine, Reference(small, True), range(0x250, 0x300)) == [0x295]
+    assert probe.differing(engine, Reference(small, True), range(0x250, 0x300)) == [0x295]
     assert engine.risky(["\u0295"]) == [0]
 
 
@@ -82,8 +83,8 @@ def test_gigatoken_takes_the_pharyngeal_fricative_for_caseless(tmp_path):
 def test_the_stand_in_for_digits_adds_only_the_new_numerals(monkeypatch, individual):
     points = map(chr, [*range(0xD800), *range(0xE000, 0x20000)])
     text = "".join(f"a{c}{c}" for c in points if c not in NEW_NUMERALS)
-    monkeypatch.setattr(numerals, "_is_current", lambda: False)
-    step = numerals.digits_step(individual)
+    monkeypatch.setattr(huggingface, "_is_current", lambda: False)
+    step = huggingface.digits_step(individual)
     assert step.pre_tokenize_str(text) == tokenizers.pre_tokenizers.Digits(individual).pre_tokenize_str(text)
     assert len(step.pre_tokenize_str("a".join(NEW_NUMERALS))) == 25
 
@@ -92,7 +93,7 @@ def test_the_stand_in_for_digits_adds_only_the_new_numerals(monkeypatch, individ
 @pytest.mark.parametrize("engine", ["fastokens", "reference"])
 def test_new_numerals_and_hashes_are_the_same_in_every_version(monkeypatch, engine, old):
     if old:
-        monkeypatch.setattr(numerals, "_is_current", lambda: False)
+        monkeypatch.setattr(huggingface, "_is_current", lambda: False)
     tokenizer = resolve(SMOLLM2)
     assert (tokenizer.hash, resolve("gpt2").hash) == (
         "581a0942e3270f1c30fbb7e591724359",
@@ -137,7 +138,7 @@ def test_a_dataset_from_other_versions_is_already_built(tmp_path, recorded):
     path.write_bytes(edited := sealed(manifest | recorded))  # Under the old seal, the edit would be damage.
     again = tm.build(tmp_path / "a.jsonl", tmp_path / "out", tokenizer="bytes")
     assert path.read_bytes() == edited
-    assert json.loads(again.manifest.dump()) == json.loads(edited)
+    assert json.loads(again._split.manifest.dump()) == json.loads(edited)
 
 
 def test_merged_versions_list_each_once():
@@ -150,18 +151,18 @@ def test_importing_the_engines_registers_no_fork_hook():
 import os, sys
 callers = []
 os.register_at_fork = lambda **hooks: callers.append(sys._getframe(1).f_globals["__name__"])
-import tokenmill.engines.choice
+import tokenmill.tokenizer.engines.choice
 print([name for name in callers if name.startswith("tokenmill")])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
 def test_an_unclaimed_load_has_ended_before_workers_can_be_forked(monkeypatch):
-    monkeypatch.setattr(loading, "_begun", [])
-    monkeypatch.setattr(loading._Load, "now", lambda self: time.sleep(0.3))
-    loading.begin_loading(resolve("gpt2"), True)
+    monkeypatch.setattr(preload, "_begun", [])
+    monkeypatch.setattr(preload._Load, "now", lambda self: time.sleep(0.3))
+    preload.begin_loading(resolve("gpt2"), True)
     choose(resolve("bytes"), "plain")
-    assert [begun.is_alive() for begun in loading._begun] == [False]
+    assert [begun.is_alive() for begun in preload._begun] == [False]
 
 
 def test_two_threads_leave_the_environment_as_it_was(monkeypatch, tmp_path):

@@ -8,13 +8,13 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.formats import FORMATS, llmc
+from tokenmill.shards.formats import FORMATS, llmc
 
 OPTIONS = {"tokenizer": "bytes", "workers": 1}
 
 
 def tokens(dataset):
-    return [shard.tokens for shard in dataset.shards]
+    return [shard.tokens for shard in dataset._split.shards]
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("uint16", 2), ("uint32", 4)])
@@ -59,7 +59,7 @@ def test_every_shard_has_between_a_quarter_of_the_limit_and_all_of_it(tmp_path, 
     assert (
         tm.verify(evened.path)["fingerprint"] == tm.convert(small.path, tmp_path / "a", **options).fingerprint
     )
-    assert all(limit / 4 <= shard.tokens <= limit for shard in evened.all_shards)
+    assert all(limit / 4 <= shard.tokens <= limit for shard in evened._split.all_shards)
 
 
 @pytest.mark.parametrize(
@@ -85,4 +85,4 @@ def test_a_plain_build_names_a_tiny_shard_and_the_cure_works(tmp_path):
     built = run("build", tmp_path / "in", "-o", tmp_path / "a", *options)
     assert built.returncode == 0 and "train_00001.bin has only 5 tokens" in built.stderr
     cured = run("convert", tmp_path / "a", "-o", tmp_path / "b", "--shard-tokens", "100M")
-    assert "llm.c" not in cured.stderr and len(tm.open(tmp_path / "b").shards) == 1
+    assert "llm.c" not in cured.stderr and len(tm.open(tmp_path / "b")._split.shards) == 1

@@ -7,7 +7,7 @@ from byte_chats import turns
 from sample_data import write_jsonl
 
 import tokenmill as tm
-from tokenmill.formats import FORMATS
+from tokenmill.shards.formats import FORMATS
 
 CHATS = [{"messages": turns(f"q{n}", "a", "r", "b")} for n in range(3)]
 PAIRS = [{"prompt": "q", "chosen": "yes", "rejected": "no"}]
@@ -49,7 +49,7 @@ def test_text_for_olmo_needs_an_eos_at_each_end_and_nowhere_else(tmp_path):
     dataset = build_text(tmp_path, ["a", "b"], special_text="token")
     assert read_by_olmo(dataset) == [ids.tolist() for ids in dataset]
     more = write_jsonl(
-        tmp_path / "more.jsonl", ["c", f"d{dataset.tokenizer.decode([dataset.contents.eos])}e"]
+        tmp_path / "more.jsonl", ["c", f"d{dataset.tokenizer.decode([dataset._split.contents.eos])}e"]
     )
     with pytest.raises(tm.TokenmillError, match=r"more\.jsonl, line 2: .*would split"):
         tm.build(

@@ -9,7 +9,7 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.formats.datatrove import Datatrove
+from tokenmill.shards.formats.datatrove import Datatrove
 
 OPTIONS = {"tokenizer": "bytes", "format": "datatrove", "workers": 1}
 

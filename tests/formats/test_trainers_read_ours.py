@@ -11,7 +11,7 @@ from sample_data import texts, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tokenmill as tm
-from tokenmill.formats import FORMATS
+from tokenmill.shards.formats import FORMATS
 
 
 def numbers(path, largest):
@@ -131,7 +131,7 @@ def test_llmc_starts_a_new_shard_at_its_limit(tmp_path, monkeypatch, options):
     whole = tm.build(source, tmp_path / "a", tokenizer="bytes", format="llmc", workers=1, **options)
     monkeypatch.setattr(type(FORMATS["llmc"]), "max_tokens", 1000)
     cut = tm.build(source, tmp_path / "b", tokenizer="bytes", format="llmc", workers=1, **options)
-    assert len(cut.shards) > 1 and all(0 < shard.tokens <= 1000 for shard in cut.shards)
+    assert len(cut._split.shards) > 1 and all(0 < shard.tokens <= 1000 for shard in cut._split.shards)
     assert tm.verify(tmp_path / "b")["fingerprint"] == whole.fingerprint
     with pytest.raises(tm.TokenmillError, match="too long for llmc"):
         tm.build(

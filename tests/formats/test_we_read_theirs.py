@@ -11,7 +11,7 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.formats import FORMATS
+from tokenmill.shards.formats import FORMATS
 
 SEP = 50256
 
@@ -42,7 +42,7 @@ def test_narrowing_with_no_tokenizer_checks_each_id(tmp_path, options):
     write_megatron(tmp_path / "small", [[[1, 65535]]], np.int32)
     write_megatron(tmp_path / "large", [[[1, 65536]]], np.int32)
     narrow = tm.convert(tmp_path / "small", tmp_path / "a", **options)
-    assert (ids(narrow), narrow.contents.dtype) == ([[1, 65535]], "uint16")
+    assert (ids(narrow), narrow._split.contents.dtype) == ([[1, 65535]], "uint16")
     with pytest.raises(tm.TokenmillError, match="uint16"):
         tm.convert(tmp_path / "large", tmp_path / "b", **options)
 

@@ -6,7 +6,7 @@ import random
 
 from tokenmill import inputs
 from tokenmill.inputs import Reading
-from tokenmill.inputs.delimited import _quoted_cells
+from tokenmill.inputs.csv import _quoted_cells
 
 
 def test_long_cells_are_read_and_the_limit_is_left_alone():

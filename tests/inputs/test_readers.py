@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tokenmill import inputs
-from tokenmill.core.dotted import MISSING
+from tokenmill.core.fields import MISSING
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import Kind, Reading, base, parquet
 from tokenmill.inputs.jsonl import JsonLines

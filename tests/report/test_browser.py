@@ -57,7 +57,9 @@ def make_mix(path, text, chats):
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.executors.fresh.call", lambda function, *arguments: function(*arguments))
+        patch.setattr(
+            "tokenmill.pipeline.executors.process.call", lambda function, *arguments: function(*arguments)
+        )
         text, chats = make_text(tmp_path_factory.mktemp("text")), make_chats(tmp_path_factory.mktemp("chats"))
     mix = make_mix(tmp_path_factory.mktemp("mix") / f"{markup('title')}.toml", text, chats)
     return {"text": text, "chats": chats, "mix": mix}

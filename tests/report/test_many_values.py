@@ -7,8 +7,8 @@ from report_pages import build, printed
 
 
 def test_the_commonest_text_and_the_bands_are_right_over_several_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.dataset.columns.AT_A_TIME", 100)
-    monkeypatch.setattr("tokenmill.dataset.breakdown._CANDIDATES", 30)
+    monkeypatch.setattr("tokenmill.columns.reader.AT_A_TIME", 100)
+    monkeypatch.setattr("tokenmill.columns.breakdown._CANDIDATES", 30)
     # The last chunk has "z" only once, so there it sorts after every id.
     ids = [f"id{n:03}" for n in range(300)]
     ids[:10], ids[100:112], ids[200], ids[201:212] = ["z"] * 10, ["y"] * 12, "z", ["zz"] * 11

@@ -12,7 +12,8 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.serve.rows import read_ranges
-from tokenmill.storage import mapped, watch
+from tokenmill.storage import mapped
+from tokenmill.storage import mapped as watch
 
 CHANGED = "has changed since its dataset was opened"
 
@@ -112,7 +113,7 @@ def test_a_change_that_linux_does_not_report_is_found_when_the_trust_ends(tmp_pa
     os.link((folder := build(tmp_path / "a")) / "train_00011.bin", tmp_path / "link")
     batches, later = trusting(folder), time.monotonic() + watch._TRUSTED_SECONDS + 1
     overwrite(tmp_path / "link")
-    monkeypatch.setattr("tokenmill.storage.watch.time.monotonic", lambda: later + 60)
+    monkeypatch.setattr("tokenmill.storage.mapped.time.monotonic", lambda: later + 60)
     with pytest.raises(tm.TokenmillError, match=CHANGED):
         next(batches)
 

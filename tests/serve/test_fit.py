@@ -10,7 +10,7 @@ import pytest
 from sample_data import write_jsonl
 
 import tokenmill as tm
-from tokenmill.serve import fit_index
+from tokenmill.serve import fit as fit_index
 from tokenmill.serve.pack import pack
 
 LENGTH = 64
@@ -185,7 +185,9 @@ def test_chats_are_packed_as_ever_beside_fitted_text(tmp_path):
     records = [{"prompt": "a" * n, "completion": "Yes."} for n in range(1, 300, 7)]
     chats = byte_chats.build(tmp_path / "chats", records, "chat", quiet=True)
     corpus = write_jsonl(tmp_path / "in.jsonl", [{"text": "b" * n} for n in range(1, 99)])
-    text = tm.build(corpus, tmp_path / "text", tokenizer=chats.contents.tokenizer.name, workers=1, quiet=True)
+    text = tm.build(
+        corpus, tmp_path / "text", tokenizer=chats._split.contents.tokenizer.name, workers=1, quiet=True
+    )
     mix = tm.Mix(text.path, 256, pack="fit").then(chats.path, at_sample=5, overlong="drop")
     alone = tm.Mix(chats.path, 256, overlong="drop")
     assert [row["targets"] for row in contents(mix)[5:]] == [row["targets"] for row in contents(alone)]

@@ -46,7 +46,7 @@ def together(loaders):
 @pytest.mark.parametrize("prefetch", [0, 4])
 def test_each_sample_is_served_once_an_epoch(data, ranks, prefetch):
     mix, dataset = tm.Mix(data / "a", seq_len=32), tm.open(data / "a")
-    assert len(dataset.shards) >= 7
+    assert len(dataset._split.shards) >= 7
     loaders = [tm.Loader(mix, 2, rank, ranks, prefetch=prefetch, drop_last=False) for rank in range(ranks)]
     served = [row for step in together(loaders) for row in step][: len(mix)]
     tokens = np.concatenate(list(dataset))
@@ -233,7 +233,7 @@ def test_a_shard_damaged_mid_run_raises_and_the_state_stays_before_it(data, tmp_
     mix = tm.Mix(shutil.copytree(data / "a", tmp_path / "a"), seq_len=32, shuffle=False)
     expected, loader = at(mix, range(len(mix) // 4)), tm.Loader(mix, 4)
     served = [next(batches := iter(loader))]
-    os.truncate(shard := Path(tm.open(tmp_path / "a").shards[4].files["tokens"].url), 10)
+    os.truncate(shard := Path(tm.open(tmp_path / "a")._split.shards[4].files["tokens"].url), 10)
     with pytest.raises(tm.TokenmillError, match=f"{shard.name} has changed"):
         served.extend(batches)
     assert len(served) > 1 and ids(served) == expected[: loader.step]

@@ -7,8 +7,8 @@ import pytest
 from sample_data import EOS, texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.formats import FORMATS
 from tokenmill.serve import order
+from tokenmill.shards.formats import FORMATS
 
 
 def build(folder, documents, **options):
@@ -92,7 +92,11 @@ print(len({s["source"] for s in samples}))
 def test_each_token_is_a_target_once_and_the_tail_is_reported(tmp_path, extra, unused):
     dataset = build(tmp_path / "a", ["abcdefghi", "jklmnopqrs" + extra], shard_tokens=14)
     mix = tm.Mix(dataset, 4, shuffle=False)
-    assert (len(dataset.shards), len(mix), mix.summary()["sources"][0]["unused_tokens"]) == (2, 5, unused)
+    assert (len(dataset._split.shards), len(mix), mix.summary()["sources"][0]["unused_tokens"]) == (
+        2,
+        5,
+        unused,
+    )
     assert np.array_equal(np.concatenate([s["targets"] for s in mix]), np.concatenate([*dataset])[1:21])
 
 
@@ -162,7 +166,7 @@ def test_windows_boundaries_and_traces_match_a_plain_twin(tmp_path, format, fore
     tokens = [(int(id), number, at) for number, ids in enumerate(dataset) for at, id in enumerate(ids)]
     source = dataset.path
     if foreign:
-        source = tm.Source(source, tokenizer="bytes", dtype=dataset.contents.dtype, eos_id=EOS)
+        source = tm.Source(source, tokenizer="bytes", dtype=dataset._split.contents.dtype, eos_id=EOS)
         (tmp_path / "a/.tokenmill").rename(tmp_path / "bookkeeping")
         (tmp_path / "a/tokenmill.json").unlink(missing_ok=True)
     for seq_len in (1, 7, 150):

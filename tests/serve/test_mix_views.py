@@ -15,7 +15,7 @@ from sample_data import write_jsonl
 
 import tokenmill as tm
 from tokenmill.compat.megatron.provider import mix_provider
-from tokenmill.serve.shares import tempered
+from tokenmill.serve.source import tempered
 
 KEEP = ["score", "language", "good", "cell"]
 

@@ -10,8 +10,8 @@ import pytest
 from sample_data import write_jsonl
 
 import tokenmill as tm
-from tokenmill.dataset.ends import Ends
-from tokenmill.formats import FORMATS
+from tokenmill.shards.formats import FORMATS
+from tokenmill.shards.reader import Ends
 from tokenmill.storage.blob import LocalBlob
 
 CHANGED = "has changed since its dataset was opened"
@@ -104,7 +104,7 @@ def test_boundaries_and_masks_are_watched_too(tmp_path, role, cut):
     else:
         dataset = tm.open(build(tmp_path / "a", "first words"))
     _, batches, _ = started(dataset.path)
-    file = dataset.shards[0].files[role]
+    file = dataset._split.shards[0].files[role]
     with open(file.url, "wb") as out:
         out.write(bytes(0 if cut else file.size))
     with pytest.raises(tm.TokenmillError, match=f"{os.path.basename(file.url)} {CHANGED}"):

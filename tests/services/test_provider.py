@@ -12,7 +12,7 @@ from tiny_tokenizers import train
 
 # The provider tokenizes in a fresh process. As `sitecustomize`, this counts the records of every process.
 TALLY = """
-from tokenmill.compat.preprocess.texts import Texts
+from tokenmill.compat.preprocess import Texts
 
 def encode(self, batch, real=Texts.encode):
     with open("tokenized", "a") as tally:

@@ -15,9 +15,9 @@ from read_back import published
 from run_command import run
 from sample_data import write_jsonl
 
-from tokenmill.config.options import RunOptions
-from tokenmill.executors.ray import RayExecutor
-from tokenmill.executors.stage import Item
+from tokenmill.options import RunOptions
+from tokenmill.pipeline.executors.ray import RayExecutor
+from tokenmill.pipeline.stage import Item
 
 pytestmark = needs_ray
 
@@ -64,7 +64,9 @@ def test_in_the_callers_session_a_bad_line_is_named_and_then_mended(tmp_path):
 def test_every_other_pipeline_gives_the_local_bytes(tmp_path, monkeypatch, pipeline):
     job = OtherJob(pipeline, tmp_path)
     with monkeypatch.context() as patch:
-        patch.delattr("tokenmill.executors.pool.Pool.__enter__")  # No work may be done on this machine.
+        patch.delattr(
+            "tokenmill.pipeline.executors.local.Pool.__enter__"
+        )  # No work may be done on this machine.
         job.run("--executor", "ray")
     job.assert_done_with_the_local_bytes()
 

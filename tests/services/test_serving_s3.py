@@ -37,7 +37,7 @@ def test_batches_and_states_are_the_local_ones_and_a_shard_is_fetched_once(s3, u
     )
     np.testing.assert_equal(list(remote), list(local))
     assert remote.state_dict()["sources"] == local.state_dict()["sources"]
-    assert len(fetched(s3)) == len(set(fetched(s3))) == len(tm.open(url).shards)
+    assert len(fetched(s3)) == len(set(fetched(s3))) == len(tm.open(url)._split.shards)
 
 
 @pytest.mark.parametrize("prefetch", [0, 16])

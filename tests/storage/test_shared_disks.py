@@ -15,7 +15,7 @@ import pytest
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.dataset import lists
+from tokenmill.columns import lists
 from tokenmill.storage import folder as folder_module
 from tokenmill.storage import open_folder
 from tokenmill.storage.folder import locked

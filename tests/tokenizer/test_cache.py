@@ -10,9 +10,9 @@ import pytest
 import tokenizers
 from tiny_tokenizers import BOS, EOS, train
 
-from tokenmill.engines import choose
-from tokenmill.engines.loading import resolve_and_load
 from tokenmill.tokenizer import huggingface
+from tokenmill.tokenizer.engines import choose
+from tokenmill.tokenizer.engines.preload import resolve_and_load
 from tokenmill.tokenizer.merges import ways_to_join, without_needless
 
 TEXTS = [f"def parse(self, args):\n  return 1  2 {EOS} naïve 你好 the parser's arguments", "", BOS]

@@ -21,8 +21,8 @@ from tiktoken_ext import openai_public
 
 import tokenmill as tm
 from benchmarks import real_vocabularies as files
-from tokenmill.engines import choose
 from tokenmill.tokenizer import Tokenizer, resolve
+from tokenmill.tokenizer.engines import choose
 
 GOLDEN = Path(__file__).parents[1] / "data" / "engine-mismatches.jsonl"
 # The hash and the vocabulary's hash that version 0.1.0 wrote into datasets.

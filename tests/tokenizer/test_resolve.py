@@ -10,9 +10,9 @@ import tokenizers
 from huggingface_hub import errors
 from tiny_tokenizers import BOS, EOS, FAMILIES, train
 
-from tokenmill.engines import choose
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer import Tokenizer, resolve
+from tokenmill.tokenizer.engines import choose
 
 
 @pytest.mark.parametrize(

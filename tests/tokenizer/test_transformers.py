@@ -19,7 +19,7 @@ def test_chats_follow_transformers_and_text_follows_the_file_where_the_two_diffe
     text = tm.build(source, tmp_path / "text", tokenizer=SMOLLM2, eos=False)
     assert chats[0].tolist() == theirs.apply_chat_template(messages, return_dict=False)
     assert text[0].tolist() == text.tokenizer.reference(True)(words) != theirs.encode(words)
-    assert chats.contents.tokenizer.vocabulary == text.contents.tokenizer.vocabulary
+    assert chats._split.contents.tokenizer.vocabulary == text._split.contents.tokenizer.vocabulary
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,9 @@ def test_chats_are_mapped_from_a_file_that_is_written_once(tmp_path):
     before = pa.total_allocated_bytes()
     rows = data.to_hf(tmp_path / "cache")
     assert pa.total_allocated_bytes() <= before
-    assert isinstance(rows, datasets.Dataset) and len(data.shards) > 1 and as_chats(rows) == chats(data)
+    assert (
+        isinstance(rows, datasets.Dataset) and len(data._split.shards) > 1 and as_chats(rows) == chats(data)
+    )
     [file] = (tmp_path / "cache").glob("*/*")
     written = file.stat().st_ino
     assert as_chats(data.to_hf(tmp_path / "cache")) == chats(data) and file.stat().st_ino == written

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from tokenmill.chat.base import THOUGHT_FIELDS, BadChat, Chat, Message, are_text_parts, as_parts
+from tokenmill.chat.messages import THOUGHT_FIELDS, BadChat, Chat, Message, are_text_parts, as_parts
 from tokenmill.chat.template import Template
 
 _PLANTED = "qzplantedx"

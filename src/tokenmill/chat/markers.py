@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tokenmill.chat.base import BadChat, Chat, Message
+from tokenmill.chat.messages import BadChat, Chat, Message
 from tokenmill.tokenizer.base import any_of
 
 ESCAPE = "\ufdd0\ufdd5\ufdd0"

@@ -5,10 +5,18 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tokenmill.chat.base import BadChat, Chat, Message, PlainChat, as_list, from_json
-from tokenmill.chat.content import YES_OR_NO, as_text
-from tokenmill.chat.messages import MessageReader
-from tokenmill.core.dotted import MISSING, lookup
+from tokenmill.chat.messages import (
+    YES_OR_NO,
+    BadChat,
+    Chat,
+    Message,
+    MessageReader,
+    PlainChat,
+    as_list,
+    as_text,
+    from_json,
+)
+from tokenmill.core.fields import MISSING, lookup
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 MOST_MESSAGES = 10_000

@@ -1,18 +1,160 @@
-"""A chat template in a sandbox, with the environment that `transformers` gives one."""
+"""A chat template in a sandbox, with the environment that `transformers` gives it, and limits on time and memory.
+
+The checks are compiled into the template. They need no signal and no thread, so they hold wherever it renders.
+"""
 
 import json
-from collections.abc import Callable, Mapping
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
+from jinja2.compiler import CodeGenerator
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import CallBlock
 from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokenmill.chat.base import BadChat, Chat
-from tokenmill.chat.limits import TIMER, LimitedSandbox, Timer
-from tokenmill.core.dates import parse_moment
+from tokenmill.chat.messages import BadChat, Chat
+from tokenmill.core.fields import parse_moment
 from tokenmill.errors import TokenmillError, UsageError
+
+SECONDS = 5.0  # Of processor time, for one chat.
+TIMER = "the timer"  # Its name among the variables, which no template can spell.
+_LARGEST_PRODUCT = 1 << 24
+_LONGEST_TEXT = 1 << 27
+_WIDE_FIELD = re.compile(r"(%|\{[^{}]*:)[^a-zA-Z{}]{0,8}\d{8}")
+# The filters and methods whose result can be far larger than their arguments.
+_PADDING = ["center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "to_bytes"]
+_GROWING = frozenset([*_PADDING, "replace", "join", "format", "format_map", "round", "generate_lorem_ipsum"])
+
+
+class Timer:
+    """The wall clock is cheap to read, so it comes first. It alone stops nothing: a job may be suspended."""
+
+    __slots__ = ("_began", "watch_from")
+
+    def __init__(self) -> None:
+        self.watch_from = time.monotonic() + 0.05
+        self._began: float | None = None
+
+    def check(self) -> bool:
+        if self._began is None:
+            self._began = time.thread_time()
+        if time.thread_time() - self._began > SECONDS:
+            raise TokenmillError(
+                f"The chat template was stopped after {SECONDS:g} s on one chat. "
+                "Mend its loops, or give another --template."
+            )
+        return True
+
+
+def _refuse_over(limit: int, size: float, what: str) -> None:
+    if size > limit:
+        raise OverflowError(f"a template may not use {what} for anything so large")
+
+
+def _size(value: Any) -> Any:
+    return abs(value) if isinstance(value, int | float) else len(value) if hasattr(value, "__len__") else 0
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, str | list | tuple) and len(value) > _LONGEST_TEXT:
+        raise OverflowError("a template may not make a text or a list so long")
+    return value
+
+
+def _check_growth(name: str, subject: Any, arguments: Sequence[Any]) -> None:
+    """Refuse a call before it is made, because nothing can interrupt it afterwards."""
+    largest = max(map(_size, arguments), default=0)
+    if name == "replace" and len(arguments) > 1:
+        size = str(subject).count(str(arguments[0])) * _size(arguments[1])
+    elif name in ("format", "format_map", "%"):
+        size = _LONGEST_TEXT + 1 if _WIDE_FIELD.search(str(subject)) else 0
+        if re.search(r"%[^a-zA-Z]*\*|:[^{}]*\{", str(subject)):  # An argument gives the width.
+            size += largest
+    elif name in ("join", "indent", "expandtabs"):
+        size = largest * _size(subject)
+    elif name in ("round", "generate_lorem_ipsum"):
+        size = largest**2
+    else:
+        size = largest
+    _refuse_over(_LONGEST_TEXT, size, name)
+
+
+def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    first = int(hasattr(function, "jinja_pass_arg"))  # Jinja then passes its own state first.
+
+    @wraps(function)
+    def checked(*given: Any, **named: Any) -> Any:
+        _check_growth(name, given[first], [*given[first + 1 :], *named.values()])
+        return function(*given, **named)
+
+    return checked
+
+
+class _LimitedGenerator(CodeGenerator):
+    def visit_Template(self, node: nodes.Template, frame: Any = None) -> None:
+        # Only a loop, a macro or a block can run any part of a template twice.
+        repeated: list[Any] = list(node.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)))
+        for each in repeated:
+            in_time = nodes.EnvironmentAttribute(TIMER, lineno=each.lineno)
+            each.body.insert(0, nodes.ExprStmt(in_time, lineno=each.lineno))
+            if isinstance(each, nodes.For) and each.test:
+                each.test = nodes.And(in_time, each.test, lineno=each.lineno)
+        # A text that is doubled again and again would fill the memory well within the time.
+        for assignment in list(node.find_all(nodes.Assign)):
+            if assignment.find((nodes.Add, nodes.Concat)):  # type: ignore[arg-type]
+                assignment.node = nodes.Filter(assignment.node, "_bounded", [], [], None, None)
+        super().visit_Template(node.set_environment(self.environment), frame)  # type: ignore[arg-type]
+
+    def visit_EnvironmentAttribute(self, node: nodes.EnvironmentAttribute, frame: Any) -> None:
+        if node.name != TIMER:
+            return super().visit_EnvironmentAttribute(node, frame)
+        timer = f"context.parent[{TIMER!r}]"
+        self.write(f"(environment.clock() < {timer}.watch_from or {timer}.check())")
+
+
+class LimitedSandbox(ImmutableSandboxedEnvironment):
+    """Render its templates with a new `Timer` among the variables, under the name `TIMER`."""
+
+    code_generator_class = _LimitedGenerator
+    intercepted_binops = frozenset(["*", "**", "%"])
+    clock = staticmethod(time.monotonic)
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for name in _GROWING & self.filters.keys():
+            self.filters[name] = _checked_filter(name, self.filters[name])
+        self.filters["_bounded"] = _bounded
+
+    @staticmethod
+    def concat(parts: Iterable[str]) -> str:
+        parts = list(parts)
+        _refuse_over(_LONGEST_TEXT, sum(map(len, parts)), "its output")
+        return "".join(parts)
+
+    def call(self, context: Any, function: Any, /, *given: Any, **named: Any) -> Any:
+        for argument in given:
+            _bounded(argument)
+        if (name := getattr(function, "__name__", None)) in _GROWING:
+            # The sandbox hands out `str.format` inside a wrapper of its own.
+            subject = getattr(getattr(function, "__wrapped__", function), "__self__", "")
+            _check_growth(str(name), subject, [*given, *named.values()])
+        return super().call(context, function, *given, **named)
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "*":
+            _refuse_over(_LARGEST_PRODUCT, _size(left) * _size(right), operator)
+        elif operator == "**":
+            _refuse_over(_LARGEST_PRODUCT, min(_size(left), 2**10) ** min(_size(right), 64), operator)
+        elif isinstance(left, str):
+            _check_growth(operator, left, right if isinstance(right, tuple) else [right])
+        return self.binop_table[operator](left, right)
+
 
 # Noncharacters, which Unicode keeps for a program's own use.
 OPEN, CLOSE = "\ufdd0\ufdd1\ufdd0", "\ufdd0\ufdd2\ufdd0"

@@ -1,24 +1,199 @@
 """Where in a rendered chat the assistant speaks: from the end of its header through its stop token.
 
+Both come from comparing that gap with what the template writes at the same place when the chat ends there.
+
+A skeleton is the template's own text for one sequence of roles, with how far each turn reaches around its
+words. It is used only if it gives the very text that the template does, and saves a second rendering.
+
 Generation tags say so outright. Without them, `anchors` finds each message's own words in the text, and `edges`
 finds how far a turn reaches into the template's text on either side of them.
 """
 
+import re
 from bisect import bisect_right
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Container, Sequence
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, groupby, pairwise
 from os.path import commonprefix
+from typing import NamedTuple
 
-from tokenmill.chat.anchors import Anchor
-from tokenmill.chat.base import BadChat, Chat
-from tokenmill.chat.edges import Edges
+from tokenmill.chat.anchors import SLOT, TAGS, Anchor, LocatedChat, Passage, say, uncertain
 from tokenmill.chat.forms import FittedTemplate
-from tokenmill.chat.located import SLOT, TAGS, LocatedChat, say, uncertain
 from tokenmill.chat.markers import Markers
-from tokenmill.chat.rendering import Rendering, Run
-from tokenmill.chat.skeletons import Skeletons
+from tokenmill.chat.messages import BadChat, Chat
 from tokenmill.chat.template import OPEN
+from tokenmill.tokenizer.base import any_of
+
+Span = tuple[int, int]  # In characters.
+Run = tuple[int, int, int]  # A message's number, and the start and stop of something that it generates.
+
+
+class Rendering(NamedTuple):
+    text: str
+    runs: list[Run]
+    ending: str = ""  # The last turn's stop token, where only a next message would have brought it.
+    left_out: Sequence[Passage] = ()  # The parts of the chat that the text does not show.
+    untrained: Sequence[Span] = ()  # The parts of messages that the record marks as not to be trained.
+
+    def trained(self, wanted: Container[int]) -> tuple[str, list[Span]]:
+        """The text and its trained spans, given the numbers of the messages to train on."""
+        spans = [(start, stop) for number, start, stop in self.runs if number in wanted]
+        if self.untrained:
+            spans = _without(spans, self.untrained)
+        ends_trained = self.ending and spans and spans[-1][1] > len(self.text)
+        return self.text + self.ending if ends_trained else self.text, spans
+
+
+def _without(spans: list[Span], holes: Sequence[Span]) -> list[Span]:
+    left, pending = [], sorted(holes, reverse=True)
+    for start, stop in spans:
+        while pending and pending[-1][0] < stop:
+            hole_start, hole_stop = pending.pop()
+            if hole_start > start:
+                left.append((start, hole_start))
+            start = max(start, hole_stop)
+        if start < stop:
+            left.append((start, stop))
+    return left
+
+
+_UNFINISHED_TAG_OR_WORD = re.compile(r"(?:<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")
+
+
+class Edges:
+    def __init__(
+        self, markers: Markers, eos: str | None, after_earlier: str, after_user: str, after_last: str
+    ) -> None:
+        """The last three are the template's text after an earlier answer, the last question and the last answer."""
+        self.marker = re.compile(any_of(markers.all))
+        self._thought_begun = re.compile(rf"{any_of(markers.thought_starts)}\w*\s*\Z")
+        self._after_user = after_user
+        self.last_stop = ""  # The one that ends a chat, after which a model writes nothing.
+        self.stops = {eos} if eos else set()  # The markers that are known to end a turn.
+        self.openers: set[str] = set()  # Those that are known to begin one.
+        # A turn may have no closer, so that the next role's marker ends it.
+        self.stops_at_next_role = not self.marker.search(after_last) and bool(
+            self.marker.search(after_earlier)
+        )
+        if self.stops_at_next_role:
+            return
+        # Whatever follows the user's closer opens a turn, though some templates write it after the last too.
+        between = self.marker.findall(after_user)
+        self.openers = set(between[1:]) - set(between[:1]) - self.stops
+        if after_earlier.startswith(after_last.rstrip()):  # All of this closes a turn, though a user's too.
+            self.openers -= set(self.marker.findall(after_last)[-1:])
+        # A closer that all turns share ends each of them, whatever the template adds after the last.
+        shared = after_last[: self.shared(after_last, after_earlier)]
+        closers = [shared] if self.end(shared, shared) else [after_earlier, after_last]
+        for gap in closers:
+            if end := self.end(gap, closers[-1]):
+                self.last_stop = self.marker.findall(gap, 0, end)[-1]
+                self.stops.add(self.last_stop)
+
+    def shared(self, one: str, other: str) -> int:
+        """The length of the beginning that two texts share, never ending inside a marker, a tag or a word."""
+        length = len(commonprefix([one, other]))  # noqa: RUF071  # These are texts, not paths.
+        if length in (len(one), len(other)):
+            return length
+        for text in (one, other):
+            for found in self.marker.finditer(text):
+                if found.start() < length < found.end():
+                    return found.start()
+        unfinished = _UNFINISHED_TAG_OR_WORD.search(one, max(length - 100, 0), length)
+        return unfinished.start() if unfinished and not self._ends_in_marker(one[:length]) else length
+
+    def first(self, among: set[str], text: str) -> re.Match[str] | None:
+        return next((found for found in self.marker.finditer(text) if found[0] in among), None)
+
+    def _ends_in_marker(self, text: str) -> bool:
+        return any(found.end() == len(text) for found in self.marker.finditer(text))
+
+    def start(self, gap: str, prompted: str, header: str) -> int:
+        """Where the model takes over. `prompted` is the gap at inference, and `header` is the prompt's share."""
+        shared = self.shared(prompted, gap)
+        if prompted.endswith("\n") and gap.startswith(f"{prompted}\n") and gap[shared:].strip():
+            # Line ends run together into one token, and no model writes a token that its prompt began.
+            return len(gap) - len(gap[shared:].lstrip("\n"))
+        if shared >= len(prompted) - len(header) + 1 or not header.strip():
+            # Where the prompt begins a thought in one way and the turn in another, all of that thought counts.
+            begun = self._thought_begun.search(gap, 0, shared) if shared < len(prompted) else None
+            return begun.start() if begun else shared
+        # The message before is closed in another way when it is the last, so look for the header itself.
+        marker = self.marker.match(header.lstrip())
+        opening = marker[0] if marker else header.split()[0]
+        if (at := gap.find(opening, max(shared - len(opening), 0))) < 0:
+            return shared
+        return at + self.shared(header.lstrip(), gap[at:])
+
+    def pause(self, gap: str) -> tuple[int, int] | None:
+        """If the template ends the turn between two parts of one message: from there through the next header."""
+        if not self.last_stop or (at := gap.find(self.last_stop)) < 0:
+            return None
+        stop = at + len(self.last_stop)
+        opener = self.marker.search(gap, stop)
+        if not opener or opener[0] not in self._after_user:
+            return stop, stop
+        header = self._after_user[self._after_user.index(opener[0]) :]
+        return stop, opener.start() + self.shared(header, gap[opener.start() :])
+
+    def end(self, gap: str, closing: str) -> int | None:
+        """Where the stop token ends. `closing` is the gap when the turn is the last. None if there is no such token."""
+        shared = self.shared(closing, gap)
+        if stop := self.first(self.stops, gap[:shared]):
+            return stop.end()
+        if (opener := self.first(self.openers, gap[:shared])) and self.last_stop:
+            shared = opener.start()  # The template begins another turn without closing this one.
+        inside = [found for found in self.marker.finditer(gap, 0, shared) if found[0] not in self.openers]
+        closes_on = set(self.marker.findall(closing, shared)) - self.openers
+        if inside and not self.stops_at_next_role and not closes_on:
+            return inside[-1].end()
+        # The last turn ends otherwise than the others, or only the next role's marker ends a turn.
+        beyond = self.marker.search(gap, shared)
+        if beyond and beyond[0] not in self.openers:
+            return beyond.end()
+        return inside[-1].end() if inside and not self.stops_at_next_role else None
+
+
+class Skeletons:
+    def __init__(self, render_fully: Callable[[Chat], Rendering]) -> None:
+        self._render_fully = render_fully
+        self._skeleton = lru_cache(1024)(self._make)
+
+    def _make(self, roles: tuple[str, ...]) -> tuple[list[str], Rendering] | None:
+        """The text between the contents, and runs that count from the ends of their message's words."""
+        chat = Chat([{"role": role, "content": f"{SLOT}{n}{SLOT}"} for n, role in enumerate(roles)], [])
+        try:
+            rendering = self._render_fully(chat)
+        except BadChat:
+            return None
+        parts = rendering.text.split(SLOT)
+        if parts[1::2] != [str(number) for number in range(len(roles))]:
+            return None
+        ends = [end + number for number, end in enumerate(accumulate(map(len, parts)))]
+        reaches: list[Run] = []
+        for number, start, stop in rendering.runs:
+            begins, ends_at = ends[2 * number], ends[2 * number + 1] + 1
+            if (
+                not start <= begins < stop
+            ):  # A second generation block lies wholly in the template's own text.
+                return None
+            reaches.append((number, start - begins, stop - ends_at))
+        return parts[::2], rendering._replace(runs=reaches)
+
+    def match(self, chat: Chat, text: str) -> Rendering | None:
+        if (skeleton := self._skeleton(tuple([message["role"] for message in chat.messages]))) is None:
+            return None
+        contents = [message["content"] for message in chat.messages]
+        parts = [""] * (2 * len(contents) + 1)
+        parts[::2], shape = skeleton
+        for trimmed in (False, True):
+            parts[1::2] = map(str.strip, contents) if trimmed else contents
+            if "".join(parts) == text:
+                ends = list(accumulate(map(len, parts)))
+                runs = [(n, ends[2 * n] + before, ends[2 * n + 1] + after) for n, before, after in shape.runs]
+                return Rendering(text, runs, shape.ending)
+        return None
+
 
 _KEPT = 4096  # How many findings about the template's own text are remembered.
 

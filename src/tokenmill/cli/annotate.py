@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show_json, show_pairs
-from tokenmill.config.options import Recipe, RunOptions
-from tokenmill.config.units import plural
+from tokenmill.options import Recipe, RunOptions
+from tokenmill.values import plural
 
 
 def configure(parser: Parser) -> None:
@@ -43,7 +43,7 @@ def configure(parser: Parser) -> None:
 
 
 def run(json: bool, on: list[str] | None, **options: Any) -> None:
-    from tokenmill.curate.annotating import annotate
+    from tokenmill.curate.annotate import annotate
 
     keys = on and [name.strip() for names in on for name in names.split(",")]
     report = annotate(on=keys, **options)

@@ -5,9 +5,9 @@ from collections.abc import Container
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from tokenmill.config.options import flag
-from tokenmill.config.values import one_or_more
 from tokenmill.errors import UsageError, choices
+from tokenmill.options import flag
+from tokenmill.values import one_or_more
 
 
 class _Store(argparse.Action):

@@ -9,8 +9,8 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json, show_pairs, show_preview, show_status, show_summary
-from tokenmill.config.options import Arrangement, Recipe, RunOptions
-from tokenmill.config.units import show_time
+from tokenmill.options import Arrangement, Recipe, RunOptions
+from tokenmill.values import show_time
 
 
 def configure(parser: Parser) -> None:
@@ -28,8 +28,8 @@ def run(
     inputs: list[str], output: str | None, config: str | None, dry_run: bool, json: bool, **options: Any
 ) -> None:
     started = time.monotonic()
-    from tokenmill.mill.building import build_here
-    from tokenmill.mill.plan.request import make_requests
+    from tokenmill.builder.build import build_here
+    from tokenmill.builder.request import make_requests
 
     results = build_here(make_requests(inputs or None, output, config, options), dry_run)
     summaries = [each if isinstance(each, dict) else each.summary() for each in results]

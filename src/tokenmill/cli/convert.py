@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show_json, show_status, show_summary
-from tokenmill.config.options import WHERE_TO_RUN, Arrangement, Foreign, RunOptions, Selection
+from tokenmill.options import WHERE_TO_RUN, Arrangement, Foreign, RunOptions, Selection
 
 
 def configure(parser: Parser) -> None:
@@ -23,7 +23,7 @@ def configure(parser: Parser) -> None:
 
 
 def run(inputs: list[str], output: str, json: bool, **options: Any) -> None:
-    from tokenmill.mill.converting import convert_here
+    from tokenmill.builder.convert import convert_here
 
     result = convert_here(inputs, output, options)
     if isinstance(result, dict):  # Work that was left to a cluster gives its status.

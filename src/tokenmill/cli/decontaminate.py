@@ -12,8 +12,8 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json, show_pairs, show_status, show_table
-from tokenmill.config.options import WHERE_TO_RUN, Foreign, Recipe, RunOptions
-from tokenmill.config.units import plural
+from tokenmill.options import WHERE_TO_RUN, Foreign, Recipe, RunOptions
+from tokenmill.values import plural
 
 _COLUMNS = {
     "benchmark": "{name}",

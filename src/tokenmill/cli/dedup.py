@@ -12,9 +12,9 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json, show_pairs, show_status
-from tokenmill.config.options import WHERE_TO_RUN, Foreign, RunOptions, flag
-from tokenmill.config.units import plural
 from tokenmill.curate.dedup.request import dedup_here, make_request
+from tokenmill.options import WHERE_TO_RUN, Foreign, RunOptions, flag
+from tokenmill.values import plural
 
 
 def configure(parser: Parser) -> None:

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tokenmill.config.units import plural, show_count, show_size, show_time
-from tokenmill.core.progress import printable
+from tokenmill.core.display import printable
 from tokenmill.dataset.wording import label
+from tokenmill.values import plural, show_count, show_size, show_time
 
 _SHOWN_AT_EACH_END = 8  # ids
 _TEXT_SHOWN = 1200  # characters

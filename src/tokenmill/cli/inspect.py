@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from json import dumps
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.decontaminate import show_leak
 from tokenmill.cli.display import (
@@ -21,17 +23,120 @@ from tokenmill.cli.display import (
     show_json,
     show_pairs,
     show_summary,
+    tally,
 )
-from tokenmill.cli.duplicates import find_partner, show_marked, show_partner
-from tokenmill.config.options import Foreign
-from tokenmill.config.units import plural
+from tokenmill.dataset.notes import falls_under, noted_records, stored_left_out
+from tokenmill.dataset.split import DatasetSplit
 from tokenmill.dataset.wording import as_typed, shortened
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.options import Foreign
+from tokenmill.shards.bare import describe_loss
+from tokenmill.values import plural
 
 if TYPE_CHECKING:
-    from tokenmill.dataset.reading import Dataset
+    from tokenmill.dataset.split import DatasetSplit
+    from tokenmill.shards.manifest import Column
 
 log = logging.getLogger(__name__)
+
+
+def _require_lists(dataset: DatasetSplit) -> None:
+    if not dataset.manifest:
+        raise TokenmillError(f"{dataset.path} has no manifest, so nothing says what its build left out.")
+    if dataset.missing:
+        raise TokenmillError(describe_loss(dataset.path, ["the lists of what its build left out"]))
+
+
+def show_left_out(dataset: DatasetSplit, json: bool) -> None:
+    _require_lists(dataset)
+    files = stored_left_out(dataset.folder)
+    for file, reason in files.items():
+        if json:
+            show_json({"file": file, "reason": reason})
+        else:
+            show(f"{file}\t{reason}")
+    if not files:
+        log.info("No file is listed as left out.")
+
+
+def show_noted(dataset: DatasetSplit, wanted: str, repaired: bool, json: bool) -> None:
+    """`wanted` is a reason, or empty for all. With `json`, each line is an object."""
+    _require_lists(dataset)
+    what = "repaired" if repaired else "dropped"
+    counts = dataset.records.repaired if repaired else dataset.records.dropped
+    listed = 0
+    for each in noted_records(dataset.folder, wanted, repaired):
+        listed += 1
+        if json:
+            show_json(msgspec.to_builtins(each))
+        else:
+            show(f"{each.file}:{each.record}\t{each.reason}\t{' '.join(each.problem.split())}".rstrip())
+    counted = sum(count for reason, count in counts.items() if falls_under(reason, wanted))
+    if wanted and not listed and not counted:
+        raise UsageError(f"No record was {what} as {wanted!r}. Those {what} are: {tally(counts) or 'none'}.")
+    if listed < counted:
+        log.warning(
+            "Counted but not listed: %s. No lines are kept for duplicates, for what lies past --max-tokens, "
+            "or for what tokenmill 0.1.0 filtered out or repaired.",
+            plural(counted - listed, "record"),
+        )
+    elif not listed:
+        log.info("No record was %s.", what)
+
+
+def show_marked(found: Mapping[str, Any]) -> None:
+    if "stale" in found:
+        return show(f"\nThe marks of dedup are out of date: {found['stale']}. Run it again.")
+    share = found["marked"] / max(found["documents"], 1)
+    show(
+        f"\nMarked as duplicates in {found['split']}: {found['marked']:,} of {found['documents']:,} ({share:.1%})"
+    )
+
+
+def _open_home(dataset: "DatasetSplit", column: "Column", place: str) -> "DatasetSplit":
+    """The split that a value of `duplicate_in` names, if its documents still have the numbers that they had."""
+    from tokenmill.columns.compared import path_from
+    from tokenmill.dataset.split import open_dataset
+
+    if column.stale:
+        raise TokenmillError(f"The marks are out of date: {column.stale}. Run `tokenmill dedup` again.")
+    name, _, split = place.rpartition(":")
+    fingerprint = column.compared.get(name)
+    # A dataset knows itself by its fingerprint, so it may be renamed.
+    path = dataset.path if fingerprint == dataset.fingerprint else path_from(dataset.path, name)
+    if not fingerprint:
+        raise TokenmillError(f"{path} holds another tool's files. Inspect them with their --tokenizer.")
+    home = open_dataset(path, split)
+    if home.manifest is None or home.fingerprint != fingerprint:
+        raise TokenmillError(f"{path} has changed since it was compared. Run `tokenmill dedup` again.")
+    return home
+
+
+def find_partner(dataset: "DatasetSplit", values: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The kept document that one with these columns is a copy of, or why it cannot be shown."""
+    from tokenmill.dataset.summary import marks
+
+    column = marks(dataset, "duplicate_of", "dedup")
+    if (
+        not column
+        or not marks(dataset, "duplicate_in", "dedup")
+        or (number := values["duplicate_of"]) is None
+    ):
+        return None
+    try:
+        home = _open_home(dataset, column, values["duplicate_in"])
+    except TokenmillError as error:
+        return {"unknown": str(error)}
+    place = {"path": home.path, "split": home.split, "document": number}
+    return place | home.origin(number)._asdict() | {"text": home.text(number)}
+
+
+def show_partner(partner: Mapping[str, Any]) -> None:
+    if "unknown" in partner:
+        return show(f"\nThe document that it copies cannot be shown. {partner['unknown']}")
+    show("\nIt copies document {document} of {path} [{split}], from {file}:{record}:\n".format(**partner))
+    show(partner["text"])
+
 
 _BAR = 40
 
@@ -78,13 +183,13 @@ def _show_request(title: str, request: Mapping[str, Any]) -> None:
     show_pairs(as_typed(request).items())
 
 
-def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
+def _show_document(dataset: "DatasetSplit", number: int, json: bool) -> None:
     import msgspec
 
     from tokenmill.dataset.fim import fim_parts
-    from tokenmill.dataset.manifest import BUILT_IN_COLUMNS
-    from tokenmill.dataset.noted import noted_records
-    from tokenmill.dataset.reading import decode, trained_parts
+    from tokenmill.dataset.notes import noted_records
+    from tokenmill.dataset.split import decode, trained_parts
+    from tokenmill.shards.manifest import BUILT_IN_COLUMNS
 
     try:
         ids, origin = dataset[number].tolist(), dataset.origin(number)
@@ -140,8 +245,8 @@ def _show_document(dataset: "Dataset", number: int, json: bool) -> None:
     show(f"\nids: {abridge(ids)}")
 
 
-def _show_breakdowns(dataset: "Dataset", by: list[str], json: bool) -> None:
-    from tokenmill.dataset.breakdown import breakdown
+def _show_breakdowns(dataset: "DatasetSplit", by: list[str], json: bool) -> None:
+    from tokenmill.columns.breakdown import breakdown
 
     columns = dataset.column_reader()
     found = {name: breakdown(columns, name) for name in by}
@@ -166,8 +271,8 @@ def run(
     json: bool,
     **options: Any,
 ) -> None:
-    from tokenmill.dataset.overview import overview
-    from tokenmill.dataset.reading import open_dataset
+    from tokenmill.dataset.split import open_dataset
+    from tokenmill.dataset.summary import overview
 
     if sum(given is not None for given in (doc, dropped, repaired, by)) > 1:
         raise UsageError("Give only one of --doc, --dropped and --repaired, or else --by.")
@@ -177,12 +282,8 @@ def run(
         raise UsageError("--left-out lists files, so it cannot go with an option that chooses records.")
     dataset = open_dataset(**options)
     if left_out:
-        from tokenmill.cli.dropped import show_left_out
-
         return show_left_out(dataset, json)
     if dropped is not None or repaired is not None:
-        from tokenmill.cli.dropped import show_noted
-
         return show_noted(dataset, dropped or repaired or "", repaired is not None, json)
     if not dataset.knows_documents and not dataset.missing:
         log.warning(

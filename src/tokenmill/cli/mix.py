@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.arguments import Parser, add_json
 from tokenmill.cli.display import show, show_json, show_table
-from tokenmill.config.units import parse_count, plural
-from tokenmill.core.progress import printable
+from tokenmill.core.display import printable
 from tokenmill.errors import UsageError
+from tokenmill.values import parse_count, plural
 
 if TYPE_CHECKING:
     from tokenmill.serve.mix import Mix
@@ -115,8 +115,8 @@ def _show_summary(summary: Mapping[str, Any], every: bool) -> None:
 
 
 def _sample(mix: "Mix", position: int) -> dict[str, Any]:
-    from tokenmill.dataset.spans import read_span
-    from tokenmill.serve.report import name_of
+    from tokenmill.dataset.split import read_span
+    from tokenmill.serve.summary import name_of
 
     spans = mix.trace(position)
     dataset = mix.samples[spans[0].source].dataset
@@ -184,7 +184,7 @@ def run(
     json: bool,
 ) -> None:
     from tokenmill.serve.mix import Mix
-    from tokenmill.serve.report import megatron_data_path
+    from tokenmill.serve.summary import megatron_data_path
 
     if os.path.isdir(path):
         raise UsageError(

@@ -11,8 +11,8 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_options
 from tokenmill.cli.display import show, show_status
-from tokenmill.config.options import WHERE_TO_RUN, RunOptions
 from tokenmill.errors import UsageError
+from tokenmill.options import WHERE_TO_RUN, RunOptions
 
 _SENTENCES = ("--split-sentences", "--keep-newlines")
 _NO_EFFECT = "accepted; it changes no byte of the output"

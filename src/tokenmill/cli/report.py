@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json
-from tokenmill.config.options import Foreign
+from tokenmill.options import Foreign
 
 
 def configure(parser: Parser) -> None:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json
-from tokenmill.config.options import Foreign
-from tokenmill.config.units import parse_count
 from tokenmill.dataset.wording import shortened
 from tokenmill.errors import UsageError
+from tokenmill.options import Foreign
+from tokenmill.values import parse_count
 
 if TYPE_CHECKING:
     from tokenmill.curate.search.searching import Match, PhraseSearch

@@ -8,8 +8,8 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json, show_status
-from tokenmill.config.options import WHERE_TO_RUN, RunOptions
-from tokenmill.config.units import plural
+from tokenmill.options import WHERE_TO_RUN, RunOptions
+from tokenmill.values import plural
 
 
 def configure(parser: Parser) -> None:
@@ -21,7 +21,7 @@ def configure(parser: Parser) -> None:
 
 
 def run(inputs: list[str], output: str, size: str, json: bool, **options: Any) -> None:
-    from tokenmill.lines.splitting import split_here
+    from tokenmill.compat.split_lines import split_here
 
     result = split_here(inputs, output, size, options)
     if json:

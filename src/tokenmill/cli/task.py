@@ -9,6 +9,6 @@ def configure(parser: Parser) -> None:
 
 
 def run(**arguments: str) -> None:
-    from tokenmill.pipeline.slurm_task import run_slurm_task
+    from tokenmill.pipeline.runner import run_slurm_task
 
     run_slurm_task(**arguments)

@@ -8,9 +8,9 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json
-from tokenmill.config.options import Foreign
-from tokenmill.config.units import plural
 from tokenmill.errors import TokenmillError
+from tokenmill.options import Foreign
+from tokenmill.values import plural
 
 
 def configure(parser: Parser) -> None:
@@ -20,7 +20,7 @@ def configure(parser: Parser) -> None:
 
 
 def run(json: bool, **options: Any) -> None:
-    from tokenmill.dataset.verifying import verify
+    from tokenmill.dataset.verify import verify
 
     try:
         summary = verify(**options)

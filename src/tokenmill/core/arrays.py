@@ -168,3 +168,13 @@ def cut_ranges(ends: Array, starts: Array, stops: Array) -> tuple[Array, Array, 
     begins = np.where(spans > 0, ends[spans - 1], 0)
     lows = np.maximum(begins, np.repeat(starts, counts))
     return counts, spans, lows - begins, np.minimum(ends[spans], np.repeat(stops, counts)) - lows
+
+
+def ranks(keys: Array, seed: int, purpose: str) -> Array:
+    """A number for each document that is as good as random, and depends only on its key."""
+    return scramble(keys[:, 0] ^ salt(purpose, seed))
+
+
+def threshold(share: float) -> np.uint64:
+    """The largest rank that falls within a share."""
+    return np.uint64(min(int(share * 2**64), 2**64 - 1))

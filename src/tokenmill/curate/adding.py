@@ -7,21 +7,20 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace as amend
 
-from tokenmill.config.options import RunOptions
 from tokenmill.core.schema import File
-from tokenmill.dataset.bookkeeping import check_bookkeeping
-from tokenmill.dataset.manifest import BUILT_IN_COLUMNS, Column, Manifest, read_manifest
-from tokenmill.dataset.reading import Dataset, without_columns
+from tokenmill.dataset.split import DatasetSplit, without_columns
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.executors.base import Executor, Job
-from tokenmill.executors.stage import Advance, Item, Stage
+from tokenmill.options import RunOptions
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.column_staging import stage_columns, with_published
+from tokenmill.pipeline.executors.base import Executor, Job
 from tokenmill.pipeline.publishing import Publication
-from tokenmill.pipeline.run import run
-from tokenmill.pipeline.stage import ListedStage
+from tokenmill.pipeline.runner import run
+from tokenmill.pipeline.stage import Advance, Item, ListedStage, Stage
 from tokenmill.pipeline.states import Finding, State
 from tokenmill.pipeline.workspace import Workspace
+from tokenmill.shards.files import check_bookkeeping
+from tokenmill.shards.manifest import BUILT_IN_COLUMNS, Column, Manifest, read_manifest
 from tokenmill.storage import open_folder
 from tokenmill.storage.folder import Folder, unique
 
@@ -141,7 +140,7 @@ class _ThisProcess(Executor):
             stage.accept(stage.run(item, advance))
 
 
-def writable_manifest(dataset: Dataset) -> Manifest:
+def writable_manifest(dataset: DatasetSplit) -> Manifest:
     """Refuse a dataset that cannot take columns. Call this before any costly work on their values."""
     if dataset.conditions:
         raise UsageError(
@@ -162,7 +161,7 @@ def writable_manifest(dataset: Dataset) -> Manifest:
 
 
 def add_columns(
-    dataset: Dataset,
+    dataset: DatasetSplit,
     made_by: str,
     names: Sequence[str],
     values: ShardValues,

@@ -8,12 +8,12 @@ from itertools import pairwise
 import numpy as np
 from msgspec import Struct
 
+from tokenmill.builder.arrange.check import check_blob
 from tokenmill.core.arrays import Array, Documents, offsets_of
 from tokenmill.curate.roles import RoleFinder
 from tokenmill.curate.words import WordFinder
-from tokenmill.dataset.reading import Dataset
-from tokenmill.dataset.shard import ShardReader
-from tokenmill.mill.arrange.check import check_blob
+from tokenmill.dataset.split import DatasetSplit
+from tokenmill.shards.reader import ShardReader
 
 _BLOCK_TOKENS = 1 << 19  # Smaller blocks cost more calls, and larger ones leave the processor's cache.
 _GAP_READ = 1 << 10  # Tokens between two wanted documents that are cheaper to read than to skip.
@@ -44,7 +44,7 @@ def in_blocks(documents: Documents) -> Iterator[tuple[int, Documents]]:
 
 
 class Corpus:
-    def __init__(self, splits: Sequence[Dataset]) -> None:
+    def __init__(self, splits: Sequence[DatasetSplit]) -> None:
         self.splits = splits
         self.firsts = offsets_of([len(split) for split in splits])
         self._finders: dict[tuple[str, bool], WordFinder] = {}
@@ -64,7 +64,7 @@ class Corpus:
         if not dataset.contents.masked:
             return None
         if dataset.path not in self._role_finders:
-            from tokenmill.curate.headers import headers_of
+            from tokenmill.curate.roles import headers_of
 
             self._role_finders[dataset.path] = RoleFinder(dataset.tokenizer, headers_of(dataset, self.splits))
         return self._role_finders[dataset.path]

@@ -9,18 +9,19 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.config.options import Recipe
-from tokenmill.config.values import as_list
+from tokenmill.columns.kinds import warn_of_kinds
 from tokenmill.core.schema import Input
 from tokenmill.core.tables import column_of, common_schema, conformed, kinds_in, schema_of, types_in
-from tokenmill.dataset.kinds import warn_of_kinds
 from tokenmill.errors import TokenmillError, UsageError, choices
-from tokenmill.inputs import Block, Reading, delimited, read_blocks, unit_name
+from tokenmill.inputs import Block, Reading, read_blocks, unit_name
+from tokenmill.inputs import csv as delimited
 from tokenmill.inputs.base import check_distinct
 from tokenmill.inputs.columnar import ColumnBlock, plain
 from tokenmill.inputs.discover import discover, kind_of
+from tokenmill.options import Recipe
 from tokenmill.storage.secrets import hide_each
 from tokenmill.storage.sources import open_input
+from tokenmill.values import as_list
 
 log = logging.getLogger(__name__)
 

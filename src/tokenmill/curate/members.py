@@ -9,7 +9,7 @@ from msgspec import Struct
 from tokenmill.core.schema import digest
 from tokenmill.curate.adding import writable_manifest
 from tokenmill.curate.naming import Named
-from tokenmill.dataset.reading import Dataset, open_dataset, without_columns
+from tokenmill.dataset.split import DatasetSplit, open_dataset, without_columns
 from tokenmill.errors import TokenmillError, UsageError
 
 
@@ -25,10 +25,10 @@ class MemberSplit(NamedTuple):
     """One split of a member, open."""
 
     member: Member
-    dataset: Dataset
+    dataset: DatasetSplit
 
 
-def _version(dataset: Dataset) -> str:
+def _version(dataset: DatasetSplit) -> str:
     if dataset.manifest:
         return digest(without_columns(dataset.manifest))
     files = [
@@ -37,7 +37,7 @@ def _version(dataset: Dataset) -> str:
     return digest([files, dataset.contents])
 
 
-def _check_readable(dataset: Dataset) -> None:
+def _check_readable(dataset: DatasetSplit) -> None:
     if dataset.contents.tokenizer is None:
         raise UsageError(f"{dataset.path} does not say which tokenizer made it. Give --tokenizer.")
     if not dataset.knows_documents:

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
-from tokenmill.config.values import PathLike, each_of, text
 from tokenmill.errors import UsageError
+from tokenmill.values import PathLike, each_of, text
 
 if TYPE_CHECKING:
-    from tokenmill.dataset.reading import Dataset
+    from tokenmill.dataset.dataset import Dataset
 
 OneDataset = Union[PathLike, "Dataset"]
 
@@ -24,7 +24,9 @@ def _name(dataset: Any, command: str) -> Named:
             f"{command} covers whole datasets, and this is a view of {dataset.path}. "
             "Give the dataset itself, or make a dataset of the view with `convert` and its where."
         )
-    return Named(dataset.path, dataset.options)
+    from tokenmill.dataset.dataset import unwrapped
+
+    return Named(dataset.path, unwrapped(dataset).options)
 
 
 def name_datasets(given: object, command: str) -> list[Named]:

@@ -14,22 +14,21 @@ import pyarrow.parquet as pq
 from msgspec import Struct
 from typing_extensions import Self
 
-from tokenmill.config.options import RunOptions
+from tokenmill.columns.compared import name_from
+from tokenmill.columns.reader import AT_A_TIME
 from tokenmill.core.paths import JOURNAL, PENDING, curation_folder
 from tokenmill.core.schema import File, digest, sealed
 from tokenmill.curate.adding import add_columns
 from tokenmill.curate.corpus import Corpus
 from tokenmill.curate.members import Member, MemberSplit, open_splits
-from tokenmill.dataset.columns import AT_A_TIME
-from tokenmill.dataset.compared import name_from
-from tokenmill.dataset.manifest import COLUMNS, Column
-from tokenmill.dataset.reading import Dataset, open_dataset
+from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.errors import TokenmillError
-from tokenmill.executors.stage import Item
+from tokenmill.options import RunOptions
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication
-from tokenmill.pipeline.stage import ListedStage
+from tokenmill.pipeline.stage import Item, ListedStage
 from tokenmill.pipeline.workspace import Pending, Workspace
+from tokenmill.shards.manifest import COLUMNS, Column
 from tokenmill.storage import open_folder
 
 Settings = TypeVar("Settings")
@@ -75,7 +74,7 @@ class StretchStage(ListedStage[list[File]]):
         return receipt
 
 
-def home_of(dataset: Dataset, command: str) -> str:
+def home_of(dataset: DatasetSplit, command: str) -> str:
     """Another tool's files get a hidden folder beside the first of them."""
     if dataset.manifest:
         return f"{dataset.path}/{curation_folder(command)}"
@@ -112,7 +111,7 @@ class Curation(Pipeline[Report]):
     def corpus(self) -> Corpus:
         return Corpus([split.dataset for split in self.splits])
 
-    def _open(self, member: Member) -> Dataset:
+    def _open(self, member: Member) -> DatasetSplit:
         return next(split.dataset for split in self.splits if split.member is member)
 
     def _stored_columns(self, member: Member) -> dict[str, Column]:

@@ -3,34 +3,34 @@
 import logging
 from collections.abc import Sequence
 
-from tokenmill.dataset.manifest import TokenizerInfo
-from tokenmill.dataset.reading import Dataset
+from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
+from tokenmill.shards.manifest import TokenizerInfo
 
 log = logging.getLogger(__name__)
 
 _MOST_NAMED = 4  # datasets in one message
 
 
-def _with_vocabulary(info: TokenizerInfo, dataset: Dataset) -> TokenizerInfo:
+def _with_vocabulary(info: TokenizerInfo, dataset: DatasetSplit) -> TokenizerInfo:
     try:
         return info if info.vocabulary else TokenizerInfo.of(dataset.tokenizer)
     except TokenmillError:  # a name from another tool's files may be a path on another machine
         return info
 
 
-def templates_of(dataset: Dataset) -> list[str]:
+def templates_of(dataset: DatasetSplit) -> list[str]:
     """A hash of each chat template that made a dataset, with its special tokens. A merged one may have several."""
     return str(dataset.manifest.recipe.get("template", "")).split() if dataset.manifest else []
 
 
-def merged_templates(datasets: Sequence[Dataset]) -> dict[str, str]:
+def merged_templates(datasets: Sequence[DatasetSplit]) -> dict[str, str]:
     """What a conversion adds to the recipe in its manifest, so that its chats' templates stay known."""
     templates = sorted({template for dataset in datasets for template in templates_of(dataset)})
     return {"template": " ".join(templates)} if templates else {}
 
 
-def template_warnings(datasets: Sequence[Dataset]) -> list[str]:
+def template_warnings(datasets: Sequence[DatasetSplit]) -> list[str]:
     made: dict[str, str] = {}
     for dataset in datasets:
         for template in templates_of(dataset):
@@ -45,9 +45,9 @@ def template_warnings(datasets: Sequence[Dataset]) -> list[str]:
     ]
 
 
-def common_tokenizer(datasets: Sequence[Dataset]) -> TokenizerInfo | None:
+def common_tokenizer(datasets: Sequence[DatasetSplit]) -> TokenizerInfo | None:
     """The tokenizer of the first dataset that names one. Datasets whose vocabularies differ are refused."""
-    named: dict[TokenizerInfo, Dataset] = {}
+    named: dict[TokenizerInfo, DatasetSplit] = {}
     for dataset in datasets:
         if dataset.contents.tokenizer:
             named.setdefault(dataset.contents.tokenizer, dataset)

@@ -6,18 +6,18 @@ from collections.abc import Iterable
 import numpy as np
 
 from tokenmill.core.arrays import Array, Documents, gather, offsets_of
-from tokenmill.dataset.reading import Dataset, decode
+from tokenmill.dataset.split import DatasetSplit, decode
 
 log = logging.getLogger(__name__)
 
 
-def _eos(dataset: Dataset) -> int | None:
+def _eos(dataset: DatasetSplit) -> int | None:
     """Datasets that were merged may each have their own EOS, and then the contents name none."""
     contents = dataset.contents
     return dataset.tokenizer.eos_id if contents.bos is None and contents.eos is None else contents.eos
 
 
-def text_order(dataset: Dataset, documents: Documents) -> tuple[Array, Array]:
+def text_order(dataset: DatasetSplit, documents: Documents) -> tuple[Array, Array]:
     """The places of some documents' tokens in the order of their texts, without the markers; and their offsets."""
     assert dataset.contents.fim
     ids, offsets = documents.ids, documents.offsets
@@ -40,7 +40,7 @@ def text_order(dataset: Dataset, documents: Documents) -> tuple[Array, Array]:
     )
 
 
-def fim_parts(dataset: Dataset, document: int) -> dict[str, str]:
+def fim_parts(dataset: DatasetSplit, document: int) -> dict[str, str]:
     """A document's parts in the order of its text, or none if it is whole.
 
     Where the suffix comes first, no marker stands between the prefix and the middle, so they are one part.
@@ -66,7 +66,7 @@ def fim_parts(dataset: Dataset, document: int) -> dict[str, str]:
     return parts
 
 
-def warn_of_cuts(datasets: Iterable[Dataset]) -> None:
+def warn_of_cuts(datasets: Iterable[DatasetSplit]) -> None:
     """A search reads the parts in the order in which they are stored."""
     for path in dict.fromkeys(dataset.path for dataset in datasets if dataset.contents.fim):
         log.warning(

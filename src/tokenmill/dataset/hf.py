@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from tokenmill.core.arrays import Array, Documents, gather, offsets_of
 from tokenmill.core.schema import digest
-from tokenmill.dataset.manifest import Contents
-from tokenmill.dataset.shard import ShardReader
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.storage import PathLike
+from tokenmill.shards.manifest import Contents
+from tokenmill.shards.reader import ShardReader
+from tokenmill.values import PathLike
 
 CHAT_COLUMNS = ("input_ids", "labels")
 PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenmill.config.options import Arrangement, Recipe
 from tokenmill.core.paths import BUILT
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError
+from tokenmill.options import Arrangement, Recipe
 from tokenmill.secrecy import scrub
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.secrets import hide_recipe

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.config.options import flag
+from tokenmill.options import flag
 
 _LONGEST_VALUE = 80  # characters
 _INPUTS_SHOWN = 10

@@ -12,8 +12,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
-from tokenmill.core.dotted import MISSING as MISSING
-from tokenmill.core.dotted import column as column
+from tokenmill.core.fields import MISSING as MISSING
+from tokenmill.core.fields import column as column
 from tokenmill.errors import UsageError, choices
 from tokenmill.inputs.base import Block as Block
 from tokenmill.inputs.base import FileRange
@@ -37,9 +37,9 @@ FORMATS = {
     "json": InputFormat("jsonl", "record", ("json",)),
     "parquet": InputFormat("parquet", "row", ("parquet",), preference=2, expansion=8),
     "arrow": InputFormat("arrow", "row", ("arrow", "feather", "ipc")),
-    "csv": InputFormat("delimited", "line", ("csv",)),
-    "tsv": InputFormat("delimited", "line", ("tsv",)),
-    "tsv-unquoted": InputFormat("delimited", "line", ()),
+    "csv": InputFormat("csv", "line", ("csv",)),
+    "tsv": InputFormat("csv", "line", ("tsv",)),
+    "tsv-unquoted": InputFormat("csv", "line", ()),
     "text": InputFormat("text", "line", ("txt", "text")),
     "wet": InputFormat("wet", "record", ("wet", "warc")),
     "webdataset": InputFormat("webdataset", "sample", ()),

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, AnyStr, BinaryIO, ClassVar, Literal, NamedTuple
 
-from tokenmill.config.options import Recipe
 from tokenmill.errors import TokenmillError
+from tokenmill.options import Recipe
 from tokenmill.storage.compression import decompress
 
 MAX_RECORD = 256 << 20

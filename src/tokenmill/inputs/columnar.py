@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from tokenmill.core.dotted import Verbatim
+from tokenmill.core.fields import Verbatim
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import base
 from tokenmill.inputs.base import Block, FileRange, Gap, Reading, Records, Reject, Row

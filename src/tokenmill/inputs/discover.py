@@ -6,16 +6,16 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from tokenmill.config.options import Recipe
-from tokenmill.config.units import plural
-from tokenmill.core.progress import printable
+from tokenmill.core.display import printable
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import BY_SUFFIX, FORMATS, Kind, identify
 from tokenmill.inputs.saved import as_saved
 from tokenmill.inputs.webdataset import members_in_samples
+from tokenmill.options import Recipe
 from tokenmill.storage.sources import Listing, in_archive_order, is_bookkeeping, list_archive, list_files
 from tokenmill.storage.tar import is_tar, is_tar_name
+from tokenmill.values import plural
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,9 @@ from typing import Any, TypedDict, cast
 
 import msgspec
 
-from tokenmill.inputs import base, json_document, json_shapes, stream
+from tokenmill.inputs import base, stream
+from tokenmill.inputs import json as json_document
+from tokenmill.inputs import json as json_shapes
 from tokenmill.inputs.base import Block, FileRange, Kind, Reading, Records, Reject, Row
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -6,11 +6,11 @@ from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar
 
-from tokenmill.config.options import RunOptions
 from tokenmill.core.schema import load
 from tokenmill.errors import TokenmillError
-from tokenmill.executors.stage import Stage
+from tokenmill.options import RunOptions
 from tokenmill.pipeline.publishing import Publication
+from tokenmill.pipeline.stage import Stage
 from tokenmill.pipeline.states import Finding
 from tokenmill.pipeline.workspace import Pending, Workspace
 from tokenmill.storage.folder import Folder
@@ -19,13 +19,13 @@ Result = TypeVar("Result")
 
 # A task or `status` has only a folder, and finds the pipeline by the name that is stored there.
 PIPELINES = {
-    "build": "tokenmill.mill.build_pipeline:Build",
+    "build": "tokenmill.builder.build_pipeline:Build",
     "columns": "tokenmill.curate.adding:AddColumns",
-    "convert": "tokenmill.mill.convert_pipeline:Convert",
+    "convert": "tokenmill.builder.convert_pipeline:Convert",
     "dedup": "tokenmill.curate.dedup.pipeline:Dedup",
     "decontaminate": "tokenmill.curate.decontaminate.pipeline:Decontaminate",
-    "preprocess": "tokenmill.compat.preprocess.pipeline:Preprocess",
-    "split-lines": "tokenmill.lines.pipeline:SplitLines",
+    "preprocess": "tokenmill.compat.preprocess:Preprocess",
+    "split-lines": "tokenmill.compat.split_lines:SplitLines",
 }
 
 

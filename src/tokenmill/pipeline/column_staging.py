@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from tokenmill.columns.files import ColumnWriter
 from tokenmill.core.arrays import Fingerprint
 from tokenmill.core.schema import File, Shard
-from tokenmill.dataset.column_files import ColumnWriter
-from tokenmill.dataset.manifest import COLUMNS, HASHES, Contents
-from tokenmill.dataset.shard import OwnShard
 from tokenmill.pipeline.workspace import Workspace
-from tokenmill.storage.checking import check_files, damage_error
+from tokenmill.shards.manifest import COLUMNS, HASHES, Contents
+from tokenmill.shards.reader import OwnShard
+from tokenmill.storage.checksums import check_files, damage_error
 
 
 def stage_columns(workspace: Workspace, shard: Shard, contents: Contents, table: Any) -> dict[str, File]:

@@ -13,11 +13,10 @@ from msgspec.structs import replace
 
 from tokenmill.core.paths import JOURNAL, MANIFEST, PENDING, PUBLISHED, RECEIPTS, STAGED, WORK
 from tokenmill.core.schema import File, sealed
-from tokenmill.dataset.journal import Journal
-from tokenmill.dataset.manifest import Manifest
 from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.workspace import Workspace
-from tokenmill.storage.checking import check_files
+from tokenmill.shards.manifest import Journal, Manifest
+from tokenmill.storage.checksums import check_files
 from tokenmill.storage.folder import Folder, unique
 
 

@@ -1,22 +1,69 @@
 """How far any pipeline has come, from what it has left in its folder."""
 
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from msgspec import Raw, Struct
 
-from tokenmill.config.options import RunOptions
 from tokenmill.core.paths import BUILT, CURATIONS, LEASES, PENDING, PUBLISHED, WORK, curation_folder
-from tokenmill.dataset.manifest import read_manifest
+from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError, explain_os_errors
-from tokenmill.executors.slurm import queue
-from tokenmill.executors.stage import Tally
+from tokenmill.options import RunOptions
 from tokenmill.pipeline.base import restore
-from tokenmill.pipeline.shares import share_holders
+from tokenmill.pipeline.executors import slurm
+from tokenmill.pipeline.stage import Tally
 from tokenmill.pipeline.workspace import Pending
-from tokenmill.storage import PathLike, is_url, open_folder
+from tokenmill.shards.manifest import read_manifest
+from tokenmill.storage import is_url, open_folder
 from tokenmill.storage.folder import Folder
-from tokenmill.storage.lease import Holder, current_holder, still_running
+from tokenmill.storage.lease import EXPIRY, Holder, current_holder, still_running
+from tokenmill.values import PathLike
+
+_SHARES = f"{WORK}/shares"
+
+
+@contextmanager
+def at_work(folder: Folder, share: int) -> Iterator[None]:
+    """The sign stays only if the share stops early, and then it gives the cause."""
+    me, name, over = Holder.this_process(), f"{_SHARES}/{share}", threading.Event()
+
+    def sign() -> None:
+        me.beat()
+        with suppress(OSError, TokenmillError, UnicodeError):  # The work does not depend on the sign.
+            if folder.sizes(WORK):  # A dataset that was published meanwhile gets no new work folder.
+                folder.write(name, dump(me))
+
+    def keep_signing() -> None:
+        while not over.wait(EXPIRY / 6):
+            sign()
+
+    sign()
+    heart = threading.Thread(target=keep_signing, daemon=True)
+    heart.start()
+    try:
+        yield
+    except BaseException as error:
+        me.end_with(error)
+        raise
+    finally:
+        over.set()
+        heart.join()
+        if me.ended:
+            sign()
+        else:
+            folder.remove(name)
+
+
+def share_holders(folder: Folder) -> list[Holder]:
+    """The shares that are running or have stopped early."""
+    holders = []
+    for name in filter(str.isdecimal, folder.sizes(_SHARES)):
+        with suppress(TokenmillError):  # A damaged sign says nothing.
+            holders.append(folder.read_json(f"{_SHARES}/{name}", Holder))
+    return list(filter(None, holders))
+
 
 Status = dict[str, Any]
 
@@ -87,7 +134,7 @@ def status(output: PathLike) -> Status:
             raise TokenmillError(f"No build has begun in {folder.url}. Give the folder that followed -o.")
         tallies = _tallies(folder, pending) if pending else {}
         first = next(iter(tallies.values()), Tally(0, 0, 0, 0))
-        tasks = queue.tasks(folder, queue.submitted(folder))
+        tasks = slurm.tasks(folder, slurm.submitted(folder))
         running = still_running(lambda: _holders(folder))
         causes = [*(holder.failure for holder in holders), *(task.cause for task in tasks)]
         cause = next(filter(None, causes), None)

@@ -1,18 +1,24 @@
 """Unfinished work on disk: its plan, and the staged files with the receipts that vouch for them."""
 
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec import Raw, Struct
 
 from tokenmill.core.paths import RECEIPTS, STAGED
-from tokenmill.core.schema import sealed
+from tokenmill.core.schema import File, sealed
 from tokenmill.errors import TokenmillError
+from tokenmill.storage.checksums import damaged_files
 from tokenmill.storage.folder import Folder, unique
 from tokenmill.storage.output import Output
+
+log = logging.getLogger(__name__)
+
 
 T = TypeVar("T")
 
@@ -59,3 +65,32 @@ class Workspace:
                     key, number, _ = name.split(".")
                     found[key, int(number)] = receipt
         return found
+
+
+def _files_in(value: Any) -> Iterator[File]:
+    """The files that a receipt names, whichever stage wrote it."""
+    if isinstance(value, dict) and value.keys() == set(File.__struct_fields__):
+        yield msgspec.convert(value, File)
+    elif isinstance(value, dict | list):
+        members = value.values() if isinstance(value, dict) else value
+        for member in members:
+            yield from _files_in(member)
+
+
+def audit(folder: Folder) -> None:
+    """No other process may be at work in the folder, since its files would have no receipt yet."""
+    vouched: dict[str, list[File]] = {}
+
+    def read(name: str) -> None:
+        with suppress(TokenmillError, msgspec.ValidationError):  # A damaged receipt vouches for nothing.
+            vouched[name] = list(_files_in(folder.read_json(f"{RECEIPTS}/{name}", dict[str, Any])))
+
+    folder.each(read, folder.sizes(RECEIPTS))
+    damaged = set(damaged_files(folder, (file for files in vouched.values() for file in files)))
+    for name, files in list(vouched.items()):
+        if spoiled := damaged.intersection(files):
+            log.warning("%s is damaged, so its work is done again.", folder.path(spoiled.pop().path))
+            folder.remove(f"{RECEIPTS}/{name}")
+            del vouched[name]
+    kept = {file.path for files in vouched.values() for file in files}
+    folder.each(folder.remove, {f"{STAGED}/{name}" for name in folder.sizes(STAGED)} - kept)

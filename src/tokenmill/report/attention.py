@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tokenmill.config.units import plural
 from tokenmill.core.schema import Accounts
 from tokenmill.report.languages import LanguageCost
 from tokenmill.serve.cells import some
-from tokenmill.serve.report import MANY_EPOCHS
+from tokenmill.serve.summary import MANY_EPOCHS
+from tokenmill.values import plural
 
 _MANY_DROPPED = 0.05
 _MANY_DUPLICATES = 0.10

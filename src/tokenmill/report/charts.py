@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from tokenmill.config.units import show_count
 from tokenmill.errors import UsageError, install_advice
+from tokenmill.values import show_count
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, and a grey. The style sheet has them too.
 COLOURS = ("#56b4e9", "#e69f00", "#2fbf97", "#cc79a7", "#f0e442", "#7f9cf5", "#ee8a4e", "#b4b9c2")

@@ -1,27 +1,136 @@
 """What the page shows of a dataset."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.columns.breakdown import Rows, breakdown
 from tokenmill.curate.decontaminate.leaks import leaks
-from tokenmill.dataset.noted import noted_records
-from tokenmill.dataset.overview import overview
-from tokenmill.dataset.reading import Dataset, Origin
-from tokenmill.dataset.spans import length_of
+from tokenmill.dataset.notes import noted_records
+from tokenmill.dataset.split import DatasetSplit, Origin, length_of
+from tokenmill.dataset.summary import marks, overview
+from tokenmill.dataset.wording import label
+from tokenmill.errors import TokenmillError
 from tokenmill.report import attention
 from tokenmill.report.charts import lengths_chart
-from tokenmill.report.clusters import largest_clusters
-from tokenmill.report.columns import column_tables
-from tokenmill.report.excerpts import excerpt, passage, tokenizer_of
+from tokenmill.report.excerpts import excerpt, near, passage, tokenizer_of
 from tokenmill.report.languages import language_costs, spread
+from tokenmill.secrecy import scrub
+
+_MOST_CLUSTERS = 5
+_MOST_COPIES = 3  # that are named for each cluster
+
+
+def _largest(dataset: DatasetSplit) -> list[tuple[int, int]]:
+    """The kept document of each, with the cluster's size."""
+    found: list[tuple[int, int]] = []
+    for first, table in dataset.column_reader().chunks(["copies"]):
+        sizes = table["copies"].fill_null(0).to_numpy()
+        kept = (sizes > 1).nonzero()[0]
+        largest = kept[(-sizes[kept]).argsort(kind="stable")[:_MOST_CLUSTERS]]
+        found += zip((first + largest).tolist(), sizes[largest].tolist())
+    return sorted(found, key=lambda each: -each[1])[:_MOST_CLUSTERS]
+
+
+def _copies(dataset: DatasetSplit, kept: list[int]) -> dict[int, list[dict[str, Any]]]:
+    """The first copies of each kept document that lie in the same split."""
+    copies: dict[int, list[dict[str, Any]]] = {document: [] for document in kept}
+    column, names = marks(dataset, "duplicate_of", "dedup"), ["duplicate_of", "duplicate_in", "similarity"]
+    # The column counts among all stored documents, and a view has numbers of its own.
+    if not kept or not column or dataset.is_view or not all(marks(dataset, name, "dedup") for name in names):
+        return copies
+    homes = [f"{name}:{dataset.split}" for name, own in column.compared.items() if own == dataset.fingerprint]
+    for first, table in dataset.column_reader().chunks(names):
+        is_here = pc.is_in(table["duplicate_in"], pa.array(homes, pa.string()))
+        for document, found in copies.items():
+            is_copy = pc.and_(is_here, pc.equal(table["duplicate_of"], document)).combine_chunks()
+            for place in pc.indices_nonzero(is_copy)[: _MOST_COPIES - len(found)].to_pylist():
+                similarity = table["similarity"][place].as_py()
+                found.append({"origin": dataset.origin(first + place), "similarity": similarity})
+        if all(len(found) == _MOST_COPIES for found in copies.values()):
+            break
+    return copies
+
+
+def largest_clusters(dataset: DatasetSplit) -> list[dict[str, Any]]:
+    if not (column := marks(dataset, "copies", "dedup")) or column.stale:
+        return []
+    largest = _largest(dataset)
+    copies = _copies(dataset, [document for document, _ in largest])
+    return [
+        {"document": document, "origin": dataset.origin(document), "size": size, "copies": copies[document]}
+        for document, size in largest
+    ]
+
+
+# What a curation records beside its mark is shown with the clusters and the leaks.
+_CURATIONS, _MARKS = ("dedup", "decontaminate"), ("duplicate", "contaminated")
+_LONGEST_CATEGORY = 40  # characters
+
+
+class ColumnTable(NamedTuple):
+    name: str
+    rows: Rows
+    problem: str = ""  # Why it has no rows.
+
+
+def _members(field: Any) -> Iterator[str]:
+    if pa.types.is_struct(field.type):
+        for member in field.flatten():
+            yield from _members(member)
+    else:
+        yield field.name
+
+
+def _names(dataset: DatasetSplit) -> Iterator[str]:
+    columns = dataset.column_reader()
+    for name, column in columns.stored.items():
+        if column.made_by not in _CURATIONS or name in _MARKS:
+            yield from _members(columns.schema.field(name))
+    if len(dataset.inputs) > 1:
+        yield "file"
+
+
+def _is_own_text(row: dict[str, Any]) -> bool:
+    """A long value, or one that a single document has, may be a title or a prompt rather than a category."""
+    value = row.get("value")
+    return isinstance(value, str) and (row["documents"] == 1 or len(value) > _LONGEST_CATEGORY)
+
+
+def _without_text(rows: Rows) -> Rows:
+    hidden = [row for row in rows if "other" in row or _is_own_text(row)]
+    other = {"other": True} | {key: sum(row[key] for row in hidden) for key in ("documents", "tokens")}
+    return [row for row in rows if row not in hidden] + ([other] if hidden else [])
+
+
+def _labelled(name: str, row: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(value := row.get("value"), str):
+        # Secrets go first, since a shortened address no longer looks like one.
+        return row | {"label": label({"value": scrub(near(value) if name == "file" else value)})}
+    return row | {"label": label(row)}
+
+
+def column_tables(dataset: DatasetSplit, with_text: bool) -> Iterator[ColumnTable]:
+    for name in _names(dataset):
+        try:
+            rows = breakdown(dataset.column_reader(), name)
+        except TokenmillError as error:
+            yield ColumnTable(name, [], str(error))
+        else:
+            rows = rows if with_text or name == "file" else _without_text(rows)
+            yield ColumnTable(name, [_labelled(name, row) for row in rows])
+
 
 _SAMPLES, _LEAKS = 6, 10
 _SAMPLE_TOKENS, _CLUSTER_TOKENS = 300, 80
 _NOTES_READ = 50_000  # A build may have noted many millions of records.
 
 
-def _first_noted(dataset: Dataset, repaired: bool) -> dict[str, Origin]:
+def _first_noted(dataset: DatasetSplit, repaired: bool) -> dict[str, Origin]:
     """For each reason, a record to look at."""
     first: dict[str, Origin] = {}
     counts = dataset.records.repaired if repaired else dataset.records.dropped
@@ -31,7 +140,7 @@ def _first_noted(dataset: Dataset, repaired: bool) -> dict[str, Origin]:
     return first
 
 
-def _sample(dataset: Dataset, document: int) -> dict[str, Any]:
+def _sample(dataset: DatasetSplit, document: int) -> dict[str, Any]:
     length = length_of(dataset, document)
     names, edges = [""], [0, length]
     if dataset.contents.kind == "preference":
@@ -50,7 +159,7 @@ def _splits(summary: dict[str, Any]) -> dict[str, dict[str, int]]:
     return totals
 
 
-def describe_dataset(dataset: Dataset, with_text: bool) -> dict[str, Any]:
+def describe_dataset(dataset: DatasetSplit, with_text: bool) -> dict[str, Any]:
     summary, is_readable = overview(dataset), len(dataset) > 0 and not dataset.missing
     tokenizer = tokenizer_of(dataset) if is_readable else None
     tables = list(column_tables(dataset, with_text)) if is_readable else []

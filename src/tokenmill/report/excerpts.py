@@ -1,5 +1,6 @@
-"""Short stretches of documents, cut at the edges of their tokens."""
+"""Short stretches of documents, cut at the edges of their tokens, and paths as the page shows them."""
 
+import os
 import re
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -7,11 +8,16 @@ from typing import NamedTuple
 
 from tokenmill.core.arrays import Array
 from tokenmill.curate.decontaminate.leaks import CONTEXT, Leak
-from tokenmill.dataset.reading import Dataset, decode
-from tokenmill.dataset.spans import read_span
+from tokenmill.dataset.split import DatasetSplit, decode, read_span
 from tokenmill.errors import TokenmillError
 from tokenmill.secrecy import blanked
 from tokenmill.tokenizer import Tokenizer
+
+
+def near(path: str) -> str:
+    """A path below the current folder is shown from there, since the page's reader has other folders."""
+    return path.removeprefix(os.getcwd() + os.sep)
+
 
 _MOST_JOINED = 8  # tokens, in search of a character's end
 _LONGEST_ADDRESS = 4096  # tokens
@@ -30,7 +36,7 @@ class Excerpt(NamedTuple):
     tail: tuple[ShownToken, ...] = ()
 
 
-def tokenizer_of(dataset: Dataset) -> Tokenizer | None:
+def tokenizer_of(dataset: DatasetSplit) -> Tokenizer | None:
     """Another tool's files may name none, or one that is not at hand. Their ids are then shown."""
     try:
         return dataset.tokenizer
@@ -40,7 +46,7 @@ def tokenizer_of(dataset: Dataset) -> Tokenizer | None:
         return None
 
 
-def marker_ids(dataset: Dataset) -> set[int]:
+def marker_ids(dataset: DatasetSplit) -> set[int]:
     contents = dataset.contents
     ends = (each for each in (contents.bos, contents.eos) if each is not None)
     return {*dataset.tokenizer.special_tokens.values(), *ends, *(contents.fim or ())}
@@ -57,7 +63,7 @@ def _decoded(tokenizer: Tokenizer, ids: Array) -> Iterator[tuple[str, int, int]]
             before, start = start, stop
 
 
-def _blanked_in_place(dataset: Dataset, document: int, start: int, stop: int, text: str) -> str:
+def _blanked_in_place(dataset: DatasetSplit, document: int, start: int, stop: int, text: str) -> str:
     """A stretch may begin or end inside an address, which only the text around it reveals."""
     before, after = (
         decode(dataset.tokenizer, read_span(dataset, document, *bounds).ids)
@@ -66,7 +72,7 @@ def _blanked_in_place(dataset: Dataset, document: int, start: int, stop: int, te
     return blanked(before + text + after)[len(before) : len(before) + len(text)]
 
 
-def _shown(dataset: Dataset, document: int, start: int, stop: int) -> list[ShownToken]:
+def _shown(dataset: DatasetSplit, document: int, start: int, stop: int) -> list[ShownToken]:
     ids, mask = read_span(dataset, document, start, stop)
     mask = mask & dataset.contents.masked
     if (tokenizer := tokenizer_of(dataset)) is None:
@@ -85,7 +91,7 @@ def _shown(dataset: Dataset, document: int, start: int, stop: int) -> list[Shown
     return shown
 
 
-def excerpt(dataset: Dataset, document: int, start: int, stop: int, most: int) -> Excerpt:
+def excerpt(dataset: DatasetSplit, document: int, start: int, stop: int, most: int) -> Excerpt:
     """At most `most` tokens. A longer stretch shows both its ends, since a chat's answer comes last."""
     if stop - start <= most:
         return Excerpt(_shown(dataset, document, start, stop))

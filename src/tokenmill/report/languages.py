@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.dataset.choosing import groupable
-from tokenmill.dataset.reading import Dataset, decode
-from tokenmill.dataset.spans import read_span
-from tokenmill.report.columns import ColumnTable
+from tokenmill.columns.choosing import groupable
+from tokenmill.dataset.split import DatasetSplit, decode, read_span
+from tokenmill.report.dataset import ColumnTable
 from tokenmill.report.excerpts import marker_ids
 
 _LANGUAGE_COLUMN = re.compile(r"(.*[._])?lang(uage)?(_?(code|id|script))?", re.IGNORECASE)
@@ -34,7 +33,7 @@ def spread(count: int, most: int) -> list[int]:
     return [(2 * n + 1) * count // (2 * min(most, count)) for n in range(min(most, count))]
 
 
-def _by_column(dataset: Dataset, table: ColumnTable) -> Iterator[tuple[str, int]]:
+def _by_column(dataset: DatasetSplit, table: ColumnTable) -> Iterator[tuple[str, int]]:
     rows = [row for row in table.rows if isinstance(row.get("value"), str)]
     wanted = [
         np.array(spread(row["documents"], _OF_EACH)) for row in rows
@@ -58,7 +57,7 @@ def _script(text: str) -> str:
     return f"{names.most_common(1)[0][0].title().replace('Cjk', 'CJK')} script" if names else "no letters"
 
 
-def language_costs(dataset: Dataset, tables: Sequence[ColumnTable]) -> list[LanguageCost]:
+def language_costs(dataset: DatasetSplit, tables: Sequence[ColumnTable]) -> list[LanguageCost]:
     """The dearest comes first. Without a column of languages, documents are told apart by their script."""
     named = (table for table in tables if _LANGUAGE_COLUMN.fullmatch(table.name) and table.rows)
     chosen = list(_by_column(dataset, table)) if (table := next(named, None)) else []

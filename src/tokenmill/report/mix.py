@@ -4,15 +4,14 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
-from tokenmill.config.units import parse_count
-from tokenmill.dataset.overview import count_curated
+from tokenmill.dataset.summary import count_curated
 from tokenmill.errors import UsageError
 from tokenmill.report import attention
 from tokenmill.report.charts import COLOURS, shares_chart
-from tokenmill.report.excerpts import excerpt
-from tokenmill.report.names import near
+from tokenmill.report.excerpts import excerpt, near
 from tokenmill.serve.mix import Mix
 from tokenmill.serve.steps import GivenRamp
+from tokenmill.values import parse_count
 
 _OTHERS = len(COLOURS) - 1  # The last colour is for all the sources that have none of their own.
 _MOST_CHECKED = 40  # sources. Counting the marks of each means a pass over its columns.

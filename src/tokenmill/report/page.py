@@ -12,22 +12,22 @@ import jinja2
 from markupsafe import Markup
 
 from tokenmill import __version__
-from tokenmill.config.options import flag
-from tokenmill.config.units import plural, show_count
-from tokenmill.config.values import switch, text
-from tokenmill.core.progress import printable
-from tokenmill.dataset.reading import Dataset, open_dataset
+from tokenmill.core.display import printable
+from tokenmill.dataset.dataset import Dataset, unwrapped
+from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.dataset.wording import as_typed
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
+from tokenmill.options import flag
 from tokenmill.report.charts import require_matplotlib
 from tokenmill.report.dataset import describe_dataset
+from tokenmill.report.excerpts import near
 from tokenmill.report.mix import describe_mix
-from tokenmill.report.names import near
 from tokenmill.secrecy import scrub
 from tokenmill.serve.mix import Mix
 from tokenmill.serve.steps import GivenRamp
-from tokenmill.storage import PathLike, locate, open_folder
+from tokenmill.storage import locate, open_folder
 from tokenmill.storage.folder import Folder
+from tokenmill.values import PathLike, plural, show_count, switch, text
 
 # How every page that we have written begins.
 _OUR_PAGE = re.compile(rb"<!doctype html>\n.{,2000}?: tokenmill report</title>", re.DOTALL)
@@ -78,7 +78,7 @@ def _check_target(folder: Folder, name: str, source: object) -> None:
     path = folder.path(name)
     if not _OUR_PAGE.match(there):
         raise TokenmillError(f"{path} is not a report of tokenmill's. Move it away, or give another -o.")
-    if isinstance(source, Dataset) and any(file.url == path for file in source.inputs):
+    if isinstance(source, DatasetSplit) and any(file.url == path for file in source.inputs):
         raise TokenmillError(f"{path} is an input of {source.path}. Give another -o.")
 
 
@@ -100,21 +100,22 @@ def write_report(
     samples, target = switch(samples, "samples"), locate(text(output, "The report's path"))
     if not target.lower().endswith((".html", ".htm")):
         raise UsageError(f"The report's name must end in .html, and {scrub(target)} does not.")
-    if not isinstance(source, Dataset | Mix):
-        path = text(source, "The path of a dataset or a mix file")
+    subject: PathLike | DatasetSplit | Mix = unwrapped(source)
+    if not isinstance(subject, DatasetSplit | Mix):
+        path = text(subject, "The path of a dataset or a mix file")
         if not path.lower().endswith(".toml") or os.path.isdir(path):
-            source, options = open_dataset(path, **options), {}
+            subject, options = open_dataset(path, **options), {}
     with explain_os_errors():
         directory, _, file = target.rpartition("/")
         folder = open_folder(directory or "/")
-        _check_target(folder, file, source)
-        if isinstance(source, Dataset):
+        _check_target(folder, file, subject)
+        if isinstance(subject, DatasetSplit):
             _refuse(options, "this dataset is open already")
             _refuse({"step": step, "global_batch": global_batch}, "only a mix has steps")
-            template, figures = "dataset.html", describe_dataset(source, samples)
+            template, figures = "dataset.html", describe_dataset(subject, samples)
         else:
             _refuse(options, "a mix says itself how its sources are opened")
-            mix, name = (source, "Mix") if isinstance(source, Mix) else (Mix.load(source), locate(source))
+            mix, name = (subject, "Mix") if isinstance(subject, Mix) else (Mix.load(subject), locate(subject))
             template, figures = "mix.html", describe_mix(mix, name, samples, step, global_batch)
         folder.write(file, _render(template, figures, samples).encode())
     return [scrub(finding.text) for finding in figures["findings"]]

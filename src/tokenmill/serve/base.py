@@ -16,18 +16,15 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from tokenmill.config.units import parse_count, plural
-from tokenmill.config.values import one_of, switch, text
 from tokenmill.core.arrays import Array, salt
 from tokenmill.dataset.agreement import common_tokenizer, template_warnings
-from tokenmill.dataset.reading import Dataset
+from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.serve.cells import Samples, members_of
 from tokenmill.serve.chats import Chats
 from tokenmill.serve.fetching import Fetch, Fetcher
 from tokenmill.serve.fit import FittedRows
 from tokenmill.serve.order import Order
-from tokenmill.serve.ranges import RangeReader
 from tokenmill.serve.rows import SIDES, Extent, Rows, aligned
 from tokenmill.serve.source import Source, Sources, exact, listed, title
 from tokenmill.serve.stages import (
@@ -39,8 +36,9 @@ from tokenmill.serve.stages import (
     until_a_repeat,
 )
 from tokenmill.serve.steps import GivenRamp, Steps, parse_ramp
-from tokenmill.serve.windows import Windows
+from tokenmill.serve.windows import RangeReader, Windows
 from tokenmill.storage.blob import CheckedTogether
+from tokenmill.values import one_of, parse_count, plural, switch, text
 
 log = logging.getLogger(__name__)
 
@@ -221,7 +219,7 @@ class MixBase:
         other._arrange()
         return other
 
-    def _cut(self, dataset: Dataset, seq_len: int, readers: dict[int, RangeReader]) -> Samples:
+    def _cut(self, dataset: DatasetSplit, seq_len: int, readers: dict[int, RangeReader]) -> Samples:
         """`readers` lets the views of one dataset share a reader. Making one checks the shards, for chats too."""
         if id(dataset.stored) not in readers:
             readers[id(dataset.stored)] = RangeReader(dataset)

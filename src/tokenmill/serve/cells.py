@@ -5,20 +5,19 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from tokenmill.config.units import plural
-from tokenmill.dataset.reading import Dataset
+from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.serve.chats import Chats
 from tokenmill.serve.fit import FittedRows
 from tokenmill.serve.rows import NoSamplesError
-from tokenmill.serve.shares import Values, label, match, tempered
-from tokenmill.serve.source import Source, exact, title
+from tokenmill.serve.source import Source, Values, exact, label, match, tempered, title
 from tokenmill.serve.windows import Windows
+from tokenmill.values import plural
 
 # A dataset cut into `count` numbered samples. Its `identity` covers everything that decides what each sample
 # holds, and its `figures` go into the summary.
 Samples = Windows | FittedRows | Chats
-Views = dict[Values, Dataset]
+Views = dict[Values, DatasetSplit]
 
 _MOST_NAMED = 8  # values in one message
 
@@ -94,7 +93,7 @@ def _weights(source: Source, cells: Mapping[Values, Samples], named: Mapping[Val
 
 
 def _cells(
-    source: Source, views: Views, cut: Callable[[Dataset], Samples], notes: list[str]
+    source: Source, views: Views, cut: Callable[[DatasetSplit], Samples], notes: list[str]
 ) -> list[StageSource]:
     if not any(map(len, views.values())):
         notes.append(f"{title(source)} is empty, and is left out.")
@@ -134,7 +133,7 @@ def _cells(
 
 
 def members_of(
-    sources: Sequence[Source], cut: Callable[[Dataset], Samples]
+    sources: Sequence[Source], cut: Callable[[DatasetSplit], Samples]
 ) -> tuple[list[StageSource], list[str]]:
     """A stage's members, and a note on everything that they leave out. `cut` turns a view into samples."""
     views = _open_views(sources)

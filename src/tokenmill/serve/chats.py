@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from tokenmill.columns.views import ViewShard
 from tokenmill.core.arrays import Array
 from tokenmill.core.schema import digest
-from tokenmill.dataset.reading import Dataset
-from tokenmill.dataset.view_shard import ViewShard
+from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.order import Cutting
 from tokenmill.serve.pack import pack
@@ -19,7 +19,9 @@ from tokenmill.serve.rows import Extent, NoSamplesError, Rows, aligned
 class Chats:
     """`overlong` says what becomes of a chat that is longer than the sequence: refuse, drop or truncate."""
 
-    def __init__(self, dataset: Dataset, seq_len: int, packed: bool, overlong: str, align: int = 1) -> None:
+    def __init__(
+        self, dataset: DatasetSplit, seq_len: int, packed: bool, overlong: str, align: int = 1
+    ) -> None:
         self.dataset, self._seq_len = dataset, seq_len
         self._firsts = dataset.stored.first_tokens.tolist()
         offsets = dataset.shards.offsets(0, len(dataset))

@@ -8,8 +8,7 @@ import numpy as np
 from tokenmill.core.arrays import Array, cut_ranges, offsets_of
 from tokenmill.serve.cells import Samples
 from tokenmill.serve.chats import Chats
-from tokenmill.serve.ranges import StoredRuns
-from tokenmill.serve.windows import Windows
+from tokenmill.serve.windows import StoredRuns, Windows
 from tokenmill.storage.mapped import MappedFiles, worth_mapping
 
 # Copies a batch's stored ids into its array, and says whether it could.

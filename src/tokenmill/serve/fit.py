@@ -1,20 +1,198 @@
-"""Text as samples under pack="fit": rows of whole documents, of which only those longer than a row are cut."""
+"""Text as samples under pack="fit": rows of whole documents, of which only the overlong are cut.
 
-from collections.abc import Mapping
+A document that is longer than a row gives full rows, and its rest is packed like any other document. Documents
+are packed a block at a time, into a file that all processes of a machine share, so memory stays bounded.
+"""
+
+import io
+import logging
+import mmap
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.core.arrays import Array
+from tokenmill.columns.lists import SEAL_BYTES, draft_path, list_path, making, map_sealed, remove_unused, seal
+from tokenmill.columns.views import ViewShard
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.core.schema import digest
-from tokenmill.dataset.reading import Dataset
-from tokenmill.dataset.view_shard import ViewShard
-from tokenmill.errors import UsageError
-from tokenmill.serve.fit_index import FitIndex, FitRecipe
+from tokenmill.dataset.split import DatasetSplit
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.serve.order import Cutting
-from tokenmill.serve.ranges import RangeReader, StoredRuns
+from tokenmill.serve.pack import Packing, runs
 from tokenmill.serve.rows import Extent, NoSamplesError, Rows
-from tokenmill.serve.windows import identity_of
+from tokenmill.serve.windows import RangeReader, StoredRuns, identity_of
+from tokenmill.shards.reader import ShardRun
+
+log = logging.getLogger(__name__)
+
+
+_BLOCK = 1 << 20  # The most stretches that are packed together, unless one document has more.
+_FEW = 1 << 11  # So few stretches are packed sooner than a file is made.
+_SMALL_FILE = 1 << 20  # A map holds its file open, which a mix of thousands of small sources cannot afford.
+_IN_CACHE = 1 << 14  # rows
+# A stretch is one number: its length, and below that its start, counted from its block's.
+_START_BITS, _ROW_BITS = 36, 27
+_START_MASK = (1 << _START_BITS) - 1
+_STRETCH_BYTES = 16  # at most, with its row
+_BLOCK_FIELDS = 4
+
+
+class FitRecipe(NamedTuple):
+    key: str  # It covers all that decides the rows.
+    shards: ShardRun
+    seq_len: int
+    align: int
+
+
+def _blocks(shards: ShardRun, seq_len: int) -> Iterator[tuple[Array, Array]]:
+    """Each block's offsets of documents, and how many stretches each of them is cut into."""
+    first, most = 0, min(_BLOCK, _START_MASK // seq_len)
+    while first < shards.documents:
+        offsets = shards.offsets(first, min(first + most, shards.documents))
+        cuts = (np.diff(offsets) + (seq_len - 1)) // seq_len
+        count = max(int(cuts.cumsum().searchsorted(most, "right")), 1)
+        if offsets[count] > offsets[0]:
+            yield offsets[: count + 1], cuts[:count]
+        first += count
+
+
+def _cut(offsets: Array, cuts: Array, seq_len: int) -> Array:
+    """A block's stretches, from the shortest up. The work is done in place, since fresh memory costs more."""
+    lengths = np.diff(offsets)
+    stretches = np.empty(int(cuts.sum()), np.int64)
+    # First come the documents' last stretches, and then the full rows that lead up to them.
+    [kept], [long] = cuts.nonzero(), (cuts > 1).nonzero()
+    full = cuts[long] - 1
+    lengths[long] -= full * seq_len
+    last = lengths << _START_BITS
+    last += offsets[1:]
+    last -= lengths
+    last.take(kept, out=stretches[: len(kept)], mode="clip")
+    stretches[len(kept) :] = offsets[long].repeat(full) + runs(np.zeros_like(full), full) * seq_len
+    stretches[len(kept) :] += (seq_len + 1) << _START_BITS
+    stretches[: len(kept)].sort()
+    stretches -= offsets[0]
+    return stretches
+
+
+def _fit(stretches: Array, seq_len: int, align: int) -> Iterator[tuple[Array, Array]]:
+    """Some rows at a time: their stretches, and how many each row has."""
+    lengths = stretches >> _START_BITS
+    np.minimum(lengths, seq_len, out=lengths)
+    packing = Packing((lengths + (align - 1)) // align if align > 1 else lengths, seq_len // align)
+    # Packing sorts rows by length, which would show in a run that is not fully shuffled. So they are put in
+    # the order of their first stretches. Sorting numbers is several times quicker than finding their order.
+    order = (stretches[packing.leaders()] & _START_MASK) << _ROW_BITS | np.arange(packing.count)
+    order.sort()
+    for first in range(0, packing.count, _IN_CACHE):
+        members, widths = packing.members(order[first : first + _IN_CACHE] & ((1 << _ROW_BITS) - 1))
+        yield stretches[members], widths
+
+
+def _write(file: IO[bytes], recipe: FitRecipe) -> None:
+    table, rows, documents = [], 0, 0
+    for offsets, cuts in _blocks(recipe.shards, recipe.seq_len):
+        place, widths = file.tell() // 8, []
+        for stretches, own in _fit(_cut(offsets, cuts, recipe.seq_len), recipe.seq_len, recipe.align):
+            file.write(stretches.data)
+            widths.append(own)
+        places = place + offsets_of(np.concatenate(widths))
+        file.write(places.data)
+        table += [int(offsets[0]), rows, int(places[-1]), len(places) - 1]
+        rows, documents = rows + len(places) - 1, documents + int(np.count_nonzero(cuts > 1))
+    file.write(np.array([*table, len(table), documents], np.int64).data)
+    seal(file)
+
+
+def _in_memory(recipe: FitRecipe) -> bytes:
+    _write(file := io.BytesIO(), recipe)
+    return file.getvalue()
+
+
+def _on_disk(recipe: FitRecipe, size: int) -> mmap.mmap:
+    """The first process to ask packs while the others wait, so that all map the same file."""
+    path = list_path(f"{recipe.key}.rows")
+    with suppress(FileNotFoundError):
+        return map_sealed(path)
+    with making(path):
+        with suppress(FileNotFoundError):
+            return map_sealed(path)
+        remove_unused(os.path.dirname(path), size)
+        draft = draft_path(path)
+        try:
+            with open(draft, "w+b") as file:
+                _write(file, recipe)
+            os.replace(draft, path)
+        finally:
+            with suppress(OSError):
+                os.unlink(draft)
+        return map_sealed(path)
+
+
+def _find(recipe: FitRecipe) -> bytes | mmap.mmap:
+    most = recipe.shards.documents + int(recipe.shards.first_tokens[-1]) // recipe.seq_len
+    if most <= _FEW:
+        return _in_memory(recipe)
+    try:
+        mapped = _on_disk(recipe, most * _STRETCH_BYTES)
+    except (OSError, TokenmillError) as error:
+        held = _in_memory(recipe)  # If the fault lies with the dataset, this raises it again.
+        log.warning(
+            "Fitted rows cannot be kept on disk (%s), so each process packs them and holds them in memory. "
+            "Set TOKENMILL_VIEWS to a local directory that has room and that you can write to.",
+            error,
+        )
+        return held
+    return mapped if len(mapped) > _SMALL_FILE else mapped[:]
+
+
+class FitIndex:
+    """A stretch is a start among the dataset's tokens and a length. A length of seq_len + 1 marks a full row
+    whose document goes on: the extra token is its last target, and the first input of the next stretch.
+
+    The file is all int64. Each block has its stretches, and then the place in the file of each of its rows.
+    A table of the blocks follows, then that table's size, the count of cut documents and a checksum.
+    """
+
+    def __init__(self, recipe: FitRecipe) -> None:
+        self._recipe = recipe
+        self._words = words = np.frombuffer(_find(recipe), np.int64)[: -SEAL_BYTES // 8]
+        size, self.cut_documents = words[-2:].tolist()
+        table = words[-2 - size : -2].reshape(-1, _BLOCK_FIELDS).T.copy()
+        self._first_tokens, self._first_rows, self._row_places, self._row_counts = table
+        self._shifts = self._row_places - self._first_rows
+        self.count = int(self._row_counts.sum())
+        self._sorted: tuple[int, Array, Array] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FitIndex, (self._recipe,)  # The file may be gone by then, or on another machine.
+
+    def stretches(self, rows: Array) -> tuple[Array, Array, Array]:
+        """How many stretches each of some rows has, and every stretch's start and length."""
+        blocks = self._first_rows.searchsorted(rows, "right") - 1
+        at = rows + self._shifts[blocks]
+        lows = self._words[at]
+        counts = self._words[at + 1] - lows
+        stretches = self._words[runs(lows, counts)]
+        starts = (stretches & _START_MASK) + self._first_tokens[blocks].repeat(counts)
+        return counts, starts, stretches >> _START_BITS
+
+    def rows_holding(self, start: int, stop: int) -> list[int]:
+        """The rows that have any of a range of one document's tokens, as an input or as a target."""
+        block = int(self._first_tokens.searchsorted(start, "right")) - 1
+        if (known := self._sorted) is None or known[0] != block:  # Searches ask about many in one block.
+            rows = np.arange(self._row_counts[block]) + self._first_rows[block]
+            counts, starts, lengths = self.stretches(rows)
+            order = starts.argsort()
+            bounds = np.stack([starts[order], (starts + lengths)[order]])
+            known = self._sorted = block, bounds, rows.repeat(counts)[order]
+        _, (starts, stops), rows = known
+        return sorted(rows[stops.searchsorted(start, "right") : starts.searchsorted(stop)].tolist())
+
 
 _VERSION = 2  # Raise this when the layout of an index changes.
 
@@ -22,7 +200,7 @@ _VERSION = 2  # Raise this when the layout of an index changes.
 class FittedRows:
     """Every token is an input once, and every token but a document's first is a target once."""
 
-    def __init__(self, dataset: Dataset, seq_len: int, reader: RangeReader, align: int = 1) -> None:
+    def __init__(self, dataset: DatasetSplit, seq_len: int, reader: RangeReader, align: int = 1) -> None:
         if not dataset.knows_documents:
             raise UsageError(f'{dataset.path} has no index, so pack="fit" needs its Source\'s eos_id.')
         if not dataset.num_tokens:

@@ -1,27 +1,60 @@
 """Batches as each trainer takes them.
 
-None        input_ids, targets (shifted) and source; with boundaries position_ids, cu_seqlens, max_seqlen
-"hf"        input_ids and unshifted labels; with boundaries, one flattened row, seq_idx and FlashAttention's arguments
-"padded"    input_ids, unshifted labels and attention_mask; one chat a row, padded to the longest in the batch
-"megatron"  tokens, shifted labels, loss_mask and position_ids; with boundaries cu_seqlens for each row
+A dataset cannot see its sampler, only the positions that it is asked for.
 
-With align and boundaries, None and "megatron" follow Transformer Engine: cu_seqlens adds up the documents' own
-lengths, and cu_seqlens_padded says where they begin. transformers has one form, so to it the padding is untrained text.
+None input_ids, targets (shifted) and source; with boundaries position_ids, cu_seqlens, max_seqlen "hf"
+input_ids and unshifted labels; with boundaries, one flattened row, seq_idx and FlashAttention's arguments
+"padded" input_ids, unshifted labels and attention_mask; one chat a row, padded to the longest in the batch
+"megatron" tokens, shifted labels, loss_mask and position_ids; with boundaries cu_seqlens for each row
+
+With align and boundaries, None and "megatron" follow Transformer Engine: cu_seqlens adds up the documents'
+own lengths, and cu_seqlens_padded says where they begin. transformers has one form, so to it the padding is
+untrained text.
 """
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tokenmill.config.values import switch
 from tokenmill.core.arrays import Array
 from tokenmill.errors import UsageError, choices, install_advice
 from tokenmill.serve import buffers
 from tokenmill.serve.base import MixBase
 from tokenmill.serve.fetching import Fetch
 from tokenmill.serve.rows import SIDES, UNTRAINED
-from tokenmill.serve.shuffling import ShuffleWatch
+from tokenmill.values import switch
+
+log = logging.getLogger(__name__)
+
+
+class ShuffleWatch:
+    """Warns once. Positions that are read in order only rise, on any rank or worker, until the next epoch."""
+
+    def __init__(self, stage_starts: Sequence[int]) -> None:
+        self._stage_starts = stage_starts
+        self._watching = len(stage_starts) > 1
+        self._last = -1
+        self._lowest: int | None = None
+
+    def see(self, positions: Sequence[int]) -> None:
+        if self._watching and not all(map(self._follows, positions)):
+            self._watching = False
+            log.warning(
+                "The mix has %d stages, but its samples are being read out of order, which shuffles the stages "
+                'together. Give the transformers Trainer train_sampling_strategy="sequential", or a DataLoader '
+                "shuffle=False.",
+                len(self._stage_starts),
+            )
+
+    def _follows(self, position: int) -> bool:
+        lowest = position if self._lowest is None else self._lowest
+        new_epoch = self._last >= self._stage_starts[-1] and position <= lowest
+        follows = position >= self._last or new_epoch
+        self._last, self._lowest = position, min(lowest, position)
+        return follows
+
 
 Batch = dict[str, Any]
 _SOURCE_IDS = "source_ids"  # a key named "source" would clash with an argument of the loss in transformers

@@ -3,15 +3,14 @@
 import os
 from typing import Any, NamedTuple
 
-from tokenmill.config.units import parse_count
-from tokenmill.serve import report
+from tokenmill.serve import summary as report
 from tokenmill.serve.base import MixBase
 from tokenmill.serve.layouts import View
-from tokenmill.serve.notebook import summary_html
 from tokenmill.serve.source import Source
 from tokenmill.serve.steps import GivenRamp
+from tokenmill.serve.summary import summary_html
 from tokenmill.serve.validation import validation_of
-from tokenmill.storage import PathLike
+from tokenmill.values import PathLike, parse_count
 
 
 class Span(NamedTuple):
@@ -100,13 +99,13 @@ class Mix(MixBase):
 
     def save(self, path: PathLike) -> None:
         """Write the mix to a TOML file that `Mix.load` reads. Local paths are saved relative to it."""
-        from tokenmill.serve.file import save
+        from tokenmill.serve.mix_file import save
 
         save(self, path)
 
     @classmethod
     def load(cls, path: PathLike, *, split: str | None = None) -> "Mix":
         """Read a mix file. With split="val", it gives the `validation()` of the run in the file."""
-        from tokenmill.serve.file import load
+        from tokenmill.serve.mix_file import load
 
         return load(Mix, path, split)

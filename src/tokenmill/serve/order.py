@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Array
 from tokenmill.serve.blend import Blend
-from tokenmill.serve.permute import permute, permute_blocks, subkey
+from tokenmill.serve.shuffle import permute, permute_blocks, subkey
 
 VERSION = 1
 _BLOCK_TOKENS = 1 << 21

@@ -8,8 +8,8 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tokenmill.config.units import parse_count
 from tokenmill.errors import UsageError
+from tokenmill.values import parse_count
 
 Ramp = dict[int, int]  # From each step at which the batch size changes to the size. Sorted, and from step 0.
 GivenRamp = int | str | Mapping[Any, int | str]

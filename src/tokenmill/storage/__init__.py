@@ -2,9 +2,12 @@
 
 import os
 import re
+from typing import TYPE_CHECKING
 
-from tokenmill.config.values import PathLike as PathLike
-from tokenmill.storage.folder import Folder, LocalFolder
+from tokenmill.values import PathLike
+
+if TYPE_CHECKING:
+    from tokenmill.storage.folder import Folder
 
 
 def is_url(path: str) -> bool:
@@ -17,7 +20,10 @@ def locate(path: PathLike) -> str:
     return name if is_url(name) else os.path.abspath(os.path.expanduser(name))
 
 
-def open_folder(path: PathLike) -> Folder:
+def open_folder(path: PathLike) -> "Folder":
+    # A tokenizer is found before NumPy is imported, and its cache is in this package.
+    from tokenmill.storage.folder import LocalFolder
+
     if is_url(url := locate(path)):
         from tokenmill.storage.remote.folder import RemoteFolder
         from tokenmill.storage.secrets import hide

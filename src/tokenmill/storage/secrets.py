@@ -12,10 +12,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tokenmill.config.options import Recipe
-from tokenmill.config.values import each_of, one_or_more
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.options import Recipe
 from tokenmill.secrecy import MASK, is_secret, masked_call, without_user
+from tokenmill.values import each_of, one_or_more
 
 VARIABLE = "TOKENMILL_URLS"
 _WEB = ("http://", "https://")

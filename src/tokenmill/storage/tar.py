@@ -11,10 +11,10 @@ from typing import Any, BinaryIO, cast
 
 import xxhash
 
-from tokenmill.config.units import plural
 from tokenmill.core.schema import ArchiveMember, Input
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.compression import COMPRESSIONS, decompress
+from tokenmill.values import plural
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tokenmill.errors import UsageError, choices
-from tokenmill.storage import PathLike
+from tokenmill.values import PathLike
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -1,4 +1,4 @@
-"""What every kind of tokenizer offers, and the form in which it travels with a dataset."""
+"""What every kind of tokenizer offers, the table of kinds, and the form in which one travels with a dataset."""
 
 from __future__ import annotations
 
@@ -7,18 +7,41 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import msgspec
 
 from tokenmill.errors import TokenmillError
-from tokenmill.tokenizer.cache import remembered
-from tokenmill.tokenizer.kinds import KINDS, class_of
+from tokenmill.storage.cache import remembered
 
-# NumPy is imported only where it is used, so that an engine can begin loading first.
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+
+class TokenizerKind(NamedTuple):
+    """`spelling` is what --tokenizer takes: a word, or a prefix and a colon. Kinds read from files have none."""
+
+    class_name: str
+    spelling: str | None = None
+
+
+# Each key names a module. Datasets store the key, so it must never change.
+KINDS = {
+    "huggingface": TokenizerKind("HuggingFace"),
+    "pieces": TokenizerKind("SentencePiece"),
+    "ranks": TokenizerKind("Tiktoken", "tiktoken:NAME"),
+    "raw": TokenizerKind("Bytes", "bytes"),
+}
+
+
+def class_of(kind: str) -> Any:
+    """Import a kind's class only now, so that a build loads the library of no other kind."""
+    return getattr(import_module(f"{__package__}.{kind}"), KINDS[kind].class_name)
+
+
+# NumPy is imported only where it is used, so that an engine can begin loading first.
 
 Ids: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]]"
 Encode = Callable[[str], Ids]

@@ -13,7 +13,7 @@ from tokenizers import normalizers, pre_tokenizers, processors
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.configs import ADDED_TOKENS, MERGES, Configs, read_json
 from tokenmill.tokenizer.huggingface import added_token
-from tokenmill.tokenizer.split_rules import RULES
+from tokenmill.tokenizer.ranks import RULES
 
 _END = "<|endoftext|>"
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")  # New tokens get their ids in this order.

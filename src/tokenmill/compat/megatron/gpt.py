@@ -1,19 +1,127 @@
-"""Megatron's GPTDataset: windows over shuffled documents, with its masks and positions."""
+"""Megatron's GPTDataset: windows over shuffled documents, from the same three indices and the same draws.
 
+Every rank may build and store them: each file appears whole, and all write the same bytes. So no rank waits
+for another, and a folder that cannot be written only costs time.
+"""
+
+import logging
 import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from tokenmill.compat.megatron.cache import Cached, content_hash
 from tokenmill.compat.megatron.config import GPTDatasetConfig, Split, pad_id
 from tokenmill.compat.megatron.indexed import IndexedDataset
-from tokenmill.compat.megatron.indices import build_indices
 from tokenmill.core.arrays import Array, counting, offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.layouts import import_torch
+from tokenmill.storage import is_url
+from tokenmill.storage.folder import unique
+
+log = logging.getLogger(__name__)
+
+
+def content_hash(*arrays: Array) -> str:
+    return "".join(xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).data) for array in arrays)
+
+
+class Cached:
+    """Arrays that are loaded, or else built and stored. Once stored, they are pickled as their paths."""
+
+    def __init__(
+        self, directory: str | None, key: object, names: Sequence[str], build: Callable[[], Sequence[Array]]
+    ) -> None:
+        stem = xxhash.xxh3_128_hexdigest(repr(key).encode())
+        local = directory and not is_url(directory)
+        self._paths = [f"{directory}/{stem}-{name}.npy" for name in names] if local else []
+        self.arrays: Sequence[Array] = []
+        with suppress(OSError, ValueError, EOFError):
+            self._load()
+        if not self.arrays:
+            self.arrays = build()
+            self._store()
+
+    def _load(self) -> None:
+        self.arrays = [np.asarray(np.load(path, mmap_mode="r", allow_pickle=False)) for path in self._paths]
+
+    def _store(self) -> None:
+        for path, array in zip(self._paths, self.arrays):
+            directory, draft = os.path.dirname(path), f"{path}.{unique()}"
+            try:
+                os.makedirs(directory, exist_ok=True)
+                with open(draft, "wb") as file:
+                    np.save(file, array)
+                os.replace(draft, path)
+            except OSError as error:
+                with suppress(OSError):
+                    os.unlink(draft)
+                log.warning("Indices are not cached in %s (%s). Set path_to_cache.", directory, error)
+                self._paths = []
+                return
+        if self._paths:  # so that the ranks on a machine share one copy
+            self._load()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_paths": self._paths, "arrays": [] if self._paths else self.arrays}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if self._paths:
+            self._load()
+
+
+_CHUNK = 1 << 15  # documents whose running sums stay in the processor's cache
+
+
+def build_indices(
+    lengths: Array,
+    sequences: Array,
+    length: int,
+    wanted: int | None,
+    extra: int,
+    seed: int,
+    keep_partial: bool,
+) -> tuple[Array, Array, Array]:
+    """The document, sample and shuffle indices of a split that has at least one token. `lengths` is its own."""
+    tokens = int(lengths.sum(dtype=np.int64))
+    epochs = 1 if wanted is None else max(-(-(wanted * length + extra) // tokens), 1)
+    # A last epoch of which little is used is shuffled apart, so that the whole epochs are served whole.
+    whole = ((epochs - 1) * tokens - extra) // length
+    separate = wanted is not None and epochs > 1 and wanted - whole < int(0.8 * ((tokens - extra) // length))
+    random = np.random.RandomState(seed)
+
+    def shuffled(values: Array, apart: int) -> Array:
+        if separate:
+            random.shuffle(values[:apart])
+        random.shuffle(values[apart:] if separate else values)
+        return values
+
+    # Each number travels with its length: NumPy swaps 8 bytes fastest, and no scattered look-up follows.
+    pairs = np.empty((epochs * len(sequences), 2), np.int32)
+    for epoch in pairs.reshape(epochs, -1, 2):
+        epoch[:, 0], epoch[:, 1] = sequences, lengths
+    shuffled(pairs.view(np.int64)[:, 0], (epochs - 1) * len(sequences))
+    count = (epochs * tokens - extra) // length
+    if keep_partial:  # in single precision, as the original has it
+        count = int(np.ceil(np.float32(epochs * tokens - extra) / np.float32(length)))
+    samples = np.empty((count + 1, 2), np.int32 if len(pairs) < 2**31 else np.int64)
+    done = passed = 0
+    for first in range(0, len(pairs), _CHUNK):
+        before = offsets_of(pairs[first : first + _CHUNK, 1]) + passed
+        passed = int(before[-1])
+        starts = np.arange(done, min((passed - extra) // length, count) + 1) * length
+        holders = before[1:].searchsorted(starts + extra)
+        rows, done = samples[done : done + len(starts)], done + len(starts)
+        rows[:, 0], rows[:, 1] = holders + first, starts - before[holders]
+    samples[done:], samples[0] = (len(pairs) - 1, max(int(pairs[-1, 1]) - extra, 0)), 0
+    order = np.arange(count, dtype=np.uint32 if count < 2**32 - 2 else np.int64)
+    return pairs[:, 0].copy(), samples, shuffled(order, whole)
+
 
 _INDICES = ("document_index", "sample_index", "shuffle_index")
 

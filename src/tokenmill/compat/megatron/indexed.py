@@ -8,10 +8,11 @@ import numpy as np
 
 from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
-from tokenmill.formats.base import Reader
-from tokenmill.formats.megatron import Index, write_index
-from tokenmill.storage import PathLike, is_url, locate, open_folder
+from tokenmill.shards.formats.base import Reader
+from tokenmill.shards.formats.megatron import Index, write_index
+from tokenmill.storage import is_url, locate, open_folder
 from tokenmill.storage.blob import Blob
+from tokenmill.values import PathLike
 
 _Counts = Sequence[int] | Array
 

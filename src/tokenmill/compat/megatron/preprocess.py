@@ -4,13 +4,11 @@ import glob
 from argparse import Namespace
 from typing import Any
 
-from tokenmill.compat.preprocess.handler import Conversion
-from tokenmill.compat.preprocess.pipeline import write_pairs
-from tokenmill.compat.preprocess.texts import Texts
-from tokenmill.config.options import Recipe, RunOptions, flag, parse
-from tokenmill.engines.loading import resolve_and_load
+from tokenmill.compat.preprocess import Conversion, Texts, write_pairs
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.options import Recipe, RunOptions, flag, parse
 from tokenmill.tokenizer import Tokenizer, resolve
+from tokenmill.tokenizer.engines.preload import resolve_and_load
 
 _WIDEST_IN_16_BITS = 65499
 _SENTENCEPIECE = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")

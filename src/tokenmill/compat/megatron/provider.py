@@ -17,12 +17,12 @@ import numpy as np
 
 from tokenmill.compat.megatron.config import Split
 from tokenmill.compat.megatron.gpt import causal_mask
-from tokenmill.config.options import flag
 from tokenmill.errors import UsageError
+from tokenmill.options import flag
 from tokenmill.serve.layouts import Batch, View
 from tokenmill.serve.mix import Mix
 from tokenmill.serve.steps import Ramp, parse_ramp
-from tokenmill.storage import PathLike
+from tokenmill.values import PathLike
 
 log = logging.getLogger(__name__)
 

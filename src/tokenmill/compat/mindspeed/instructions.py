@@ -7,17 +7,17 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from tokenmill.chat.base import BadChat
+from tokenmill.builder.encode.batch import RecordBatch
+from tokenmill.chat.messages import BadChat
 from tokenmill.compat.megatron.indexed import IndexedDatasetBuilder
-from tokenmill.compat.mindspeed.lengths import fit, fit_in_proportion, knapsacks
+from tokenmill.compat.mindspeed.datasets import fit, fit_in_proportion, knapsacks
 from tokenmill.compat.mindspeed.records import ExampleReader
 from tokenmill.compat.mindspeed.templates import Fragment, PromptTemplate, Renderer
-from tokenmill.compat.preprocess.handler import Handler, as_sequences, encode_all, string_together
+from tokenmill.compat.preprocess import Handler, as_sequences, encode_all, string_together
 from tokenmill.core.arrays import Array, Documents, offsets_of
-from tokenmill.dataset.shard import OwnShard
 from tokenmill.errors import UsageError
-from tokenmill.mill.encode.batch import RecordBatch
 from tokenmill.serve.rows import UNTRAINED
+from tokenmill.shards.reader import OwnShard
 
 _NO_LIMIT = 100_000
 _NEWER_CUT = ("qwen3", "qwen_lf", "deepseek4")

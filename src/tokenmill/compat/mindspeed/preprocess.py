@@ -8,13 +8,11 @@ from collections import Counter
 from typing import Any
 
 from tokenmill.compat.megatron.indexed import IndexedDataset, IndexedDatasetBuilder
-from tokenmill.compat.preprocess.handler import Conversion
-from tokenmill.compat.preprocess.pipeline import write_pairs
-from tokenmill.compat.preprocess.texts import Texts
-from tokenmill.config.options import Recipe, RunOptions, parse
+from tokenmill.compat.preprocess import Conversion, Texts, write_pairs
 from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError, UsageError, choices
-from tokenmill.pipeline.room import check_room, names_in
+from tokenmill.options import Recipe, RunOptions, parse
+from tokenmill.pipeline.states import check_room, names_in
 from tokenmill.pipeline.status import prefix_folder
 from tokenmill.storage import is_url, locate, open_folder
 from tokenmill.tokenizer import Tokenizer, resolve

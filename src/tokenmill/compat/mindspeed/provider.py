@@ -15,15 +15,15 @@ from tokenmill.compat.megatron.blended import BlendedMegatronDatasetBuilder
 from tokenmill.compat.megatron.config import GPTDatasetConfig, SpecialIds, normalize
 from tokenmill.compat.megatron.gpt import GPTDataset, MockGPTDataset
 from tokenmill.compat.megatron.indexed import IndexedDataset
-from tokenmill.compat.mindspeed.mtf import argument
+from tokenmill.compat.mindspeed.datasets import argument
 from tokenmill.compat.mindspeed.preprocess import PRETRAINING, raw_files
-from tokenmill.compat.preprocess.pipeline import write_pairs
-from tokenmill.config.options import RunOptions, parse
+from tokenmill.compat.preprocess import write_pairs
 from tokenmill.core.arrays import Array
-from tokenmill.core.launcher import find_launch
 from tokenmill.core.schema import digest
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.executors import fresh
+from tokenmill.options import RunOptions, parse
+from tokenmill.pipeline.executors import process
+from tokenmill.serve.launcher import find_launch
 from tokenmill.tokenizer import Tokenizer, resolve
 
 
@@ -91,7 +91,7 @@ def _converted(path: str, paths: Sequence[str], tokenizer: Tokenizer, data_args:
     flags = {"handler_name": PRETRAINING, "append_eod": True, "seq_length": None, "pad_to_multiple_of": 1}
     flags |= {"project": "mindspeed", "output_prefix": prefix, "json_keys": [key]}
     options = parse(RunOptions, {"workers": argument(data_args, "workers"), "update": True})
-    return fresh.call(write_pairs, raw_files(path), flags, tokenizer, options)["prefixes"][0]
+    return process.call(write_pairs, raw_files(path), flags, tokenizer, options)["prefixes"][0]
 
 
 def _data_parallel_size(training_args: Any) -> int:

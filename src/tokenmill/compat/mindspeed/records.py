@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tokenmill.chat.base import BadChat
+from tokenmill.chat.messages import BadChat
 from tokenmill.errors import UsageError, choices
 
 _SPEAKERS = ("user", "assistant")

@@ -1,5 +1,6 @@
-"""MindSpeed-LLM's templates. A message becomes fragments, each tokenized by itself."""
+"""MindSpeed-LLM's templates. A message, a tool or a call becomes fragments, each tokenized by itself."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -8,10 +9,83 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tokenmill.compat.mindspeed import tools
+from tokenmill.chat.messages import BadChat
 from tokenmill.compat.mindspeed.records import Example, Utterance
 from tokenmill.errors import UsageError, choices
 from tokenmill.storage.toml import read_text
+
+_FAILURES = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+_QWEN3 = (
+    "\n\n# Tools\n\nYou may call one or more functions to assist with the user query.\n\nYou are provided with "
+    "function signatures within <tools></tools> XML tags:\n<tools>%s\n</tools>\n\nFor each function call, return "
+    "a json object with function name and arguments within <tool_call></tool_call> XML tags:\n<tool_call>\n"
+    '{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
+)
+_DEFAULT = (
+    "You have access to the following tools:\n%sUse the following format if using a tool:\n```\nAction: tool name "
+    "(one of [%s]).\nAction Input: the input to the tool, in a JSON format representing the kwargs "
+    '(e.g. ```{"input": "hello world", "num_beams": 5}```).\n```\n'
+)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _described(tool: dict[str, Any]) -> str:
+    lines, parameters = [], tool["parameters"]
+    for name, about in parameters["properties"].items():
+        required = ", required" if name in parameters.get("required", []) else ""
+        among = f", should be one of [{', '.join(about['enum'])}]" if about.get("enum") else ""
+        items = f", where each item should be {about['items'].get('type', '')}" if about.get("items") else ""
+        lines.append(
+            f"  - {name} ({about.get('type', '')}{required}): {about.get('description', '')}{among}{items}\n"
+        )
+    return (
+        f"> Tool Name: {tool['name']}\nTool Description: {tool.get('description', '')}\n"
+        f"Tool Args:\n{''.join(lines)}\n"
+    )
+
+
+def tool_text(source: str, qwen3: bool, damage: Counter[str]) -> str:
+    try:
+        if not (tools := json.loads(source)):
+            return ""
+        if qwen3:
+            wrapped = (
+                t if t.get("type") == "function" else {"type": "function", "function": t} for t in tools
+            )
+            return _QWEN3 % "".join(f"\n{_json(tool)}" for tool in wrapped)
+        return _DEFAULT % ("".join(map(_described, tools)), ", ".join(tool["name"] for tool in tools))
+    except _FAILURES as error:
+        if qwen3:
+            problem = f"Its tools are not a JSON list of objects ({error}). Mend them."
+            raise BadChat("bad_chat", problem) from None
+        damage["tools_lost"] = 1
+        return ""
+
+
+def plain_call(content: str, damage: Counter[str]) -> dict[str, str]:
+    try:
+        call = json.loads(content)
+        return {"name": call["name"] + "", "arguments": _json(call["arguments"])}
+    except _FAILURES:
+        damage["call_lost"] = 1
+        return {"name": "", "arguments": ""}
+
+
+def qwen3_calls(content: str) -> str:
+    found = re.search("<think>.*</think>", content, re.DOTALL)
+    thought = found[0] if found else ""
+    try:
+        given = json.loads(content.replace(thought, ""))
+        listed = given if isinstance(given, list) else [given]
+        calls = [{"name": call["name"], "arguments": call["arguments"]} for call in listed]
+    except _FAILURES as error:
+        problem = f"A function call is not JSON with a name and arguments ({error}). Mend it."
+        raise BadChat("bad_chat", problem) from None
+    return thought + "\n".join(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)
+
 
 Slot = str | list[str] | dict[str, str]  # text, ["bos_token"] or ["eos_token"], or {"token": ...}
 Fragment = str | int
@@ -166,7 +240,7 @@ class Renderer:
         if turn.role == "function":
             self._check_tools()
             qwen3 = self._template.qwen3_tools
-            values = {"content": tools.qwen3_calls(content)} if qwen3 else tools.plain_call(content, damage)
+            values = {"content": qwen3_calls(content)} if qwen3 else plain_call(content, damage)
         elif turn.role == "user" and not llama2:
             values["idx"] = str(number // 2)
             damage["idx_replaced"] |= "{{idx}}" in content
@@ -183,7 +257,7 @@ class Renderer:
         system = example.system or self._template.default_system
         if example.tools:
             self._check_tools()
-            system += tools.tool_text(example.tools, self._template.qwen3_tools, damage)
+            system += tool_text(example.tools, self._template.qwen3_tools, damage)
         # As in the original, tools that come to no text, such as "[]", still open a system block.
         block = system if system or example.tools else None
         messages = [self._message(number, turn, block, damage) for number, turn in enumerate(turns)]

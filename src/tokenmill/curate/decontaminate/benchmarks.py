@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from tokenmill.config.options import Recipe
-from tokenmill.core.dotted import MISSING, lookup
+from tokenmill.core.fields import MISSING, lookup
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import Reading, read_blocks, unit_name
 from tokenmill.inputs.base import Row
 from tokenmill.inputs.discover import Finder, check_header, kind_of
+from tokenmill.options import Recipe
 from tokenmill.storage.secrets import hide
 from tokenmill.storage.sources import open_inputs
 

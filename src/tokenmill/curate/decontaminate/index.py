@@ -13,7 +13,7 @@ import xxhash
 from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
 from tokenmill.curate.decontaminate.labelled import ANCHOR, LabelledItems
-from tokenmill.curate.decontaminate.lookups import Lookup, Passages, Sieve, ranges, run_starts
+from tokenmill.curate.decontaminate.lookups import ItemTexts, Lookup, Sieve, ranges, run_starts
 from tokenmill.curate.decontaminate.readings import FEW, MANY, pieces_of, readings_of
 from tokenmill.curate.words import grams, words_of_texts
 
@@ -130,7 +130,7 @@ class ItemIndex:
         firsts, lengths = self.offsets[thin], self.lengths[thin]
         openings = np.unique(np.stack([all_grams[firsts], lengths.astype(np.uint64)]), axis=1)
         self.openings = Lookup(openings[0], openings[1].astype(np.int64))  # From a first n-gram to lengths.
-        self.wholes = Lookup(Passages(words).hashes(firsts, lengths), thin)
+        self.wholes = Lookup(ItemTexts(words).hashes(firsts, lengths), thin)
 
         self.sieve = Sieve(np.concatenate([all_grams[counted], openings[0]]))
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tokenmill.core.arrays import Array, offsets_of
-from tokenmill.curate.decontaminate.lookups import Lookup, Passages, Sieve, ranges, run_starts
+from tokenmill.curate.decontaminate.lookups import ItemTexts, Lookup, Sieve, ranges, run_starts
 from tokenmill.curate.words import Words, grams
 
 ANCHOR = 3  # Words. An item needs a piece that is so long.
@@ -26,7 +26,7 @@ class LabelledItems:
         self._lengths = np.array(list(map(len, flat)))
         self._owners = np.repeat(np.arange(len(items)), np.diff(self._bounds))
         offsets = offsets_of(self._lengths)[:-1]
-        self._hashes = Passages(words).hashes(offsets, self._lengths)
+        self._hashes = ItemTexts(words).hashes(offsets, self._lengths)
 
         counts = np.maximum(self._lengths - ANCHOR + 1, 0)
         starts, homes = ranges(offsets, counts), np.repeat(np.arange(len(flat)), counts)
@@ -38,14 +38,14 @@ class LabelledItems:
         self._homes, self._depths = homes[rarest], starts[rarest] - offsets[homes[rarest]]
         self._anchors, self._sieve = Lookup(keys[rarest], np.arange(len(items))), Sieve(keys[rarest])
 
-    def _lie_at(self, text: Passages, pieces: Array, starts: Array, limits: Array) -> Array:
+    def _lie_at(self, text: ItemTexts, pieces: Array, starts: Array, limits: Array) -> Array:
         """Whether each piece lies at its start, within the limits of its document."""
         lengths = self._lengths[pieces]
         fits: Array = (starts >= limits[:, 0]) & (starts + lengths <= limits[:, 1])
         fits[fits] = text.hashes(starts[fits], lengths[fits]) == self._hashes[pieces[fits]]
         return fits
 
-    def _follow(self, text: Passages, homes: Array, starts: Array, limits: Array, step: int) -> Array:
+    def _follow(self, text: ItemTexts, homes: Array, starts: Array, limits: Array, step: int) -> Array:
         """For pieces that were found: where their item's last piece (or with -1, its first) starts, or else -1."""
         owners, reached = self._owners[homes], np.full(len(homes), -1)
         goals = self._bounds[owners + 1] - 1 if step > 0 else self._bounds[owners]
@@ -67,7 +67,7 @@ class LabelledItems:
         keys = grams(words.hashes, ANCHOR)
         if not len(known := self._sieve.known(keys)):
             return
-        text = Passages(words.hashes)
+        text = ItemTexts(words.hashes)
         for low in range(0, len(known), _ANCHORS_AT_A_TIME):
             places = known[low : low + _ANCHORS_AT_A_TIME]
             which, owners = self._anchors.look_up(keys[places])

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.dataset.reading import Dataset, decode
+from tokenmill.dataset.split import DatasetSplit, decode
 
 COMMAND = "decontaminate"
 MATCH_FIELDS = {
@@ -43,7 +43,7 @@ def abridged(text: str) -> str:
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"
 
 
-def leak_of(dataset: Dataset, document: int, columns: Mapping[str, Any]) -> Leak | None:
+def leak_of(dataset: DatasetSplit, document: int, columns: Mapping[str, Any]) -> Leak | None:
     """The leak that a document's row of columns records, if any."""
     match = columns.get("benchmark_match")
     if not isinstance(match, dict) or match.keys() != MATCH_FIELDS.keys() or not dataset.contents.tokenizer:
@@ -69,14 +69,14 @@ def leak_of(dataset: Dataset, document: int, columns: Mapping[str, Any]) -> Leak
     )
 
 
-def leaks_in(dataset: Dataset, first: int, table: Any) -> Iterator[Leak]:
+def leaks_in(dataset: DatasetSplit, first: int, table: Any) -> Iterator[Leak]:
     """The leaks in a table of the columns, whose first row is that of the document `first`."""
     for place in pc.indices_nonzero(table["contaminated"].combine_chunks()).to_numpy():
         if leak := leak_of(dataset, first + int(place), table.slice(place, 1).to_pylist()[0]):
             yield leak
 
 
-def leaks(dataset: Dataset) -> Iterator[Leak]:
+def leaks(dataset: DatasetSplit) -> Iterator[Leak]:
     """Every leak that `decontaminate` marked in a split or a view, in order."""
     if set(SCHEMA.names) <= set(dataset.columns):
         for first, table in dataset.column_reader().chunks(SCHEMA.names):

@@ -18,7 +18,7 @@ def run_starts(values: Array) -> Array:
     return np.flatnonzero(np.concatenate([np.ones(min(len(values), 1), bool), values[1:] != values[:-1]]))
 
 
-class Passages:
+class ItemTexts:
     """Hashes runs of some words, at a cost that does not depend on their lengths."""
 
     def __init__(self, words: Array) -> None:

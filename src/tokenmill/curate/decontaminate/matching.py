@@ -4,7 +4,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Array, scramble
 from tokenmill.curate.decontaminate.index import ENOUGH, GRAM, ItemIndex
-from tokenmill.curate.decontaminate.lookups import Passages, run_starts
+from tokenmill.curate.decontaminate.lookups import ItemTexts, run_starts
 from tokenmill.curate.words import Words, grams
 
 # `share` is that of the item's own words which are covered. `start` and `end` bound the match in the document.
@@ -55,7 +55,7 @@ def _whole(index: ItemIndex, words: Words, documents: Array, places: Array, keys
     if not len(which):
         return np.empty(0, MATCH)
     passage = words.hashes[places[0] : places[-1] + lengths.max()]
-    hits, items = index.wholes.look_up(Passages(passage).hashes(places[which] - places[0], lengths))
+    hits, items = index.wholes.look_up(ItemTexts(passage).hashes(places[which] - places[0], lengths))
     firsts = _firsts(documents[which[hits]], items.astype(np.uint64))
     which, items = which[hits[firsts]], items[firsts]
     return _matches(documents[which], items, 1.0, places[which], places[which] + index.lengths[items])

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec import Struct
 
-from tokenmill.config.units import plural
+from tokenmill.columns.reader import AT_A_TIME
 from tokenmill.core.arrays import Array
 from tokenmill.core.tables import column_of, conformed, from_buffers
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
@@ -21,9 +21,9 @@ from tokenmill.curate.decontaminate.leaks import COMMAND, SCHEMA, Leak, abridged
 from tokenmill.curate.decontaminate.matching import MATCH
 from tokenmill.curate.decontaminate.scanning import ScanStage, best_of_each
 from tokenmill.curate.pipeline import Curation, CurationPlan, Report, home_of
-from tokenmill.dataset.columns import AT_A_TIME
 from tokenmill.errors import TokenmillError
 from tokenmill.storage import open_folder
+from tokenmill.values import plural
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ _MOST_COMBINED = 4  # Keys. Each one doubles the size of the index.
 _OWN_LABEL = re.compile(r"^[ \t]*[(\[]?(?:[A-Za-z]|\d{1,2}|[ivx]{2,4})[.):\]][ \t]", re.MULTILINE)
 
 
-class Reading(NamedTuple):
+class KeyChoice(NamedTuple):
     """A benchmark's items under some of its keys."""
 
     numbers: list[int]  # The items' numbers in the benchmark.
@@ -36,11 +36,11 @@ def _fewer_keys(count: int) -> Iterator[tuple[int, ...]]:
         yield from combinations(range(count), size)
 
 
-def readings_of(benchmark: Benchmark) -> Iterator[Reading]:
+def readings_of(benchmark: Benchmark) -> Iterator[KeyChoice]:
     """The first has all the keys."""
     texts = benchmark.texts
     fields = [own or [[text]] for own, text in zip(benchmark.fields or [[]] * len(texts), texts)]
-    yield Reading(list(range(len(texts))), [[each for key in own for each in key] for own in fields])
+    yield KeyChoice(list(range(len(texts))), [[each for key in own for each in key] for own in fields])
     distinct = {text: number for number, text in enumerate(texts)}.values()
     for keys in _fewer_keys(max(map(len, fields), default=1)):
         strings = [tuple(each for key in keys if key < len(own) for each in own[key]) for own in fields]
@@ -51,4 +51,4 @@ def readings_of(benchmark: Benchmark) -> Iterator[Reading]:
             if (count >= MANY and 0 not in keys) or (count >= FEW and 2 * count > len(distinct))
         }
         numbers = [number for number, said in enumerate(strings) if said and said not in stock]
-        yield Reading(numbers, [list(strings[number]) for number in numbers])
+        yield KeyChoice(numbers, [list(strings[number]) for number in numbers])

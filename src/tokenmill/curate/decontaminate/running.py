@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, Literal
 
-from tokenmill.config.keywords import Pairs
-from tokenmill.config.options import Foreign, Recipe, RunOptions, parse
-from tokenmill.config.values import PathLike, Paths, as_list, each_of, switch, text
 from tokenmill.curate.naming import Named, OneDataset, name_datasets
 from tokenmill.errors import UsageError, explain_os_errors
-from tokenmill.executors import fresh
+from tokenmill.options import Foreign, Pairs, Recipe, RunOptions, parse
+from tokenmill.pipeline.executors import process
+from tokenmill.values import PathLike, Paths, as_list, each_of, switch, text
 
 _FOREIGN = ("tokenizer", "dtype", "eos_id")
 
@@ -48,7 +47,7 @@ def decontaminate(
     options = dict(locals())
     named = name_datasets(options.pop("datasets"), "decontaminate")
     options["benchmark"] = as_list(benchmark, "benchmark")
-    return fresh.call_for(parse(RunOptions, options), decontaminate_here, named, options)
+    return process.call_for(parse(RunOptions, options), decontaminate_here, named, options)
 
 
 def decontaminate_here(datasets: list[Named], options: dict[str, Any]) -> dict[str, Any]:
@@ -56,8 +55,8 @@ def decontaminate_here(datasets: list[Named], options: dict[str, Any]) -> dict[s
     from tokenmill.curate.decontaminate.benchmarks import read_benchmarks
     from tokenmill.curate.decontaminate.pipeline import Decontaminate, LeakSettings
     from tokenmill.curate.members import find_members
-    from tokenmill.executors.choice import executor_for
-    from tokenmill.pipeline.run import run
+    from tokenmill.pipeline.executors.base import executor_for
+    from tokenmill.pipeline.runner import run
 
     if not datasets:
         raise UsageError("Give at least one dataset.")

@@ -14,7 +14,7 @@ from tokenmill.curate.decontaminate.lookups import run_starts
 from tokenmill.curate.decontaminate.matching import MATCH, find_matches
 from tokenmill.curate.pipeline import StretchStage
 from tokenmill.dataset.fim import text_order
-from tokenmill.executors.stage import Advance, Item
+from tokenmill.pipeline.stage import Advance, Item
 from tokenmill.pipeline.workspace import Workspace
 
 

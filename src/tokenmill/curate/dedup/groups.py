@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow.compute as pc
 import xxhash
 
+from tokenmill.columns.choosing import check_fresh, groupable
+from tokenmill.columns.reader import AT_A_TIME
 from tokenmill.core.arrays import Array, hashes_of, scramble
 from tokenmill.core.tables import spelled
-from tokenmill.dataset.choosing import check_fresh, groupable
-from tokenmill.dataset.columns import AT_A_TIME
-from tokenmill.dataset.reading import Dataset
+from tokenmill.dataset.split import DatasetSplit
 
 
 def _spelled(value: object) -> bytes:
@@ -20,7 +20,7 @@ def _spelled(value: object) -> bytes:
     return repr(None if value is None else spelled(value)).encode()
 
 
-def group_hashes(dataset: Dataset, by: Sequence[str], first: int, last: int) -> Array:
+def group_hashes(dataset: DatasetSplit, by: Sequence[str], first: int, last: int) -> Array:
     """A hash for each of the documents `first` to `last - 1`, which is the same in any dataset."""
     hashes = np.zeros(last - first, np.uint64)
     if not by:
@@ -33,7 +33,7 @@ def group_hashes(dataset: Dataset, by: Sequence[str], first: int, last: int) -> 
     return hashes
 
 
-def groups_version(datasets: Sequence[Dataset], by: Sequence[str]) -> str:
+def groups_version(datasets: Sequence[DatasetSplit], by: Sequence[str]) -> str:
     """It changes when any document's group does, as it may after `annotate --replace`."""
     total = xxhash.xxh3_64()
     for dataset in datasets:

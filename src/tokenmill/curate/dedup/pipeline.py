@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
+from tokenmill.columns.compared import name_from
+from tokenmill.columns.reader import AT_A_TIME
 from tokenmill.core.arrays import Array
 from tokenmill.core.tables import from_buffers
 from tokenmill.curate.dedup.stages import NONE, Comparison, ConfirmStage, MatchStage, ResolveStage, SignStage
 from tokenmill.curate.pipeline import Curation, CurationPlan, Report
 from tokenmill.curate.spelling import Strings
-from tokenmill.dataset.columns import AT_A_TIME
-from tokenmill.dataset.compared import name_from
-from tokenmill.executors.stage import Stage
+from tokenmill.pipeline.stage import Stage
 
 
 class DedupSettings(Struct, frozen=True):

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple, TypedDict
 
 from typing_extensions import Unpack
 
-from tokenmill.config.keywords import Pairs, show_keywords
-from tokenmill.config.options import Foreign, RunOptions, parse
-from tokenmill.config.values import PathLike, each_of, fraction, text
 from tokenmill.curate.naming import Named, OneDataset, name_datasets
 from tokenmill.errors import UsageError, choices, explain_os_errors
-from tokenmill.executors import fresh
+from tokenmill.options import Foreign, Pairs, RunOptions, parse, show_keywords
+from tokenmill.pipeline.executors import process
+from tokenmill.values import PathLike, each_of, fraction, text
 
 _LOWEST_THRESHOLD = 0.2  # Under it, the bands would miss many pairs or propose nearly all.
 
@@ -72,7 +71,7 @@ def dedup(
     returns at once if all is done. With `detach=True` or `task=`, the result is the status.
     """
     request = make_request(datasets, against, threshold, by, options)
-    return fresh.call_for(request.options, dedup_here, request)
+    return process.call_for(request.options, dedup_here, request)
 
 
 show_keywords(dedup, DedupKeywords)
@@ -82,8 +81,8 @@ def dedup_here(request: DedupRequest) -> dict[str, Any]:
     """Carry out the request in this process, which forks the workers."""
     from tokenmill.curate.dedup.pipeline import Dedup, DedupSettings
     from tokenmill.curate.members import find_members, open_splits
-    from tokenmill.executors.choice import executor_for
-    from tokenmill.pipeline.run import run
+    from tokenmill.pipeline.executors.base import executor_for
+    from tokenmill.pipeline.runner import run
 
     executor, groups = executor_for(request.options), ""
     with explain_os_errors():

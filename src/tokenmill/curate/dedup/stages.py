@@ -20,8 +20,8 @@ from tokenmill.curate.dedup import sketches
 from tokenmill.curate.dedup.shingles import MOST_SETS, Shingles, as_sets, shingles_of, similarities
 from tokenmill.curate.pipeline import StretchStage
 from tokenmill.dataset.fim import text_order
-from tokenmill.executors.stage import Advance, Item
-from tokenmill.pipeline.exchange import read_partition, read_rows_at, write_partitions
+from tokenmill.pipeline.spill import read_partition, read_rows_at, write_partitions
+from tokenmill.pipeline.stage import Advance, Item
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage.blob import Blob
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.arrays import Array, gather, offsets_of
-from tokenmill.dataset.manifest import Contents
-from tokenmill.dataset.shard import ShardReader
+from tokenmill.shards.manifest import Contents
+from tokenmill.shards.reader import ShardReader
 
 _BATCH_TOKENS = 1 << 17  # So many, with all that is made of them, stay in the processor's cache.
 

@@ -7,13 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from tokenmill.core.arrays import Array
-from tokenmill.core.progress import Progress
+from tokenmill.core.display import Progress
 from tokenmill.curate.search.exact import ExactScanner
 from tokenmill.curate.search.loose import LooseScanner
 from tokenmill.curate.search.passages import read_passages
-from tokenmill.dataset.reading import Dataset, decode
-from tokenmill.dataset.shard import ShardRun
-from tokenmill.executors.pool import usable_cores
+from tokenmill.dataset.split import DatasetSplit, decode
+from tokenmill.pipeline.executors.local import usable_cores
+from tokenmill.shards.reader import ShardRun
 
 # Tokens count from the document's start. The passage that holds the match is tokens `low` to `high`.
 HIT = np.dtype([(name, np.int64) for name in ("document", "start", "stop", "phrase", "low", "high")])
@@ -26,7 +26,7 @@ _MOST_THREADS = 8  # More would only wait for the interpreter's lock.
 class Scan:
     """Looks for some phrases in any dataset that has the given one's tokenizer."""
 
-    def __init__(self, dataset: Dataset, phrases: Sequence[str], loose: bool) -> None:
+    def __init__(self, dataset: DatasetSplit, phrases: Sequence[str], loose: bool) -> None:
         self.tokenizer = dataset.tokenizer
         self._margin = _MARGIN + max(len(phrase.encode()) for phrase in phrases)
         self._scanner: ExactScanner | LooseScanner
@@ -38,7 +38,7 @@ class Scan:
                 self.tokenizer, phrases, shard.ids(0, min(shard.tokens, _SAMPLE_TOKENS))
             )
 
-    def hits(self, dataset: Dataset, shards: ShardRun, progress: Progress) -> Iterator[Array]:
+    def hits(self, dataset: DatasetSplit, shards: ShardRun, progress: Progress) -> Iterator[Array]:
         """Arrays of HIT, in the order of the documents. Only a few steps are in memory at a time."""
         threads, width = min(usable_cores(), _MOST_THREADS), np.dtype(dataset.contents.dtype).itemsize
 
@@ -58,7 +58,9 @@ class Scan:
             while running:
                 yield running.popleft().result()
 
-    def _hits_from(self, dataset: Dataset, shards: ShardRun, number: int, start: int, stop: int) -> Array:
+    def _hits_from(
+        self, dataset: DatasetSplit, shards: ShardRun, number: int, start: int, stop: int
+    ) -> Array:
         """The matches that begin in a range of one shard's tokens."""
         passages = read_passages(
             shards[number], dataset.contents, start, stop, self._margin, self._scanner.continues

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.config import values
+from tokenmill import values
+from tokenmill.columns.views import ViewShard
 from tokenmill.core.arrays import Array
-from tokenmill.core.progress import Progress
+from tokenmill.core.display import Progress
 from tokenmill.curate.search.scanning import Scan
+from tokenmill.dataset.dataset import Dataset, unwrapped
 from tokenmill.dataset.fim import warn_of_cuts
-from tokenmill.dataset.reading import Dataset, open_dataset
-from tokenmill.dataset.view_shard import ViewShard
+from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.serve.mix import Mix
-from tokenmill.serve.report import name_of
 from tokenmill.serve.rows import Extent
-from tokenmill.storage import PathLike
+from tokenmill.serve.summary import name_of
+from tokenmill.values import PathLike
 
 _CONTEXT_TOKENS = 12
 
@@ -43,7 +44,7 @@ class Searched(NamedTuple):
     """A split, a view or a mix's source."""
 
     name: str
-    dataset: Dataset
+    dataset: DatasetSplit
     source: int | None = None
 
 
@@ -63,8 +64,8 @@ def _phrases(text: str | Iterable[str]) -> list[str]:
     return list(dict.fromkeys(phrases))
 
 
-def _open(target: PathLike | Dataset | Mix, options: dict[str, Any]) -> Mix | list[Dataset]:
-    if not isinstance(target, Dataset | Mix):
+def _open(target: PathLike | DatasetSplit | Mix, options: dict[str, Any]) -> Mix | list[DatasetSplit]:
+    if not isinstance(target, DatasetSplit | Mix):
         path = values.text(target, "A dataset's path")
         if not path.lower().endswith(".toml") or os.path.isdir(path):
             train = open_dataset(path, **options)
@@ -75,7 +76,7 @@ def _open(target: PathLike | Dataset | Mix, options: dict[str, Any]) -> Mix | li
             f"The option {min(options)} goes with the path of another tool's files. Give it to tm.open or to the "
             "mix's source instead."
         )
-    if isinstance(target, Dataset):
+    if isinstance(target, DatasetSplit):
         return [target]
     return target if isinstance(target, Mix) else Mix.load(target)
 
@@ -94,7 +95,7 @@ class PhraseSearch:
 
     def __init__(
         self,
-        target: PathLike | Dataset | Mix,
+        target: PathLike | DatasetSplit | Mix,
         text: str | Iterable[str],
         loose: bool,
         options: dict[str, Any],
@@ -173,6 +174,6 @@ def search(
     alone. Another tool's files take the options of `tm.open`, and need `tokenizer=`.
     """
     with explain_os_errors():
-        run = PhraseSearch(dataset_or_mix, text, loose, options)
+        run = PhraseSearch(unwrapped(dataset_or_mix), text, loose, options)
         matches = [run.match(searched, hit) for searched, hits in run.hits(quiet) for hit in hits]
     return sorted(matches, key=lambda match: match.source or 0)

@@ -14,7 +14,6 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from tokenmill.config.units import parse_size
 from tokenmill.core.arrays import Array
 from tokenmill.core.paths import cache_directory
 from tokenmill.core.schema import Input, digest
@@ -22,6 +21,7 @@ from tokenmill.errors import explain_os_errors
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.folder import again_if_stale, locked, unique
 from tokenmill.storage.remote.filesystem import fetcher
+from tokenmill.values import parse_size
 
 BLOCK = 4 << 20
 _LOCKS = 64

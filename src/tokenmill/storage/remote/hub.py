@@ -1,31 +1,157 @@
-"""Datasets on the Hugging Face Hub: listed once at one commit, and then read from the cache or by ranged requests.
+"""Datasets on the Hugging Face Hub: listed once at one commit, and then read at the signed addresses of its CDN.
+
+An address opens a gated file to anyone, so it is kept only in memory. The table has a fixed size, and a
+file that loses its place in it is merely resolved again.
+
+The Hub limits those requests, and its CDN has no such limit. So a file is resolved once, and again only when
+its address is refused, as an expired one is.
 
 huggingface_hub supplies the endpoint and the user's token. Its HfApi and HfFileSystem are not used: they do
 not retry every route after a rate limit, and the latter lists a folder again in every process that
 opens a file there.
 """
 
+import fcntl
 import glob
 import logging
+import mmap
+import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import msgspec
+import xxhash
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from tokenmill.config.units import plural
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.storage.remote import card, hub_cache, web
-from tokenmill.storage.remote.cdn import ResolvedFile
 from tokenmill.storage.remote.retry import Fetch, GaveUp, Transient
 from tokenmill.storage.sources import Listing
+from tokenmill.values import plural
 
 log = logging.getLogger(__name__)
+
+
+_SLOTS, _SLOT_SIZE, _SEAL_SIZE = 4096, 4096, 16
+_table = mmap.mmap(-1, _SLOTS * _SLOT_SIZE)
+# An empty file, with a lock on one byte for each slot. Unlike a semaphore, such a lock ends with its holder.
+with tempfile.TemporaryFile() as _empty:
+    _locks = os.dup(_empty.fileno())
+
+
+@cache
+def _thread_lock(pid: int, slot: int) -> threading.Lock:
+    """The system's locks do not keep threads apart. A child makes its own, since a fork may copy a held one."""
+    return threading.Lock()
+
+
+class SharedAddress:
+    """One file's place in the table."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key.encode()
+        self._slot = xxhash.xxh3_64_intdigest(self._key) % _SLOTS
+        self._start = self._slot * _SLOT_SIZE
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Wait for whoever is resolving the file. Where the system refuses the lock, both resolve it."""
+        with _thread_lock(os.getpid(), self._slot):
+            with suppress(OSError):
+                fcntl.lockf(_locks, fcntl.LOCK_EX, 1, self._slot)
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    fcntl.lockf(_locks, fcntl.LOCK_UN, 1, self._slot)
+
+    def _seal(self, address: bytes) -> bytes:
+        """It tells this file's address from another's, and from one that was half written."""
+        return xxhash.xxh3_128_digest(self._key + b"\0" + address)
+
+    def read(self) -> str | None:
+        entry = _table[self._start : self._start + _SLOT_SIZE]
+        address = entry[_SEAL_SIZE:].partition(b"\0")[0]
+        return address.decode() if entry[:_SEAL_SIZE] == self._seal(address) else None
+
+    def write(self, address: str) -> None:
+        entry = self._seal(address.encode()) + address.encode() + b"\0"
+        if len(entry) <= _SLOT_SIZE:
+            _table[self._start : self._start + len(entry)] = entry
+
+
+_MOST_REDIRECTS = 10
+Read = Callable[[web.Response], bytes]
+
+
+class ResolvedFile:
+    """`hub_headers` hold the user's token, and go to the Hub alone."""
+
+    def __init__(self, file: Input, resolve_url: str, hub_headers: Mapping[str, str]) -> None:
+        self._file, self._resolve_url, self._hub_headers = file, resolve_url, hub_headers
+        self._shared = SharedAddress(f"{resolve_url} {hub_headers.get('authorization')}")
+        self._address: str | None = None
+
+    def request(self, headers: Mapping[str, str], read: Read) -> bytes:
+        """Make one attempt at a range."""
+        refused = None
+        while True:
+            with self._shared.turn():
+                known = [each for each in (self._shared.read(), self._address) if each and each != refused]
+                found = known[0] if known else self._resolve(read)
+                if isinstance(found, bytes):
+                    return found
+                if not known:
+                    self._shared.write(found)
+                self._address = found
+            try:
+                own = self._hub_headers if self._on_hub(found) else {}
+                return web.request(self._file.url, found, {**own, **headers}, read)
+            except web.Refused as error:
+                if refused or not known:  # The address is new, so its age is not the cause.
+                    raise error if self._on_hub(found) else self._refusal(error.status) from None
+                refused = found
+
+    def _on_hub(self, url: str) -> bool:
+        return urlsplit(url)[:2] == urlsplit(self._resolve_url)[:2]
+
+    def _resolve(self, read: Read) -> str | bytes:
+        """The file's address, or what `read` makes of a small file that the Hub sends itself."""
+        url = self._resolve_url
+
+        def use(response: web.Response) -> str | bytes | None:
+            if response.is_redirect:
+                return urljoin(url, response.headers["location"])
+            return read(response) if self._file.size <= web.SMALL_FILE else None
+
+        # No range is named, since the address would then be valid for that range alone.
+        headers = {**self._hub_headers, "Accept-Encoding": "identity"}
+        for _ in range(_MOST_REDIRECTS):
+            answer = web.request(self._file.url, url, headers, use, follow=False)
+            if answer is None:  # A mirror with no CDN sends large files itself.
+                return url
+            if isinstance(answer, bytes) or not self._on_hub(answer):
+                return answer
+            url = answer
+        raise TokenmillError(f"{self._file.url}: the Hub redirects in a circle. Check HF_ENDPOINT.")
+
+    def _refusal(self, status: int) -> Exception:
+        cause = f"the Hub gave access, but its CDN answered {status}"
+        if status == 403:  # The CDN has answered so for a while even for public files.
+            return Transient(cause, outage=True)
+        return TokenmillError(
+            f"{self._file.url}: {cause}. Check any proxy, and run the same command later: finished work is kept."
+        )
+
+
 T = TypeVar("T")
 _URL = re.compile(r"(hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?)(?:/(.*))?")
 _WEBSITE = "https://huggingface.co"

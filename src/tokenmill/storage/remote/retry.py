@@ -9,9 +9,9 @@ from contextvars import ContextVar
 from itertools import count
 from typing import TypeVar
 
-from tokenmill.config.units import plural, show_time
 from tokenmill.errors import TokenmillError
 from tokenmill.secrecy import scrub
+from tokenmill.values import plural, show_time
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -1,0 +1,281 @@
+"""The tokenized documents before they are arranged, and the fate of each: training, validation or a reason to
+drop it.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tokenmill.builder.plan import Plan
+from tokenmill.core.arrays import Array, ranks, threshold
+from tokenmill.core.schema import digest
+from tokenmill.options import Arrangement
+from tokenmill.pipeline.stage import Item, ListedStage, Receipt
+from tokenmill.pipeline.workspace import Workspace
+from tokenmill.shards.reader import ShardReader
+from tokenmill.storage.blob import Blob
+
+if TYPE_CHECKING:
+    from tokenmill.columns.reader import Columns
+
+SPLITS = ("train", "val")
+TRAIN, VAL = range(len(SPLITS))  # Each higher fate is a reason to drop.
+
+AT_A_TIME = 1 << 22  # The most documents in a section.
+_ROWS_A_READ = 1 << 12
+
+
+class KeyedShard(NamedTuple):
+    shard: ShardReader
+    keys: Blob | None  # A hash of 16 bytes for each document, where documents are compared.
+    val_keys: Blob | None = None  # Group hashes that were worked out, in place of the shard's own.
+
+    def group_hashes(self, first: int, last: int) -> Array:
+        """Documents that have the same one of these are held out together. One with no group goes by its key."""
+        if self.val_keys:
+            return _read_keys(self.val_keys, first, last)
+        stored = self.shard.val_keys(first, last)
+        if self.keys is None or stored[:, 0].all():
+            return stored
+        return np.where(stored[:, :1], stored, _read_keys(self.keys, first, last))
+
+
+def _read_keys(blob: Blob, first: int, last: int) -> Array:
+    return blob.read("<u8", 16 * first, 2 * (last - first)).reshape(-1, 2)
+
+
+class Slice(NamedTuple):
+    """Some neighbouring documents of one shard."""
+
+    source: KeyedShard
+    source_number: int
+    first: int
+    last: int
+    numbers: Array  # Their numbers within their section.
+
+    def lengths(self) -> Array:
+        return np.diff(self.source.shard.offsets(self.first, self.last))
+
+    def keys(self) -> Array:
+        assert self.source.keys
+        return _read_keys(self.source.keys, self.first, self.last)
+
+    def val_keys(self) -> Array:
+        return self.source.group_hashes(self.first, self.last)
+
+
+def section_size(documents: int) -> int:
+    """Each bucket of keys reads from every section, so the size must grow with the root of the total."""
+    return min(max(math.isqrt(documents * _ROWS_A_READ), _ROWS_A_READ), AT_A_TIME)
+
+
+class Sections:
+    """The documents of some shards, cut into equal ranges whose keys fit in memory."""
+
+    def __init__(self, sources: Sequence[KeyedShard]) -> None:
+        self.sources = sources
+        # The number of each source's first document, and then the count of all.
+        self.firsts = list(accumulate((source.shard.documents for source in sources), initial=0))
+        self.documents = self.firsts[-1]
+        self.size = section_size(self.documents)
+
+    def __len__(self) -> int:
+        return -(-self.documents // self.size)
+
+    def items(self, what: str) -> list[Item]:
+        return [Item(number, f"{what} of section {number}", 16 * self.size) for number in range(len(self))]
+
+    def source_of(self, document: int) -> int:
+        return bisect_right(self.firsts, document) - 1
+
+    def slices(self, section: int) -> Iterator[Slice]:
+        start = at = section * self.size
+        stop = min(start + self.size, self.documents)
+        while at < stop:
+            source = self.source_of(at)
+            before, end = self.firsts[source], min(self.firsts[source + 1], stop)
+            numbers = np.arange(at - start, end - start)
+            yield Slice(self.sources[source], source, at - before, end - before, numbers)
+            at = end
+
+
+class HeldDocuments(NamedTuple):
+    """With --append, the documents that the dataset has already."""
+
+    keys: Sequence[Blob]  # Hashes of the documents' texts, which each build with --dedup leaves.
+    unkeyed: Sequence[ShardReader]  # The shards that those do not cover. Their ids are compared instead.
+    validation: Sequence[ShardReader] = ()  # New documents of these shards' groups are held out too.
+
+
+class Wanted(NamedTuple):
+    """The documents that a conversion is to keep."""
+
+    conditions: tuple[str, ...]
+    sample: float | None
+    columns: "Columns"  # Those of all its shards.
+
+
+class Fates:
+    """One byte for each document of a section. Each begins in its shard's split."""
+
+    def __init__(self, sections: Sections, section: int, wanted: Wanted | None = None) -> None:
+        self.wanted = wanted
+        self.first = section * sections.size  # The number of its first document among those of all shards.
+        self.slices = list(sections.slices(section))
+        splits = np.array([SPLITS.index(part.source.shard.split) for part in self.slices], np.uint8)
+        self.array: Array = splits.repeat([len(part.numbers) for part in self.slices])
+
+    def kept(self, part: Slice) -> Array:
+        """A mask of the slice's documents that no reason has dropped yet."""
+        return self.array[part.numbers] < len(SPLITS)
+
+    def training(self) -> Iterator[tuple[Slice, Array]]:
+        """Each slice, with a mask of its documents that are still meant for training."""
+        for part in self.slices:
+            yield part, self.array[part.numbers] == TRAIN
+
+
+RANKED = np.dtype([("rank", "<u8"), ("tokens", "<i8")])
+
+
+def _ranked(fates: Fates, seed: int) -> Iterator[tuple[Slice, Array, Array]]:
+    for part, training in fates.training():
+        yield part, training, ranks(part.val_keys(), seed, "val")
+
+
+def hold_out(fates: Fates, seed: int, highest_rank: np.uint64) -> None:
+    for part, training, rank in _ranked(fates, seed):
+        fates.array[part.numbers[training & (rank <= highest_rank)]] = VAL
+
+
+def join_held_out(fates: Fates, groups: Array) -> None:
+    """Hold out the documents of some groups. `groups` has the first half of each one's hash, sorted."""
+    for part, training in fates.training():
+        own = part.val_keys()[:, 0]
+        is_held = groups.take(groups.searchsorted(own), mode="clip") == own
+        fates.array[part.numbers[training & is_held]] = VAL
+
+
+def tokens_by_rank(fates: Fates, seed: int) -> Array:
+    """A row for each rank that a training document has. Copies share a row, so they take no more room."""
+    own = [(rank[training], part.lengths()[training]) for part, training, rank in _ranked(fates, seed)]
+    all_ranks, lengths = map(np.concatenate, zip(*own))
+    distinct, which = np.unique(all_ranks, return_inverse=True)
+    rows = np.zeros(len(distinct), RANKED)
+    rows["rank"] = distinct
+    np.add.at(rows["tokens"], which, lengths)
+    return rows
+
+
+def rank_that_holds(ranges: Iterable[Array], tokens: int) -> int:
+    """The least rank up to which documents have that many tokens, given the rows of each range of ranks."""
+    for rows in ranges:
+        rows = rows[rows["rank"].argsort()]
+        if (last := int(rows["tokens"].cumsum().searchsorted(tokens))) < len(rows):
+            return int(rows["rank"][last])
+        tokens -= int(rows["tokens"].sum())
+    return 2**64 - 1
+
+
+# By the name under which its drops are counted, a function of one section's fates so far and the arrangement
+# that yields arrays of the numbers of the documents to drop. They apply in order.
+REASONS = {
+    "where": "tokenmill.builder.arrange.candidates:find_unmatched",
+    "sample": "tokenmill.builder.arrange.candidates:find_unsampled",
+}
+
+# The last two reasons depend on other sections, so they have stages of their own.
+FATES = (*SPLITS, *REASONS, "duplicate", "max_tokens")
+DUPLICATE, PAST_BUDGET = FATES.index("duplicate"), FATES.index("max_tokens")
+
+
+def apply_reasons(fates: Fates, arrangement: Arrangement) -> Fates:
+    """Decide all that a section can decide alone."""
+    if isinstance(arrangement.val, float):  # A share does not depend on what is dropped, so it comes first.
+        hold_out(fates, arrangement.seed, threshold(arrangement.val))
+    for name, finder in REASONS.items():
+        for numbers in resolve_name(finder)(fates, arrangement):
+            fates.array[numbers] = FATES.index(name)
+    return fates
+
+
+def find_unmatched(fates: Fates, arrangement: Arrangement) -> Iterator[Array]:
+    if not (wanted := fates.wanted) or not wanted.conditions:
+        return
+    from tokenmill.columns.reader import AT_A_TIME
+    from tokenmill.columns.where import Where
+
+    where = Where(*wanted.conditions)
+    for first in range(0, len(fates.array), AT_A_TIME):
+        last = min(first + AT_A_TIME, len(fates.array))
+        table = wanted.columns.read(where.fields or ["tokens"], fates.first + first, fates.first + last)
+        yield first + np.flatnonzero(~np.asarray(where.on_columns(table), bool))
+
+
+def find_unsampled(fates: Fates, arrangement: Arrangement) -> Iterator[Array]:
+    if not (wanted := fates.wanted) or not wanted.sample:
+        return
+    for part in fates.slices:
+        outside = ranks(part.keys(), arrangement.seed, "sample") > threshold(wanted.sample)
+        yield part.numbers[outside & fates.kept(part)]
+
+
+@dataclass
+class Candidates:
+    """Each function is called on first use, since making a pipeline must be cheap."""
+
+    workspace: Workspace
+    plan: Plan
+    find_sources: Callable[[], Sequence[KeyedShard]]  # It raises until the stages before are done.
+    find_held: Callable[[], HeldDocuments | None] = lambda: None
+    find_wanted: Callable[[], Wanted | None] = lambda: None
+
+    @cached_property
+    def sections(self) -> Sections:
+        return Sections(self.find_sources())
+
+    @cached_property
+    def held(self) -> HeldDocuments:
+        return self.find_held() or HeldDocuments([], [])
+
+    @cached_property
+    def wanted(self) -> Wanted | None:
+        return self.find_wanted()
+
+    @cached_property
+    def _held_out(self) -> Array:
+        """The groups that are in a validation split already. --val sends the rest of each there too."""
+        groups = [np.empty(0, np.uint64)]
+        if self.plan.val_groups and self.plan.arrangement.val:
+            sources = [*self.sections.sources, *(KeyedShard(shard, None) for shard in self.held.validation)]
+            held_out = (source for source in sources if source.shard.split == "val")
+            groups += [source.group_hashes(0, source.shard.documents)[:, 0] for source in held_out]
+        return np.unique(np.concatenate(groups))
+
+    def fates(self, section: int) -> Fates:
+        fates = Fates(self.sections, section, self.wanted)
+        if len(self._held_out):
+            join_held_out(fates, self._held_out)
+        return apply_reasons(fates, self.plan.arrangement)
+
+
+class ArrangeStage(ListedStage[Receipt]):
+    def __init__(self, candidates: Candidates) -> None:
+        super().__init__(candidates.workspace)
+        self.candidates, self.plan = candidates, candidates.plan
+
+    @property
+    def id_bytes(self) -> int:
+        return np.dtype(self.plan.contents.dtype).itemsize
+
+    @cached_property
+    def _key(self) -> str:
+        """Under a budget, how much is tokenized depends on timing, and the sections depend on that."""
+        return digest([self.workspace.plan_id, self.name, self.candidates.sections.documents])

@@ -1,0 +1,144 @@
+"""Groups: runs of documents that fit in memory, and that give a split's documents in their final order.
+
+Unshuffled, a group is a stretch of the source. Shuffled, it is a range of random keys: see `shuffle.py`.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from msgspec import Struct
+
+from tokenmill.builder.arrange.candidates import SPLITS, VAL, KeyedShard
+from tokenmill.builder.plan import Plan
+from tokenmill.core.arrays import Array, Documents
+from tokenmill.shards.manifest import Contents
+
+Sizes = list[list[tuple[int, int]]]  # By split and group, the counts of documents and tokens.
+
+_DOCUMENT_COST = 32  # The memory that a document's bookkeeping takes, counted in tokens.
+_SMALLEST_GROUP, _LARGEST_GROUP = 1 << 23, 1 << 28
+_SLICE = 1 << 15  # A group should find this many tokens in each run, so that reads are not tiny.
+_BATCH_TOKENS = 1 << 19
+_LONG_DOCUMENT, _MOST_BYTES_IN_PLACE, _MOST_SHARDS_IN_PLACE = 256, 2 << 30, 256
+
+
+def cost(documents: int | Array, tokens: int | Array) -> int | Array:
+    return tokens + documents * _DOCUMENT_COST
+
+
+def group_size(total: int) -> int:
+    """There are total / size runs and as many groups, so the size must grow with the root of the total."""
+    return min(max(math.isqrt(total * _SLICE), _SMALLEST_GROUP), _LARGEST_GROUP)
+
+
+class Stretch(Struct, frozen=True, array_like=True):
+    """Neighbouring documents of one shard, few enough to fit in memory."""
+
+    source: int
+    first: int
+    last: int
+    number: int  # Its first document's number among those of all sources.
+    tokens: int
+    sizes: tuple[tuple[int, int], ...]  # By split, the counts of the documents and tokens that are kept.
+
+
+class Selected(NamedTuple):
+    """What the select stage found, in all its sections."""
+
+    sources: int  # How many sources are needed. Under a budget that can be fewer than all.
+    kept: list[int]  # The documents of each split.
+    dropped: dict[str, int]
+    stretches: list[Stretch]  # Those in which a document is kept.
+
+    @property
+    def splits(self) -> int:
+        return len(SPLITS) if self.kept[VAL] else 1
+
+
+def can_read_in_place(sources: Sequence[KeyedShard], contents: Contents) -> bool:
+    """One read for each document pays only if they are long and no read waits for a disk."""
+    shards = [source.shard for source in sources]
+    tokens, dtype = sum(shard.tokens for shard in shards), np.dtype(contents.dtype)
+    return (
+        not contents.masked
+        and len(shards) <= _MOST_SHARDS_IN_PLACE
+        and tokens >= _LONG_DOCUMENT * sum(shard.documents for shard in shards)
+        and tokens * dtype.itemsize <= _MOST_BYTES_IN_PLACE
+        and all(shard.reader.cheap_to_seek and shard.reader.dtype == dtype for shard in shards)
+    )
+
+
+def bucket_of(keys: Array, buckets: int) -> Array:
+    return ((keys >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)).astype(np.intp)
+
+
+def in_batches(documents: Documents, order: Array) -> Iterator[Documents]:
+    """`documents[order]`, without a second copy of all of it."""
+    batch = documents.lengths[order].cumsum() // _BATCH_TOKENS
+    for part in np.split(order, np.flatnonzero(np.diff(batch)) + 1):
+        yield documents[part]
+
+
+class Groups(Protocol):
+    @property
+    def sizes(self) -> Sizes: ...
+
+    def lengths(self, split: int, group: int) -> Array: ...
+
+    def load(self, split: int, group: int) -> tuple[Documents, Array]:
+        """Some documents, and the order in which the group has them."""
+
+
+class Stretches:
+    """The groups of an unshuffled dataset: each is one stretch, read from its source."""
+
+    def __init__(
+        self,
+        sources: Sequence[KeyedShard],
+        selected: Selected,
+        fates: Callable[[Stretch], Array],
+        plan: Plan,
+    ) -> None:
+        self._sources, self._selected, self.fates, self._contents = sources, selected, fates, plan.contents
+        self._columns, self._val_groups = list(plan.columns), plan.val_groups
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return [[each.sizes[split] for each in self._selected.stretches] for split in range(len(SPLITS))]
+
+    def lengths(self, split: int, group: int) -> Array:
+        stretch = self._selected.stretches[group]
+        offsets = self._sources[stretch.source].shard.offsets(stretch.first, stretch.last)
+        return np.diff(offsets)[self.fates(stretch) == split]
+
+    def read(self, stretch: Stretch) -> Documents:
+        shard, dtype = self._sources[stretch.source].shard, np.dtype(self._contents.dtype)
+        documents = shard.read(stretch.first, stretch.last)
+        ids, mask = documents.ids, documents.mask
+        if ids.dtype != dtype and len(ids) and (ids.min() < 0 or ids.max() > np.iinfo(dtype).max):
+            raise shard.files["tokens"].damaged(f"it has an id that {dtype} cannot hold")
+        if mask is None and self._contents.masked:
+            mask = np.ones(len(ids), bool)
+        return replace(documents, ids=ids.astype(dtype, copy=False), mask=mask)
+
+    def val_keys(self, stretch: Stretch) -> Array | None:
+        shard = self._sources[stretch.source].shard
+        return shard.val_keys(stretch.first, stretch.last) if self._val_groups else None
+
+    def table(self, stretch: Stretch) -> Any:
+        if not self._columns:
+            return None
+        from tokenmill.builder.arrange.column_runs import read_columns
+
+        return read_columns(self._sources[stretch.source].shard, stretch.first, stretch.last, self._columns)
+
+    def load(self, split: int, group: int) -> tuple[Documents, Array]:
+        stretch = self._selected.stretches[group]
+        order = np.flatnonzero(self.fates(stretch) == split)
+        return replace(
+            self.read(stretch), val_keys=self.val_keys(stretch), columns=self.table(stretch)
+        ), order

@@ -1,0 +1,326 @@
+"""The global shuffle: documents are scattered into runs by a random key, and gathered a bucket at a time.
+
+A run has where each bucket starts, an entry for each document, and then the ids, any mask and any columns.
+Buckets are numbered through all splits.
+
+Each document gets a 64-bit key, a bijection of its number, and the order is that of the keys. Scattering sorts
+each stretch into a run, and a group is then one range of keys, gathered from every run. Where the sources are
+small enough for the page cache, a run says only where each document lies, which saves writing the ids twice.
+
+Where every group would take only a sliver of every run, scattering sorts into wide bands of keys instead.
+Merging then sorts one band of many runs into that band's groups, so a group is gathered from few files.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise, product
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from tokenmill.builder.arrange.candidates import SPLITS, ArrangeStage
+from tokenmill.builder.arrange.check import CheckStage, read_checked
+from tokenmill.builder.arrange.groups import Sizes, bucket_of, can_read_in_place, cost, in_batches
+from tokenmill.builder.arrange.select import SelectStage
+from tokenmill.core.arrays import ORIGIN, Array, Documents, offsets_of, salt, scramble
+from tokenmill.core.schema import File
+from tokenmill.pipeline.stage import Advance, Item, Stage
+from tokenmill.shards.manifest import Contents
+from tokenmill.storage.blob import Blob, CheckedTogether
+from tokenmill.storage.output import Output
+
+_ENTRY = [("key", "<u8"), ("start", "<i8"), ("length", "<i8"), ("origin", ORIGIN)]
+
+
+def entry_type(val_groups: bool) -> np.dtype[Any]:
+    return np.dtype([*_ENTRY, ("val_key", "<u8", 2)] if val_groups else _ENTRY)
+
+
+class Scattered(Struct, frozen=True):
+    """The receipt for one run."""
+
+    file: File
+    documents: int
+    tokens: int
+
+
+def write_run(
+    output: Output, entries: Array, buckets: Array, count: int, documents: Documents | None, table: Any
+) -> Scattered:
+    """`buckets` has each entry's bucket. One of `count` or more leaves its document out."""
+    order = buckets.argsort(kind="stable")[: np.count_nonzero(buckets < count)]
+    entries, firsts = entries[order], offsets_of(np.bincount(buckets[order], minlength=count))
+    output.write(np.column_stack([firsts, offsets_of(entries["length"])[firsts]]))
+    output.write(entries)
+    if documents is not None:
+        for values in (documents.ids, documents.mask):
+            if values is not None:
+                for batch in in_batches(replace(documents, ids=values, mask=None, columns=None), order):
+                    output.write(batch.ids)
+    if table is not None:
+        from tokenmill.builder.arrange.column_runs import scatter_columns
+
+        scatter_columns(table.take(order), firsts, output)
+    return Scattered(output.finish(), len(entries), int(entries["length"].sum()))
+
+
+@dataclass
+class RunBucket:
+    """One bucket of several runs, which have `count` buckets each."""
+
+    runs: Sequence[tuple[Scattered, Blob]]
+    number: int
+    count: int
+    entry: np.dtype[Any]
+
+    def __post_init__(self) -> None:
+        self._entries_at = 16 * (self.count + 1)
+        # For each run: the bucket's first document and token, and those of the next bucket.
+        self.bounds = [blob.read("<i8", 16 * self.number, 4).tolist() for _, blob in self.runs]
+        self.entries: Array = np.empty(sum(last - first for first, _, last, _ in self.bounds), self.entry)
+        at = 0
+        for (_, blob), (first, _, last, _) in zip(self.runs, self.bounds):
+            if last > first:
+                into = self.entries[at : at + last - first]
+                blob.read_into(into, self._entries_at + first * self.entry.itemsize)
+                at += last - first
+
+    def table(self) -> Any:
+        from tokenmill.builder.arrange.column_runs import gather_columns
+
+        return gather_columns([blob for _, blob in self.runs], self.number, self.count)
+
+    def documents(self, contents: Contents) -> Documents:
+        offsets = offsets_of(self.entries["length"])
+        ids = np.empty(offsets[-1], contents.dtype)
+        mask = np.empty(len(ids), bool) if contents.masked else None
+        at = 0
+        for (run, blob), (_, start, _, stop) in zip(self.runs, self.bounds):
+            if stop > start:
+                ids_at, into = (
+                    self._entries_at + run.documents * self.entry.itemsize,
+                    slice(at, at + stop - start),
+                )
+                blob.read_into(ids[into], ids_at + start * ids.itemsize)
+                if mask is not None:
+                    blob.read_into(mask[into], ids_at + run.tokens * ids.itemsize + start)
+                at = into.stop
+        return Documents(ids, offsets, self.entries["origin"], mask)
+
+
+_SMALLEST_READ = (
+    1 << 13
+)  # In tokens. Below this, on average, merging costs less than the reads that it saves.
+_FEWEST_GROUPS_TO_MERGE = 16
+
+
+def shuffle_keys(numbers: Array, seed: int) -> Array:
+    return scramble(scramble(numbers.astype(np.uint64) + salt("shuffle", seed)) ^ salt("again", seed))
+
+
+class KeyRanges(NamedTuple):
+    """How each split's keys are cut."""
+
+    bands: int
+    groups_a_band: int  # It is 1 where nothing is merged.
+    in_place: bool  # Whether runs point into the sources instead of holding ids.
+
+    @property
+    def groups(self) -> int:
+        return self.bands * self.groups_a_band
+
+
+class _RunStage(ArrangeStage[Scattered]):
+    receipt_type = Scattered
+
+    def files(self, receipt: Scattered) -> list[File]:
+        return [receipt.file]
+
+    @cached_property
+    def entry(self) -> np.dtype[Any]:
+        return entry_type(self.plan.val_groups)
+
+    @cached_property
+    def runs(self) -> list[tuple[Scattered, Blob]]:
+        return [(each, self.workspace.folder.blob(each.file.path)) for each in self.results()]
+
+    def written(self) -> list[list[Blob]]:
+        return [[self.workspace.folder.recorded(each.file)] for each in self.results()]
+
+
+class ScatterStage(_RunStage):
+    name, title = "scatter", "Shuffling"
+
+    def __init__(self, select: SelectStage) -> None:
+        super().__init__(select.candidates)
+        self.select = select
+
+    @cached_property
+    def ranges(self) -> KeyRanges:
+        select = self.select
+        groups, in_place = (
+            select.cost // select.group_size + 1,
+            can_read_in_place(select.sources, self.plan.contents),
+        )
+        reads = groups * len(select.selected.stretches)
+        if in_place or groups < _FEWEST_GROUPS_TO_MERGE or reads * _SMALLEST_READ <= select.cost:
+            return KeyRanges(groups, 1, in_place)
+        bands = math.isqrt(groups)
+        return KeyRanges(bands, math.ceil(groups / bands), False)
+
+    def items(self) -> list[Item]:
+        return [
+            Item(number, f"the shuffle of stretch {number}", stretch.tokens * self.id_bytes, stretch)
+            for number, stretch in enumerate(self.select.selected.stretches)
+        ]
+
+    def work(self, item: Item, advance: Advance) -> Scattered:
+        stretch, stretches, bands = item.detail, self.select.stretches, self.ranges.bands
+        shard = self.select.sources[stretch.source].shard
+        offsets = shard.offsets(stretch.first, stretch.last)
+        entries = np.empty(len(offsets) - 1, self.entry)
+        entries["key"] = shuffle_keys(np.arange(len(entries)) + stretch.number, self.plan.arrangement.seed)
+        entries["start"], entries["length"] = offsets[:-1], np.diff(offsets)
+        entries["origin"] = shard.origins(stretch.first, stretch.last)
+        if self.plan.val_groups:
+            entries["val_key"] = stretches.val_keys(stretch)
+        buckets = stretches.fates(stretch).astype(np.intp) * bands + bucket_of(entries["key"], bands)
+        documents = None if self.ranges.in_place else stretches.read(stretch)
+        output = self.workspace.new_file()
+        run = write_run(output, entries, buckets, len(SPLITS) * bands, documents, stretches.table(stretch))
+        advance(item.size, run.tokens)
+        return run
+
+
+class RunMergeStage(_RunStage):
+    """An item is one band of one split, from a cohort: as many runs as give it about a group's size."""
+
+    name, title = "merge", "Merging"
+
+    def __init__(self, scatter: ScatterStage) -> None:
+        super().__init__(scatter.candidates)
+        self._scatter = scatter
+
+    @cached_property
+    def _cohorts(self) -> list[list[tuple[Scattered, Blob]]]:
+        limit = self._scatter.select.group_size * self._scatter.ranges.bands
+        cohorts: list[list[tuple[Scattered, Blob]]] = []
+        room = 0
+        for run, blob in self._scatter.runs:
+            if (size := int(cost(run.documents, run.tokens))) > room:
+                cohorts.append([])
+                room = limit
+            cohorts[-1].append((run, blob))
+            room -= size
+        return cohorts
+
+    def items(self) -> list[Item]:
+        scatter = self._scatter
+        if scatter.ranges.groups_a_band == 1:
+            return []
+        bands, size = range(scatter.select.selected.splits * scatter.ranges.bands), scatter.select.group_size
+        return [
+            Item(number, f"the merge of band {band}", size * self.id_bytes, (band, cohort))
+            for number, (band, cohort) in enumerate(product(bands, range(len(self._cohorts))))
+        ]
+
+    def work(self, item: Item, advance: Advance) -> Scattered:
+        (band, cohort), ranges = item.detail, self._scatter.ranges
+        bucket = RunBucket(self._cohorts[cohort], band, len(SPLITS) * ranges.bands, self.entry)
+        groups = bucket_of(bucket.entries["key"], ranges.groups) % ranges.groups_a_band
+        documents = bucket.documents(self.plan.contents)
+        table = bucket.table() if self.plan.columns and len(documents) else None
+        run = write_run(
+            self.workspace.new_file(), bucket.entries, groups, ranges.groups_a_band, documents, table
+        )
+        advance(item.size, run.tokens)
+        return run
+
+    def bucket(self, split: int, group: int) -> RunBucket:
+        """A group's documents, from the merged runs if there are any."""
+        ranges = self._scatter.ranges
+        band, within = divmod(split * ranges.groups + group, ranges.groups_a_band)
+        if ranges.groups_a_band == 1:
+            return RunBucket(self._scatter.runs, band, len(SPLITS) * ranges.bands, self.entry)
+        runs = self.runs[band * len(self._cohorts) : (band + 1) * len(self._cohorts)]
+        filled = [(run, blob) for run, blob in runs if run.documents]
+        return RunBucket(filled, within, ranges.groups_a_band, self.entry)
+
+
+class Ordered(Struct, frozen=True):
+    """The receipt of one group."""
+
+    lengths: File  # Those of its documents, in their final order.
+    documents: int
+    tokens: int
+
+
+class OrderStage(ArrangeStage[Ordered]):
+    """The groups of a shuffled dataset. Each is measured here, so that layout need not read every run."""
+
+    name, title, receipt_type = "order", "Ordering", Ordered
+
+    def __init__(self, select: SelectStage) -> None:
+        super().__init__(select.candidates)
+        self._select, self._scatter = select, ScatterStage(select)
+        self._merge = RunMergeStage(self._scatter)
+        self.with_earlier: list[Stage] = [
+            self._scatter,
+            CheckStage("check-runs", self.workspace, self._scatter.written),
+            self._merge,
+            CheckStage("check-merged", self.workspace, self._merge.written),
+            self,
+        ]
+
+    def items(self) -> list[Item]:
+        groups = product(range(self._select.selected.splits), range(self._scatter.ranges.groups))
+        return [
+            Item(number, f"the order of group {number}", 1 << 20, own) for number, own in enumerate(groups)
+        ]
+
+    def files(self, receipt: Ordered) -> list[File]:
+        return [receipt.lengths]
+
+    def work(self, item: Item, advance: Advance) -> Ordered:
+        entries = self._merge.bucket(*item.detail).entries
+        lengths = entries["length"][entries["key"].argsort()]
+        advance(item.size, 0)
+        return Ordered(self.workspace.new_file().write_all([lengths]), len(lengths), int(lengths.sum()))
+
+    @cached_property
+    def _by_split(self) -> list[list[Ordered]]:
+        ordered, count = self.results(), self._scatter.ranges.groups
+        return [ordered[first : first + count] for first in range(0, len(ordered), count)]
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return [[(each.documents, each.tokens) for each in groups] for groups in self._by_split]
+
+    def lengths(self, split: int, group: int) -> Array:
+        return read_checked(self.workspace.folder.recorded(self._by_split[split][group].lengths)).view("<i8")
+
+    def load(self, split: int, group: int) -> tuple[Documents, Array]:
+        bucket = self._merge.bucket(split, group)
+        order, table = bucket.entries["key"].argsort(), bucket.table() if self.plan.columns else None
+        val_keys = bucket.entries["val_key"] if self.plan.val_groups else None
+        if not self._scatter.ranges.in_place:
+            return replace(bucket.documents(self.plan.contents), val_keys=val_keys, columns=table), order
+        counts = [last - first for first, _, last, _ in bucket.bounds]
+        sources = np.repeat([stretch.source for stretch in self._select.selected.stretches], counts)
+        documents = self._from_sources(bucket.entries[order], sources[order])
+        val_keys = None if val_keys is None else val_keys[order]
+        table = None if table is None else table.take(order)
+        return replace(documents, val_keys=val_keys, columns=table), np.arange(len(order))
+
+    def _from_sources(self, entries: Array, sources: Array) -> Documents:
+        offsets = offsets_of(entries["length"])
+        ids = np.empty(offsets[-1], self.plan.contents.dtype)
+        reads = [source.shard.reader.read_into for source in self._select.sources]
+        places = zip(sources.tolist(), entries["start"].tolist(), pairwise(offsets.tolist()))
+        with CheckedTogether():
+            for source, start, (begin, end) in places:
+                reads[source](ids[begin:end], start)
+        return Documents(ids, offsets, entries["origin"])

@@ -1,0 +1,143 @@
+"""One piece of the input, read and tokenized a chunk at a time.
+
+Reading a piece is sequential and cheap. Decoding and encoding its chunks is neither, so that step stands
+apart, and an executor may spread it over many processes.
+"""
+
+import dataclasses
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import BinaryIO, NamedTuple
+
+from msgspec.structs import replace
+
+from tokenmill.builder.arrange.limits import part_size
+from tokenmill.builder.encode.batch import RecordBatch, RecordError, RecordKind
+from tokenmill.builder.encode.filters import Filters
+from tokenmill.builder.plan import Plan
+from tokenmill.core.arrays import Documents
+from tokenmill.core.notes import Notes
+from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected
+from tokenmill.errors import TokenmillError
+from tokenmill.inputs import FORMATS, Block, Reading, positions_before, ranges_needed, read_blocks, unit_name
+from tokenmill.inputs.discover import kind_of
+from tokenmill.pipeline.stage import Spread
+from tokenmill.storage.sources import open_input, open_inputs
+
+_BLOCK = 1 << 20
+_FILES_IN_A_CHUNK = 1024
+_DOWNLOAD_AHEAD = 12 << 20
+
+
+class Chunk(NamedTuple):
+    blocks: list[tuple[int, Block]]  # Each has the number of its file range within the piece.
+    blocks_read: int  # Of the last range, this chunk's included.
+    ends_part: bool
+
+
+class EncodedChunk(NamedTuple):
+    documents: Documents | None  # None if the one record in `notes` stops the build.
+    accounts: Accounts
+    notes: Notes
+    end: Cursor  # Its records count from the chunk's start.
+    progress: int
+    ends_part: bool
+    unused: set[str]  # Fields that its records have, and that nothing reads.
+    kinds: set[tuple[str, str]]  # Each kept column, with each kind of value that it had.
+
+
+def place_of(plan: Plan, piece: Piece, record: Rejected) -> str:
+    """A record's file and its line or row there, for a message."""
+    span = piece.spans[record.input]
+    file, number = plan.inputs[span.input], record.record
+    kind = kind_of(file.url, plan.recipe.input_format)
+    if span.start:
+        with open_input(file) as stream:
+            number += positions_before(stream, kind, span.start)
+    unit = "record" if plan.recipe.records_key else unit_name(kind)
+    return f"{file.url}, {unit} {number}"
+
+
+class PieceEncoder:
+    def __init__(self, plan: Plan, kind: RecordKind, max_downloads: int) -> None:
+        self._plan, self.kind, self._downloads = plan, kind, max_downloads
+        self._part_size = part_size(plan)
+        self.filters = Filters(plan)
+        self.reading = Reading.of(
+            plan.recipe,
+            fields=self.filters.fields_with(kind.fields),
+            required=kind.required,
+            kept=tuple(field for field, option in self.filters.named_fields.items() if option == "--keep"),
+            block_size=min(_BLOCK, plan.piece_size, max(self._part_size, _BLOCK >> 4)),
+        )
+
+    def chunks(self, piece: Piece, start: Cursor) -> Generator[Chunk, None, None]:
+        blocks: list[tuple[int, Block]] = []
+        held = in_part = 0
+        spans = piece.spans[start.span :]
+        files = [self._plan.inputs[span.input] for span in spans]
+        kinds = [kind_of(file.url, self._plan.recipe.input_format) for file in files]
+
+        def wanted(at: int, stream: BinaryIO) -> list[tuple[int, int]]:
+            return ranges_needed(stream, kinds[at], spans[at].start, spans[at].end, self.reading)
+
+        ahead = min(max(self._part_size, self.reading.block_size), _DOWNLOAD_AHEAD)
+        streams = open_inputs(files, wanted, self._downloads, ahead)
+        for number, (span, file, kind, opened) in enumerate(zip(spans, files, kinds, streams), start.span):
+            with opened as stream:
+                found = read_blocks(stream, file.url, file.size, kind, span.start, span.end, self.reading)
+                for count, block in enumerate(found, 1):
+                    if number == start.span and count <= start.blocks:
+                        continue
+                    blocks.append((number, block))
+                    held, blocks_read = held + block.size, count
+                    in_part += block.size // FORMATS[kind.format].expansion
+                    if 2 * held >= self.reading.block_size or len(blocks) == _FILES_IN_A_CHUNK:
+                        # The margin keeps a range's last few lines from becoming a shard of their own.
+                        ends_part = in_part >= self._part_size + self.reading.block_size
+                        yield Chunk(blocks, blocks_read, ends_part)
+                        blocks, held, in_part = [], 0, 0 if ends_part else in_part
+        if blocks:
+            yield Chunk(blocks, blocks_read, False)
+
+    def encode_chunk(self, chunk: Chunk) -> EncodedChunk:
+        batch, kinds = RecordBatch(chunk.blocks, self.reading), set[tuple[str, str]]()
+        try:
+            self.filters.by_record(batch)
+            self.kind.extract(batch)
+            self.filters.by_content(batch, self.kind.content)
+            encoded, columns = self.kind.encode(batch), None
+            if batch.records is not None:
+                from tokenmill.builder.encode.keep import kept_columns
+
+                columns, kinds = kept_columns(batch.records, self._plan.recipe.keep)
+            documents = dataclasses.replace(
+                encoded, keys=batch.keys, val_keys=batch.val_keys, columns=columns
+            )
+            notes = batch.notes()
+        except RecordError as error:
+            documents = None
+            batch.reject({error.row: ("fatal", str(error))})
+            notes = Notes.of(batch.rejected[-1:])
+        span, progress = chunk.blocks[-1][0], sum(block.progress for _, block in chunk.blocks)
+        end = Cursor(span, chunk.blocks_read, batch.consumed[span])
+        return EncodedChunk(
+            documents, batch.accounts(), notes, end, progress, chunk.ends_part, batch.unused, kinds
+        )
+
+    def encode(
+        self, piece: Piece, cursor: Cursor, spread: Spread | None = None
+    ) -> Iterator[tuple[Documents, EncodedChunk]]:
+        """The piece from `cursor` on, with every origin counted from the piece's start."""
+        with closing(self.chunks(piece, cursor)) as chunks:
+            encoded = spread(chunks) if spread else map(self.encode_chunk, chunks)
+            for chunk in encoded:
+                chunk.notes.rows["record"][chunk.notes.rows["input"] == cursor.span] += cursor.records
+                documents = chunk.documents
+                if documents is None:
+                    fatal = chunk.notes.record(0)
+                    raise TokenmillError(f"{place_of(self._plan, piece, fatal)}: {fatal.problem}")
+                documents.origins["record"][documents.origins["input"] == cursor.span] += cursor.records
+                before = cursor.records if chunk.end.span == cursor.span else 0
+                cursor = replace(chunk.end, records=before + chunk.end.records)
+                yield documents, chunk._replace(end=cursor)

@@ -1,0 +1,235 @@
+"""The dataset that is already in the output folder: what --append may add to it, and what --update would lose."""
+
+import logging
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace as amend
+
+from tokenmill.builder.arrange.limits import Budget
+from tokenmill.builder.plan import Built, Plan, changed_settings
+from tokenmill.core.paths import BUILT
+from tokenmill.core.schema import Input, Shard, digest, files_of
+from tokenmill.dataset.making import Addition
+from tokenmill.dataset.split import DatasetSplit, open_own
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.options import Recipe, RunOptions
+from tokenmill.shards.files import check_bookkeeping
+from tokenmill.shards.manifest import Manifest, find_dataset
+from tokenmill.storage import is_url, open_folder
+from tokenmill.storage.checksums import check_files
+from tokenmill.storage.compression import COMPRESSIONS
+from tokenmill.storage.folder import Folder
+from tokenmill.tokenizer import Tokenizer
+from tokenmill.values import plural
+
+log = logging.getLogger(__name__)
+
+
+class Existing(NamedTuple):
+    folder: Folder
+    manifest: Manifest
+    built: Built
+
+    @property
+    def id(self) -> str:
+        return digest([self.manifest, self.built.plan.id])
+
+    def open(self) -> DatasetSplit:
+        return open_own(self.folder, self.manifest)
+
+    def check(self) -> None:
+        """Read every file, and raise if one does not match its checksum."""
+        check_bookkeeping(self.folder)
+        kept_pieces = [shard for receipt in self.built.receipts for shard in receipt.shards]
+        check_files(self.folder, files_of([*self.manifest.shards, *kept_pieces]))
+
+    def documents_from(self, inputs: Collection[int]) -> int | None:
+        """How many documents came from these inputs, or None if damage hides that."""
+        count = 0
+        try:
+            for shard in self.open().all_shards:
+                for first, last in shard.ranges():
+                    count += int(np.isin(shard.origins(first, last)["input"], list(inputs)).sum())
+        except TokenmillError:
+            return None
+        return count
+
+
+def find_existing(folder: Folder) -> Existing | None:
+    """None if there is no dataset with a record of its making. A damaged manifest or record is an error."""
+    folder, manifest = find_dataset(folder)
+    built = folder.read_json(BUILT, Built) if manifest else None
+    return Existing(folder, manifest, _with_current_files(built, manifest)) if manifest and built else None
+
+
+def _with_current_files(built: Built, manifest: Manifest) -> Built:
+    """Adding columns changes a shard's files, and only the manifest is told."""
+    current = {shard.files["ends"].path: shard.files for shard in manifest.shards}
+
+    def renewed(shard: Shard) -> Shard:
+        return amend(shard, files=current.get(shard.files["ends"].path, shard.files))
+
+    receipts = [amend(receipt, shards=list(map(renewed, receipt.shards))) for receipt in built.receipts]
+    return amend(built, receipts=receipts)
+
+
+def kept_tokenizer(output: str, recipe: Recipe) -> Tokenizer | None:
+    """The dataset's own copy of the tokenizer that a recipe names, for when the original cannot be reached."""
+    existing = find_existing(open_folder(output))
+    if existing is None:
+        return None
+    kept = existing.built.plan.recipe
+    if (kept.tokenizer, kept.split_rule) != (recipe.tokenizer, recipe.split_rule):
+        return None
+    check_bookkeeping(existing.folder)
+    return existing.open().tokenizer
+
+
+# These say how the new files are read or laid out. Any other would make the new documents unlike the old.
+_FREE_SETTINGS = {
+    *("text_key", "text_unit", "input_format", "encoding", "records_key", "header", "map"),
+    *("piece_size", "shard_tokens", "shuffle"),
+}
+_COMPRESSED = re.compile(rf"\.({'|'.join(COMPRESSIONS)})(?=/|$)", re.IGNORECASE)
+
+
+def _uncompressed(url: str) -> str:
+    return _COMPRESSED.sub("", re.sub(r"\.tgz(?=/)", ".tar", url))
+
+
+def _namesakes(plan: Plan, new: Sequence[Input], existing: Existing) -> list[tuple[Input, Input]]:
+    """The new files that look like a later state of a held one, each with that one.
+
+    Such a file has the same name, apart from its compression. If the dataset was moved together with its
+    inputs, only the part of the name below their common folder counts.
+    """
+    old, output = existing.built.plan, existing.folder.url
+    held = {_uncompressed(file.url): file for file in old.inputs}
+    found = [held.get(_uncompressed(file.url)) for file in new]
+    local = [file.url for file in new if not is_url(file.url)]
+    if local and not is_url(output) and plan.place in (old.place, *existing.built.requests):
+        home = os.path.commonpath([output, *local]).rstrip("/") + "/"
+        by_ending = {
+            name[slash.end() :]: file
+            for name, file in held.items()
+            if not name.startswith(home) and not is_url(name)
+            for slash in re.finditer("/", name)
+        }
+        found = [
+            known or by_ending.get(_uncompressed(file.url.removeprefix(home)))
+            for file, known in zip(new, found)
+        ]
+    return [(file, known) for file, known in zip(new, found) if known]
+
+
+def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
+    """The settings for adding some files to a dataset. What would not fit it is refused."""
+    old, where = existing.built.plan, existing.folder.url
+    if old.converts:
+        raise TokenmillError(
+            f"{where} was made by convert. Build the new inputs beside it, and convert both together."
+        )
+    if Budget.of(plan.arrangement) or Budget.of(old.arrangement):
+        raise TokenmillError(
+            f"A dataset with a token budget cannot grow. Build the new inputs beside {where}."
+        )
+    changed = changed_settings(old, plan)
+    if lines := [line for name, line in changed.items() if name not in _FREE_SETTINGS]:
+        advice = "Give --append the options that built it, which `tokenmill inspect` shows."
+        raise TokenmillError("\n  ".join([f"{where} was built with other settings:", *lines]) + f"\n{advice}")
+    for file, known in _namesakes(plan, new, existing):
+        then = "" if file.url == known.url else f" as {known.url}"
+        if not plan.arrangement.dedup:
+            redo = "--overwrite" if existing.built.appends else "--update"
+            raise TokenmillError(
+                f"{file.url} has changed since {where} took it in{then}, so adding it could repeat documents. "
+                "If it is a new file, give it a new name, and if it holds nothing new, leave it out. "
+                f"To build from today's inputs alone, give {redo}."
+            )
+        log.warning(
+            "%s has changed since it was added%s. Its old documents stay, and its new ones join them.",
+            file.url,
+            then,
+        )
+    if not new:
+        log.info("%s already holds every input.", where)
+    elif plan.arrangement.shuffle:
+        log.warning("--shuffle shuffles only the new documents, which follow the old ones.")
+    if new and isinstance(plan.arrangement.val, int) and plan.val_groups and not old.recipe.val_by:
+        log.warning(
+            "--val is a number of tokens, so only new documents of its groups join the validation split."
+        )
+    elif new and isinstance(plan.arrangement.val, int):
+        if old.recipe.val_by:
+            raise UsageError(
+                "--val is a number of tokens, so new records could not join their --val-by group in the "
+                "validation split. Build again with a share, such as --val 0.01, and --overwrite."
+            )
+        log.warning("--val is a number of tokens, so the validation split stays as it is.")
+        plan = amend(plan, arrangement=replace(plan.arrangement, val=None))
+    return amend(plan, grows=existing.id)
+
+
+def _tell_loss(lost: int | None, gone: Sequence[Input], existing: Existing, options: RunOptions) -> None:
+    """Only --drop-missing gives up documents, since the dataset may hold their last copy."""
+    dropping = options.update and options.drop_missing
+    message = (
+        f"--update {'drops' if dropping else 'would lose'} "
+        f"{'documents' if lost is None else plural(lost, 'document')} of {existing.folder.url}, "
+        f"from {plural(len(gone), 'input')} that it no longer has, such as {gone[0].url}."
+    )
+    if not dropping:
+        keep = (
+            "Name that input too"
+            if existing.built.plan.converts
+            else "--append keeps them and adds what is new"
+        )
+        message += f" {keep}. To give them up, add --drop-missing."
+    if options.update and not dropping:
+        raise TokenmillError(message)
+    log.warning("%s", message)
+
+
+def tell_losses(
+    files: Sequence[Input], matches: Sequence[int | None], existing: Existing, options: RunOptions
+) -> None:
+    """Say how many documents would go with the inputs that are gone, and refuse an --update that would lose them."""
+    old, listed = existing.built.plan.inputs, {file.url for file in files}
+    grown = bool(existing.built.appends)
+    # An edited file is simply redone. But a dataset that grows may have had several files of one name.
+    gone = {n for n, file in enumerate(old) if grown or file.url not in listed} - set(matches)
+    if gone and (lost := existing.documents_from(gone)) != 0:
+        _tell_loss(lost, [old[number] for number in sorted(gone)], existing, options)
+
+
+def check_replacement(plan: Plan, existing: Existing, options: RunOptions) -> None:
+    """As `tell_losses`, where the old or the new plan is a conversion. A dataset that was moved is not gone."""
+    urls, versions = {each.url for each in plan.inputs}, {each.version for each in plan.inputs}
+    old = existing.built.plan.inputs
+    if gone := [each for each in old if each.url not in urls and each.version not in versions]:
+        _tell_loss(None, gone, existing, options)
+
+
+def grown_record(old: Built, new: Built) -> Built:
+    """The record of a dataset once `new` is added. It is that of one build over all the inputs."""
+    before = len(old.plan.inputs)
+    pieces = [
+        amend(piece, spans=[amend(span, input=span.input + before) for span in piece.spans])
+        for piece in new.plan.pieces
+    ]
+    addition = Addition(new.plan.names, len(new.plan.inputs), new.plan.recipe, new.plan.arrangement)
+    return amend(
+        old,
+        plan=amend(old.plan, inputs=old.plan.inputs + new.plan.inputs, pieces=old.plan.pieces + pieces),
+        receipts=old.receipts + new.receipts,
+        content=old.content | {number + before: ranges for number, ranges in new.content.items()},
+        keys=old.keys + new.keys,
+        additions=[*old.additions, addition],
+        appends=[*old.appends, new.plan.id],
+        requests=sorted({*old.requests, new.plan.request, new.plan.place}),
+    )

@@ -1,0 +1,298 @@
+"""The plan: the inputs with their versions, the resolved settings, and the cut into pieces."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import xxhash
+from msgspec import UNSET, Struct
+from msgspec.structs import force_setattr
+from msgspec.structs import replace as amend
+
+from tokenmill.core.paths import PENDING
+from tokenmill.core.schema import File, Input, InputSpan, Piece, Receipt, digest, dump, load
+from tokenmill.dataset.making import Addition
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.inputs import Reading, reader_of, splittable
+from tokenmill.inputs.discover import kind_of
+from tokenmill.options import Arrangement, Foreign, Recipe, flag
+from tokenmill.pipeline.workspace import Pending
+from tokenmill.shards.formats import find_format
+from tokenmill.shards.manifest import Column, Contents, TokenizerInfo
+from tokenmill.storage import is_url
+from tokenmill.storage.folder import Folder
+from tokenmill.storage.secrets import hide_recipe
+from tokenmill.storage.sources import open_input
+from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.framing import resolve_framing, resolve_markers
+from tokenmill.values import plural
+
+SMALLEST_PIECE = 32 << 20
+
+
+class Plan(Struct, frozen=True, dict=True):
+    recipe: Recipe
+    arrangement: Arrangement
+    contents: Contents
+    inputs: list[Input]
+    pieces: list[Piece] = []
+    versions: dict[str, str] = {}  # By option, a hash of the code or file that it names.
+    templates: dict[str, str] = {}  # By name, the source of each chat template.
+    request: str = ""  # A hash of the inputs as they were named.
+    converts: bool = False  # Whether the inputs are datasets. Then there are no pieces.
+    foreign: Foreign = Foreign()  # How those datasets were opened.
+    names: list[str] = []  # The inputs as they were named.
+    place: str = ""  # A hash of those names that stays the same if the inputs move together with the output.
+    grows: str = ""  # With --append, the id of the dataset that the inputs are added to.
+    carried: dict[str, Column] = {}  # The columns of a conversion's result.
+    val_groups: bool = False  # Whether --val goes by a group hash, which is stored with each document.
+
+    def __post_init__(self) -> None:
+        """A plan is stored and shown, so it holds stand-ins for secrets, even if an older release wrote it."""
+        force_setattr(self, "recipe", hide_recipe(self.recipe))
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Everything that decides the bytes, by content rather than spelling.
+
+        Defaults are left out, so that an option added later does not make old datasets look different.
+        """
+        given = {
+            declared.name: getattr(group, declared.name)
+            for group in (self.recipe, self.arrangement)
+            for declared in fields(group)
+            if getattr(group, declared.name) != declared.default
+        }
+        for spelling in ("bos_token", "eos_token", "subset", "hub_split", "template", "split_rule"):
+            given.pop(spelling, None)
+        for name, version in self.versions.items():
+            given[name] = f"{given.get(name, '')} ({version})".strip()
+        contents = self.contents
+        tokenizer = contents.tokenizer and contents.tokenizer.hash
+        resolved = {"tokenizer": tokenizer, "bos": contents.bos, "eos": contents.eos}
+        if self.recipe.fim:
+            given["fim_tokens"] = contents.fim
+        return dict(sorted((given | resolved | {"format": contents.format, "dtype": contents.dtype}).items()))
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """Those that are stored with the new documents."""
+        return self.carried or {name: Column() for name, _ in self.recipe.keep}
+
+    @property
+    def renumbers(self) -> bool:
+        """Whether documents may be dropped or moved."""
+        arrangement, chooses = self.arrangement, self.recipe.where or self.recipe.sample
+        return bool(chooses or arrangement.compares or arrangement.max_tokens or arrangement.shuffle)
+
+    @property
+    def val_tokens(self) -> int | None:
+        """How many tokens to hold out, if --val is not a share. A dataset that grows has them already."""
+        return self.arrangement.val if isinstance(self.arrangement.val, int) and not self.grows else None
+
+    @property
+    def staged_contents(self) -> Contents:
+        """Pieces that are still to be regrouped are kept as bare ids."""
+        return amend(self.contents, format="nanogpt") if self.arrangement.regroups else self.contents
+
+    @cached_property
+    def id(self) -> str:
+        own = digest([self.settings, [file.identity for file in self.inputs]])
+        if self.val_groups:
+            own = digest([own, "val_groups"])
+        return digest([own, self.grows]) if self.grows else own
+
+    @property
+    def piece_size(self) -> int:
+        return self.recipe.piece_size or SMALLEST_PIECE
+
+    def label(self, piece: Piece) -> str:
+        first = piece.spans[0]
+        file = self.inputs[first.input]
+        if len(piece.spans) > 1:
+            return f"{file.url} and the next {plural(len(piece.spans) - 1, 'file')}"
+        return file.url if piece.size == file.size else f"{file.url} (bytes {first.start:,} to {first.end:,})"
+
+
+class Built(Struct):
+    """How the published dataset was made, which lets --update keep the pieces that did not change."""
+
+    plan: Plan
+    receipts: list[Receipt]
+    # By the number of an input, hashes of the ranges of its bytes that were read: start, end and hash.
+    content: dict[int, list[tuple[int, int, str]]] = {}
+    files: list[File] = []  # Every other file of the dataset that its manifest does not list.
+    keys: list[File] = []  # Those among them that hold the hashes of documents that --dedup kept.
+    unkeyed_shards: int = 0  # How many of the first shards those hashes do not cover.
+    appends: list[str] = []  # The ids of the plans that were added since the first.
+    requests: list[str] = []  # Their `request` and `place`.
+    additions: list[Addition] = []  # What they asked for, which `inspect` shows.
+    visible: list[File] = []  # The shards' files outside the hidden folder, in case the manifest is lost.
+
+
+_LARGEST_PIECE, _PIECES = 2 << 30, 256
+_MOST_PIECES = 2_000_000
+_COST_OF_A_FILE = 4096  # In bytes, so that a great many tiny files still make several pieces.
+
+
+def power_of_two_for(total: int, smallest: int, largest: int) -> int:
+    """The smallest power of two within the bounds that cuts `total` into at most 256 parts."""
+    return min(max(smallest, 1 << (max(total - 1, 0) // _PIECES).bit_length()), largest)
+
+
+def _starts(file: Input, plan: Plan) -> Sequence[int]:
+    kind = kind_of(file.url, plan.recipe.input_format)
+    reading = Reading.of(plan.recipe)
+    if file.size <= plan.piece_size or not file.ranges or not splittable(kind, reading):
+        return [0]
+    starts = range(0, file.size, plan.piece_size)
+    if len(starts) > _MOST_PIECES:
+        raise UsageError(f"{file.url} alone would make over {_MOST_PIECES:,} pieces. Raise --piece-size.")
+    row_group_starts = getattr(reader_of(kind), "row_group_starts", None)
+    if row_group_starts is None or is_url(file.url):
+        return starts
+    # A range with no row group would be an empty piece. That is harmless, but it misleads the
+    # scheduler, and a local footer is cheap to read.
+    with open_input(file) as stream:
+        return sorted({0, *(start - start % plan.piece_size for start in row_group_starts(stream))})
+
+
+def _in_one_pass(inputs: Sequence[Input], number: int) -> bool:
+    """Whether an input and the next are in one compressed archive. Each piece would read it from its start."""
+    members = [file.member for file in inputs[number : number + 2] if file.member and file.member.compressed]
+    return len(members) == 2 and members[0].archive == members[1].archive
+
+
+def _cut(plan: Plan) -> Iterator[list[InputSpan]]:
+    group: list[InputSpan] = []
+    held, limit = 0, plan.piece_size
+    for number, file in enumerate(plan.inputs):
+        starts, cost = _starts(file, plan), file.size + _COST_OF_A_FILE
+        if group and held + cost > limit and not _in_one_pass(plan.inputs, number - 1):
+            yield group
+            group, held = [], 0
+        if len(starts) > 1:
+            for start, end in pairwise([*starts, file.size]):
+                yield [InputSpan(number, start, end)]
+            continue
+        group.append(InputSpan(number, 0, file.size))
+        held += cost
+        # A file's name decides whether it ends a half-full group. So a file added to one group soon
+        # stops shifting the groups after it, and --update redoes little.
+        luck = xxhash.xxh3_64_intdigest(posixpath.basename(file.url).encode()) / 2**64
+        if held >= limit / 2 and luck < 4 * cost / limit and not _in_one_pass(plan.inputs, number):
+            yield group
+            group, held = [], 0
+    if group:
+        yield group
+
+
+def with_piece_size(recipe: Recipe, inputs: Sequence[Input]) -> Recipe:
+    size = power_of_two_for(sum(file.size for file in inputs), SMALLEST_PIECE, _LARGEST_PIECE)
+    return replace(recipe, piece_size=recipe.piece_size or size)
+
+
+def with_pieces(plan: Plan, part_size: int) -> Plan:
+    """A piece's key covers only what decides its bytes, so other settings can change without tokenizing again."""
+    arrangement, staged = plan.arrangement, plan.staged_contents
+    later = {declared.name for declared in fields(Arrangement)}
+    own = {name: value for name, value in plan.settings.items() if name not in later}
+    if plan.val_groups:
+        own["val_groups"] = True
+    seed = arrangement.seed if plan.recipe.sample or plan.recipe.fim else None
+    settings = digest([own, staged.format, staged.dtype, arrangement.compares, seed, part_size])
+    pieces = [
+        Piece(digest([settings, [(plan.inputs[s.input].identity, s.start, s.end) for s in spans]]), spans)
+        for spans in _cut(plan)
+    ]
+    return amend(plan, pieces=pieces)
+
+
+def describe_contents(recipe: Recipe, arrangement: Arrangement, tokenizer: Tokenizer) -> Contents:
+    format = find_format(arrangement.format or "megatron")
+    if recipe.kind != "text":
+        bos = eos = None  # the template writes them
+    elif format.separator_first and recipe.bos is None and recipe.eos is None:
+        # The one separator: the BOS of a tokenizer that has one, as Llama 3 does, or else its EOS.
+        as_bos = recipe.bos_token is not None or (tokenizer.adds_bos and recipe.eos_token is None)
+        before, after = resolve_framing(tokenizer, as_bos, not as_bos, recipe.bos_token, recipe.eos_token)
+        bos, eos = before if as_bos else after, None
+    else:
+        bos, eos = resolve_framing(tokenizer, recipe.bos, recipe.eos, recipe.bos_token, recipe.eos_token)
+    info = TokenizerInfo.of(tokenizer)
+    format.check_tokenizer_name(info.name)
+    dtype = format.dtype_for(tokenizer.max_id, arrangement.dtype)
+    fim = resolve_markers(tokenizer, recipe.fim_tokens, (bos, eos)) if recipe.fim else UNSET
+    return Contents(format.name, dtype, info, recipe.kind, bos, eos, recipe.kind != "text", fim)  # type: ignore[arg-type]
+
+
+def _asked_of_val(plan: Plan) -> tuple[object, ...]:
+    recipe = plan.recipe
+    return plan.converts, plan.contents.kind, recipe.val_by, bool(recipe.fim), bool(plan.arrangement.val)
+
+
+def _unfinished(folder: Folder, overwrite: bool) -> Plan | None:
+    """The plan that this request would resume."""
+    try:
+        pending = folder.read_json(PENDING, Pending)
+        if pending and pending.pipeline in ("build", "convert") and (pending.afresh or not overwrite):
+            return load(bytes(pending.plan), Plan, folder.path(PENDING))
+    except TokenmillError:  # The runner names the damage, or mends it.
+        pass
+    return None
+
+
+def with_val_groups(plan: Plan, old: Plan | None, folder: Folder, overwrite: bool) -> Plan:
+    """`old` made the dataset that is in the folder, unless that is to be overwritten.
+
+    Plain texts need no group hash, since copies of one have the same ids. A dataset that was made without
+    group hashes stays so, or its documents would change sides when it is updated.
+    """
+    if plan.contents.kind == "text" and not (plan.recipe.val_by or plan.recipe.fim):
+        return plan
+    old = old or _unfinished(folder, overwrite)
+    if old and not old.val_groups and _asked_of_val(old) == _asked_of_val(plan):
+        return amend(plan, val_groups=False)
+    return amend(plan, val_groups=True)
+
+
+_NAMES_SHOWN = 3
+
+
+def changed_settings(old: Plan, new: Plan) -> dict[str, str]:
+    """By the name of each setting that differs, a sentence that says how."""
+
+    def shown(plan: Plan, name: str) -> object:
+        if name == "keep" and plan.recipe.keep:
+            return ",".join(field if own == field else f"{own}={field}" for own, field in plan.recipe.keep)
+        value = plan.contents.tokenizer if name == "tokenizer" else plan.settings.get(name, "not given")
+        return "none" if value is None else value
+
+    return {
+        name: f"{flag(name)} was {shown(old, name)} and is now {shown(new, name)}"
+        for name in sorted(old.settings.keys() | new.settings.keys())
+        if dump(old.settings.get(name)) != dump(new.settings.get(name))
+    }
+
+
+def differences(old: Plan, new: Plan) -> list[str]:
+    lines = list(changed_settings(old, new).values())
+    before, after = ({file.identity.url: file.identity for file in plan.inputs} for plan in (old, new))
+    changes = {
+        "added": [url for url in after if url not in before],
+        "removed": [url for url in before if url not in after],
+        "changed": [url for url in after if before.get(url, after[url]) != after[url]],
+    }
+    for verb, urls in changes.items():
+        more = f" and {len(urls) - _NAMES_SHOWN:,} more" if len(urls) > _NAMES_SHOWN else ""
+        if urls:
+            lines.append(f"{verb}: {', '.join(urls[:_NAMES_SHOWN])}{more}")
+    return lines or ["the inputs are in another order"]
+
+
+def refusal(what: str, old: Plan, new: Plan, advice: str = "") -> str:
+    lines = "\n  ".join([f"{what} from other inputs or settings:", *differences(old, new)])
+    return f"{lines}\n{advice}Give --update to redo only what changed, --overwrite to start afresh, or another -o."

@@ -1,0 +1,1 @@
+"""Columns: their storage, what each covers, the `where` language, and views."""

@@ -1,1 +1,0 @@
-"""Slurm: its commands, the record of what was submitted, and the executor that uses both."""

@@ -1,1 +1,0 @@
-"""Cutting line-oriented files into shards of whole lines. Nothing is tokenized."""

@@ -1,1 +1,0 @@
-"""The code that --filter names: loading it, and knowing when it has changed."""

@@ -1,0 +1,213 @@
+"""Converting other kinds of tokenizer to a tokenizer.json with the same ids, which is all that the fast
+engines read.
+"""
+
+import re
+import struct
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from tokenmill.storage.cache import remembered
+from tokenmill.tokenizer import Tokenizer
+from tokenmill.tokenizer.engines.base import Engine, Flat
+from tokenmill.tokenizer.huggingface import HuggingFace
+from tokenmill.tokenizer.merges import applied, as_written, ways_to_join
+from tokenmill.tokenizer.ranks import RULES, RankModel, Tiktoken
+from tokenmill.tokenizer.sentencepiece import SentencePiece
+
+
+class Twin(HuggingFace):
+    """A tokenizer.json that should give another tokenizer's ids. That one stays the reference."""
+
+    normalize: Callable[[str], str] | None = None  # What is done to a text before the engine gets it.
+    only_spaces_change = False  # Whether that is all that a SentencePiece model's normalizer does.
+    knows_markers = True  # If not, a text that holds a marker as a token goes to the reference.
+    routed: Sequence[str] = ()  # So does a text that holds one of these.
+    has_swept_rule = True  # If not, each character is tried when it is first met.
+    witness: Tokenizer | None = (
+        None  # What characters are tried on, if the real vocabulary would hide faults.
+    )
+
+    @cached_property
+    def leaking_tokens(self) -> dict[str, int]:
+        return {}  # No merge leads to a marker.
+
+    def for_loading(self, **sections: object) -> bytes:
+        return self.edited(**sections)  # It has no needless merges.
+
+
+def twin_json(model: dict[str, Any], added: Mapping[str, int], special: bool, pre_tokenizer: Any) -> bytes:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": special}
+    unused = dict.fromkeys(("truncation", "padding", "normalizer", "post_processor", "decoder"))
+    used = {
+        "version": "1.0",
+        "added_tokens": [{"id": number, "content": text, **flags} for text, number in added.items()],
+        "pre_tokenizer": pre_tokenizer,
+        # The engines parse sorted keys sooner.
+        "model": {"type": "BPE", **model, "vocab": dict(sorted(model["vocab"].items()))},
+    }
+    return msgspec.json.encode(unused | used)
+
+
+class Normalized:
+    """An engine that gets each text as the reference's own normalizer leaves it."""
+
+    def __init__(self, engine: Engine, normalize: Callable[[str], str]) -> None:
+        self._engine, self._normalize = engine, normalize
+
+    def encode(self, texts: list[str]) -> Flat:
+        return self._engine.encode(list(map(self._normalize, texts)))
+
+    def risky(self, texts: list[str]) -> list[int]:
+        return self._engine.risky(texts)
+
+
+# tiktoken's own spellings of two rules. The engines are fast only with the usual ones.
+_R50K = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+_CL100K = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
+    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+)
+# tests/engines/sweep.py finds no difference between tiktoken and the engines under these.
+SWEPT_RULES = {name: RULES[name] for name in ("gpt2", "llama3", "qwen", "o200k", "tekken")}
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+
+
+def rank_twin(tokenizer: Tiktoken) -> Twin:
+    twin = Twin(tokenizer.name, remembered("ranks", tokenizer.model, lambda: _from_ranks(tokenizer)))
+    twin.normalize = tokenizer.normalize
+    first = twin.steps("pre_tokenizer")[0]
+    pattern = first["pattern"]["Regex"] if first["type"] == "Split" else RULES["gpt2"]
+    twin.has_swept_rule = pattern in SWEPT_RULES.values()
+    twin.witness = rank_witness(pattern, nfc=twin.normalize is not None)
+    return twin
+
+
+def rank_witness(pattern: str, nfc: bool = False) -> Tiktoken:
+    """A small vocabulary whose ids show every cut between a neighbour and a character outside ASCII."""
+    pairs = [(near, byte) for near in b"aA1!' \n" for byte in range(128, 256)]
+    tokens = [*([byte] for byte in range(256)), *pairs, *(pair[::-1] for pair in pairs)]
+    ranks = {bytes(token): number for number, token in enumerate(tokens)}
+    return Tiktoken("witness", msgspec.json.encode(RankModel(pattern, {}, ranks, nfc)))
+
+
+def _from_ranks(tokenizer: Tiktoken) -> bytes:
+    ranks = dict(sorted(tokenizer.spelled_ranks().items(), key=lambda entry: entry[1]))
+    ways = ways_to_join(list(ranks), ranks)
+    merges = applied(ranks, ways, [ranks[left + right] for left, right in ways])
+    # The engines allow no gap among the ids. No text holds the byte 0xFF, so none becomes a filler.
+    gaps = set(range(max(ranks.values()))).difference(ranks.values())
+    vocabulary = ranks | {f"\xff{number}": number for number in sorted(gaps)}
+    # As in tiktoken, a word that is a token is not merged, since some tokens cannot be reached by merging.
+    model = {"ignore_merges": True, "vocab": vocabulary, "merges": as_written(merges)}
+    pattern = _usual_spelling(tokenizer.pattern, ranks, all_reached=len(ranks) == 256 + len(merges))
+    return twin_json(model, tokenizer.special_tokens, True, _pre_tokenizer(pattern))
+
+
+def _usual_spelling(pattern: str, tokens: Collection[str], all_reached: bool) -> str:
+    if pattern == _R50K:
+        return RULES["gpt2"]
+    # Llama 3's rule cuts the white space that ends a text after its last line break, and this one does not.
+    # That changes nothing where no token reaches past a line break, which is spelled as one of these letters.
+    if pattern == _CL100K and all_reached and not any(map(re.compile("[Ċč][^Ċč]+$").search, tokens)):
+        return RULES["llama3"]
+    return pattern
+
+
+def _pre_tokenizer(pattern: str) -> dict[str, Any]:
+    if pattern == RULES["gpt2"]:
+        return _BYTE_LEVEL
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL | {"use_regex": False}]}
+
+
+# The numbers of fields and values in sentencepiece_model.proto, by message.
+_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
+_TEXT, _SCORE, _TYPE = 1, 2, 3
+_MODEL_TYPE, _SPACE_IS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
+_CHARACTER_MAP, _ADDS_SPACE, _TRIMS_SPACES, _ESCAPES_SPACES = 2, 3, 4, 5
+_NORMAL, _UNKNOWN, _USER_DEFINED, _UNUSED = 1, 2, 4, 5
+_BPE = 2
+_SPACE = "▁"
+
+
+def piece_twin(tokenizer: SentencePiece) -> Twin:
+    fields = list(_fields(tokenizer.proto))
+    messages = dict(fields)
+    trainer, normalizer = (dict(_fields(messages.get(number, b""))) for number in (_TRAINER, _NORMALIZER))
+    if trainer.get(_MODEL_TYPE) != _BPE or not trainer.get(_BYTE_FALLBACK):
+        raise ValueError("it needs a BPE model with byte fallback")
+    if trainer.get(_SPACE_IS_SUFFIX) or not normalizer.get(_ESCAPES_SPACES, True):
+        raise ValueError(f"it needs a model that begins each word with {_SPACE}")
+    pieces = (dict(_fields(value)) for number, value in fields if number == _PIECES)
+    twin = Twin(tokenizer.name, remembered("pieces", tokenizer.model, lambda: _from_pieces(list(pieces))))
+    twin.normalize, twin.knows_markers = _normalizer(tokenizer, normalizer), False
+    twin.only_spaces_change = not normalizer.get(_CHARACTER_MAP)
+    # fastokens takes the name of a piece for the piece itself, where the vocabulary cannot spell that name.
+    names = [*tokenizer.special_tokens, *(f"<0x{byte:02X}>" for byte in range(256))]
+    absent = {letter for letter in set("".join(names)) if tokenizer.token_id(letter) is None}
+    twin.routed = [name for name in names if not absent.isdisjoint(name)]
+    return twin
+
+
+def _normalizer(tokenizer: SentencePiece, settings: dict[int, Any]) -> Callable[[str], str]:
+    if settings.get(_CHARACTER_MAP) or settings.get(_TRIMS_SPACES, True):
+        return tokenizer.normalizer()
+    # Only spaces change, as in Llama 2 and Mistral, and this is several times faster than the library.
+    start = _SPACE if settings.get(_ADDS_SPACE, True) else ""
+    return lambda text: text and start + text.replace(" ", _SPACE)
+
+
+def _from_pieces(pieces: list[dict[int, Any]]) -> bytes:
+    texts = [piece[_TEXT].decode() for piece in pieces]
+    types = [piece.get(_TYPE, _NORMAL) for piece in pieces]
+
+    def of_type(wanted: int) -> dict[str, int]:
+        return {text: number for number, text in enumerate(texts) if types[number] == wanted}
+
+    normal, whole = of_type(_NORMAL), of_type(_USER_DEFINED)
+    if _UNUSED in types or not set("".join(normal)) <= normal.keys() | whole.keys():
+        raise ValueError("it cannot follow merges through pieces that are unused or absent")
+    if any(" " in text for text in whole):
+        raise ValueError("it cannot match a user-defined symbol that holds a space")
+    cost = {text: -struct.unpack("<f", pieces[n].get(_SCORE, bytes(4)))[0] for text, n in normal.items()}
+    # Of equal scores the leftmost goes first, which a list of merges cannot say. In a run of spaces the
+    # leftmost is also the longest, so only there can the list make up for it.
+    words = sorted((text for text in normal if len(text) > 1), key=lambda text: (cost[text], -len(text)))
+    sharing = Counter(map(cost.get, words))
+    if any(sharing[cost[text]] > 1 and text.strip(_SPACE) for text in words):
+        raise ValueError("it cannot order pieces that have the same score")
+    ways = ways_to_join(words, normal)
+    model = {
+        "unk_token": next(iter(of_type(_UNKNOWN))),
+        "byte_fallback": True,
+        "vocab": {text: number for number, text in enumerate(texts)},
+        "merges": as_written(applied(normal, ways, [cost[left + right] for left, right in ways])),
+    }
+    return twin_json(model, whole, False, None)
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
+    """Each field's number and value in a protobuf message. The reference has read it, so it is well formed."""
+    at = 0
+    while at < len(message):
+        tag, at = _varint(message, at)
+        number, wire_type = divmod(tag, 8)
+        if wire_type == 0:
+            value, at = _varint(message, at)
+            yield number, value
+        else:
+            size, at = _varint(message, at) if wire_type == 2 else (8 if wire_type == 1 else 4, at)
+            yield number, message[at : at + size]
+            at += size
+
+
+def _varint(message: bytes, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while message[at] > 127:
+        value, shift, at = value | (message[at] - 128) << shift, shift + 7, at + 1
+    return value | message[at] << shift, at + 1
