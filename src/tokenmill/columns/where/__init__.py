@@ -29,7 +29,11 @@ class Where:
         return evaluation.truth(self._tree, np.ones(len(rows), bool))[0], evaluation.problems
 
     def on_columns(self, table: Any, known: dict[Any, Any] | None = None) -> Any:
-        """An Arrow array with no nulls: whether each row of a table is kept. `known` holds comparisons made on it."""
+        """Whether each row of a table is kept, as an Arrow array with no nulls."""
+        return self.answers(table, known).fill_null(False)
+
+    def answers(self, table: Any, known: dict[Any, Any] | None = None) -> Any:
+        """An Arrow array: true, false, or null for unknown. `known` holds comparisons made on this table."""
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -40,5 +44,4 @@ class Where:
         true, bad = ColumnEvaluation(table, {} if known is None else known).outcome(self._tree)
         if bad is not None and (row := pc.index(bad, True).as_py()) >= 0:
             raise UsageError(self.evaluate(table.select(self.fields).slice(row, 1).to_pylist())[1][0])
-        true = pc.and_kleene(true, true.is_valid()) if true.null_count else true
         return true.combine_chunks() if isinstance(true, pa.ChunkedArray) else true
