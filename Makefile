@@ -28,7 +28,8 @@ demo: $(DEMO_VENV)/ready
 test: lint
 	@# Hundreds of tests start a new process, which would otherwise compile the source again where bytecode is not kept.
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/services
+	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/services --imports small
+	$(BIN)/pytest -n auto --maxprocesses 4 --ignore tests/services --imports large
 	@# The services run with no network, so the tokenizer that their tests use must be in the cache.
 	$(BIN)/python -c "from tokenmill.tokenizer import resolve; resolve('gpt2')"
 	tests/services/isolated $(BIN)/pytest tests/services

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,26 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 pytest.register_assert_rewrite("fault_injection")
+
+# The trainers' libraries, and the helpers here that load them.
+_LARGE = "torch|transformers|trl|datasets|datatrove|spacy|IPython|megatron_core|manual|chat.sweep"
+_IMPORTS_LARGE = re.compile(rf"^ *(import|from) ({_LARGE})\b", re.M)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--imports",
+        choices=("small", "large"),
+        help="only the files that do, or do not, import a trainer's library, which makes every later fork slow",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    wanted = config.getoption("--imports")
+    if wanted and collection_path.match("test_*.py"):
+        is_large = bool(_IMPORTS_LARGE.search(collection_path.read_text()))
+        return is_large != (wanted == "large") or None
+    return None
 
 
 @pytest.hookimpl(wrapper=True)
