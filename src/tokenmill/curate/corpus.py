@@ -1,22 +1,134 @@
-"""Some splits of some datasets, as one numbered run of documents that is cut into stretches of work."""
+"""What a scan reads: some splits of some datasets, numbered as one run of documents.
+
+A corpus is cut into stretches, which are items of work, and a stretch into blocks, which fit in the processor's
+cache. Callers name their datasets in their own process, so Arrow is not imported here until a block needs it.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from tokenmill.builder.arrange.check import check_blob
-from tokenmill.core.arrays import Array, Documents, offsets_of
-from tokenmill.curate.roles import RoleFinder
-from tokenmill.curate.words import WordFinder
-from tokenmill.dataset.split import DatasetSplit
+from tokenmill.core.arrays import Array, Documents, gather, offsets_of
+from tokenmill.core.schema import digest
+from tokenmill.dataset.dataset import Dataset, unwrapped
+from tokenmill.dataset.fim import text_order
+from tokenmill.dataset.split import DatasetSplit, decode, open_dataset, without_columns
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.shards.manifest import Contents
 from tokenmill.shards.reader import ShardReader
+from tokenmill.values import PathLike, each_of, text
 
-_BLOCK_TOKENS = 1 << 19  # Smaller blocks cost more calls, and larger ones leave the processor's cache.
-_GAP_READ = 1 << 10  # Tokens between two wanted documents that are cheaper to read than to skip.
+if TYPE_CHECKING:
+    from tokenmill.curate.roles import RoleFinder
+    from tokenmill.curate.words import WordFinder, Words
+
+BLOCK_TOKENS = 1 << 19  # Smaller blocks cost more calls, and larger ones leave the processor's cache.
+_DOCUMENT_COST = 64  # In tokens. It bounds the count of tiny documents in a block.
+_NEAR_TOKENS = 1 << 10  # So many between two wanted documents are cheaper to read than to skip.
+_NEAR_DOCUMENTS = 1 << 9  # The same for documents' boundaries and origins.
+
+OneDataset = PathLike | Dataset
+
+
+class Named(NamedTuple):
+    path: str
+    options: dict[str, Any]  # Those that another tool's files were opened with.
+
+
+def _name(dataset: object, command: str) -> Named:
+    if not isinstance(split := unwrapped(dataset), DatasetSplit):
+        return Named(text(dataset, "A dataset's path"), {})
+    if split.conditions:
+        raise UsageError(
+            f"{command} marks whole datasets, and this is a view of {split.path}. "
+            "Give the dataset itself, with the view's condition as where=."
+        )
+    return Named(split.path, split.options)
+
+
+def name_datasets(given: object, command: str) -> list[Named]:
+    """Paths or open datasets, one or many. An open dataset stands for all its splits."""
+    datasets = [given] if isinstance(given, Dataset | DatasetSplit) else each_of(given)
+    return [_name(each, command) for each in datasets]
+
+
+class Member(Struct, frozen=True):
+    """A dataset of a scan, in a form from which a task on another machine opens it again."""
+
+    path: str
+    options: dict[str, Any]  # What another tool's files do not record.
+    splits: list[str]  # Validation comes before training.
+    version: str  # It changes with the shards, and not with the columns.
+    is_target: bool  # Whether it gets the columns. Otherwise it is only read.
+
+
+class MemberSplit(NamedTuple):
+    """One split of a member, open."""
+
+    member: Member
+    dataset: DatasetSplit
+
+
+def _version(dataset: DatasetSplit) -> str:
+    if dataset.manifest:
+        return digest(without_columns(dataset.manifest))
+    files = [
+        (blob.url, blob.size, blob.version) for shard in dataset.all_shards for blob in shard.all_files()
+    ]
+    return digest([files, dataset.contents])
+
+
+def _check_readable(dataset: DatasetSplit) -> None:
+    if dataset.contents.tokenizer is None:
+        raise UsageError(f"{dataset.path} does not say which tokenizer made it. Give --tokenizer.")
+    if not dataset.knows_documents:
+        raise UsageError(f"{dataset.path} has no index, so its documents are unknown. Give --eos-id.")
+
+
+def find_members(
+    targets: Iterable[Named], others: Iterable[Named], foreign: Mapping[str, Any]
+) -> list[Member]:
+    """Those that are only read come first. `foreign` has the options for any that are another tool's files."""
+    from tokenmill.curate.adding import writable_manifest
+
+    members, seen = [], set[str]()
+    for named, is_target in [*((each, False) for each in others), *((each, True) for each in targets)]:
+        dataset = open_dataset(named.path, **{**foreign, **named.options})
+        _check_readable(dataset)
+        if is_target and dataset.manifest:
+            writable_manifest(dataset)
+        files = {os.path.realpath(shard.files["tokens"].url) for shard in dataset.all_shards}
+        # Copies of a dataset may share their shards through links, and are still two datasets.
+        identity = {os.path.realpath(dataset.path)} if dataset.manifest else files
+        if identity & seen:
+            raise UsageError(f"{dataset.path} is named twice. Name each dataset once.")
+        seen |= identity
+        splits = sorted({shard.split for shard in dataset.all_shards}, key=lambda split: split == "train")
+        members.append(Member(dataset.path, dataset.options, splits, _version(dataset), is_target))
+    if foreign and not any(member.options for member in members):
+        given = ", ".join("--" + name.replace("_", "-") for name in foreign)
+        raise UsageError(f"Leave out {given}: these datasets record how they were made.")
+    return members
+
+
+def open_splits(members: Iterable[Member]) -> list[MemberSplit]:
+    """Every split: those that are only read, then the validation splits, then the training splits."""
+    splits = []
+    for member in members:
+        for name in member.splits:
+            dataset = open_dataset(member.path, name, **member.options)
+            if _version(dataset) != member.version:
+                raise TokenmillError(
+                    f"{member.path} has changed since this work began. Run the command again."
+                )
+            splits.append(MemberSplit(member, dataset))
+    return sorted(splits, key=lambda each: each.member.is_target * (1 + (each.dataset.split == "train")))
 
 
 class CorpusStretch(Struct, frozen=True, array_like=True):
@@ -36,35 +148,137 @@ def _stretch_limits(documents: int, tokens: int) -> tuple[int, int]:
     )
 
 
-def in_blocks(documents: Documents) -> Iterator[tuple[int, Documents]]:
-    """Runs of whole documents that are small enough for the cache, each with the place of its first."""
-    block = (documents.offsets[:-1] + 64 * np.arange(len(documents))) // _BLOCK_TOKENS
-    for first, last in pairwise([0, *(np.flatnonzero(np.diff(block)) + 1).tolist(), len(documents)]):
-        yield first, documents[first:last]
+def _runs(breaks: Array) -> Iterator[slice]:
+    """Slices of a sequence. `breaks` says, for each pair of neighbours, whether to cut between them."""
+    cuts = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(breaks) + 1]
+    return (slice(low, high) for low, high in pairwise(cuts))
+
+
+def _read_at(read: Callable[[int, int], Array], places: Array) -> Array:
+    """A row for each of some sorted documents of a shard. Those that lie near one another are read together."""
+    runs = (places[run] for run in _runs(np.diff(places) > _NEAR_DOCUMENTS))
+    return np.concatenate([read(int(run[0]), int(run[-1]) + 1).take(run - run[0], axis=0) for run in runs])
+
+
+class Block:
+    """A few documents of one shard, in order. Each form of them is made on first use, and shared by all users."""
+
+    def __init__(
+        self, corpus: "Corpus", split: int, shard: ShardReader, places: Array, numbers: Array, bounds: Array
+    ) -> None:
+        self.corpus, self.split, self.dataset, self.shard = corpus, split, corpus.splits[split], shard
+        self.places = places  # The documents' numbers in the shard.
+        self.numbers = numbers  # Their numbers in the corpus.
+        self.starts, self.stops = bounds.T  # Where they lie among the shard's tokens.
+        self.offsets = offsets_of(self.stops - self.starts)  # Where they lie in `ids`.
+        self.tokens = int(self.offsets[-1])
+        self._words: dict[bool, Words] = {}
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __iter__(self) -> Iterator[Any]:  # OLD
+        return iter((self.split, self.documents))
+
+    def _by_token(self, read: Callable[[int, int], Any]) -> Array:
+        parts = []
+        for run in _runs(self.starts[1:] - self.stops[:-1] > _NEAR_TOKENS):
+            starts, stops = self.starts[run], self.stops[run]
+            low, high = int(starts[0]), int(stops[-1])
+            parts.append(gather(read(low, high), starts - low, stops - low))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    @cached_property
+    def ids(self) -> Array:
+        """Every document's ids, end to end."""
+        return self._by_token(self.shard.ids)
+
+    @cached_property
+    def origins(self) -> Array:
+        return _read_at(self.shard.origins, self.places)
+
+    @cached_property
+    def documents(self) -> Documents:
+        """As they are stored."""
+        mask = None if self.shard.mask(0, 0) is None else self._by_token(self.shard.mask)
+        return Documents(self.ids, self.offsets, self.origins, mask)
+
+    @cached_property
+    def text_order(self) -> tuple[Array, Array]:
+        """With --fim: the places in `ids` of the tokens, in the order of their texts; and the texts' offsets."""
+        return text_order(self.dataset, self.documents)
+
+    @cached_property
+    def in_text_order(self) -> Documents:
+        """The documents as they were before --fim cut them."""
+        if not self.dataset.contents.fim:
+            return self.documents
+        places, offsets = self.text_order
+        return Documents(self.ids[places], offsets, self.origins)
+
+    def words(self, strict: bool = False) -> "Words":
+        """The words of `in_text_order`."""
+        if strict not in self._words:
+            documents = self.in_text_order
+            self._words[strict] = self.corpus.finder(self.split, strict)(documents.ids, documents.offsets)
+        return self._words[strict]
+
+    @cached_property
+    def roles(self) -> Array | None:
+        """A `Role` for each token of a chat. Plain text has none."""
+        finder = self.corpus.role_finder(self.split)
+        return finder(self.documents) if finder else None
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """What `dataset.text` gives for each document."""
+        bounds = zip(*(each.tolist() for each in unframed(self.dataset.contents, self.ids, self.offsets)))
+        return [decode(self.dataset.tokenizer, self.ids[start:stop]) for start, stop in bounds]
+
+
+def unframed(contents: Contents, ids: Array, offsets: Array) -> tuple[Array, Array]:
+    """Where each document starts and stops, without the BOS and EOS that the build put around a text."""
+    starts, stops = offsets[:-1], offsets[1:]
+    if contents.kind == "text" and len(ids):
+        starts = starts + (ids.take(starts, mode="clip") == contents.bos)
+        stops = stops - (ids.take(stops - 1, mode="clip") == contents.eos)
+    return starts, np.maximum(starts, stops)
+
+
+def _numbers_in(dataset: DatasetSplit, condition: str) -> Array:
+    """The documents of a split or a view that pass a condition, by their numbers there."""
+    chosen: Any = dataset.where(condition).shards[0]
+    whole: Any = dataset.shards[0]
+    numbers: Array = whole.numbers.searchsorted(chosen.numbers) if dataset.is_view else chosen.numbers
+    return numbers
 
 
 class Corpus:
-    def __init__(self, splits: Sequence[DatasetSplit]) -> None:
-        self.splits = splits
+    def __init__(self, splits: Sequence[DatasetSplit], conditions: Sequence[str | None] = ()) -> None:
+        """Each split may have a condition. It chooses the documents that are read, and changes no number."""
+        self.splits, self.conditions = splits, conditions or [None] * len(splits)
         self.firsts = offsets_of([len(split) for split in splits])
+        self._passing: dict[int, Array] = {}
         self._finders: dict[tuple[str, bool], WordFinder] = {}
         self._role_finders: dict[str, RoleFinder] = {}
 
-    def finder(self, split: int, strict: bool = False) -> WordFinder:
+    def finder(self, split: int, strict: bool = False) -> "WordFinder":
         """Datasets that share a vocabulary share its tables."""
+        from tokenmill.curate.words import WordFinder
+
         dataset = self.splits[split]
         key = ((info := dataset.contents.tokenizer) and info.vocabulary) or dataset.path, strict
         if key not in self._finders:
             self._finders[key] = WordFinder(dataset.tokenizer, strict)
         return self._finders[key]
 
-    def role_finder(self, split: int) -> RoleFinder | None:
+    def role_finder(self, split: int) -> "RoleFinder | None":
         """None for plain text. A dataset that has no record of its chat template tries those of the others."""
         dataset = self.splits[split]
         if not dataset.contents.masked:
             return None
         if dataset.path not in self._role_finders:
-            from tokenmill.curate.roles import headers_of
+            from tokenmill.curate.roles import RoleFinder, headers_of
 
             self._role_finders[dataset.path] = RoleFinder(dataset.tokenizer, headers_of(dataset, self.splits))
         return self._role_finders[dataset.path]
@@ -102,47 +316,65 @@ class Corpus:
     def stretch_of(self, numbers: Array) -> Array:
         return self.stretch_firsts.searchsorted(numbers, "right") - 1
 
-    def blocks(self, stretch: CorpusStretch) -> Iterator[tuple[int, Documents]]:
-        """A stretch's documents, a few at a time, each time with the place in the stretch of the first."""
-        at = 0
-        for shard, low, high in self.splits[stretch.split].shards.cut(stretch.first, stretch.last):
-            for first, last in shard.ranges(low, high):
-                for place, block in in_blocks(shard.read(first, last)):
-                    yield at + place, block
-                at += last - first
+    def passing(self, split: int) -> Array | None:
+        """The numbers in a split of the documents that pass its condition, if it has one."""
+        if (condition := self.conditions[split]) is not None and split not in self._passing:
+            self._passing[split] = _numbers_in(self.splits[split], condition)
+        return self._passing.get(split)
 
-    def checked_blocks(self, stretch: CorpusStretch) -> Iterator[tuple[int, Documents]]:
-        """As `blocks`. Each shard is compared with its checksums by the stretch in which it begins."""
+    def chosen_in(self, split: int, first: int, last: int) -> Array:
+        """For each document in a range of a split, whether it passes the condition."""
+        if (passing := self.passing(split)) is None:
+            return np.ones(last - first, bool)
+        chosen = np.zeros(last - first, bool)
+        chosen[passing[passing.searchsorted(first) : passing.searchsorted(last)] - first] = True
+        return chosen
+
+    def chosen(self, stretch: CorpusStretch) -> Array:
+        return self.chosen_in(stretch.split, stretch.first, stretch.last)
+
+    def blocks(
+        self, stretch: CorpusStretch, wanted: Array | None = None, tokens: int = BLOCK_TOKENS
+    ) -> Iterator[Block]:
+        """The documents of a stretch for which `wanted` is true, or else all that are chosen."""
+        wanted = self.chosen(stretch) if wanted is None else wanted
+        return self.fetch(np.flatnonzero(wanted) + stretch.number, tokens)
+
+    def fetch(self, numbers: Array, tokens: int = BLOCK_TOKENS) -> Iterator[Block]:
+        """Some documents, by their sorted numbers in the corpus, in blocks of about so many tokens."""
+        if len(numbers):
+            owners = self._shard_firsts.searchsorted(numbers, "right") - 1
+            for run in _runs(np.diff(owners) > 0):
+                yield from self._shard_blocks(int(owners[run.start]), numbers[run], tokens)
+
+    @cached_property
+    def _shards(self) -> list[tuple[int, ShardReader]]:
+        return [(split, shard) for split, dataset in enumerate(self.splits) for shard in dataset.shards]
+
+    @cached_property
+    def _shard_firsts(self) -> Array:
+        return offsets_of([shard.documents for _, shard in self._shards])
+
+    def _shard_blocks(self, owner: int, numbers: Array, tokens: int) -> Iterator[Block]:
+        """A document that is longer than a block is alone in its own."""
+        split, shard = self._shards[owner]
+        places = numbers - self._shard_firsts[owner]
+
+        def read_bounds(first: int, last: int) -> Array:
+            offsets = shard.offsets(first, last).astype(np.int64, copy=False)
+            return np.column_stack([offsets[:-1], offsets[1:]])
+
+        bounds = _read_at(read_bounds, places)
+        lengths = bounds[:, 1] - bounds[:, 0]
+        block_of = offsets_of(lengths + _DOCUMENT_COST)[:-1] // tokens
+        for run in _runs((np.diff(block_of) > 0) | (lengths[1:] > tokens)):
+            yield Block(self, split, shard, places[run], numbers[run], bounds[run])
+
+    def checked_blocks(self, stretch: CorpusStretch) -> Iterator[tuple[int, Documents]]:  # OLD
+        from tokenmill.builder.arrange.check import check_blob
+
         for shard, low, _ in self.splits[stretch.split].shards.cut(stretch.first, stretch.last):
             if low == 0:
                 for blob in shard.files.values():
                     check_blob(blob)
-        return self.blocks(stretch)
-
-    def fetch(self, numbers: Array) -> Iterator[tuple[int, Documents]]:
-        """Some documents by their sorted numbers in the corpus, a few at a time, each time with their split."""
-        for split, own in enumerate(np.split(numbers, numbers.searchsorted(self.firsts[1:-1]))):
-            shards = self.splits[split].shards
-            places = own - self.firsts[split]
-            by_shard = np.split(places, places.searchsorted(shards.first_documents[1:-1])) if len(own) else []
-            for shard, before, wanted in zip(shards, shards.first_documents.tolist(), by_shard):
-                if len(wanted):
-                    for _, block in in_blocks(_scattered(shard, wanted - before)):
-                        yield split, block
-
-
-def _scattered(shard: ShardReader, places: Array) -> Documents:
-    """Some documents of a shard. Those that lie near one another are read together."""
-    near = max(_GAP_READ * shard.documents // max(shard.tokens, 1), 1)
-    parts = []
-    # No one read is much longer than a few blocks, however many documents lie near one another.
-    is_far = (np.diff(places) > near) | (np.diff(places // (near * _GAP_READ)) > 0)
-    for run in np.split(places, np.flatnonzero(is_far) + 1):
-        parts.append(shard.read(int(run[0]), int(run[-1]) + 1)[run - run[0]])
-    masks = [part.mask for part in parts if part.mask is not None]
-    return Documents(
-        np.concatenate([part.ids for part in parts]),
-        offsets_of(np.concatenate([part.lengths for part in parts])),
-        np.concatenate([part.origins for part in parts]),
-        np.concatenate(masks) if masks else None,
-    )
+        return ((int(block.numbers[0]) - stretch.number, block.documents) for block in self.blocks(stretch))
