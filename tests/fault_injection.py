@@ -21,7 +21,6 @@ from run_command import run
 
 from tokenmill import cli
 from tokenmill.compat import split_lines
-from tokenmill.pipeline.executors.local import OwnThread
 from tokenmill.storage.output import Output
 
 FAULTS = ("SIGKILL", "ENOSPC", "EROFS")
@@ -199,8 +198,7 @@ def every_kill(arguments, folder):
 
 def spare_the_start_up(monkeypatch):
     """For sweeps of tiny runs, whose time would otherwise go to forking workers and declaring options."""
-    for module in ("executors.local", "mill.encode.estimates", "mill.encode.hopeless"):
-        monkeypatch.setattr(f"tokenmill.{module}.start_pool", lambda size, work: OwnThread(1, work))
+    monkeypatch.setattr("tokenmill.pipeline.executors.local._can_fork", lambda workers: False)
     parser_for = cache(cli.make_parser)
     monkeypatch.setattr(cli, "make_parser", lambda wanted: parser_for(tuple(wanted)))
 

@@ -46,11 +46,7 @@ def test_every_option_is_a_keyword_in_the_signature(function, keywords, groups):
 
 @INTERFACES
 def test_a_literal_lists_exactly_the_options_choices(function, keywords, groups):
-    declared = {
-        name: set(inspect.getclosurevars(parse).nonlocals["known"])
-        for name, parse in parsers(groups).items()
-        if getattr(parse, "__qualname__", "").startswith("one_of.")
-    }
+    declared = {name: set(parse.known) for name, parse in parsers(groups).items() if hasattr(parse, "known")}
     hints = get_type_hints(keywords)
     typed = {name: set(get_args(hint)) for name, hint in hints.items() if get_origin(hint) is Literal}
     assert typed == declared != {}

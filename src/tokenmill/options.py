@@ -1,15 +1,17 @@
 """Every option, declared once. The command line, TOML and Python all come from these classes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import Field, dataclass, field, fields
+from functools import partial, wraps
 from inspect import Parameter, signature
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tokenmill.errors import UsageError, choices
+from tokenmill.keywords import BuildKeywords as BuildKeywords
+from tokenmill.keywords import ConvertKeywords as ConvertKeywords
 from tokenmill.values import (
-    PathLike,
     ValueParser,
+    accepted_by,
     column_names,
     count_or_all,
     count_or_percent,
@@ -34,15 +36,31 @@ from tokenmill.values import (
 )
 
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+Pairs = Mapping[str, Any] | list[str] | str | None
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def option(default: T, metavar: str | None, parse: ValueParser, help: str) -> T:
-    """A field that is also an option. Without a metavar it is a switch."""
-    return field(default=default, metadata={"metavar": metavar, "parse": parse, "help": help})
+def option(
+    default: T,
+    metavar: str | None,
+    parse: ValueParser,
+    help: str,
+    *,
+    repeatable: bool = False,
+    accepts: str | None = None,
+) -> T:
+    """A field that is also a flag, a TOML key and a Python keyword. Without a metavar it is a switch.
+
+    `parse` checks a value from any of the three. The keyword's type follows from it, or else `accepts` spells it.
+    """
+    repeatable = repeatable or "=" in (metavar or "") or parse is one_or_more
+    accepts = accepts or accepted_by(parse) + (" | None" if default in (None, ()) else "")
+    about = {"metavar": metavar, "parse": parse, "help": help, "repeatable": repeatable, "accepts": accepts}
+    return field(default=default, metadata=about)
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,7 @@ class Recipe:
         "NAME",
         text,
         "a Hub name, a folder, a tokenizer.json, a tekken.json, a .model, gpt2, tiktoken:NAME or bytes",
+        accepts="PathLike | None",
     )
     split_rule: str | None = option(
         None, "RULE", text, "for a rank file: gpt2, llama3, o200k, qwen, tekken, kimi or a regular expression"
@@ -89,7 +108,9 @@ class Recipe:
     kind: str = option(
         "text", "KIND", one_of("text", "chat", "preference"), "a record is text, a chat or a preference"
     )
-    template: str | None = option(None, "FILE", text, "a Jinja chat template, in place of the tokenizer's")
+    template: str | None = option(
+        None, "FILE", text, "a Jinja chat template, in place of the tokenizer's", accepts="PathLike | None"
+    )
     template_arg: tuple[tuple[str, Any], ...] = option(
         (), "KEY=VALUE", sorted_pairs, "a variable of the template"
     )
@@ -105,7 +126,11 @@ class Recipe:
         None, "EXPR", one_or_more, "keep records for which this holds: 'score>=3'; repeatable"
     )
     filter: str | tuple[str, ...] | None = option(
-        None, "MODULE:FUNCTION", one_or_more, "keep records for which this returns true; repeatable"
+        None,
+        "MODULE:FUNCTION",
+        one_or_more,
+        "keep records for which this returns true; repeatable",
+        accepts="Filter | Sequence[Filter] | None",
     )
     keep: tuple[tuple[str, str], ...] = option(
         (), "[NAME=]FIELD,...", named_fields, "fields to keep as columns, for views to choose by; repeatable"
@@ -191,7 +216,9 @@ class Foreign:
         dtype_among("uint8", "uint16", "int32", "uint32", "int64", "uint64"),
         "the type of an id, such as uint16",
     )
-    tokenizer: str | None = option(None, "NAME", text, "the tokenizer that made them")
+    tokenizer: str | None = option(
+        None, "NAME", text, "the tokenizer that made them", accepts="PathLike | None"
+    )
     eos_id: int | None = option(
         None, "ID", partial(parse_count, least=0), "the id between documents, where there is no index"
     )
@@ -212,11 +239,40 @@ class Selection:
 WHERE_TO_RUN = ("workers", "executor", "jobs", "max_running", "slurm", "detach", "task", "quiet")
 
 
-def check_names(given: Mapping[str, object], *groups: type[Any]) -> None:
-    known = {declared.name for group in groups for declared in fields(group)}
+class Part(NamedTuple):
+    """Those of a group's options that a command takes."""
+
+    group: type[Any]
+    options: tuple[Field[Any], ...]
+
+
+Options = type[Any] | Part
+
+
+def only(group: type[Any], *names: str) -> Part:
+    return Part(group, tuple(each for each in fields(group) if each.name in names))
+
+
+def without(group: type[Any], *names: str) -> Part:
+    return Part(group, tuple(each for each in fields(group) if each.name not in names))
+
+
+def as_part(options: Options) -> Part:
+    return options if isinstance(options, Part) else without(options)
+
+
+def declarations(*groups: Options) -> dict[str, Field[Any]]:
+    return {each.name: each for group in groups for each in as_part(group).options}
+
+
+def _refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             raise UsageError(f"There is no option {name!r}. {choices(name, known)}")
+
+
+def check_names(given: Mapping[str, object], *groups: Options) -> None:
+    _refuse_unknown(given, declarations(*groups))
 
 
 def parse(group: type[T], given: Mapping[str, object]) -> T:
@@ -229,78 +285,45 @@ def parse(group: type[T], given: Mapping[str, object]) -> T:
     return group(**values)
 
 
-Quantity = int | float | str | None  # A number, or its spelling with a unit, such as "10B", "64MiB" or "1%".
-Pairs = Mapping[str, Any] | Sequence[str] | str | None  # A mapping, or KEY=VALUE texts.
-Filter = str | Callable[..., object]  # A name such as "module:function", or the object itself.
+def takes(*groups: Options) -> Callable[[Function], Function]:
+    """Make a function's `**options` the options of some groups, and refuse any other keyword.
+
+    They join its signature, where `help` and a notebook look. tools/keywords.py writes them for type checkers.
+    """
+
+    def decorate(function: Any) -> Any:
+        own = signature(function)
+        named = {name: each for name, each in own.parameters.items() if each.kind is not each.VAR_KEYWORD}
+        types = {
+            name: each.metadata["accepts"]
+            for name, each in declarations(*groups).items()
+            if name not in named
+        }
+        added = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=_Spelled(accepts))
+            for name, accepts in types.items()
+        ]
+
+        @wraps(function)
+        def checked(*arguments: Any, **keywords: Any) -> Any:
+            _refuse_unknown(keywords, named.keys() | types.keys())
+            return function(*arguments, **keywords)
+
+        vars(checked).update(
+            __signature__=own.replace(parameters=[*named.values(), *added]), keyword_types=types
+        )
+        return checked
+
+    return decorate
 
 
-class _SharedKeywords(TypedDict, total=False):
-    tokenizer: PathLike | None
-    input_format: str | None
-    format: str | None
-    name: str | None
-    dtype: str | type | None
-    shard_tokens: Quantity
-    dedup: bool
-    val: Quantity
-    max_tokens: Quantity
-    shuffle: bool
-    seed: int
-    workers: int | None
-    executor: str
-    jobs: int | None
-    max_running: int | None
-    slurm: Pairs
-    max_downloads: int
-    engine: Literal["auto", "fastokens", "gigatoken", "reference"]
-    max_bad: Quantity
-    update: bool
-    overwrite: bool
-    drop_missing: bool
-    keep_pieces: bool
-    quiet: bool
+class _Spelled(str):
+    """A type that a signature shows without quotes."""
 
-
-class ConvertKeywords(_SharedKeywords, total=False):
-    eos_id: int | None
-    where: str | Sequence[str] | None
-    sample: Quantity
-
-
-class BuildKeywords(_SharedKeywords, total=False):
-    append: bool
-    subset: str | None
-    hub_split: str | None
-    records_key: str | None
-    header: str | Sequence[str] | None
-    text_key: str
-    text_unit: Literal["file", "line", "paragraph"]
-    encoding: str
-    split_rule: str | None
-    bos: bool | None
-    eos: bool | None
-    bos_token: str | None
-    eos_token: str | None
-    special_text: Literal["plain", "token"]
-    fim: Quantity
-    fim_order: Literal["psm", "spm", "both"]
-    fim_tokens: str | Sequence[str] | None
-    kind: Literal["text", "chat", "preference"]
-    template: PathLike | None
-    template_arg: Pairs
-    map: Pairs
-    train_on: Literal["assistant", "last", "all"]
-    each_turn: bool
-    val_by: str | None
-    where: str | Sequence[str] | None
-    filter: Filter | Sequence[Filter] | None
-    keep: Pairs
-    sample: Quantity
-    piece_size: Quantity
+    __repr__ = str.__str__
 
 
 def show_keywords(function: Callable[..., Any], keywords: type) -> None:
-    """List the keywords in the function's signature, where `help` and a notebook look for them."""
     declared = signature(function)
     named = [each for each in declared.parameters.values() if each.kind is not each.VAR_KEYWORD]
     for name, annotation in keywords.__annotations__.items():

@@ -6,10 +6,11 @@ Each function takes the value and the option's name, and returns the value in it
 import codecs
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from tokenmill.errors import UsageError, choices
 
@@ -91,6 +92,9 @@ def plural(count: int, noun: str) -> str:
 ALL = 2**62
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
+Quantity = int | float | str  # A number, or its spelling with a unit, such as "10B", "64MiB" or "1%".
+Pairs = Mapping[str, Any] | Sequence[str] | str  # A mapping, or KEY=VALUE texts.
+Filter = str | Callable[..., object]  # A name such as "module:function", or the object itself.
 ValueParser = Callable[[Any, str], Any]
 
 
@@ -140,13 +144,17 @@ def switch(value: object, name: str) -> bool:
     return value
 
 
-def one_of(*known: str) -> ValueParser:
-    def parse(value: object, name: str) -> str:
-        if (chosen := str(value).strip().lower()) not in known:
-            raise UsageError(f"{name} cannot be {value!r}. {choices(chosen, known)}")
+class _OneOf(NamedTuple):
+    known: tuple[str, ...]
+
+    def __call__(self, value: object, name: str) -> str:
+        if (chosen := str(value).strip().lower()) not in self.known:
+            raise UsageError(f"{name} cannot be {value!r}. {choices(chosen, self.known)}")
         return chosen
 
-    return parse
+
+def one_of(*known: str) -> ValueParser:
+    return _OneOf(known)
 
 
 def dtype_name(value: object) -> str:
@@ -154,8 +162,12 @@ def dtype_name(value: object) -> str:
     return getattr(value, "__name__", str(value))
 
 
+def _dtype(value: object, name: str, known: tuple[str, ...]) -> str:
+    return _OneOf(known)(dtype_name(value), name)
+
+
 def dtype_among(*known: str) -> ValueParser:
-    return lambda value, name: one_of(*known)(dtype_name(value), name)
+    return partial(_dtype, known=known)
 
 
 def encoding_name(value: object, name: str) -> str:
@@ -263,3 +275,37 @@ def named_fields(value: object, name: str) -> tuple[tuple[str, str], ...]:
         value = [part for item in each_of(value) for part in text(item, name).split(",") if part.strip()]
     given = [(column.strip(), text(field or column, name).strip()) for column, field in pairs(value, name)]
     return _each_key_once(given, name)
+
+
+def comma_list(value: object, name: str) -> tuple[str, ...]:
+    """The distinct names of an option that may be repeated, each time with commas between several."""
+    return tuple(
+        dict.fromkeys(part.strip() for each in each_of(value) for part in text(each, name).split(","))
+    )
+
+
+_ACCEPTED: dict[str, tuple[ValueParser, ...]] = {
+    "str": (text, lower_case, encoding_name, name_prefix),
+    "bool": (switch,),
+    "Quantity": (
+        parse_count,
+        parse_size,
+        parse_share,
+        fraction,
+        count_or_all,
+        count_or_percent,
+        share_or_count,
+    ),
+    "str | Sequence[str]": (one_or_more, three_tokens, column_names, comma_list),
+    "Pairs": (sorted_pairs, name_pairs, text_pairs, named_fields),
+    "str | tuple[int, int]": (parse_task,),
+    "str | type": (_dtype,),  # type: ignore[dict-item]
+}
+
+
+def accepted_by(parse: ValueParser) -> str:
+    """The type of the Python values that a parser takes, as it is written in an annotation."""
+    if isinstance(parse, _OneOf):
+        return f"Literal{list(parse.known)}"
+    plain = parse.func if isinstance(parse, partial) else parse
+    return next((spelled for spelled, parsers in _ACCEPTED.items() if plain in parsers), "Any")

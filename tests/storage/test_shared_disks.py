@@ -18,7 +18,7 @@ import tokenmill as tm
 from tokenmill.columns import lists
 from tokenmill.storage import folder as folder_module
 from tokenmill.storage import open_folder
-from tokenmill.storage.folder import locked
+from tokenmill.storage.disk import locked
 from tokenmill.storage.lease import Lease, current_holder
 from tokenmill.storage.remote import blob, stream
 from tokenmill.storage.sources import list_files
@@ -118,7 +118,7 @@ def test_a_lease_is_read_again_when_its_handle_goes_stale(tmp_path, monkeypatch)
 
 
 def test_a_handle_that_stays_stale_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_module.time, "sleep", lambda _: None)
+    monkeypatch.setattr("time.sleep", lambda _: None)
     monkeypatch.setattr(folder_module, "open", stale(open, 100), raising=False)
     with pytest.raises(OSError, match="Stale"):
         open_folder(tmp_path).find("file")

@@ -2,12 +2,10 @@
 
 import argparse
 from collections.abc import Container
-from dataclasses import fields
 from typing import Any, NoReturn
 
 from tokenmill.errors import UsageError, choices
-from tokenmill.options import flag
-from tokenmill.values import one_or_more
+from tokenmill.options import Options, Part, as_part, flag
 
 
 class _Store(argparse.Action):
@@ -51,18 +49,23 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_options(
-    parser: Parser, group: type[Any], leave_out: Container[str] = (), only: Container[str] = ()
+    parser: Parser, *groups: Options, leave_out: Container[str] = (), only: Container[str] = ()
 ) -> None:
-    """Add a flag for each field of an option class, which checks the values and supplies the defaults."""
-    section = parser.add_argument_group(group.__doc__)
-    for declared in fields(group):
-        if declared.name in leave_out or (only and declared.name not in only):
-            continue
+    """Add a flag for each option. One that is not given is left out, since its group supplies the default."""
+    for part in map(as_part, groups):
+        kept = [
+            each for each in part.options if each.name not in leave_out and (not only or each.name in only)
+        ]
+        _add_section(parser, part._replace(options=tuple(kept)))
+
+
+def _add_section(parser: Parser, part: Part) -> None:
+    section = parser.add_argument_group(part.group.__doc__)
+    for declared in part.options:
         metavar, help = declared.metadata["metavar"], declared.metadata["help"].replace("%", "%%")
         how: dict[str, Any] = {"action": _OnOrOff}
         if metavar:
-            repeatable = "=" in metavar or declared.metadata["parse"] is one_or_more
-            how = {"metavar": metavar, "action": "append" if repeatable else "store"}
+            how = {"metavar": metavar, "action": "append" if declared.metadata["repeatable"] else "store"}
             help += f" ({declared.default})" if declared.default not in (None, ()) else ""
         elif declared.default is False:
             how = {"action": "store_true"}

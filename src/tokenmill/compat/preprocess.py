@@ -42,7 +42,8 @@ from tokenmill.pipeline.workspace import Workspace
 from tokenmill.shards.manifest import Contents, TokenizerInfo
 from tokenmill.shards.reader import OwnShard
 from tokenmill.storage import is_url, locate, open_folder
-from tokenmill.storage.folder import Folder, unique
+from tokenmill.storage.disk import unique
+from tokenmill.storage.folder import Folder
 from tokenmill.storage.secrets import hide_each
 from tokenmill.tokenizer import Tokenizer, engines
 from tokenmill.tokenizer.engines import Encoder, EngineMismatch

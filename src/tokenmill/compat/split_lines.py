@@ -32,7 +32,8 @@ from tokenmill.pipeline.stage import Advance, Item, ListedStage, Stage
 from tokenmill.pipeline.states import check_room, names_in
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage import is_url, open_folder
-from tokenmill.storage.folder import Folder, unique
+from tokenmill.storage.disk import unique
+from tokenmill.storage.folder import Folder
 from tokenmill.values import PathLike, Paths, as_list, parse_size, text
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,4 @@
-"""Where tokenmill keeps its own files: its cache, and the rest relative to an output folder."""
-
-import os
+"""Where tokenmill keeps its own files, relative to an output folder."""
 
 MANIFEST = "tokenmill.json"
 # Everything else is in a hidden folder, out of reach of any trainer's glob.
@@ -28,8 +26,3 @@ CURATIONS = ("dedup", "decontaminate")
 def curation_folder(command: str) -> str:
     """Each of these commands works in a folder of its own, so that it never meets a build's work."""
     return f".tokenmill/{command}"
-
-
-def cache_directory(name: str) -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(os.environ.get("TOKENMILL_CACHE") or f"{home}/tokenmill", name)

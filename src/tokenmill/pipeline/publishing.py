@@ -17,7 +17,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.shards.manifest import Journal, Manifest
 from tokenmill.storage.checksums import check_files
-from tokenmill.storage.folder import Folder, unique
+from tokenmill.storage.disk import unique
+from tokenmill.storage.folder import Folder
 
 
 class Publication(NamedTuple):

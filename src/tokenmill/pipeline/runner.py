@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from tokenmill.core.paths import JOURNAL, PENDING, RUN_OPTIONS, WORK
+from tokenmill.core.paths import JOURNAL, MANIFEST, PENDING, RUN_OPTIONS, WORK
 from tokenmill.core.schema import dump, sealed
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.options import RunOptions
@@ -25,7 +25,7 @@ from tokenmill.pipeline.status import Status, at_work, status
 from tokenmill.pipeline.workspace import Pending, audit
 from tokenmill.shards.manifest import Journal
 from tokenmill.storage import open_folder
-from tokenmill.storage.folder import unique
+from tokenmill.storage.disk import unique
 from tokenmill.storage.lease import Lease, current_holder
 from tokenmill.values import parse_task
 
@@ -67,11 +67,16 @@ def begin(pipeline: Pipeline[Any], just_published: bool) -> bool:
     if action is Action.REFUSE:
         raise TokenmillError(finding.refusal)
     if action is Action.FINISH_PUBLISHING:
-        fresh = True
+        fresh, unfinished = True, None
         with suppress(TokenmillError):
             unfinished, afresh = find_unfinished(pipeline)
             fresh = afresh or not unfinished
-        finish_publishing(pipeline.workspace, pipeline.output)
+        if unfinished and not unfinished.resumable and pipeline.output.find(MANIFEST) is not None:
+            # No file has moved yet, or else all have. Readers see a whole result either way, and it must stay.
+            folder.remove(JOURNAL)
+            folder.remove(WORK)
+        else:
+            finish_publishing(pipeline.workspace, pipeline.output)
         return begin(pipeline, fresh)
     if action is not Action.KEEP:
         pipeline.check_room()

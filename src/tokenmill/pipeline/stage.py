@@ -62,6 +62,11 @@ class Stage(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Load what all workers need before they are forked, so that each does not load it again."""
 
+    def run_here(self, items: Iterable[Item], advance: Advance = lambda size, tokens: None) -> None:
+        """Do some items in this process, one after another."""
+        for item in items:
+            self.accept(self.run(item, advance))
+
     def run_chunk(self, chunk: Any) -> Any:
         """The costly step for one chunk of a divisible item."""
         raise NotImplementedError

@@ -14,7 +14,8 @@ from tokenmill.core.paths import RECEIPTS, STAGED
 from tokenmill.core.schema import File, sealed
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.checksums import damaged_files
-from tokenmill.storage.folder import Folder, unique
+from tokenmill.storage.disk import unique
+from tokenmill.storage.folder import Folder
 from tokenmill.storage.output import Output
 
 log = logging.getLogger(__name__)

@@ -1,80 +1,23 @@
 """A folder that holds a dataset: the few operations that building and reading need, each atomic."""
 
 import errno
-import fcntl
-import io
 import os
 import shutil
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
-from tokenmill.core.schema import File, check_seal, digest, load
+from tokenmill.core.schema import File, check_seal, load
 from tokenmill.storage.blob import Blob, LocalBlob
+from tokenmill.storage.disk import again_if_stale as again_if_stale
+from tokenmill.storage.disk import locked as locked
+from tokenmill.storage.disk import private_temporary as private_temporary
+from tokenmill.storage.disk import unique as unique
 
 T = TypeVar("T")
-# How Lustre, NFS and others refuse `flock`. Cray's DVS gives 524, a number of the kernel's that has no name.
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, 524)
-_STALE_ATTEMPTS = 8
-
-
-def unique() -> str:
-    return os.urandom(8).hex()
-
-
-def private_temporary(parent: str | None = None) -> str:
-    """A directory on this machine that all of this user's processes share, and nobody else can touch."""
-    import tempfile
-
-    path = os.path.join(parent or tempfile.gettempdir(), f"tokenmill-{os.getuid()}")
-    os.makedirs(path, 0o700, exist_ok=True)
-    if os.lstat(path).st_uid != os.getuid():
-        raise PermissionError(errno.EACCES, "It belongs to another user; set TMPDIR", path)
-    return path
-
-
-@contextmanager
-def _flocked(path: str, flags: int) -> Iterator[None]:
-    with io.FileIO(path, "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | flags)
-        try:
-            yield
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # Closing is not enough if a child process has a copy.
-
-
-@contextmanager
-def locked(path: str, flags: int = 0) -> Iterator[None]:
-    """Hold a lock on a file, against every other thread and process on this machine.
-
-    Other machines that share the disk may not be kept out, so a file written under it needs a name of its own.
-    """
-    with ExitStack() as held:
-        try:
-            held.enter_context(_flocked(path, flags))
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-            # Not TMPDIR, which may be on the same disk.
-            local = private_temporary("/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp")
-            held.enter_context(_flocked(f"{local}/{digest(os.path.realpath(path))}.lock", flags))
-        yield
-
-
-def again_if_stale(read: Callable[[], T]) -> T:
-    """NFS fails the read of a file that another machine has replaced or removed. Opening it again cures that."""
-    for attempt in range(_STALE_ATTEMPTS - 1):
-        try:
-            return read()
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
-        time.sleep(0.01 * (2**attempt - 1))
-    return read()
 
 
 class Folder(ABC):

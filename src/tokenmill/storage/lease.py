@@ -20,7 +20,8 @@ from tokenmill.core.paths import LEASES
 from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError
 from tokenmill.storage import is_url
-from tokenmill.storage.folder import Folder, unique
+from tokenmill.storage.disk import unique
+from tokenmill.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 

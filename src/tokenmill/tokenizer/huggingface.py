@@ -20,7 +20,7 @@ from tokenizers import Regex, pre_tokenizers
 from typing_extensions import Self
 
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.cache import CacheEntry
+from tokenmill.storage.cache import TokenizerEntry
 from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, digest
 from tokenmill.tokenizer.configs import Configs
 
@@ -93,7 +93,7 @@ class HuggingFace(Tokenizer):
                 configs.extra_tokens,
                 configs.named_tokens,
             ]
-            entry = CacheEntry("read", data, msgspec.json.encode(deciding))
+            entry = TokenizerEntry("read", data, msgspec.json.encode(deciding))
         if entry and (kept := entry.find()):
             found = msgspec.msgpack.decode(kept, type=_AsRead)
             self, wraps = cls(name, found.model), found.wraps
@@ -188,12 +188,12 @@ class HuggingFace(Tokenizer):
         return self.edited(**sections)
 
     @cached_property
-    def _tables_entry(self) -> CacheEntry | None:
+    def _tables_entry(self) -> TokenizerEntry | None:
         model = self.pipeline["model"]
         has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
         if model["type"] != "BPE" or has_affixes or len(self.model) < _LARGE:
             return None
-        return CacheEntry("tables", self.tables_hash)
+        return TokenizerEntry("tables", self.tables_hash)
 
     def _quick_tables(self) -> bytes:
         """The vocabulary and the merges as they load fastest. Both libraries parse sorted keys sooner."""

@@ -21,7 +21,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, Threa
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from typing_extensions import Self
 
@@ -39,6 +39,8 @@ from tokenmill.pipeline.executors.process import (
 from tokenmill.pipeline.stage import Advance, Item, Stage
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def usable_cores() -> int:
@@ -145,29 +147,39 @@ class Pool:
             yield self.result(running.popleft())
 
 
-class OwnThread(Pool):
-    """Stands in for a pool where forking is not safe. It does each request at once, on the calling thread."""
+def _can_fork(workers: int) -> bool:
+    if not may_fork.get() and workers > 1:
+        log.warning(
+            "This process has threads or CUDA, so it cannot fork, and the work uses one core. For all cores, "
+            "use the command, or name a filter whose module this process has not imported."
+        )
+    return may_fork.get()
 
+
+def map_in_workers(label: str, function: Callable[[Any], T], values: Iterable[Any], workers: int) -> list[T]:
+    """Call a function on each value in forked workers, so that no thread which it starts is left here."""
+    if not _can_fork(workers):
+        return list(map(function, values))
+    with Pool(workers, lambda value, _: function(value)) as pool:
+        return list(pool.imap(label, values))
+
+
+def call_in_worker(label: str, function: Callable[[], T]) -> T:
+    return map_in_workers(label, lambda _: function(), [None], workers=1)[0]
+
+
+class OwnThread(Pool):
     def __enter__(self) -> Self:
         return self
 
     def submit(self, label: str, request: Any, then: Callable[[Any], None] | None = None) -> Future[Any]:
         future: Future[Any] = Future()
         future.set_result(self._work(request, self.tell))
-        if then:
-            then(future.result())
         return future
 
 
 def start_pool(size: int, work: Callable[[Any, Tell], Any]) -> Pool:
-    if may_fork.get():
-        return Pool(size, work)
-    if size > 1:
-        log.warning(
-            "This process has threads or CUDA, so it cannot fork, and the work uses one core. For all cores, "
-            "use the command, or name a filter whose module this process has not imported."
-        )
-    return OwnThread(1, work)
+    return Pool(size, work) if _can_fork(size) else OwnThread(1, work)
 
 
 _WORKERS_ONE_READER_FEEDS = 8
@@ -230,10 +242,22 @@ class LocalExecutor(Executor):
 
         workers = self.options.workers or usable_cores()
         dealt = items_to_deal(items, workers)
-        with start_pool(workers if dealt else min(workers, len(items)), work) as pool:
+        workers = workers if dealt else min(workers, len(items))
+        if not _can_fork(workers):
+            return stage.run_here(items, advance)
+        with Pool(workers, work) as pool:
             pool.tell = advance
             whole = [pool.submit(item.label, item, stage.accept) for item in items if item not in dealt]
             for item in dealt:
                 stage.accept(stage.run(item, advance, partial(pool.imap, item.label)))
             for future in whole:
                 pool.result(future)
+
+
+class InProcessExecutor(Executor):
+    """For work that cannot be forked, as once Arrow has started its threads."""
+
+    remote = False
+
+    def run_items(self, job: Job, stage: Stage, items: Sequence[Item], advance: Advance) -> None:
+        stage.run_here(items, advance)

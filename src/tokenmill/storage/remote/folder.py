@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from tokenmill.core.schema import Input, digest
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.storage.folder import Folder, LocalFolder, private_temporary, unique
+from tokenmill.storage.disk import private_temporary, unique
+from tokenmill.storage.folder import Folder, LocalFolder
 from tokenmill.storage.remote.blob import RemoteBlob
 from tokenmill.storage.remote.filesystem import S3, answered, call, get_object, locate, version
 from tokenmill.storage.remote.retry import Transient

@@ -15,7 +15,7 @@ from typing import Any
 
 from tokenmill.core.schema import Input
 from tokenmill.storage.background import Background
-from tokenmill.storage.folder import locked, private_temporary
+from tokenmill.storage.disk import locked, private_temporary
 from tokenmill.storage.remote import transport
 
 Range = tuple[int, int]
