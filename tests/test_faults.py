@@ -24,7 +24,8 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.builder.arrange import candidates, groups
+from tokenmill.builder.arrange import candidates, groups, select
+from tokenmill.builder.stretches import SizeLimit
 from tokenmill.pipeline.base import PIPELINES
 
 # Dedup writes a dataset's name in a column, so the two results lie in folders of one name.
@@ -146,8 +147,8 @@ FORKING = ("build", "plain")
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     """Even a tiny input then has several groups, buckets and chunks."""
-    monkeypatch.setattr(candidates, "AT_A_TIME", 17)
-    monkeypatch.setattr(groups, "_LARGEST_GROUP", 1500)
+    monkeypatch.setattr(candidates, "KEY_DOCUMENTS", SizeLimit(1, 17, 17))
+    monkeypatch.setattr(select, "HELD_TOKENS", SizeLimit(1, 1500, 1500))
     monkeypatch.setattr(groups, "_BATCH_TOKENS", 200)
 
 

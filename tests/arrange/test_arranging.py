@@ -12,7 +12,8 @@ from run_command import run
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.builder.arrange import candidates, groups, shuffle
+from tokenmill.builder.arrange import candidates, groups, select, shuffle
+from tokenmill.builder.stretches import SizeLimit
 from tokenmill.core.arrays import ranks
 
 EVERYTHING = [
@@ -31,8 +32,8 @@ EVERYTHING = [
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(candidates, "AT_A_TIME", 17)
-    monkeypatch.setattr(groups, "_LARGEST_GROUP", 1500)
+    monkeypatch.setattr(candidates, "KEY_DOCUMENTS", SizeLimit(1, 17, 17))
+    monkeypatch.setattr(select, "HELD_TOKENS", SizeLimit(1, 1500, 1500))
     monkeypatch.setattr(groups, "_BATCH_TOKENS", 200)
     monkeypatch.setattr("os.fsync", lambda number: None)
 

@@ -7,10 +7,8 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.builder import planner
-from tokenmill.builder.arrange import candidates, duplicates, groups, limits, select, shuffle
-from tokenmill.pipeline.spill import read_partition, write_partitions
-from tokenmill.storage import open_folder
-from tokenmill.storage.output import Output
+from tokenmill.builder.arrange import candidates, duplicates, limits, select, shuffle
+from tokenmill.builder.stretches import SizeLimit
 
 
 @pytest.fixture(autouse=True)
@@ -48,8 +46,8 @@ def test_sections_and_merged_runs_change_no_byte(tmp_path, monkeypatch):
         "keep": "n",
     }
     build(source, tmp_path / "whole", **options)
-    monkeypatch.setattr(candidates, "AT_A_TIME", 23)
-    monkeypatch.setattr(groups, "_LARGEST_GROUP", 1000)
+    monkeypatch.setattr(candidates, "KEY_DOCUMENTS", SizeLimit(1, 23, 23))
+    monkeypatch.setattr(select, "HELD_TOKENS", SizeLimit(1, 1000, 1000))
     monkeypatch.setattr(shuffle, "_FEWEST_GROUPS_TO_MERGE", 4)
     merged = spy(
         monkeypatch, tmp_path / "log", shuffle.RunMergeStage, "work", lambda _, item, __: item.number
@@ -63,7 +61,7 @@ def test_sections_and_merged_runs_change_no_byte(tmp_path, monkeypatch):
 
 def test_a_stopped_selection_keeps_its_finished_buckets(tmp_path, monkeypatch):
     source = write_jsonl(tmp_path / "in.jsonl", texts(60) * 2)
-    monkeypatch.setattr(candidates, "AT_A_TIME", 20)
+    monkeypatch.setattr(candidates, "KEY_DOCUMENTS", SizeLimit(1, 20, 20))
 
     def stop_at_the_third(stage, item, advance):
         if len(matched()) >= 2 and not (tmp_path / "go on").exists():
@@ -83,8 +81,8 @@ def test_a_stopped_selection_keeps_its_finished_buckets(tmp_path, monkeypatch):
 
 
 def test_copies_of_one_text_fill_no_bucket(tmp_path, monkeypatch):
-    monkeypatch.setattr(candidates, "AT_A_TIME", 100)
-    compared = spy(monkeypatch, tmp_path / "log", duplicates, "_earliest", len)
+    monkeypatch.setattr(candidates, "KEY_DOCUMENTS", SizeLimit(1, 100, 100))
+    compared = spy(monkeypatch, tmp_path / "log", duplicates, "first_equal", len)
     data = build(write_jsonl(tmp_path / "in.jsonl", ["404"] * 2000), tmp_path / "out", dedup=True)
     assert (documents(data), data.records.dropped) == (["404"], {"duplicate": 1999})
     assert max(compared()) == 100
@@ -107,21 +105,6 @@ def test_a_budget_that_copies_never_fill_is_weighed_in_linear_time(tmp_path, mon
     assert 10_000 <= sum(weighed()) < 50_000
 
 
-def test_any_damaged_byte_of_an_exchange_is_found(tmp_path):
-    folder, rows = open_folder(tmp_path), np.arange(5)
-    file = write_partitions(Output(folder, "rows"), rows, rows % 2 * 2, 3)
-    content = (tmp_path / "rows").read_bytes()
-
-    def partitions():
-        return [read_partition([folder.blob("rows")], rows.dtype, number).tolist() for number in range(3)]
-
-    assert partitions() == [[0, 2, 4], [], [1, 3]]
-    for place in [*range(56), *range(64, file.size)]:  # The bytes between are padding.
-        (tmp_path / "rows").write_bytes(content[:place] + bytes([content[place] ^ 8]) + content[place + 1 :])
-        with pytest.raises(tm.TokenmillError, match="is damaged"):
-            partitions()
-
-
 def test_renamed_inputs_of_one_size_are_each_compared_once(tmp_path, monkeypatch):
     for number in range(40):
         write_jsonl(tmp_path / f"in/{number:02}.jsonl", [f"{number // 2:02}"])
@@ -135,7 +118,7 @@ def test_renamed_inputs_of_one_size_are_each_compared_once(tmp_path, monkeypatch
 
 
 def test_an_append_finds_copies_of_documents_with_keys_and_without(tmp_path, monkeypatch):
-    monkeypatch.setattr(candidates, "AT_A_TIME", 20)
+    monkeypatch.setattr(candidates, "KEY_DOCUMENTS", SizeLimit(1, 20, 20))
     pool, out = [f"text {number}" for number in range(90)], tmp_path / "out"
     with monkeypatch.context() as patch:  # A release before --append kept no keys.
         patch.setattr(select.SelectStage, "write_kept_keys", lambda stage: None)

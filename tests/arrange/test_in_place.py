@@ -4,11 +4,12 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.builder.arrange import groups, select
+from tokenmill.builder.stretches import SizeLimit
 
 
 @pytest.mark.parametrize("format", ["megatron", "npy"])
 def test_a_shuffle_gives_the_same_bytes_whether_or_not_runs_hold_the_ids(tmp_path, monkeypatch, format):
-    monkeypatch.setattr(select, "group_size", lambda total: 20_000)
+    monkeypatch.setattr(select, "HELD_TOKENS", SizeLimit(1, 20_000, 20_000))
     corpus = write_jsonl(tmp_path / "a.jsonl", texts(300, words=300) * 2)
     source = tm.build(corpus, tmp_path / "source", tokenizer="bytes", format=format, piece_size="64KiB")
     sources = [select.KeyedShard(shard, None) for shard in source._split.shards]

@@ -87,7 +87,7 @@ def source(tmp_path):
     ],
 )
 def test_columns_follow_their_documents_and_change_no_shard(tmp_path, monkeypatch, options, words):
-    monkeypatch.setattr("tokenmill.builder.arrange.select.group_size", lambda total: total // 5)
+    monkeypatch.setattr("tokenmill.builder.arrange.select.SelectStage.group_size", property(lambda s: s.cost // 5))
     given = records(words=words)
     source = write_jsonl(tmp_path / "in.jsonl", [*given, "", *given[:9]])
     options = ["--piece-size", 400 * words, *options.split()]

@@ -1,6 +1,6 @@
-"""Documents: the one value that travels from the encoder to the writer."""
+"""Arrays of documents: the value that travels from the encoder to the writer, and its ranges and hashes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -34,6 +34,40 @@ def counting(count: int) -> Array:
     return numbers
 
 
+def expand_ranges(starts: Array, counts: Array) -> Array:
+    """`counts[i]` numbers from `starts[i]` on, for each i, end to end: ([5, 0], [2, 3]) gives 5, 6, 0, 1, 2."""
+    before = offsets_of(counts)
+    numbers: Array = np.repeat(starts - before[:-1], counts) + np.arange(before[-1])
+    return numbers
+
+
+def cut_by_size(sizes: Array, limit: int) -> Iterator[tuple[int, int]]:
+    """The first and last of each run of things whose sizes add up to at most `limit`. A larger one is alone."""
+    offsets, first = offsets_of(sizes), 0
+    while first < len(sizes):
+        fitting = int(offsets.searchsorted(offsets[first] + limit, "right")) - 1
+        last = max(fitting, first + 1)
+        yield first, last
+        first = last
+
+
+def first_equal(keys: Array) -> Array:
+    """For each hash of two uint64, the place of the first that equals it. This is how exact copies are found."""
+    # Sorting by half of the hash is many times faster, and leaves few hashes to be sorted in full.
+    order = keys[:, 0].argsort()
+    halves = keys[order, 0]
+    ties = np.flatnonzero(halves[1:] == halves[:-1])
+    is_tied = np.zeros(len(keys), bool)
+    is_tied[order[ties]] = is_tied[order[ties + 1]] = True
+    tied = np.flatnonzero(is_tied)
+    tied = tied[np.lexsort(keys[tied].T)]  # The sort is stable, so equal hashes stay in order.
+    is_first = np.ones(len(tied), bool)
+    is_first[1:] = (keys[tied[1:]] != keys[tied[:-1]]).any(axis=1)
+    firsts = np.arange(len(keys))
+    firsts[tied] = tied[is_first][is_first.cumsum() - 1]
+    return firsts
+
+
 def gather(values: Array, starts: Array, stops: Array) -> Array:
     """The given ranges of an array, end to end. Ranges that touch are copied as one."""
     if not len(starts):
@@ -42,9 +76,9 @@ def gather(values: Array, starts: Array, stops: Array) -> Array:
     starts, stops = starts[np.r_[True, breaks]], stops[np.r_[breaks, True]]
     if len(starts) == 1:
         return values[starts[0] : stops[0]]
-    ends = (stops - starts).cumsum()
-    if ends[-1] < _SHORT * len(starts):
-        return values.take(np.repeat(stops - ends, stops - starts) + np.arange(ends[-1]))
+    lengths = stops - starts
+    if lengths.sum() < _SHORT * len(starts):
+        return values.take(expand_ranges(starts, lengths))
     return np.concatenate([values[a:b] for a, b in zip(starts.tolist(), stops.tolist())])
 
 
@@ -163,8 +197,7 @@ def cut_ranges(ends: Array, starts: Array, stops: Array) -> tuple[Array, Array, 
     """
     firsts = ends.searchsorted(starts, "right")
     counts = ends.searchsorted(stops, "left") - firsts + 1
-    before = offsets_of(counts)
-    spans = np.repeat(firsts - before[:-1], counts) + np.arange(before[-1])
+    spans = expand_ranges(firsts, counts)
     begins = np.where(spans > 0, ends[spans - 1], 0)
     lows = np.maximum(begins, np.repeat(starts, counts))
     return counts, spans, lows - begins, np.minimum(ends[spans], np.repeat(stops, counts)) - lows

@@ -2,21 +2,19 @@
 drop it.
 """
 
-import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tokenmill.builder.plan import Plan
+from tokenmill.builder.stretches import KEY_DOCUMENTS, cut_stretches
 from tokenmill.core.arrays import Array, ranks, threshold
 from tokenmill.core.schema import digest
-from tokenmill.options import Arrangement
 from tokenmill.pipeline.stage import Item, ListedStage, Receipt
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.shards.reader import ShardReader
@@ -26,10 +24,10 @@ if TYPE_CHECKING:
     from tokenmill.columns.reader import Columns
 
 SPLITS = ("train", "val")
-TRAIN, VAL = range(len(SPLITS))  # Each higher fate is a reason to drop.
-
-AT_A_TIME = 1 << 22  # The most documents in a section.
-_ROWS_A_READ = 1 << 12
+# After the splits come the reasons to drop, by the names under which they are counted, in the order that they
+# apply. The last two depend on other sections, so they have stages of their own.
+FATES = (*SPLITS, "where", "sample", "duplicate", "max_tokens")
+TRAIN, VAL, UNMATCHED, UNSAMPLED, DUPLICATE, PAST_BUDGET = range(len(FATES))
 
 
 class KeyedShard(NamedTuple):
@@ -71,23 +69,28 @@ class Slice(NamedTuple):
         return self.source.group_hashes(self.first, self.last)
 
 
-def section_size(documents: int) -> int:
-    """Each bucket of keys reads from every section, so the size must grow with the root of the total."""
-    return min(max(math.isqrt(documents * _ROWS_A_READ), _ROWS_A_READ), AT_A_TIME)
-
-
 class Sections:
-    """The documents of some shards, cut into equal ranges whose keys fit in memory."""
+    """The documents of some shards, cut into sections: stretches whose keys fit in memory."""
 
     def __init__(self, sources: Sequence[KeyedShard]) -> None:
         self.sources = sources
         # The number of each source's first document, and then the count of all.
         self.firsts = list(accumulate((source.shard.documents for source in sources), initial=0))
         self.documents = self.firsts[-1]
-        self.size = section_size(self.documents)
+        self.size = self.size_for(self.documents)
+        stretches = cut_stretches([source.shard for source in sources], self.size)
+        self.bounds = np.array([*(stretch.first for stretch in stretches), self.documents])
+
+    @staticmethod
+    def size_for(documents: int) -> int:
+        """The most documents in a section, where there are so many in all."""
+        return KEY_DOCUMENTS.of(documents)
 
     def __len__(self) -> int:
-        return -(-self.documents // self.size)
+        return len(self.bounds) - 1
+
+    def section_of(self, documents: Array | int) -> Any:
+        return self.bounds.searchsorted(documents, "right") - 1
 
     def items(self, what: str) -> list[Item]:
         return [Item(number, f"{what} of section {number}", 16 * self.size) for number in range(len(self))]
@@ -96,8 +99,8 @@ class Sections:
         return bisect_right(self.firsts, document) - 1
 
     def slices(self, section: int) -> Iterator[Slice]:
-        start = at = section * self.size
-        stop = min(start + self.size, self.documents)
+        start, stop = self.bounds[section : section + 2].tolist()
+        at = start
         while at < stop:
             source = self.source_of(at)
             before, end = self.firsts[source], min(self.firsts[source + 1], stop)
@@ -125,9 +128,8 @@ class Wanted(NamedTuple):
 class Fates:
     """One byte for each document of a section. Each begins in its shard's split."""
 
-    def __init__(self, sections: Sections, section: int, wanted: Wanted | None = None) -> None:
-        self.wanted = wanted
-        self.first = section * sections.size  # The number of its first document among those of all shards.
+    def __init__(self, sections: Sections, section: int) -> None:
+        self.first = int(sections.bounds[section])  # Its first document's number among all.
         self.slices = list(sections.slices(section))
         splits = np.array([SPLITS.index(part.source.shard.split) for part in self.slices], np.uint8)
         self.array: Array = splits.repeat([len(part.numbers) for part in self.slices])
@@ -184,31 +186,8 @@ def rank_that_holds(ranges: Iterable[Array], tokens: int) -> int:
     return 2**64 - 1
 
 
-# By the name under which its drops are counted, a function of one section's fates so far and the arrangement
-# that yields arrays of the numbers of the documents to drop. They apply in order.
-REASONS = {
-    "where": "tokenmill.builder.arrange.candidates:find_unmatched",
-    "sample": "tokenmill.builder.arrange.candidates:find_unsampled",
-}
-
-# The last two reasons depend on other sections, so they have stages of their own.
-FATES = (*SPLITS, *REASONS, "duplicate", "max_tokens")
-DUPLICATE, PAST_BUDGET = FATES.index("duplicate"), FATES.index("max_tokens")
-
-
-def apply_reasons(fates: Fates, arrangement: Arrangement) -> Fates:
-    """Decide all that a section can decide alone."""
-    if isinstance(arrangement.val, float):  # A share does not depend on what is dropped, so it comes first.
-        hold_out(fates, arrangement.seed, threshold(arrangement.val))
-    for name, finder in REASONS.items():
-        for numbers in resolve_name(finder)(fates, arrangement):
-            fates.array[numbers] = FATES.index(name)
-    return fates
-
-
-def find_unmatched(fates: Fates, arrangement: Arrangement) -> Iterator[Array]:
-    if not (wanted := fates.wanted) or not wanted.conditions:
-        return
+def _drop_unmatched(fates: Fates, wanted: Wanted) -> None:
+    # Only a conversion with --where should pay for importing Arrow.
     from tokenmill.columns.reader import AT_A_TIME
     from tokenmill.columns.where import Where
 
@@ -216,15 +195,13 @@ def find_unmatched(fates: Fates, arrangement: Arrangement) -> Iterator[Array]:
     for first in range(0, len(fates.array), AT_A_TIME):
         last = min(first + AT_A_TIME, len(fates.array))
         table = wanted.columns.read(where.fields or ["tokens"], fates.first + first, fates.first + last)
-        yield first + np.flatnonzero(~np.asarray(where.on_columns(table), bool))
+        fates.array[first:last][~np.asarray(where.on_columns(table), bool)] = UNMATCHED
 
 
-def find_unsampled(fates: Fates, arrangement: Arrangement) -> Iterator[Array]:
-    if not (wanted := fates.wanted) or not wanted.sample:
-        return
+def _drop_unsampled(fates: Fates, seed: int, share: float) -> None:
     for part in fates.slices:
-        outside = ranks(part.keys(), arrangement.seed, "sample") > threshold(wanted.sample)
-        yield part.numbers[outside & fates.kept(part)]
+        outside = ranks(part.keys(), seed, "sample") > threshold(share)
+        fates.array[part.numbers[outside & fates.kept(part)]] = UNSAMPLED
 
 
 @dataclass
@@ -260,10 +237,17 @@ class Candidates:
         return np.unique(np.concatenate(groups))
 
     def fates(self, section: int) -> Fates:
-        fates = Fates(self.sections, section, self.wanted)
+        """All that a section can decide alone."""
+        fates, arrangement, wanted = Fates(self.sections, section), self.plan.arrangement, self.wanted
         if len(self._held_out):
             join_held_out(fates, self._held_out)
-        return apply_reasons(fates, self.plan.arrangement)
+        if isinstance(arrangement.val, float):  # A share does not depend on what is dropped, so it is first.
+            hold_out(fates, arrangement.seed, threshold(arrangement.val))
+        if wanted and wanted.conditions:
+            _drop_unmatched(fates, wanted)
+        if wanted and wanted.sample:
+            _drop_unsampled(fates, arrangement.seed, wanted.sample)
+        return fates
 
 
 class ArrangeStage(ListedStage[Receipt]):
@@ -278,4 +262,4 @@ class ArrangeStage(ListedStage[Receipt]):
     @cached_property
     def _key(self) -> str:
         """Under a budget, how much is tokenized depends on timing, and the sections depend on that."""
-        return digest([self.workspace.plan_id, self.name, self.candidates.sections.documents])
+        return digest([self.workspace.plan_id, self.name, self.candidates.sections.bounds.tolist()])

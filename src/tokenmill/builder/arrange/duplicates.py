@@ -18,10 +18,9 @@ from tokenmill.builder.arrange.candidates import (
     KeyedShard,
     Sections,
     Slice,
-    section_size,
 )
 from tokenmill.builder.arrange.check import read_checked
-from tokenmill.core.arrays import Array
+from tokenmill.core.arrays import Array, first_equal
 from tokenmill.core.schema import File
 from tokenmill.pipeline.spill import read_partition, write_partitions
 from tokenmill.pipeline.stage import Advance, Item
@@ -32,24 +31,8 @@ _NUMBER = np.dtype("<i8")
 _HELD = -1  # Stands for the number of a document that the dataset has already.
 
 
-def _earliest(keys: Array) -> Array:
-    """For each key, the place of the first that equals it."""
-    # Sorting by half of the key is many times faster, and leaves few keys to be sorted in full.
-    order = keys[:, 0].argsort()
-    halves = keys[order, 0]
-    ties, shared = np.flatnonzero(halves[1:] == halves[:-1]), np.zeros(len(keys), bool)
-    shared[order[ties]] = shared[order[ties + 1]] = True
-    places = np.flatnonzero(shared)
-    places = places[np.lexsort(keys[places].T)]
-    is_first = np.ones(len(places), bool)
-    is_first[1:] = (keys[places[1:]] != keys[places[:-1]]).any(axis=1)
-    earliest = np.arange(len(keys))
-    earliest[places] = places[is_first][is_first.cumsum() - 1]
-    return earliest
-
-
 def _is_first(keys: Array) -> Array:
-    is_first: Array = _earliest(keys) == np.arange(len(keys))
+    is_first: Array = first_equal(keys) == np.arange(len(keys))
     return is_first
 
 
@@ -78,11 +61,11 @@ class DealStage(ArrangeStage[Dealt]):
 
     @cached_property
     def buckets(self) -> int:
-        return -(-self._all_documents // section_size(self._all_documents))
+        return -(-self._all_documents // Sections.size_for(self._all_documents))
 
     @cached_property
     def _jobs(self) -> list[Callable[[], Dealt]]:
-        held, size = self.candidates.held, section_size(self._all_documents)
+        held, size = self.candidates.held, Sections.size_for(self._all_documents)
         unkeyed = Sections([KeyedShard(shard, None) for shard in held.unkeyed])
         ranges = [(blob, first) for blob in held.keys for first in range(0, blob.size // 16, size)]
         return [
@@ -164,11 +147,11 @@ class CopiesStage(ArrangeStage[File]):
     def work(self, item: Item, advance: Advance) -> File:
         texts, ids = (read_partition(blobs, _ROW, item.number) for blobs in self._texts_and_ids)
         # Two new documents with the same ids may differ in their texts, so only a held one counts here.
-        is_held = ids["document"][_earliest(ids["key"])] == _HELD
+        is_held = ids["document"][first_equal(ids["key"])] == _HELD
         copies = np.r_[texts["document"][~_is_first(texts["key"])], ids["document"][is_held]]
         copies, sections = copies[copies != _HELD], self.candidates.sections
         advance(item.size, 0)
-        return write_partitions(self.workspace.new_file(), copies, copies // sections.size, len(sections))
+        return write_partitions(self.workspace.new_file(), copies, sections.section_of(copies), len(sections))
 
     def fates(self, section: int) -> Fates:
         """A section's fates once its duplicates are dropped."""

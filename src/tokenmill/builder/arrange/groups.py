@@ -3,7 +3,6 @@
 Unshuffled, a group is a stretch of the source. Shuffled, it is a range of random keys: see `shuffle.py`.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,14 +13,12 @@ from msgspec import Struct
 
 from tokenmill.builder.arrange.candidates import SPLITS, VAL, KeyedShard
 from tokenmill.builder.plan import Plan
-from tokenmill.core.arrays import Array, Documents
+from tokenmill.core.arrays import Array, Documents, cut_by_size
 from tokenmill.shards.manifest import Contents
 
 Sizes = list[list[tuple[int, int]]]  # By split and group, the counts of documents and tokens.
 
 _DOCUMENT_COST = 32  # The memory that a document's bookkeeping takes, counted in tokens.
-_SMALLEST_GROUP, _LARGEST_GROUP = 1 << 23, 1 << 28
-_SLICE = 1 << 15  # A group should find this many tokens in each run, so that reads are not tiny.
 _BATCH_TOKENS = 1 << 19
 _LONG_DOCUMENT, _MOST_BYTES_IN_PLACE, _MOST_SHARDS_IN_PLACE = 256, 2 << 30, 256
 
@@ -30,13 +27,8 @@ def cost(documents: int | Array, tokens: int | Array) -> int | Array:
     return tokens + documents * _DOCUMENT_COST
 
 
-def group_size(total: int) -> int:
-    """There are total / size runs and as many groups, so the size must grow with the root of the total."""
-    return min(max(math.isqrt(total * _SLICE), _SMALLEST_GROUP), _LARGEST_GROUP)
-
-
-class Stretch(Struct, frozen=True, array_like=True):
-    """Neighbouring documents of one shard, few enough to fit in memory."""
+class SelectedStretch(Struct, frozen=True, array_like=True):
+    """A stretch within one shard. It is cut by its documents' true lengths, since its tokens must fit in memory."""
 
     source: int
     first: int
@@ -52,7 +44,7 @@ class Selected(NamedTuple):
     sources: int  # How many sources are needed. Under a budget that can be fewer than all.
     kept: list[int]  # The documents of each split.
     dropped: dict[str, int]
-    stretches: list[Stretch]  # Those in which a document is kept.
+    stretches: list[SelectedStretch]  # Those in which a document is kept.
 
     @property
     def splits(self) -> int:
@@ -78,9 +70,8 @@ def bucket_of(keys: Array, buckets: int) -> Array:
 
 def in_batches(documents: Documents, order: Array) -> Iterator[Documents]:
     """`documents[order]`, without a second copy of all of it."""
-    batch = documents.lengths[order].cumsum() // _BATCH_TOKENS
-    for part in np.split(order, np.flatnonzero(np.diff(batch)) + 1):
-        yield documents[part]
+    for first, last in cut_by_size(documents.lengths[order], _BATCH_TOKENS):
+        yield documents[order[first:last]]
 
 
 class Groups(Protocol):
@@ -100,7 +91,7 @@ class Stretches:
         self,
         sources: Sequence[KeyedShard],
         selected: Selected,
-        fates: Callable[[Stretch], Array],
+        fates: Callable[[SelectedStretch], Array],
         plan: Plan,
     ) -> None:
         self._sources, self._selected, self.fates, self._contents = sources, selected, fates, plan.contents
@@ -115,7 +106,7 @@ class Stretches:
         offsets = self._sources[stretch.source].shard.offsets(stretch.first, stretch.last)
         return np.diff(offsets)[self.fates(stretch) == split]
 
-    def read(self, stretch: Stretch) -> Documents:
+    def read(self, stretch: SelectedStretch) -> Documents:
         shard, dtype = self._sources[stretch.source].shard, np.dtype(self._contents.dtype)
         documents = shard.read(stretch.first, stretch.last)
         ids, mask = documents.ids, documents.mask
@@ -125,16 +116,19 @@ class Stretches:
             mask = np.ones(len(ids), bool)
         return replace(documents, ids=ids.astype(dtype, copy=False), mask=mask)
 
-    def val_keys(self, stretch: Stretch) -> Array | None:
+    def val_keys(self, stretch: SelectedStretch) -> Array | None:
         shard = self._sources[stretch.source].shard
         return shard.val_keys(stretch.first, stretch.last) if self._val_groups else None
 
-    def table(self, stretch: Stretch) -> Any:
+    def table(self, stretch: SelectedStretch) -> Any:
         if not self._columns:
             return None
-        from tokenmill.builder.arrange.column_runs import read_columns
+        import pyarrow as pa
 
-        return read_columns(self._sources[stretch.source].shard, stretch.first, stretch.last, self._columns)
+        table = self._sources[stretch.source].shard.columns(stretch.first, stretch.last, self._columns)
+        absent = pa.nulls(stretch.last - stretch.first)
+        columns = [table[name] if name in table.column_names else absent for name in self._columns]
+        return pa.Table.from_arrays(columns, self._columns).combine_chunks()
 
     def load(self, split: int, group: int) -> tuple[Documents, Array]:
         stretch = self._selected.stretches[group]

@@ -19,10 +19,11 @@ from tokenmill.builder.arrange.candidates import (
     Slice,
 )
 from tokenmill.builder.arrange.check import read_checked
-from tokenmill.builder.arrange.groups import Selected, Stretch, Stretches, cost, group_size
+from tokenmill.builder.arrange.groups import Selected, SelectedStretch, Stretches, cost
 from tokenmill.builder.arrange.limits import LimitStage
 from tokenmill.builder.plan import Plan
-from tokenmill.core.arrays import Array
+from tokenmill.builder.stretches import HELD_TOKENS
+from tokenmill.core.arrays import Array, cut_by_size
 from tokenmill.core.schema import File
 from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.stage import Advance, Item, Stage
@@ -35,7 +36,7 @@ class SelectedSection(Struct, frozen=True):
 
     fates: File
     counts: list[int]  # The documents that have each fate.
-    stretches: list[Stretch]
+    stretches: list[SelectedStretch]
     keys: File | None  # With --dedup, the keys of the kept documents, for a later --append.
 
 
@@ -63,11 +64,12 @@ class SelectStage(ArrangeStage[SelectedSection]):
 
     @property
     def group_size(self) -> int:
-        return group_size(self.cost)
+        return HELD_TOKENS.of(self.cost)
 
     def items(self) -> list[Item]:
         sections = self.candidates.sections
-        return sections.items("the selection")[: -(-sections.firsts[len(self.sources)] // sections.size)]
+        last_needed = sections.firsts[len(self.sources)] - 1
+        return sections.items("the selection")[: sections.section_of(last_needed) + 1]
 
     def files(self, receipt: SelectedSection) -> list[File]:
         return [receipt.fates, receipt.keys] if receipt.keys else [receipt.fates]
@@ -113,8 +115,10 @@ class SelectStage(ArrangeStage[SelectedSection]):
     def stretches(self) -> Stretches:
         return Stretches(self.sources, self.selected, self._fates, self.plan)
 
-    def _fates(self, stretch: Stretch) -> Array:
-        section, first = divmod(stretch.number, self.candidates.sections.size)
+    def _fates(self, stretch: SelectedStretch) -> Array:
+        sections = self.candidates.sections
+        section = int(sections.section_of(stretch.number))
+        first = stretch.number - int(sections.bounds[section])
         if self._last_read is None or self._last_read[0] != section:
             blob = self.workspace.folder.recorded(self._sections[section].fates)
             self._last_read = section, read_checked(blob)
@@ -128,18 +132,15 @@ class SelectStage(ArrangeStage[SelectedSection]):
         return self.workspace.new_file().write_all(map(read_checked, blobs))
 
 
-def _stretches(fates: Fates, part: Slice, size: int) -> Iterator[Stretch]:
+def _stretches(fates: Fates, part: Slice, size: int) -> Iterator[SelectedStretch]:
     """The slice's stretches, without those in which no document is kept."""
-    lengths, own, first = part.lengths(), fates.array[part.numbers], 0
-    costs = np.r_[0, np.cumsum(cost(1, lengths))]
-    while first < len(lengths):
-        last = max(int(costs.searchsorted(costs[first] + size, "right")) - 1, first + 1)
+    lengths, own = part.lengths(), fates.array[part.numbers]
+    for first, last in cut_by_size(np.asarray(cost(1, lengths)), size):
         kept = [lengths[first:last][own[first:last] == split] for split in (TRAIN, VAL)]
         if any(map(len, kept)):
             number, tokens = fates.first + int(part.numbers[first]), int(lengths[first:last].sum())
             sizes = tuple((len(each), int(each.sum())) for each in kept)
-            yield Stretch(part.source_number, part.first + first, part.first + last, number, tokens, sizes)
-        first = last
+            yield SelectedStretch(part.source_number, part.first + first, part.first + last, number, tokens, sizes)
 
 
 def _refuse_empty_splits(counts: list[int], plan: Plan, had_val: bool, chooses: bool) -> None:

@@ -1,7 +1,6 @@
 """The global shuffle: documents are scattered into runs by a random key, and gathered a bucket at a time.
 
-A run has where each bucket starts, an entry for each document, and then the ids, any mask and any columns.
-Buckets are numbered through all splits.
+A run is a spill file whose partitions are the buckets, which are numbered through all splits.
 
 Each document gets a 64-bit key, a bijection of its number, and the order is that of the keys. Scattering sorts
 each stretch into a run, and a group is then one range of keys, gathered from every run. Where the sources are
@@ -12,8 +11,7 @@ Merging then sorts one band of many runs into that band's groups, so a group is 
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise, product
 from typing import Any, NamedTuple
@@ -22,11 +20,12 @@ import numpy as np
 from msgspec import Struct
 
 from tokenmill.builder.arrange.candidates import SPLITS, ArrangeStage
-from tokenmill.builder.arrange.check import CheckStage, read_checked
-from tokenmill.builder.arrange.groups import Sizes, bucket_of, can_read_in_place, cost, in_batches
+from tokenmill.builder.arrange.check import read_checked
+from tokenmill.builder.arrange.groups import Sizes, bucket_of, can_read_in_place, cost
 from tokenmill.builder.arrange.select import SelectStage
 from tokenmill.core.arrays import ORIGIN, Array, Documents, offsets_of, salt, scramble
 from tokenmill.core.schema import File
+from tokenmill.pipeline.spill import Partition, write_partitions
 from tokenmill.pipeline.stage import Advance, Item, Stage
 from tokenmill.shards.manifest import Contents
 from tokenmill.storage.blob import Blob, CheckedTogether
@@ -51,69 +50,18 @@ def write_run(
     output: Output, entries: Array, buckets: Array, count: int, documents: Documents | None, table: Any
 ) -> Scattered:
     """`buckets` has each entry's bucket. One of `count` or more leaves its document out."""
-    order = buckets.argsort(kind="stable")[: np.count_nonzero(buckets < count)]
-    entries, firsts = entries[order], offsets_of(np.bincount(buckets[order], minlength=count))
-    output.write(np.column_stack([firsts, offsets_of(entries["length"])[firsts]]))
-    output.write(entries)
-    if documents is not None:
-        for values in (documents.ids, documents.mask):
-            if values is not None:
-                for batch in in_batches(replace(documents, ids=values, mask=None, columns=None), order):
-                    output.write(batch.ids)
-    if table is not None:
-        from tokenmill.builder.arrange.column_runs import scatter_columns
-
-        scatter_columns(table.take(order), firsts, output)
-    return Scattered(output.finish(), len(entries), int(entries["length"].sum()))
+    lengths = entries["length"][buckets < count]
+    file = write_partitions(output, entries, buckets, count, documents, table)
+    return Scattered(file, len(lengths), int(lengths.sum()))
 
 
-@dataclass
-class RunBucket:
-    """One bucket of several runs, which have `count` buckets each."""
-
-    runs: Sequence[tuple[Scattered, Blob]]
-    number: int
-    count: int
-    entry: np.dtype[Any]
-
-    def __post_init__(self) -> None:
-        self._entries_at = 16 * (self.count + 1)
-        # For each run: the bucket's first document and token, and those of the next bucket.
-        self.bounds = [blob.read("<i8", 16 * self.number, 4).tolist() for _, blob in self.runs]
-        self.entries: Array = np.empty(sum(last - first for first, _, last, _ in self.bounds), self.entry)
-        at = 0
-        for (_, blob), (first, _, last, _) in zip(self.runs, self.bounds):
-            if last > first:
-                into = self.entries[at : at + last - first]
-                blob.read_into(into, self._entries_at + first * self.entry.itemsize)
-                at += last - first
-
-    def table(self) -> Any:
-        from tokenmill.builder.arrange.column_runs import gather_columns
-
-        return gather_columns([blob for _, blob in self.runs], self.number, self.count)
-
-    def documents(self, contents: Contents) -> Documents:
-        offsets = offsets_of(self.entries["length"])
-        ids = np.empty(offsets[-1], contents.dtype)
-        mask = np.empty(len(ids), bool) if contents.masked else None
-        at = 0
-        for (run, blob), (_, start, _, stop) in zip(self.runs, self.bounds):
-            if stop > start:
-                ids_at, into = (
-                    self._entries_at + run.documents * self.entry.itemsize,
-                    slice(at, at + stop - start),
-                )
-                blob.read_into(ids[into], ids_at + start * ids.itemsize)
-                if mask is not None:
-                    blob.read_into(mask[into], ids_at + run.tokens * ids.itemsize + start)
-                at = into.stop
-        return Documents(ids, offsets, self.entries["origin"], mask)
+def _documents(bucket: Partition, entries: Array, contents: Contents) -> Documents:
+    mask = bucket.mask() if contents.masked else None
+    return Documents(bucket.ids(contents.dtype), offsets_of(entries["length"]), entries["origin"], mask)
 
 
-_SMALLEST_READ = (
-    1 << 13
-)  # In tokens. Below this, on average, merging costs less than the reads that it saves.
+# In tokens. Below this, on average, merging costs less than the reads that it saves.
+_SMALLEST_READ = 1 << 13
 _FEWEST_GROUPS_TO_MERGE = 16
 
 
@@ -146,9 +94,6 @@ class _RunStage(ArrangeStage[Scattered]):
     @cached_property
     def runs(self) -> list[tuple[Scattered, Blob]]:
         return [(each, self.workspace.folder.blob(each.file.path)) for each in self.results()]
-
-    def written(self) -> list[list[Blob]]:
-        return [[self.workspace.folder.recorded(each.file)] for each in self.results()]
 
 
 class ScatterStage(_RunStage):
@@ -229,25 +174,23 @@ class RunMergeStage(_RunStage):
 
     def work(self, item: Item, advance: Advance) -> Scattered:
         (band, cohort), ranges = item.detail, self._scatter.ranges
-        bucket = RunBucket(self._cohorts[cohort], band, len(SPLITS) * ranges.bands, self.entry)
-        groups = bucket_of(bucket.entries["key"], ranges.groups) % ranges.groups_a_band
-        documents = bucket.documents(self.plan.contents)
-        table = bucket.table() if self.plan.columns and len(documents) else None
-        run = write_run(
-            self.workspace.new_file(), bucket.entries, groups, ranges.groups_a_band, documents, table
-        )
+        bucket = Partition([blob for _, blob in self._cohorts[cohort]], band)
+        entries, count = bucket.rows(self.entry), ranges.groups_a_band
+        groups = bucket_of(entries["key"], ranges.groups) % count
+        documents = _documents(bucket, entries, self.plan.contents)
+        table = bucket.table() if self.plan.columns else None
+        run = write_run(self.workspace.new_file(), entries, groups, count, documents, table)
         advance(item.size, run.tokens)
         return run
 
-    def bucket(self, split: int, group: int) -> RunBucket:
+    def bucket(self, split: int, group: int) -> Partition:
         """A group's documents, from the merged runs if there are any."""
         ranges = self._scatter.ranges
         band, within = divmod(split * ranges.groups + group, ranges.groups_a_band)
         if ranges.groups_a_band == 1:
-            return RunBucket(self._scatter.runs, band, len(SPLITS) * ranges.bands, self.entry)
+            return Partition([blob for _, blob in self._scatter.runs], band)
         runs = self.runs[band * len(self._cohorts) : (band + 1) * len(self._cohorts)]
-        filled = [(run, blob) for run, blob in runs if run.documents]
-        return RunBucket(filled, within, ranges.groups_a_band, self.entry)
+        return Partition([blob for run, blob in runs if run.documents], within)
 
 
 class Ordered(Struct, frozen=True):
@@ -267,13 +210,7 @@ class OrderStage(ArrangeStage[Ordered]):
         super().__init__(select.candidates)
         self._select, self._scatter = select, ScatterStage(select)
         self._merge = RunMergeStage(self._scatter)
-        self.with_earlier: list[Stage] = [
-            self._scatter,
-            CheckStage("check-runs", self.workspace, self._scatter.written),
-            self._merge,
-            CheckStage("check-merged", self.workspace, self._merge.written),
-            self,
-        ]
+        self.with_earlier: list[Stage] = [self._scatter, self._merge, self]
 
     def items(self) -> list[Item]:
         groups = product(range(self._select.selected.splits), range(self._scatter.ranges.groups))
@@ -285,7 +222,7 @@ class OrderStage(ArrangeStage[Ordered]):
         return [receipt.lengths]
 
     def work(self, item: Item, advance: Advance) -> Ordered:
-        entries = self._merge.bucket(*item.detail).entries
+        entries = self._merge.bucket(*item.detail).rows(self._scatter.entry)
         lengths = entries["length"][entries["key"].argsort()]
         advance(item.size, 0)
         return Ordered(self.workspace.new_file().write_all([lengths]), len(lengths), int(lengths.sum()))
@@ -304,13 +241,15 @@ class OrderStage(ArrangeStage[Ordered]):
 
     def load(self, split: int, group: int) -> tuple[Documents, Array]:
         bucket = self._merge.bucket(split, group)
-        order, table = bucket.entries["key"].argsort(), bucket.table() if self.plan.columns else None
-        val_keys = bucket.entries["val_key"] if self.plan.val_groups else None
+        entries = bucket.rows(self._scatter.entry)
+        order, table = entries["key"].argsort(), bucket.table() if self.plan.columns else None
+        val_keys = entries["val_key"] if self.plan.val_groups else None
         if not self._scatter.ranges.in_place:
-            return replace(bucket.documents(self.plan.contents), val_keys=val_keys, columns=table), order
-        counts = [last - first for first, _, last, _ in bucket.bounds]
+            documents = _documents(bucket, entries, self.plan.contents)
+            return replace(documents, val_keys=val_keys, columns=table), order
+        counts = bucket.row_counts(entries.dtype)
         sources = np.repeat([stretch.source for stretch in self._select.selected.stretches], counts)
-        documents = self._from_sources(bucket.entries[order], sources[order])
+        documents = self._from_sources(entries[order], sources[order])
         val_keys = None if val_keys is None else val_keys[order]
         table = None if table is None else table.take(order)
         return replace(documents, val_keys=val_keys, columns=table), np.arange(len(order))
