@@ -36,7 +36,7 @@ _INTERNAL = {
     "Accounts": "total",
 }
 # Where a base class or a set of keywords is defined, if that is not beside its user.
-_SHARED = ["serve/base.py", "options.py"]
+_SHARED = ["serve/schedule.py", "options.py"]
 
 
 @cache

@@ -10,7 +10,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.serve.chats import Chats
 from tokenmill.serve.fit import FittedRows
 from tokenmill.serve.rows import NoSamplesError
-from tokenmill.serve.source import Source, Values, exact, label, match, tempered, title
+from tokenmill.serve.source import Source, Values, exact, label, match, some, tempered, title
 from tokenmill.serve.windows import Windows
 from tokenmill.values import plural
 
@@ -28,11 +28,6 @@ class StageSource(NamedTuple):
     source: Source
     is_named: bool  # by the user
     samples: Samples | None = None  # A whole dataset is opened only if no earlier stage has it.
-
-
-def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _open_views(sources: Sequence[Source]) -> dict[int, Views]:

@@ -8,14 +8,14 @@ import numpy as np
 
 from tokenmill.dataset.hf import CHAT_COLUMNS, PAIR_COLUMNS, import_datasets, prompt_length, schema_of
 from tokenmill.errors import UsageError
-from tokenmill.serve.base import MixBase
+from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.layouts import View
 from tokenmill.serve.rows import SIDES, UNTRAINED
 
 Row = dict[str, list[int]]
 
 
-def _pairs(mix: MixBase) -> Iterator[Row]:
+def _pairs(mix: Schedule) -> Iterator[Row]:
     view = View(mix, "hf")
     for position in range(len(mix)):
         sample = view[position]
@@ -28,7 +28,7 @@ def _pairs(mix: MixBase) -> Iterator[Row]:
         yield {name: ids.tolist() for name, ids in zip(PAIR_COLUMNS, parts)}
 
 
-def _documents(mix: MixBase) -> Iterator[Row]:
+def _documents(mix: Schedule) -> Iterator[Row]:
     """What a sample keeps apart by its boundaries becomes separate rows, and the padding at its end is left out."""
     view = View(mix, "hf")
     for position in range(len(mix)):
@@ -39,7 +39,7 @@ def _documents(mix: MixBase) -> Iterator[Row]:
             yield {name: sample[name][start:stop].tolist() for name in CHAT_COLUMNS}
 
 
-def to_hf(mix: MixBase) -> Any:
+def to_hf(mix: Schedule) -> Any:
     if mix.has_pairs and mix.align > 1:
         raise UsageError(
             "to_hf() gives pairs no labels, so the padding of align would be trained on. Leave out align, or use "

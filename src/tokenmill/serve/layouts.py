@@ -21,7 +21,7 @@ import numpy as np
 from tokenmill.core.arrays import Array
 from tokenmill.errors import UsageError, choices, install_advice
 from tokenmill.serve import buffers
-from tokenmill.serve.base import MixBase
+from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.fetching import Fetch
 from tokenmill.serve.rows import SIDES, UNTRAINED
 from tokenmill.values import switch
@@ -177,7 +177,7 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
 class View:
     """A mix in a layout. `mix` is the one that is served, which for "padded" does not pack its chats."""
 
-    def __init__(self, mix: MixBase, layout: str | None, *, with_source: bool = False) -> None:
+    def __init__(self, mix: Schedule, layout: str | None, *, with_source: bool = False) -> None:
         if layout is not None and layout not in _LAYOUTS:
             raise UsageError(f"There is no layout {layout!r}. {choices(str(layout), _LAYOUTS)}")
         self._layout = layout

@@ -4,7 +4,7 @@ import os
 from typing import Any, NamedTuple
 
 from tokenmill.serve import summary as report
-from tokenmill.serve.base import MixBase
+from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.layouts import View
 from tokenmill.serve.source import Source
 from tokenmill.serve.steps import GivenRamp
@@ -24,7 +24,7 @@ class Span(NamedTuple):
     stop: int  # The token after the last.
 
 
-class Mix(MixBase):
+class Mix(Schedule):
     """A whole training run as a list of samples: sources blended by weight, shuffled and cut to `seq_len` tokens.
 
     `len(mix)` counts the samples. `mix[i]` depends on i alone, and is a dict of `input_ids`, `targets` (shifted by
@@ -109,3 +109,8 @@ class Mix(MixBase):
         from tokenmill.serve.mix_file import load
 
         return load(Mix, path, split)
+
+
+def schedule_of(mix: Mix) -> Schedule:
+    """What tokenmill's own parts work with."""
+    return mix

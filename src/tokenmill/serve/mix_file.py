@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from tokenmill.errors import UsageError, explain_os_errors
-from tokenmill.serve.base import CHAT_DEFAULTS, MixBase, chat_options
+from tokenmill.serve.schedule import CHAT_DEFAULTS, Schedule, chat_options
 from tokenmill.serve.source import Source, label, listed
 from tokenmill.serve.validation import AnyMix, validation_of
 from tokenmill.storage import is_url, locate, open_folder
@@ -19,7 +19,7 @@ from tokenmill.values import PathLike, parse_count, text
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_SETTINGS = [name for name in signature(MixBase).parameters if name != "sources"]
+_SETTINGS = [name for name in signature(Schedule).parameters if name != "sources"]
 _OF_TRAINING = ("tokens", "samples", "epochs", "max_epochs")
 _SYNONYMS = {"sources": "source", "stages": "stage"}
 _STARTS = {"at_sample": "samples", "at_tokens": "tokens"}
@@ -137,7 +137,7 @@ def load(mix_class: type[AnyMix], path: PathLike, split: str | None) -> AnyMix:
         raise UsageError(f"{path}: {error}") from None
 
 
-def save(mix: MixBase, path: PathLike) -> None:
+def save(mix: Schedule, path: PathLike) -> None:
     import tomli_w
 
     directory, name = os.path.split(locate(path))

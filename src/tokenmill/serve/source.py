@@ -18,6 +18,7 @@ from tokenmill.values import dtype_name, parse_count, text
 Values = tuple[Any, ...]  # One for each column of `by`.
 
 _DIGITS = 20
+_MOST_NAMED = 8  # values in one message
 
 
 def _spelled(value: object) -> str:
@@ -148,6 +149,11 @@ def title(source: Source, cell: str | None = None) -> str:
     split = "" if source.split == "train" else f" [{source.split}]"
     conditions = [f"({each})" if len(source.where or ()) > 1 else each for each in source.where or ()]
     return path + split + (f" where {' and '.join(conditions)}" if conditions else "")
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _texts(given: object, what: str) -> tuple[str, ...]:

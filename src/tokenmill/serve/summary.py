@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill.core.display import html_table
 from tokenmill.errors import TokenmillError
-from tokenmill.serve.base import MixBase
+from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.cells import some
 from tokenmill.serve.rows import Extent
 from tokenmill.serve.source import title
@@ -19,7 +19,7 @@ from tokenmill.storage import locate
 from tokenmill.values import plural
 
 
-def timeline(mix: MixBase, steps: Steps | None) -> list[dict[str, Any]]:
+def timeline(mix: Schedule, steps: Steps | None) -> list[dict[str, Any]]:
     """One row for each stretch. Without steps, its `step` and `global_batch` are None."""
     starts = {stage.start for stage in mix.stages}
     if steps:
@@ -41,7 +41,7 @@ def timeline(mix: MixBase, steps: Steps | None) -> list[dict[str, Any]]:
     return rows
 
 
-def new_epoch_warnings(mix: MixBase, names: list[str]) -> list[str]:
+def new_epoch_warnings(mix: Schedule, names: list[str]) -> list[str]:
     """Say where a change of length makes sources start over, since their tokens then repeat early."""
     warnings = []
     for number, stage in enumerate(mix.order.stages[1:], 1):
@@ -68,11 +68,11 @@ MANY_EPOCHS = 4
 _MOST_WARNINGS = 8  # of one kind; more are said in one line
 
 
-def name_of(mix: MixBase, number: int) -> str:
+def name_of(mix: Schedule, number: int) -> str:
     return title(mix.sources[number])
 
 
-def _seen(mix: MixBase, number: int, samples: int, tokens: int, epochs: float) -> dict[str, Any]:
+def _seen(mix: Schedule, number: int, samples: int, tokens: int, epochs: float) -> dict[str, Any]:
     return {
         "source": number,
         "name": name_of(mix, number),
@@ -82,7 +82,7 @@ def _seen(mix: MixBase, number: int, samples: int, tokens: int, epochs: float) -
     }
 
 
-def _stages(mix: MixBase) -> list[dict[str, Any]]:
+def _stages(mix: Schedule) -> list[dict[str, Any]]:
     stages = []
     for stage, end in zip(mix.order.stages, [*(stage.start for stage in mix.order.stages[1:]), len(mix)]):
         drawn = (mix.order.drawn(end) - mix.order.drawn(stage.start)).tolist()
@@ -95,7 +95,7 @@ def _stages(mix: MixBase) -> list[dict[str, Any]]:
     return stages
 
 
-def _sources(mix: MixBase, stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _sources(mix: Schedule, stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Each source over the whole run. Its share is one of tokens, since samples may differ in length."""
     tokens: Counter[int] = Counter()
     part_epochs: dict[int, Fraction] = defaultdict(Fraction)
@@ -120,7 +120,7 @@ def _sources(mix: MixBase, stages: list[dict[str, Any]]) -> list[dict[str, Any]]
     return sources
 
 
-def _source_warnings(mix: MixBase, sources: list[dict[str, Any]]) -> list[str]:
+def _source_warnings(mix: Schedule, sources: list[dict[str, Any]]) -> list[str]:
     unseen, partial, repeated = {}, {}, {}
     counted = {number for stage in mix.stages for number in stage.epochs}
     for number, row in enumerate(sources):
@@ -149,7 +149,7 @@ def _source_warnings(mix: MixBase, sources: list[dict[str, Any]]) -> list[str]:
     return warnings
 
 
-def summary(mix: MixBase, global_batch: GivenRamp | None = None) -> dict[str, Any]:
+def summary(mix: Schedule, global_batch: GivenRamp | None = None) -> dict[str, Any]:
     stages, steps = _stages(mix), mix.steps(global_batch)
     sources = _sources(mix, stages)
     names = [row["name"] for row in sources]
@@ -167,7 +167,7 @@ def summary(mix: MixBase, global_batch: GivenRamp | None = None) -> dict[str, An
     }
 
 
-def find(mix: MixBase, file: str, record: int, limit: int) -> list[int]:
+def find(mix: Schedule, file: str, record: int, limit: int) -> list[int]:
     urls = {each.url for samples in mix.samples for each in samples.dataset.inputs}
     matches = urls & {locate(file)} or {url for url in urls if url.endswith("/" + file.removeprefix("./"))}
     if len(matches) != 1:
@@ -193,7 +193,7 @@ def find(mix: MixBase, file: str, record: int, limit: int) -> list[int]:
     return [position for position, _ in islice(groupby(heapq.merge(*streams)), limit)]
 
 
-def megatron_data_path(mix: MixBase) -> list[str]:
+def megatron_data_path(mix: Schedule) -> list[str]:
     """The first stage as Megatron's --data-path: a weight and a prefix for each shard."""
     words = []
     for number, share in mix.order.stages[0].shares.items():

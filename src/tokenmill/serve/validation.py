@@ -5,17 +5,17 @@ from inspect import signature
 from typing import TypeVar
 
 from tokenmill.errors import TokenmillError
-from tokenmill.serve.base import MixBase
+from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.cells import some
 from tokenmill.serve.source import Source
 
-AnyMix = TypeVar("AnyMix", bound=MixBase)
+AnyMix = TypeVar("AnyMix", bound=Schedule)
 
 # These would repeat one source and cut another short. Every other setting shapes the rows, and is passed on.
 _OF_SCHEDULE = ("sources", "tokens", "samples", "epochs", "max_epochs", "max_seq_len", "global_batch")
 
 
-def _check_held_out(mix: MixBase) -> None:
+def _check_held_out(mix: Schedule) -> None:
     by_path = {
         str(source.path): source for source in mix.sources
     }  # A view does not know of the other splits.
@@ -31,7 +31,7 @@ def _check_held_out(mix: MixBase) -> None:
         )
 
 
-def _held_out(mix: MixBase) -> list[Source]:
+def _held_out(mix: Schedule) -> list[Source]:
     """A dataset or a view that the run lists under several names or splits is listed once."""
     found: dict[object, Source] = {}
     for source in mix.sources:
@@ -39,7 +39,7 @@ def _held_out(mix: MixBase) -> list[Source]:
     return list(found.values())
 
 
-def _usual_length(mix: MixBase) -> int:
+def _usual_length(mix: Schedule) -> int:
     """The first stage's length, so that a later stage leaves the loss comparable, unless its chats need more."""
     of_chats = [
         stage.seq_len
@@ -52,7 +52,7 @@ def _usual_length(mix: MixBase) -> int:
 def validation_of(mix: AnyMix, seq_len: int | None) -> AnyMix:
     _check_held_out(mix)
     settings = {
-        name: getattr(mix, name) for name in signature(MixBase).parameters if name not in _OF_SCHEDULE
+        name: getattr(mix, name) for name in signature(Schedule).parameters if name not in _OF_SCHEDULE
     }
     settings |= {
         "seq_len": _usual_length(mix) if seq_len is None else seq_len,

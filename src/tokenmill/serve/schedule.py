@@ -54,7 +54,7 @@ def chat_options(pack: object, overlong: object) -> tuple[bool | str, str]:
     return pack if isinstance(pack, bool) else "fit", policy
 
 
-class MixBase:
+class Schedule:
     """Decides which sample is served at each position of a run, and reads it. `Mix` explains the arguments."""
 
     def __init__(
@@ -371,6 +371,9 @@ class MixBase:
         ramp = self.global_batch if global_batch is None else parse_ramp(global_batch, "--global-batch")
         return None if ramp is None else Steps(ramp, self.length_limits, drop_last=not self.is_validation)
 
+    def name_of(self, source: int) -> str:
+        return title(self.sources[source])
+
     def tokens_before(self, position: int) -> int:
         return tokens_before(self.stages, position)
 
@@ -445,14 +448,14 @@ class MixBase:
             nearby = self._nearby = first, *self.order(np.arange(_NEARBY) + first * _NEARBY)
         return int(nearby[1][place]), int(nearby[2][place])
 
-    def positions_holding(self, source: int, extent: Extent) -> Iterator[int]:
+    def positions_holding(self, source: int, extent: tuple[int, int, int]) -> Iterator[int]:
         """In order, the positions whose samples hold any token of an extent of a source's document."""
         streams = []
         for seq_len, cut in self._by_length.items():
             if source in cut:
                 streams += [
                     self.order.positions(source, n, len(self), seq_len)
-                    for n in cut[source].containing(extent)
+                    for n in cut[source].containing(Extent(*extent))
                 ]
         return (position for position, _ in groupby(heapq.merge(*streams)))
 
