@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.core.schema import Accounts
 from tokenmill.report.languages import LanguageCost
-from tokenmill.serve.cells import some
+from tokenmill.serve.source import some
 from tokenmill.serve.summary import MANY_EPOCHS
 from tokenmill.values import plural
 

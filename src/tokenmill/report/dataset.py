@@ -163,7 +163,7 @@ def describe_dataset(dataset: DatasetSplit, with_text: bool) -> dict[str, Any]:
     summary, is_readable = overview(dataset), len(dataset) > 0 and not dataset.missing
     tokenizer = tokenizer_of(dataset) if is_readable else None
     tables = list(column_tables(dataset, with_text)) if is_readable else []
-    costs = language_costs(dataset, tables) if tokenizer else []
+    costs = language_costs(dataset, {table.name: table.rows for table in tables}) if tokenizer else []
     clusters = largest_clusters(dataset)
     if with_text:
         for cluster in clusters:

@@ -3,16 +3,16 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.columns.breakdown import Rows
 from tokenmill.columns.choosing import groupable
 from tokenmill.dataset.split import DatasetSplit, decode, read_span
-from tokenmill.report.dataset import ColumnTable
 from tokenmill.report.excerpts import marker_ids
 
 _LANGUAGE_COLUMN = re.compile(r"(.*[._])?lang(uage)?(_?(code|id|script))?", re.IGNORECASE)
@@ -33,14 +33,13 @@ def spread(count: int, most: int) -> list[int]:
     return [(2 * n + 1) * count // (2 * min(most, count)) for n in range(min(most, count))]
 
 
-def _by_column(dataset: DatasetSplit, table: ColumnTable) -> Iterator[tuple[str, int]]:
-    rows = [row for row in table.rows if isinstance(row.get("value"), str)]
-    wanted = [
-        np.array(spread(row["documents"], _OF_EACH)) for row in rows
-    ]  # Among each language's documents.
+def _by_column(dataset: DatasetSplit, name: str, counted: Rows) -> Iterator[tuple[str, int]]:
+    rows = [row for row in counted if isinstance(row.get("value"), str)]
+    # Each language's documents are numbered among themselves.
+    wanted = [np.array(spread(row["documents"], _OF_EACH)) for row in rows]
     values = pa.array([row["value"] for row in rows], pa.string())
-    for first, chunk in dataset.column_reader().chunks([table.name]):
-        column = groupable(chunk[table.name], table.name).cast(pa.string())
+    for first, chunk in dataset.column_reader().chunks([name]):
+        column = groupable(chunk[name], name).cast(pa.string())
         codes = np.asarray(pc.index_in(column, values).fill_null(-1))
         for code, row in enumerate(rows):
             places, ranks = np.flatnonzero(codes == code), wanted[code]
@@ -57,10 +56,10 @@ def _script(text: str) -> str:
     return f"{names.most_common(1)[0][0].title().replace('Cjk', 'CJK')} script" if names else "no letters"
 
 
-def language_costs(dataset: DatasetSplit, tables: Sequence[ColumnTable]) -> list[LanguageCost]:
+def language_costs(dataset: DatasetSplit, tables: Mapping[str, Rows]) -> list[LanguageCost]:
     """The dearest comes first. Without a column of languages, documents are told apart by their script."""
-    named = (table for table in tables if _LANGUAGE_COLUMN.fullmatch(table.name) and table.rows)
-    chosen = list(_by_column(dataset, table)) if (table := next(named, None)) else []
+    named = (name for name, rows in tables.items() if _LANGUAGE_COLUMN.fullmatch(name) and rows)
+    chosen = list(_by_column(dataset, name, tables[name])) if (name := next(named, None)) else []
     markers = list(marker_ids(dataset))
     sizes: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for language, document in chosen or (("", n) for n in spread(len(dataset), _WITHOUT_A_COLUMN)):

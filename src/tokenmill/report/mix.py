@@ -9,7 +9,7 @@ from tokenmill.errors import UsageError
 from tokenmill.report import attention
 from tokenmill.report.charts import COLOURS, shares_chart
 from tokenmill.report.excerpts import excerpt, near
-from tokenmill.serve.mix import Mix
+from tokenmill.serve.mix import Mix, schedule_of
 from tokenmill.serve.steps import GivenRamp
 from tokenmill.values import parse_count
 
@@ -31,9 +31,9 @@ def _bands(summary: Mapping[str, Any], colours: Mapping[int, int]) -> list[tuple
 
 def _source_findings(mix: Mix, largest: list[dict[str, Any]]) -> Iterator[attention.Concern]:
     """Marks are counted among the documents that a source serves, so a view that leaves them out has none."""
-    builds = {each.dataset.path: each.dataset.manifest for each in mix.samples}
+    builds = {each.dataset.path: each.dataset.manifest for each in schedule_of(mix).samples}
     found = [
-        (row["name"], attention.of_marks(count_curated(mix.samples[row["source"]].dataset)))
+        (row["name"], attention.of_marks(count_curated(schedule_of(mix).samples[row["source"]].dataset)))
         for row in largest
     ]
     found += [(near(path), attention.of_accounts(built.records)) for path, built in builds.items() if built]
@@ -43,8 +43,8 @@ def _source_findings(mix: Mix, largest: list[dict[str, Any]]) -> Iterator[attent
 
 def _row(mix: Mix, position: int, with_text: bool) -> dict[str, Any]:
     spans, source = mix.trace(position), mix.locate(position)[0]
-    dataset, lengths = mix.samples[source].dataset, [span.stop - span.start for span in spans]
-    room = mix.seq_len_at(position) * (2 if mix.has_pairs else 1)
+    dataset, lengths = schedule_of(mix).samples[source].dataset, [span.stop - span.start for span in spans]
+    room = mix.seq_len_at(position) * (2 if schedule_of(mix).has_pairs else 1)
     traced = [
         (span, excerpt(dataset, span.document, span.start, span.stop, _SPAN_TOKENS) if with_text else None)
         for span in spans[:_SPANS]
@@ -64,7 +64,7 @@ def _row(mix: Mix, position: int, with_text: bool) -> dict[str, Any]:
 def _batch(
     mix: Mix, given: int | str | None, global_batch: GivenRamp | None, with_text: bool
 ) -> dict[str, Any]:
-    steps, step = mix.steps(global_batch), parse_count(given or 0, "--step", least=0)
+    steps, step = schedule_of(mix).steps(global_batch), parse_count(given or 0, "--step", least=0)
     positions = steps.positions_of(step) if steps else range(0)
     if given is not None and not steps:
         raise UsageError("--step needs --global-batch, or global_batch in the mix file.")
@@ -82,7 +82,7 @@ def describe_mix(
     summary, batch = mix.summary(global_batch), _batch(mix, step, global_batch, with_text)
     largest = sorted(summary["sources"], key=lambda row: -row["tokens"])
     colours = {source: n for n, source in enumerate(sorted(row["source"] for row in largest[:_OTHERS]))}
-    edges = [*(mix.tokens_before(stage["start"]) for stage in summary["stages"]), summary["tokens"]]
+    edges = [*(schedule_of(mix).tokens_before(stage["start"]) for stage in summary["stages"]), summary["tokens"]]
     return {
         "path": path,
         "summary": summary,
@@ -93,6 +93,6 @@ def describe_mix(
         "sources": sorted(largest[:_MOST_LISTED], key=lambda row: colours.get(row["source"], _OTHERS)),
         "coloured": len(colours),
         "shares_chart": shares_chart(edges, _bands(summary, colours)),
-        "masked": {mix.samples[row["source"]].dataset.contents.masked for row in batch["rows"]},
+        "masked": {schedule_of(mix).samples[row["source"]].dataset.contents.masked for row in batch["rows"]},
         "batch": batch,
     }
