@@ -14,8 +14,8 @@ from sample_data import write_jsonl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import tokenmill as tm
-from tokenmill.curate.search import scanning
-from tokenmill.curate.search.needles import Needles
+from tokenmill.curate.search import searching
+from tokenmill.curate.search.matchers import Needles
 from tokenmill.shards.formats import FORMATS
 
 WORDS = ["the", "parser", "argument", "it's", "naïve", "你好", "привет", "😀", "aaa", "12345", "help"]
@@ -55,7 +55,7 @@ def places(phrase, text):
     "family", ["bytes", "llama3", "qwen", "llama2", "metaspace", "sentencepiece", "wordpiece", "ctc"]
 )
 def test_it_finds_what_in_finds(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(scanning, "_STEP_TOKENS", 701)
+    monkeypatch.setattr(searching, "_STEP_TOKENS", 701)
     tokenizer = family
     if family in ("wordpiece", "ctc"):
         tokenizer = word_pieces(tmp_path / "t", decoders.CTC() if family == "ctc" else decoders.WordPiece())
@@ -123,8 +123,8 @@ def test_a_match_stays_within_one_side_of_a_pair(tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_another_tools_file_is_searched_with_its_tokenizer(tmp_path, monkeypatch, format):
-    monkeypatch.setattr(scanning, "_STEP_TOKENS", 50)
-    monkeypatch.setattr(scanning, "_MARGIN", 8)
+    monkeypatch.setattr(searching, "_STEP_TOKENS", 50)
+    monkeypatch.setattr(searching, "_MARGIN", 8)
     lines = ["needle, " * 100, "no", "a needle"]
     dataset = build(tmp_path, lines, format=format)
     assert [m.start - (dataset._split.contents.bos is not None) for m in tm.search(dataset, "needle")] == [
@@ -143,8 +143,8 @@ def test_a_long_document_gives_the_same_tokens_when_it_is_read_in_steps(tmp_path
     dataset = build(tmp_path, ["the 😀😁😂 help " * 40], tokenizer)
     whole = tm.search(dataset, "😁")
     assert [dataset.tokenizer.decode(dataset[0][m.start : m.stop]) for m in whole] == ["😁"] * 40
-    monkeypatch.setattr(scanning, "_STEP_TOKENS", 37)
-    monkeypatch.setattr(scanning, "_MARGIN", 8)
+    monkeypatch.setattr(searching, "_STEP_TOKENS", 37)
+    monkeypatch.setattr(searching, "_MARGIN", 8)
     assert [(m.start, m.stop) for m in tm.search(dataset, "😁")] == [(m.start, m.stop) for m in whole]
 
 
@@ -167,6 +167,20 @@ def test_positions_are_the_samples_that_hold_the_match(tmp_path):
     assert {0, 1, 4} <= {len(match.positions) for match in matches}
     view = dataset.where("cell = 1")
     assert [(match.document, match.record) for match in tm.search(view, ["AAA", "EEE"])] == [(1, 5)]
+
+
+def test_where_leaves_out_documents_and_changes_no_number(tmp_path):
+    dataset = build(
+        tmp_path, [f"needle {n}" + "." * 700 * (n % 5) for n in range(30)], keep=["cell"], shard_tokens=9000
+    )
+    mix = tm.Mix([tm.Source(dataset.path, where=f"cell = {cell}") for cell in (0, 1)], 16)
+    for target in (dataset.path, dataset.where("cell < 2"), mix):
+        expected = [match for match in tm.search(target, "needle") if match.record > 12]
+        assert expected and tm.search(target, "needle", where="record > 12") == expected
+    assert tm.search(dataset, "needle", where="cell > 5") == []
+    result = json.loads(run("search", dataset.path, "needle", "--where", "cell = 2", "--json").stdout)
+    assert [match["document"] for match in result["matches"]] == list(range(2, 30, 3))
+    assert result["tokens"] == dataset.where("cell = 2").num_tokens
 
 
 @pytest.mark.parametrize("overlong", ["truncate", "drop"])

@@ -33,6 +33,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument(
         "--loose", action="store_true", help="compare words, without case, accents, punctuation or spacing"
     )
+    parser.add_argument("--where", metavar="EXPR", help="search only the documents for which this holds")
     parser.add_argument(
         "--limit", metavar="N", help="matches to list for each phrase (10, or 1000 with --json)"
     )
@@ -118,6 +119,7 @@ def run(
     path: str,
     inputs: list[str],
     loose: bool,
+    where: str | None,
     limit: str | None,
     global_batch: str | None,
     quiet: bool,
@@ -127,12 +129,12 @@ def run(
     from tokenmill.curate.search.searching import PhraseSearch
 
     most = parse_count(limit or (1000 if json else 10), "--limit")
-    search = PhraseSearch(path, inputs, loose, options)
+    search = PhraseSearch(path, inputs, loose, options, where)
     if global_batch and search.mix is None:
         raise UsageError(f"--global-batch gives the steps of a mix, and {path} is a dataset. Leave it out.")
     steps = None if search.mix is None else search.mix.steps(global_batch)
     findings, names = _collect(search, most, quiet), [each.name for each in search.searched]
-    tokens = sum(each.dataset.num_tokens for each in search.searched)
+    tokens = search.tokens
     if json:
         matches = [
             asdict(match) | ({"steps": _steps(match, steps)} if steps else {})
