@@ -16,6 +16,7 @@ from run_command import run
 from sample_data import write_jsonl
 
 import tokenmill as tm
+from tokenmill.builder.stretches import SizeLimit
 from tokenmill.curate import corpus
 from tokenmill.curate.decontaminate import benchmarks
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
@@ -257,7 +258,7 @@ def test_the_same_columns_on_any_number_of_workers(tmp_path, monkeypatch):
     one = build(tmp_path, texts, shard_tokens=2000, val=0.2)
     three = shutil.copytree(one.path, tmp_path / "three")
     check(one, path := questions(tmp_path / "b.jsonl", *items))
-    monkeypatch.setattr(corpus, "_stretch_limits", lambda documents, tokens: (13, 1000))
+    monkeypatch.setattr(corpus, "SCAN_DOCUMENTS", SizeLimit(1, 13, 13))
     assert check(three, path, workers=3)["marked"] == 67
     for split in (tm.open(three), tm.open(three, "val")):
         assert marks(split) == [(line - 1) % 3 == 0 for line in split.table()["record"].to_pylist()]

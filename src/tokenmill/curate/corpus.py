@@ -4,7 +4,6 @@ A corpus is cut into stretches, which are items of work, and a stretch into bloc
 cache. Callers name their datasets in their own process, so Arrow is not imported here until a block needs it.
 """
 
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from tokenmill.builder.stretches import SCAN_DOCUMENTS, SCAN_TOKENS, cut_stretches
 from tokenmill.core.arrays import Array, Documents, gather, offsets_of
 from tokenmill.core.schema import digest
 from tokenmill.dataset.dataset import Dataset, unwrapped
@@ -139,13 +139,6 @@ class CorpusStretch(Struct, frozen=True, array_like=True):
     last: int
     number: int  # Its first document's number in the corpus.
     tokens: int
-
-
-def _stretch_limits(documents: int, tokens: int) -> tuple[int, int]:
-    """Each stretch reads a little from every other, so the limits grow with the root of the corpus."""
-    return min(max(32 * math.isqrt(documents), 1 << 16), 1 << 20), min(
-        max(math.isqrt(tokens << 18), 1 << 23), 1 << 31
-    )
 
 
 def _runs(breaks: Array) -> Iterator[slice]:
@@ -283,31 +276,23 @@ class Corpus:
             self._role_finders[dataset.path] = RoleFinder(dataset.tokenizer, headers_of(dataset, self.splits))
         return self._role_finders[dataset.path]
 
+    def cut(self, split: int, first: int = 0) -> list[CorpusStretch]:
+        """The stretches of a split's documents from `first` on. They follow from the manifests alone."""
+        shards, tokens = self.splits[split].shards, sum(each.num_tokens for each in self.splits)
+        skipped = int(shards.first_documents.searchsorted(first, "right")) - 1
+        before, number = int(shards.first_documents[skipped]), int(self.firsts[split])
+        stretches = []
+        for each in cut_stretches(
+            shards[skipped:], SCAN_DOCUMENTS.of(int(self.firsts[-1])), SCAN_TOKENS.of(tokens)
+        ):
+            low, high = max(before + each.first, first), before + each.last
+            if low < high:
+                stretches.append(CorpusStretch(split, low, high, number + low, each.tokens))
+        return stretches
+
     @cached_property
     def stretches(self) -> list[CorpusStretch]:
-        """They follow from the manifests alone. Big shards are cut into equal counts, and small ones are joined."""
-        most_documents, most_tokens = _stretch_limits(
-            int(self.firsts[-1]), sum(each.num_tokens for each in self.splits)
-        )
-        stretches: list[CorpusStretch] = []
-        for split, (dataset, before) in enumerate(zip(self.splits, self.firsts.tolist())):
-            first = last = tokens = 0
-            for shard in dataset.shards:
-                parts = min(
-                    math.ceil(max(shard.documents / most_documents, shard.tokens / most_tokens)),
-                    shard.documents,
-                )
-                for part in range(parts):
-                    count = shard.documents * (part + 1) // parts - shard.documents * part // parts
-                    if last > first and (
-                        last - first + count > most_documents or tokens + shard.tokens // parts > most_tokens
-                    ):
-                        stretches.append(CorpusStretch(split, first, last, before + first, tokens))
-                        first, tokens = last, 0
-                    last, tokens = last + count, tokens + shard.tokens // parts
-            if last > first:
-                stretches.append(CorpusStretch(split, first, last, before + first, tokens))
-        return stretches
+        return [stretch for split in range(len(self.splits)) for stretch in self.cut(split)]
 
     @cached_property
     def stretch_firsts(self) -> Array:
@@ -371,7 +356,7 @@ class Corpus:
             yield Block(self, split, shard, places[run], numbers[run], bounds[run])
 
     def checked_blocks(self, stretch: CorpusStretch) -> Iterator[tuple[int, Documents]]:  # OLD
-        from tokenmill.builder.arrange.check import check_blob
+        from tokenmill.storage.checksums import check_blob
 
         for shard, low, _ in self.splits[stretch.split].shards.cut(stretch.first, stretch.last):
             if low == 0:

@@ -17,7 +17,6 @@ import xxhash
 from msgspec import Struct
 from typing_extensions import Self
 
-from tokenmill.builder.arrange.check import check_blob
 from tokenmill.columns.compared import name_from
 from tokenmill.columns.reader import AT_A_TIME
 from tokenmill.core.arrays import Array
@@ -34,6 +33,7 @@ from tokenmill.pipeline.stage import Advance, Item, ListedStage
 from tokenmill.pipeline.workspace import Pending, Workspace
 from tokenmill.shards.manifest import COLUMNS, Column
 from tokenmill.storage import open_folder
+from tokenmill.storage.checksums import check_blob
 
 Settings = TypeVar("Settings")
 Report = dict[str, Any]
