@@ -19,10 +19,10 @@ A command exits with status 0 when it succeeds, 1 when the data or the job is at
 and 130 when it is interrupted."""
 
 VARIABLES = {
-    "TOKENMILL_CACHE": "The folder for blocks of remote shards and for what was worked out from tokenizers. "
+    "TOKENMILL_CACHE": "The folder for blocks of remote shards, indexes of views and fitted rows, "
+    "and what was worked out from tokenizers. "
     "By default it is `tokenmill` in `XDG_CACHE_HOME`, or else `~/.cache/tokenmill`.",
     "TOKENMILL_CACHE_SIZE": "How much of that folder remote shards may fill. The default is 16GiB.",
-    "TOKENMILL_VIEWS": 'The folder for the lists behind views and `pack="fit"`. By default it is in `TMPDIR`.',
     "TOKENMILL_URLS": "tokenmill passes signed URLs and hidden arguments to tasks in this, and not on disk.",
     "NO_COLOR": "Any value turns colours off, as `TERM` does when it is `dumb`.",
     "WORLD_SIZE": "When it is over 1, a Loader requires `dp_rank` and `dp_size`. MindSpeed-LLM's provider takes it "
@@ -92,7 +92,7 @@ def _command(parser: argparse.ArgumentParser, level: int) -> Iterator[str]:
 
 def commands_page() -> Iterator[str]:
     yield _INTRODUCTION
-    links = {f"[`{name}`](#{anchor(f'tokenmill {name}')})": prose(job) for name, job in cli.COMMANDS.items()}
+    links = {f"[`{name}`](#{anchor(f'tokenmill {name}')})": prose(job) for name, (job, _) in cli.COMMANDS.items()}
     yield table(("Command", "Its job"), links.items())
     for action in cli.make_parser(list(cli.COMMANDS))._actions:
         if isinstance(action.choices, dict):

@@ -22,10 +22,10 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tiny_tokenizers import SPLITS
 
 from tokenmill.tokenizer.engines.base import Reference
-from tokenmill.tokenizer.engines.conversion import SWEPT_RULES, rank_twin, rank_witness
+from tokenmill.tokenizer.engines.choice import differing, in_contexts, witness
+from tokenmill.tokenizer.engines.conversion import SWEPT_RULES, convert_ranks, rank_witness
 from tokenmill.tokenizer.engines.fastokens import Fastokens
 from tokenmill.tokenizer.engines.gigatoken import Gigatoken
-from tokenmill.tokenizer.engines.probe import differing, in_contexts, witness
 
 GPT2 = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
@@ -102,10 +102,10 @@ def main(folders):
             report(engine.__name__, name, faults)
     for name, pattern in SWEPT_RULES.items():
         ranks = rank_witness(pattern)
-        reference, twin = Reference(ranks, True), rank_twin(ranks)
+        reference, converted = Reference(ranks, True), convert_ranks(ranks)
         expected = checksums(reference)
         for engine in Fastokens, Gigatoken:
-            faults = unrouted_faults(engine(twin, True), reference, expected)
+            faults = unrouted_faults(engine(converted, True), reference, expected)
             print(f"{engine.__name__} against tiktoken, {name}: {spans(faults)}", flush=True)
             found.extend(faults)
     for folder in folders:

@@ -17,7 +17,7 @@ import tokenmill as tm
 from tokenmill.core.schema import sealed
 from tokenmill.shards.manifest import merge_versions
 from tokenmill.tokenizer import huggingface, resolve
-from tokenmill.tokenizer.engines import choose, preload, probe, versions
+from tokenmill.tokenizer.engines import choice, choose, preload, versions
 from tokenmill.tokenizer.engines import gigatoken as giga
 from tokenmill.tokenizer.engines.base import Reference
 from tokenmill.tokenizer.engines.fastokens import Fastokens
@@ -54,7 +54,7 @@ def test_an_unlisted_disagreement_is_found_and_routed(unswept, monkeypatch, tmp_
     assert as_lists(bare.encode(batch)) != right
     encoder = choose(tokenizer, "plain", engine)
     assert as_lists(encoder.encode(batch)) == right
-    monkeypatch.delattr(probe, "differing")  # No character is tried twice.
+    monkeypatch.delattr(choice, "differing")  # No character is tried twice.
     assert encoder._fast.risky(batch) == [3, 5]
 
 
@@ -65,7 +65,7 @@ def test_an_unswept_version_keeps_ordinary_text_on_the_engine(unswept, tmp_path,
     tokenizer = resolve(str(train(name, tmp_path)) if name == "llama2" else name)
     encoder = choose(tokenizer, "plain")
     assert encoder.engine == engine
-    assert isinstance(encoder._fast, probe.Vetted)
+    assert isinstance(encoder._fast, choice.Vetted)
     assert encoder._fast.risky(["naïve “quoted” ½ ٣", "你好 привет 한국 😀\xa0e\u0301", "plain"]) == []
     assert encoder._fast.risky([]) == []
     assert list(encoder.encode(["one", "\ud83d", "é"]).failed) == [1]
@@ -73,9 +73,9 @@ def test_an_unswept_version_keeps_ordinary_text_on_the_engine(unswept, tmp_path,
 
 def test_gigatoken_takes_the_pharyngeal_fricative_for_caseless(tmp_path):
     pipeline = resolve(str(train("o200k", tmp_path))).pipeline
-    small = probe.witness(None, pipeline["pre_tokenizer"])
+    small = choice.witness(None, pipeline["pre_tokenizer"])
     engine = giga.Gigatoken(small, True)
-    assert probe.differing(engine, Reference(small, True), range(0x250, 0x300)) == [0x295]
+    assert choice.differing(engine, Reference(small, True), range(0x250, 0x300)) == [0x295]
     assert engine.risky(["\u0295"]) == [0]
 
 

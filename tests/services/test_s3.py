@@ -22,7 +22,7 @@ from tokenmill.core.paths import MANIFEST
 from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError
 from tokenmill.storage import lease, open_folder
-from tokenmill.storage.remote import blob
+from tokenmill.storage.remote import folder as remote_folder
 from tokenmill.storage.sources import list_files
 
 TEXTS = [text for seed in range(3) for text in texts(20, seed)]
@@ -221,7 +221,7 @@ def test_another_tools_files(s3, corpus, tmp_path, format):
 
 
 def test_the_block_cache_is_shared_bounded_and_never_stale(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(blob, "BLOCK", 1000)
+    monkeypatch.setattr(remote_folder, "BLOCK", 1000)
     monkeypatch.setenv("TOKENMILL_CACHE_SIZE", "5000")
 
     def read(offset, count):

@@ -20,7 +20,8 @@ from tokenmill.storage import folder as folder_module
 from tokenmill.storage import open_folder
 from tokenmill.storage.disk import locked
 from tokenmill.storage.lease import Lease, current_holder
-from tokenmill.storage.remote import blob, stream
+from tokenmill.storage.remote import folder as remote_folder
+from tokenmill.storage.remote import stream
 from tokenmill.storage.sources import list_files
 
 
@@ -55,7 +56,7 @@ def cached(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
     data = os.urandom(1000)
     fsspec.filesystem("memory").pipe_file(f"/{tmp_path.name}/file", data)
-    file = blob.RemoteBlob(list_files(f"memory://{tmp_path.name}/file").files[0])
+    file = remote_folder.RemoteBlob(list_files(f"memory://{tmp_path.name}/file").files[0])
     file.use_cache()
     return file, data
 

@@ -1,4 +1,8 @@
-"""The command line. One module a command, each with `configure` and `run`; parsing and display only."""
+"""The command line. It only parses and displays.
+
+A command is a module, or a class where several small ones share a module. It has `configure` and `run`, and
+its docstring is its help.
+"""
 
 import atexit
 import io
@@ -7,7 +11,8 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module
+from inspect import getdoc
+from pkgutil import resolve_name
 from typing import Any, NoReturn, TextIO
 
 from tokenmill import __version__
@@ -52,22 +57,24 @@ _DESCRIPTION = """Raw text and chats in, training batches out. Each command has 
 example:
   tokenmill build corpus/ -o data/corpus --tokenizer gpt2
 """
+# Each command's summary, and the module or class that holds it.
 COMMANDS = {
-    "build": "turn raw files into a dataset",
-    "convert": "merge, reshard, shuffle or change format, with no tokenizing",
-    "annotate": "add columns to a dataset, such as a classifier's scores",
-    "search": "find text in a dataset, or the steps at which a mix serves it",
-    "decontaminate": "mark the documents that hold a benchmark's items",
-    "dedup": "mark near-duplicates, within datasets and across them",
-    "split-lines": "cut line-oriented files into shards of whole lines",
-    "inspect": "show what is in a dataset, or one document with its origin",
-    "verify": "check that a dataset is whole",
-    "status": "show how far a running or failed build has come",
-    "mix": "show what a run will see, or where one sample came from",
-    "report": "write one HTML page on a dataset or a mix, to look at before a run",
-    "preprocess": "Megatron's or MindSpeed-LLM's preprocess_data.py, flag for flag",
-    "completion": "print a script that completes these commands in your shell",
+    "build": ("turn raw files into a dataset", "build:Build"),
+    "convert": ("merge, reshard, shuffle or change format, with no tokenizing", "build:Convert"),
+    "annotate": ("add columns to a dataset, such as a classifier's scores", "annotate"),
+    "search": ("find text in a dataset, or the steps at which a mix serves it", "search"),
+    "decontaminate": ("mark the documents that hold a benchmark's items", "decontaminate"),
+    "dedup": ("mark near-duplicates, within datasets and across them", "dedup"),
+    "split-lines": ("cut line-oriented files into shards of whole lines", "build:SplitLines"),
+    "inspect": ("show what is in a dataset, or one document with its origin", "inspect"),
+    "verify": ("check that a dataset is whole", "check:Verify"),
+    "status": ("show how far a running or failed build has come", "build:Status"),
+    "mix": ("show what a run will see, or where one sample came from", "mix"),
+    "report": ("write one HTML page on a dataset or a mix, to look at before a run", "check:Report"),
+    "preprocess": ("Megatron's or MindSpeed-LLM's preprocess_data.py, flag for flag", "preprocess"),
+    "completion": ("print a script that completes these commands in your shell", "completion"),
 }
+_HIDDEN = {"task": ("", "build:Task")}  # Only a cluster calls it.
 
 
 class _Warnings(logging.Handler):
@@ -80,14 +87,13 @@ def make_parser(wanted: Sequence[str]) -> Parser:
     parser = Parser(prog="tokenmill", description=_DESCRIPTION)
     parser.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    names = [*COMMANDS, "task"] if "task" in wanted else list(COMMANDS)  # Only a cluster calls `task`.
-    for name in names:
-        command = commands.add_parser(name, help=COMMANDS.get(name))
+    for name, (summary, place) in (COMMANDS | _HIDDEN if "task" in wanted else COMMANDS).items():
+        own_parser = commands.add_parser(name, help=summary)
         if name in wanted:
-            module = import_module(f"tokenmill.cli.{name.replace('-', '_')}")
-            command.description = module.__doc__
-            command.set_defaults(run=module.run)
-            module.configure(command)
+            command = resolve_name(f"tokenmill.cli.{place}")
+            own_parser.description = getdoc(command)
+            own_parser.set_defaults(run=command.run)
+            command.configure(own_parser)
     return parser
 
 

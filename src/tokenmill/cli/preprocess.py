@@ -11,8 +11,9 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_options
 from tokenmill.cli.display import show, show_status
+from tokenmill.compat import PREPROCESS_SCRIPTS
 from tokenmill.errors import UsageError
-from tokenmill.options import WHERE_TO_RUN, RunOptions
+from tokenmill.options import WHERE_TO_RUN, RunOptions, only
 
 _SENTENCES = ("--split-sentences", "--keep-newlines")
 _NO_EFFECT = "accepted; it changes no byte of the output"
@@ -32,7 +33,7 @@ def _shared(parser: Parser, unsupported: tuple[str, ...]) -> None:
     add("--log-interval", type=int, metavar="N", help=_NO_EFFECT)
     for name in unsupported:
         add(name, nargs="*", action=_Unsupported, help=argparse.SUPPRESS)
-    add_options(parser, RunOptions, only=[*WHERE_TO_RUN, "engine", "max_bad"])
+    add_options(parser, only(RunOptions, *WHERE_TO_RUN, "engine", "max_bad"))
 
 
 def _megatron(parser: Parser) -> None:
@@ -108,7 +109,7 @@ def configure(parser: Parser) -> None:
 
 
 def run(project: str, **flags: Any) -> None:
-    result = import_module(f"tokenmill.compat.{project}.preprocess").preprocess(argparse.Namespace(**flags))
+    result = import_module(PREPROCESS_SCRIPTS[project]).preprocess(argparse.Namespace(**flags))
     if "state" in result:
         return show_status(result)
     for prefix in result["prefixes"]:

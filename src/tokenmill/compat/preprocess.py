@@ -23,6 +23,7 @@ from tokenmill.builder.encode.batch import RecordBatch, RecordError
 from tokenmill.builder.encode.parts import placed_shards, rejected_lines
 from tokenmill.builder.encode.stage import EncodeStage
 from tokenmill.builder.plan import Plan, with_piece_size, with_pieces
+from tokenmill.compat import PREPROCESS_SCRIPTS
 from tokenmill.compat.megatron.indexed import IndexedDatasetBuilder
 from tokenmill.core.arrays import ORIGIN, Array, Documents, gather, offsets_of
 from tokenmill.core.fields import MISSING
@@ -390,7 +391,7 @@ class Preprocess(Pipeline[dict[str, Any]]):
 
 
 def _conversion(flags: dict[str, Any], tokenizer: Tokenizer) -> Conversion:
-    project = resolve_name(f"tokenmill.compat.{flags['project']}.preprocess")
+    project = resolve_name(PREPROCESS_SCRIPTS[flags["project"]])
     return project.conversion(Namespace(**flags), tokenizer)
 
 

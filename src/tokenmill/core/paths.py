@@ -20,9 +20,8 @@ RECEIPTS = f"{WORK}/receipts"
 JOURNAL = f"{WORK}/journal.json"
 WORK_TOKENIZER = f"{WORK}/tokenizer"
 WORK_LEFT_OUT = f"{WORK}/left_out.json"
-CURATIONS = ("dedup", "decontaminate")
 
 
 def curation_folder(command: str) -> str:
-    """Each of these commands works in a folder of its own, so that it never meets a build's work."""
+    """A command that adds columns to a dataset works in a folder of its own, so that it never meets a build's work."""
     return f".tokenmill/{command}"

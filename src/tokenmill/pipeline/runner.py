@@ -14,23 +14,20 @@ from tokenmill.core.schema import dump, sealed
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.options import RunOptions
 from tokenmill.pipeline.base import Pipeline, Result, restore
-from tokenmill.pipeline.executors import slurm
-from tokenmill.pipeline.executors import slurm as queue
-from tokenmill.pipeline.executors.base import Executor, Job
-from tokenmill.pipeline.executors.local import LocalExecutor, usable_cores
+from tokenmill.pipeline.executors.base import Executor, Job, cancel_tasks, has_live_tasks
+from tokenmill.pipeline.executors.local import LocalExecutor
 from tokenmill.pipeline.publishing import finish_publishing, publish
 from tokenmill.pipeline.stage import Item
 from tokenmill.pipeline.states import Action, Finding, State, action_for
-from tokenmill.pipeline.status import Status, at_work, status
+from tokenmill.pipeline.status import Status, status
 from tokenmill.pipeline.workspace import Pending, audit
 from tokenmill.shards.manifest import Journal
 from tokenmill.storage import open_folder
 from tokenmill.storage.disk import unique
-from tokenmill.storage.lease import Lease, current_holder
-from tokenmill.values import parse_task
+from tokenmill.storage.lease import Lease, current_holder, holding_share
 
 
-def find_unfinished(pipeline: Pipeline[Any]) -> tuple[Pipeline[Any] | None, bool]:
+def _find_unfinished(pipeline: Pipeline[Any]) -> tuple[Pipeline[Any] | None, bool]:
     """Whatever was begun in the pipeline's folder, and whether it began with --overwrite."""
     folder = pipeline.workspace.folder
     if pending := folder.read_json(PENDING, Pending):
@@ -42,7 +39,7 @@ def _survey(pipeline: Pipeline[Any], just_published: bool) -> Finding:
     try:
         if pipeline.workspace.folder.read_json(JOURNAL, Journal):
             return Finding(State.JOURNAL)
-        unfinished, afresh = find_unfinished(pipeline)
+        unfinished, afresh = _find_unfinished(pipeline)
     except TokenmillError as error:
         return Finding(State.UNREADABLE, str(error))
     begun = unfinished is not None and unfinished.plan.id == pipeline.plan.id
@@ -56,7 +53,7 @@ def _survey(pipeline: Pipeline[Any], just_published: bool) -> Finding:
     return pipeline.obstacle(at_stake) or Finding(State.NOTHING)
 
 
-def begin(pipeline: Pipeline[Any], just_published: bool) -> bool:
+def _begin(pipeline: Pipeline[Any], executor: Executor, just_published: bool) -> bool:
     """Return whether there is work to do.
 
     `just_published` means that any result in the folder is new. So when many callers all say --overwrite,
@@ -69,7 +66,7 @@ def begin(pipeline: Pipeline[Any], just_published: bool) -> bool:
     if action is Action.FINISH_PUBLISHING:
         fresh, unfinished = True, None
         with suppress(TokenmillError):
-            unfinished, afresh = find_unfinished(pipeline)
+            unfinished, afresh = _find_unfinished(pipeline)
             fresh = afresh or not unfinished
         if unfinished and not unfinished.resumable and pipeline.output.find(MANIFEST) is not None:
             # No file has moved yet, or else all have. Readers see a whole result either way, and it must stay.
@@ -77,7 +74,7 @@ def begin(pipeline: Pipeline[Any], just_published: bool) -> bool:
             folder.remove(WORK)
         else:
             finish_publishing(pipeline.workspace, pipeline.output)
-        return begin(pipeline, fresh)
+        return _begin(pipeline, executor, fresh)
     if action is not Action.KEEP:
         pipeline.check_room()
     if action is Action.RESUME:
@@ -88,18 +85,18 @@ def begin(pipeline: Pipeline[Any], just_published: bool) -> bool:
         if not pending or not pending.shared:
             folder.remove(WORK)
         return False
-    queue.abandon(folder)
+    cancel_tasks(folder)
     if action is Action.REUSE:
         pipeline.carry_over()
     else:
         folder.remove(WORK)
     options = pipeline.options
-    shared = bool(options.task) or options.executor == "slurm"
+    shared = bool(options.task) or executor.queues
     folder.write(PENDING, sealed(Pending(Raw(dump(pipeline.plan)), options.overwrite, pipeline.name, shared)))
     return True
 
 
-def take_over(url: str, plan_id: str) -> Pipeline[Any]:
+def _take_over(url: str, plan_id: str) -> Pipeline[Any]:
     """The pipeline that was handed over in a folder."""
     folder = open_folder(url)
     pending, options = folder.read_json(PENDING, Pending), folder.read_json(RUN_OPTIONS, RunOptions)
@@ -114,7 +111,7 @@ def take_over(url: str, plan_id: str) -> Pipeline[Any]:
 @lru_cache(1)
 def _kept_pipeline(url: str, plan_id: str, run_id: str, stage: str) -> Pipeline[Any]:
     """A worker lives on, and keeps its engine. A new run or stage must not go by receipts read earlier."""
-    return take_over(url, plan_id)
+    return _take_over(url, plan_id)
 
 
 def run_item(url: str, plan_id: str, run_id: str, stage_name: str, item: Item) -> tuple[Any, int]:
@@ -148,8 +145,8 @@ def start(pipeline: Pipeline[Any], executor: Executor) -> Started:
     if finished and not folder.sizes(WORK):  # This needs no lease, so a read-only folder serves too.
         return Started(result)
     unfinished = None
-    with suppress(TokenmillError):  # `begin` deals with a damaged plan.
-        unfinished, _ = find_unfinished(pipeline)
+    with suppress(TokenmillError):  # `_begin` deals with a damaged plan.
+        unfinished, _ = _find_unfinished(pipeline)
     is_new = not unfinished or unfinished.plan.id != pipeline.plan.id
     # Tidying up may be all that is left. That needs no input, so the check waits until there is work.
     # The same goes while another process builds, since the check may load an engine that a waiter never uses.
@@ -159,11 +156,11 @@ def start(pipeline: Pipeline[Any], executor: Executor) -> Started:
     if is_new and not may_only_tidy:
         pipeline.check()
     with Lease(folder) as lease:
-        if begin(pipeline, just_published=lease.waited):
+        if _begin(pipeline, executor, just_published=lease.waited):
             if is_new and may_only_tidy:
                 pipeline.check()
             pipeline.check_limits()
-            if not pipeline.options.task and not queue.is_busy(folder):
+            if not pipeline.options.task and not has_live_tasks(folder):
                 audit(folder)
             if executor.remote:
                 # Only the submitter needs sbatch's options, and they may export a key.
@@ -182,7 +179,7 @@ def start(pipeline: Pipeline[Any], executor: Executor) -> Started:
 def finish(pipeline: Pipeline[Result], executor: Executor, started: Started) -> Result | Status:
     folder, options = pipeline.workspace.folder, pipeline.options
     if started.job:
-        with at_work(folder, options.task[0]) if options.task else nullcontext():
+        with holding_share(folder, options.task[0]) if options.task else nullcontext():
             executor.finish(started.job)
     if options.task or (options.detach and started.job):
         return status(folder.url)
@@ -199,33 +196,17 @@ def run(pipeline: Pipeline[Result], executor: Executor) -> Result | Status:
     return finish(pipeline, executor, start(pipeline, executor))
 
 
-def _run_share(output: str, plan_id: str, stage_name: str, share: int, of: int) -> None:
-    pipeline = take_over(output, plan_id)
-    cores = min(slurm.task_cores() or usable_cores(), usable_cores())
+def run_task(output: str, plan_id: str, stage_name: str, share: int, of: int, cores: int) -> None:
+    """What `Job.command` does on another machine: one share of a stage, or after the last stage the publishing."""
+    pipeline = _take_over(output, plan_id)
     executor = LocalExecutor(replace(pipeline.options, workers=pipeline.options.workers or cores))
     job = job_of(pipeline)
     for stage in job.stages:
         if stage.name == stage_name:
             executor.run_share(job, stage, share, of)
-            slurm.record_outcome(job.folder, _array(), share, "")
             return
         if stage.open_ended and of == 1:  # Its own tasks could only estimate how much was needed.
             executor.run_share(job, stage)
         if stage.pending():
             raise TokenmillError(f"The {stage.name} stage is not finished.")
     run(pipeline, executor)  # Every stage is done, so this publishes.
-
-
-def _array() -> str:
-    return os.environ.get("SLURM_ARRAY_JOB_ID", "")
-
-
-def run_slurm_task(output: str, plan_id: str, stage: str, task: str) -> None:
-    share, of = parse_task(task, "task")
-    try:
-        with explain_os_errors():
-            _run_share(output, plan_id, stage, share, of)
-    except TokenmillError as error:
-        with suppress(OSError, TokenmillError):
-            slurm.record_outcome(open_folder(output), _array(), share, str(error))
-        raise

@@ -1,69 +1,22 @@
 """How far any pipeline has come, from what it has left in its folder."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Raw, Struct
 
-from tokenmill.core.paths import BUILT, CURATIONS, LEASES, PENDING, PUBLISHED, WORK, curation_folder
-from tokenmill.core.schema import dump
+from tokenmill.core.paths import BUILT, LEASES, PENDING, PUBLISHED, WORK, curation_folder
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.options import RunOptions
-from tokenmill.pipeline.base import restore
-from tokenmill.pipeline.executors import slurm
+from tokenmill.pipeline.base import PIPELINES, restore
+from tokenmill.pipeline.executors.base import queued_tasks
 from tokenmill.pipeline.stage import Tally
 from tokenmill.pipeline.workspace import Pending
 from tokenmill.shards.manifest import read_manifest
 from tokenmill.storage import is_url, open_folder
 from tokenmill.storage.folder import Folder
-from tokenmill.storage.lease import EXPIRY, Holder, current_holder, still_running
+from tokenmill.storage.lease import all_holders, still_running
 from tokenmill.values import PathLike
-
-_SHARES = f"{WORK}/shares"
-
-
-@contextmanager
-def at_work(folder: Folder, share: int) -> Iterator[None]:
-    """The sign stays only if the share stops early, and then it gives the cause."""
-    me, name, over = Holder.this_process(), f"{_SHARES}/{share}", threading.Event()
-
-    def sign() -> None:
-        me.beat()
-        with suppress(OSError, TokenmillError, UnicodeError):  # The work does not depend on the sign.
-            if folder.sizes(WORK):  # A dataset that was published meanwhile gets no new work folder.
-                folder.write(name, dump(me))
-
-    def keep_signing() -> None:
-        while not over.wait(EXPIRY / 6):
-            sign()
-
-    sign()
-    heart = threading.Thread(target=keep_signing, daemon=True)
-    heart.start()
-    try:
-        yield
-    except BaseException as error:
-        me.end_with(error)
-        raise
-    finally:
-        over.set()
-        heart.join()
-        if me.ended:
-            sign()
-        else:
-            folder.remove(name)
-
-
-def share_holders(folder: Folder) -> list[Holder]:
-    """The shares that are running or have stopped early."""
-    holders = []
-    for name in filter(str.isdecimal, folder.sizes(_SHARES)):
-        with suppress(TokenmillError):  # A damaged sign says nothing.
-            holders.append(folder.read_json(f"{_SHARES}/{name}", Holder))
-    return list(filter(None, holders))
-
 
 Status = dict[str, Any]
 
@@ -88,10 +41,6 @@ def _tallies(folder: Folder, pending: Pending) -> dict[str, Tally]:
     return tallies
 
 
-def _holders(folder: Folder) -> list[Holder]:
-    return list(filter(None, [current_holder(folder), *share_holders(folder)]))
-
-
 def prefix_folder(prefix: str) -> Folder:
     """The hidden folder in which the work for a prefix of file names is done."""
     directory, _, name = prefix.rpartition("/")
@@ -103,7 +52,8 @@ def _work_folder(output: PathLike) -> Folder:
         return any(map(folder.sizes, (".tokenmill", WORK, LEASES)))
 
     folder = open_folder(output)
-    for each in (folder, *(open_folder(folder.path(curation_folder(name))) for name in CURATIONS)):
+    # A pipeline that adds to a dataset works in a folder of its own name.
+    for each in (folder, *(open_folder(folder.path(curation_folder(name))) for name in PIPELINES)):
         if each.find(PENDING) is not None:
             return each
     if is_url(folder.url) or is_used(folder) or not is_used(hidden := prefix_folder(folder.url)):
@@ -129,13 +79,13 @@ def status(output: PathLike) -> Status:
                 "pieces": {"total": pieces, "done": pieces},
                 "tokens": sum(shard.tokens for shard in manifest.shards) if manifest else 0,
             }
-        holders = _holders(folder)
+        holders = all_holders(folder)
         if not pending and not holders:
             raise TokenmillError(f"No build has begun in {folder.url}. Give the folder that followed -o.")
         tallies = _tallies(folder, pending) if pending else {}
         first = next(iter(tallies.values()), Tally(0, 0, 0, 0))
-        tasks = slurm.tasks(folder, slurm.submitted(folder))
-        running = still_running(lambda: _holders(folder))
+        tasks = queued_tasks(folder)
+        running = still_running(lambda: all_holders(folder))
         causes = [*(holder.failure for holder in holders), *(task.cause for task in tasks)]
         cause = next(filter(None, causes), None)
         idle_state = "failed" if cause else "stopped"

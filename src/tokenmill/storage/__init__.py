@@ -2,12 +2,21 @@
 
 import os
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.values import PathLike
 
 if TYPE_CHECKING:
+    from tokenmill.core.schema import Input
     from tokenmill.storage.folder import Folder
+
+
+class Listing(NamedTuple):
+    how: str  # "file", "folder", "glob", or "card" for the files that a Hub dataset lists, in its order
+    root: str  # names that begin with a dot are hidden only below this
+    files: "list[Input]"
+    left_out: Mapping[str, str] = {}  # By path, the reason for each file that was passed over in listing.
 
 
 def is_url(path: str) -> bool:

@@ -3,20 +3,22 @@
 Leases are numbered files. Whoever creates the next number holds the lease, so taking over from a dead
 holder has no race. The holder rewrites its file every few seconds. It is dead if its process is known
 to be gone, or if the file stays the same for `EXPIRY` seconds of the waiter's own clock.
+
+Processes that each do a share of the work (--task) need no lease, but keep the same heartbeat for `status`.
 """
 
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 from typing_extensions import Self
 
-from tokenmill.core.paths import LEASES
+from tokenmill.core.paths import LEASES, WORK
 from tokenmill.core.schema import dump
 from tokenmill.errors import TokenmillError
 from tokenmill.storage import is_url
@@ -26,6 +28,8 @@ from tokenmill.storage.folder import Folder
 log = logging.getLogger(__name__)
 
 EXPIRY = 30.0
+_BEATS_PER_EXPIRY = 6
+_SHARES = f"{WORK}/shares"
 _CLOCKS_AGREE_WITHIN = 900.0  # Seconds. Object stores refuse a machine whose clock is further off.
 _SPARE = f"{LEASES}/spare"  # It holds the room in which a full disk can still be given as the cause.
 _ended: set[str] = set()  # Leases that this process has ended, even if a failing disk kept it from saying so.
@@ -49,9 +53,6 @@ class Holder(msgspec.Struct):
     def this_process(cls) -> Self:
         space = _pid_space()
         return cls(unique(), os.uname().nodename, os.getpid(), space, space and _started(os.getpid()))
-
-    def beat(self) -> None:
-        self.beats, self.beat_at = self.beats + 1, time.time()
 
     def end_with(self, error: BaseException) -> None:
         self.ended, self.interrupted = True, not isinstance(error, Exception)
@@ -133,14 +134,37 @@ def still_running(look: Callable[[], list[Holder]]) -> list[Holder]:
     return []
 
 
+class Heartbeat:
+    """A thread that counts up a holder's beats and has each one written, for as long as the holder works."""
+
+    def __init__(self, holder: Holder, write: Callable[[], None]) -> None:
+        self._holder, self._write, self._stopped = holder, write, threading.Event()
+        self._thread = threading.Thread(target=self._keep_beating, daemon=True)
+
+    def beat(self) -> None:
+        self._holder.beats, self._holder.beat_at = self._holder.beats + 1, time.time()
+        with suppress(OSError, TokenmillError, UnicodeError):  # A missed beat must not stop the work.
+            self._write()
+
+    def _keep_beating(self) -> None:
+        while not self._stopped.wait(EXPIRY / _BEATS_PER_EXPIRY):
+            self.beat()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+
 class Lease:
     """Entering waits for the lease. If the holder that it waited for fails, it raises that failure."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._me = Holder.this_process()
-        self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat = Heartbeat(self._me, self._renew)
         self.waited = False
 
     def __enter__(self) -> Self:
@@ -157,7 +181,7 @@ class Lease:
             patience = EXPIRY if holder.id else EXPIRY / 10
             if alive is False or (alive is None and time.monotonic() - since > patience):
                 if self._take(numbers):
-                    self._heart.start()
+                    self._heartbeat.start()
                     return self
             elif not announced:
                 log.warning("Waiting for %s, which is building %s.", holder, self._folder.url)
@@ -190,12 +214,9 @@ class Lease:
                 self._folder.write(_SPARE, os.urandom(8192))
         return True
 
-    def _beat(self) -> None:
-        while not self._released.wait(EXPIRY / 6):
-            self._me.beat()
-            with suppress(OSError, TokenmillError):  # `check` finds out whether it mattered
-                self.check()
-                self._folder.write(self._name, dump(self._me))
+    def _renew(self) -> None:
+        self.check()
+        self._folder.write(self._name, dump(self._me))
 
     def check(self) -> None:
         """Call before any step that another holder must not see half done."""
@@ -207,8 +228,7 @@ class Lease:
             )
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._released.set()
-        self._heart.join()
+        self._heartbeat.stop()
         try:
             self._release(error)
         finally:
@@ -225,3 +245,37 @@ class Lease:
                 with suppress(OSError, UnicodeError):  # A full disk must not leave the lease held.
                     return self._folder.write(self._name, dump(self._me))
             self._folder.remove(self._name)
+
+
+@contextmanager
+def holding_share(folder: Folder, share: int) -> Iterator[None]:
+    """The share's file stays only if the work stops early, and then it gives the cause."""
+    me, name = Holder.this_process(), f"{_SHARES}/{share}"
+
+    def write() -> None:
+        if folder.sizes(WORK):  # A dataset that was published meanwhile gets no new work folder.
+            folder.write(name, dump(me))
+
+    heartbeat = Heartbeat(me, write)
+    heartbeat.beat()
+    heartbeat.start()
+    try:
+        yield
+    except BaseException as error:
+        me.end_with(error)
+        raise
+    finally:
+        heartbeat.stop()
+        if me.ended:
+            heartbeat.beat()
+        else:
+            folder.remove(name)
+
+
+def all_holders(folder: Folder) -> list[Holder]:
+    """The holder of the lease, and those of the shares that are running or have stopped early."""
+    holders = [current_holder(folder)]
+    for name in filter(str.isdecimal, folder.sizes(_SHARES)):
+        with suppress(TokenmillError):  # A damaged file says nothing.
+            holders.append(folder.read_json(f"{_SHARES}/{name}", Holder))
+    return list(filter(None, holders))

@@ -3,14 +3,15 @@
 import glob
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import groupby
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, cast
 
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError
+from tokenmill.storage import Listing as Listing
 from tokenmill.storage import is_url, locate
 from tokenmill.storage.blob import local_version
 from tokenmill.storage.remote import transport
@@ -20,13 +21,6 @@ from tokenmill.storage.tar import MemberStream, list_members, unpacked
 Wanted = Callable[[int, BinaryIO], Iterable[tuple[int, int]]]
 
 _LISTING_AHEAD = 8 << 20
-
-
-class Listing(NamedTuple):
-    how: str  # "file", "folder", "glob", or "card" for the files that a Hub dataset lists, in its order
-    root: str  # names that begin with a dot are hidden only below this
-    files: list[Input]
-    left_out: Mapping[str, str] = {}  # By path, the reason for each file that was passed over in listing.
 
 
 def _local(path: str) -> Input:

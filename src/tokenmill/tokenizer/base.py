@@ -7,7 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import msgspec
@@ -23,22 +23,22 @@ if TYPE_CHECKING:
 class TokenizerKind(NamedTuple):
     """`spelling` is what --tokenizer takes: a word, or a prefix and a colon. Kinds read from files have none."""
 
-    class_name: str
+    place: str  # The class, as MODULE:NAME.
     spelling: str | None = None
 
 
-# Each key names a module. Datasets store the key, so it must never change.
+# Datasets store the key, so it must never change.
 KINDS = {
-    "huggingface": TokenizerKind("HuggingFace"),
-    "pieces": TokenizerKind("SentencePiece"),
-    "ranks": TokenizerKind("Tiktoken", "tiktoken:NAME"),
-    "raw": TokenizerKind("Bytes", "bytes"),
+    "huggingface": TokenizerKind("tokenmill.tokenizer.huggingface:HuggingFace"),
+    "pieces": TokenizerKind("tokenmill.tokenizer.sentencepiece:SentencePiece"),
+    "ranks": TokenizerKind("tokenmill.tokenizer.ranks:Tiktoken", "tiktoken:NAME"),
+    "raw": TokenizerKind("tokenmill.tokenizer.raw:Bytes", "bytes"),
 }
 
 
 def class_of(kind: str) -> Any:
     """Import a kind's class only now, so that a build loads the library of no other kind."""
-    return getattr(import_module(f"{__package__}.{kind}"), KINDS[kind].class_name)
+    return resolve_name(KINDS[kind].place)
 
 
 # NumPy is imported only where it is used, so that an engine can begin loading first.

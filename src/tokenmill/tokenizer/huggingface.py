@@ -1,7 +1,7 @@
 """A tokenizer.json, on the `tokenizers` library.
 
-It takes its table of numerals from the compiler that built the library. Older builds lack the thirteen that
-Unicode 17 added, so there the step is replaced with a pattern that has them.
+The library's Digits step takes its table of numerals from the compiler that built it. Older builds lack the
+thirteen that Unicode 17 added, so there the step is replaced with a pattern that has them.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Finding and reading the tokenizer that --tokenizer names, on a disk or on the Hugging Face Hub.
 
-The library downloads, locks and stores the files, and says where its cache is. Only the look-up of a pinned
+huggingface_hub downloads, locks and stores the files, and says where its cache is. Only the look-up of a pinned
 commit is done here: the library's `try_to_load_from_cache` imports an HTTP client, which would slow the start
 of every build that needs no network.
 """

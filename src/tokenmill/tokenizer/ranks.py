@@ -6,11 +6,10 @@ import unicodedata
 from codecs import charmap_decode
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import tiktoken
 from numpy.typing import NDArray
 from typing_extensions import Self
 
@@ -23,6 +22,13 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _tiktoken() -> Any:
+    """The engines read this module's rules for every kind of tokenizer, and should not pay for the import."""
+    import tiktoken
+
+    return tiktoken
 
 
 def _cased_words(ending: str = "", limit: str = "") -> str:
@@ -62,10 +68,10 @@ class Tiktoken(Tokenizer):
     @classmethod
     def from_name(cls, name: str) -> Self:
         encoding = name.removeprefix("tiktoken:")
-        if encoding not in (known := tiktoken.list_encoding_names()):
+        if encoding not in (known := _tiktoken().list_encoding_names()):
             raise TokenmillError(f"tiktoken has no encoding {encoding!r}. {choices(encoding, known)}")
         try:
-            library = tiktoken.get_encoding(encoding)
+            library = _tiktoken().get_encoding(encoding)
         except (OSError, ValueError) as error:
             raise TokenmillError(
                 f"Cannot download {name} ({error}). Check the network, or set TIKTOKEN_CACHE_DIR "
@@ -117,9 +123,9 @@ class Tiktoken(Tokenizer):
         return not self._parsed.nfc or unicodedata.is_normalized("NFC", text)
 
     @cached_property
-    def _library(self) -> tiktoken.Encoding:
+    def _library(self) -> Any:
         model = self._parsed
-        return tiktoken.Encoding(
+        return _tiktoken().Encoding(
             self.name, pat_str=model.pattern, mergeable_ranks=model.ranks, special_tokens=model.special_tokens
         )
 
@@ -250,7 +256,7 @@ def _pattern(rule: str) -> str:
     try:
         # tiktoken panics on an empty word, unless that is a token.
         tokens = {bytes([byte]): byte for byte in range(256)} | {b"": _EMPTY_WORD}
-        trial = tiktoken.Encoding("trial", pat_str=rule, mergeable_ranks=tokens, special_tokens={})
+        trial = _tiktoken().Encoding("trial", pat_str=rule, mergeable_ranks=tokens, special_tokens={})
     except ValueError as error:
         raise UsageError(f"--split-rule is not a valid regular expression ({error}). Correct it.") from None
     ids = trial.encode_ordinary(_EVERY_SORT)

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from tokenmill.core.display import Progress
-from tokenmill.errors import UsageError, choices
+from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.options import RunOptions
 from tokenmill.pipeline.stage import Advance, Item, Stage
 from tokenmill.storage.folder import Folder
@@ -25,11 +25,36 @@ class Job(NamedTuple):
     run_item: Callable[[str, Item], tuple[Any, int]]
 
 
+class Task(NamedTuple):
+    """One share of one stage, in a cluster's queue."""
+
+    stage: str
+    share: int
+    job: str
+    state: str  # It is queued, running, done, failed, or blocked by a failure before it.
+    cause: str | None
+    log: str
+
+    @property
+    def live(self) -> bool:
+        return self.state in ("queued", "running")
+
+
 class Executor(ABC):
     remote = True  # Whether the work leaves this process, so that the pipeline must be handed over.
+    queues = False  # Whether its tasks wait in a queue and outlive the caller, so that they hold no lease.
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
+
+    @classmethod
+    def queued_tasks(cls, folder: Folder) -> list[Task]:
+        """The tasks that any caller has given this kind of executor for the work in a folder."""
+        return []
+
+    @classmethod
+    def cancel_tasks(cls, folder: Folder) -> None:  # noqa: B027
+        """End those tasks, because their plan is being replaced."""
 
     @abstractmethod
     def run_items(self, job: Job, stage: Stage, items: Sequence[Item], advance: Advance) -> None:
@@ -72,3 +97,23 @@ def executor_for(options: RunOptions) -> Executor:
     if options.task and name != "local":
         raise UsageError("--task does one share on this machine. Leave out --executor.")
     return resolve_name(EXECUTORS[name])(options)
+
+
+# The work in a folder may have been begun with any executor, so these ask them all.
+
+
+def queued_tasks(folder: Folder) -> list[Task]:
+    return [task for kind in EXECUTORS.values() for task in resolve_name(kind).queued_tasks(folder)]
+
+
+def has_live_tasks(folder: Folder) -> bool:
+    """A machine that cannot ask the cluster must assume that a task is queued or running."""
+    try:
+        return any(task.live for task in queued_tasks(folder))
+    except TokenmillError:
+        return True
+
+
+def cancel_tasks(folder: Folder) -> None:
+    for kind in EXECUTORS.values():
+        resolve_name(kind).cancel_tasks(folder)

@@ -149,9 +149,8 @@ _START = (
 )
 # The kinds of URL that any process can open through fsspec. One such as memory:// exists only in the caller's.
 FSSPEC_SCHEMES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "zip", "tar"}
-may_fork = ContextVar(
-    "may_fork", default=True
-)  # False while work stays in a process that has threads or CUDA.
+# It is false while work stays in a process that has threads or CUDA.
+may_fork = ContextVar("may_fork", default=True)
 
 
 def keep_freed_memory() -> None:

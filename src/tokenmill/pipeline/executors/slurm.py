@@ -10,19 +10,18 @@ import re
 import shlex
 import subprocess
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from msgspec import Struct
 
 from tokenmill.core.display import Progress
-from tokenmill.core.paths import WORK
+from tokenmill.core.paths import PENDING, WORK
 from tokenmill.core.schema import dump
-from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.options import RunOptions
-from tokenmill.pipeline.executors.base import Job
-from tokenmill.pipeline.executors.local import LocalExecutor
+from tokenmill.pipeline.executors.base import Job, Task
+from tokenmill.pipeline.executors.local import LocalExecutor, usable_cores
 from tokenmill.secrecy import Scrubber
 from tokenmill.storage import is_url, secrets
 from tokenmill.storage.folder import Folder
@@ -73,6 +72,8 @@ def _call(command: Sequence[str], script: str = "") -> str:
         ) from None
     if done.returncode and (limit := _OVER_THE_LIMIT.search(done.stderr)):
         raise QueueFull(f"Slurm's limit on submitted jobs was reached ({limit[0]}).")
+    if done.returncode and command[0] == "squeue" and "Invalid job id" in done.stderr:
+        return ""  # Slurm has forgotten the one job that was asked about.
     if done.returncode:
         exported = [word for word in command if word.startswith("--export=")]
         said = Scrubber(re.findall(r"=([^,]*)", ",".join(exported).removeprefix("--export=")))(done.stderr)
@@ -99,10 +100,10 @@ def largest_array() -> int:
     return max(min(map(int, limits), default=_DEFAULT_LARGEST_ARRAY), 1)
 
 
-def task_cores() -> int | None:
+def _task_cores() -> int:
     """What Slurm gave this task, which its CPU affinity need not show."""
     given = os.environ.get("SLURM_CPUS_ON_NODE") or os.environ.get("SLURM_CPUS_PER_TASK", "")
-    return int(given) if given.isdecimal() else None
+    return min(int(given), usable_cores()) if given.isdecimal() and int(given) else usable_cores()
 
 
 def _indices(shares: Sequence[int]) -> str:
@@ -158,12 +159,7 @@ def job_states(submissions: Sequence[Submission]) -> dict[tuple[str, int], str]:
     jobs = ",".join(submission.job for submission in submissions)
     fields = "ArrayJobID:24,ArrayTaskID:24,State:24,RestartCnt:24"
     command = ["squeue", "-h", "-r", "-t", "all", "-O", fields, "-j", jobs, *_on_cluster(submissions)]
-    try:
-        lines = _call(command)
-    except TokenmillError as error:
-        if "Invalid job id" in str(error):
-            return {}
-        raise
+    lines = _call(command)
     rows = re.findall(r"^(\d+) +(\d+) +(\w+) +(\d+) *$", lines, re.MULTILINE)
     # A requeued task also shows COMPLETING until its node is clear. Only its count of restarts tells it apart.
     return {
@@ -188,33 +184,32 @@ SUBMITTED = f"{WORK}/slurm.json"
 _OUTCOMES = f"{WORK}/outcomes"
 
 
-class Task(NamedTuple):
-    stage: str
-    share: int
-    job: str
-    state: str  # It is queued, running, done, failed, or blocked by a failure before it.
-    cause: str | None
-    log: str
-
-    @property
-    def live(self) -> bool:
-        return self.state in ("queued", "running")
-
-
-def submitted(folder: Folder) -> list[Submission]:
+def _submitted(folder: Folder) -> list[Submission]:
     return folder.read_json(SUBMITTED, list[Submission]) or []
 
 
-def remember(folder: Folder, submissions: list[Submission]) -> None:
+def _remember(folder: Folder, submissions: list[Submission]) -> None:
     folder.write(SUBMITTED, dump(submissions))
 
 
-def record_outcome(folder: Folder, job: str, share: int, failure: str) -> None:
-    """Without accounting Slurm soon forgets a task, so each records how it ended. No text means success."""
-    folder.write(f"{_OUTCOMES}/{job}_{share}", failure.encode(errors="replace"))
+def run_task(folder: Folder, share: int, work: Callable[[int], None]) -> None:
+    """The body of one task of an array. `work` is given the number of cores that it may use.
+
+    Without accounting Slurm soon forgets a task, so each records how it ended. No text means success.
+    """
+    outcome = f"{_OUTCOMES}/{os.environ.get('SLURM_ARRAY_JOB_ID', '')}_{share}"
+    try:
+        with explain_os_errors():
+            work(_task_cores())
+            if folder.find(PENDING) is not None:  # The last task publishes, and leaves no work folder.
+                folder.write(outcome, b"")
+    except TokenmillError as error:
+        with suppress(OSError, TokenmillError):
+            folder.write(outcome, str(error).encode(errors="replace"))
+        raise
 
 
-def tasks(folder: Folder, submissions: list[Submission]) -> list[Task]:
+def _tasks(folder: Folder, submissions: list[Submission]) -> list[Task]:
     """The latest attempt at each share of each stage."""
     states, outcomes = job_states(submissions), folder.sizes(_OUTCOMES)
     latest: dict[tuple[str, int], Task] = {}
@@ -242,23 +237,6 @@ def tasks(folder: Folder, submissions: list[Submission]) -> list[Task]:
     return list(latest.values())
 
 
-def abandon(folder: Folder) -> None:
-    """Cancel the jobs of a plan that is being replaced. One that cannot be cancelled from here stops by itself."""
-    with suppress(TokenmillError):
-        submissions = submitted(folder)
-        live = {task.job.partition("_")[0] for task in tasks(folder, submissions) if task.live}
-        cancel([submission for submission in submissions if submission.job in live])
-    folder.remove(SUBMITTED)
-
-
-def is_busy(folder: Folder) -> bool:
-    """Whether a task is queued or running. A machine that cannot ask Slurm must assume that one is."""
-    try:
-        return any(task.live for task in tasks(folder, submitted(folder)))
-    except TokenmillError:
-        return True
-
-
 PUBLISH = "publish"  # Stands in for a stage's name in the last job.
 _USUAL_ARRAY_SIZE = 32
 _LONGEST_PAUSE = 30  # seconds
@@ -282,25 +260,36 @@ def _pause(started: float) -> None:
 class SlurmExecutor(LocalExecutor):
     """It only submits and waits. Each task then does its share on its own node's cores."""
 
-    remote = True
+    remote = queues = True
 
     def __init__(self, options: RunOptions) -> None:
         check_options(options.slurm)
         super().__init__(options)
+
+    @classmethod
+    def queued_tasks(cls, folder: Folder) -> list[Task]:
+        return _tasks(folder, _submitted(folder))
+
+    @classmethod
+    def cancel_tasks(cls, folder: Folder) -> None:
+        with suppress(TokenmillError):  # One that cannot be cancelled from here stops by itself.
+            live = {task.job.partition("_")[0] for task in cls.queued_tasks(folder) if task.live}
+            cancel([submission for submission in _submitted(folder) if submission.job in live])
+        folder.remove(SUBMITTED)
 
     def start(self, job: Job) -> bool:
         """Submit the shares that have work left and are not in the queue, and whatever must follow them."""
         job.stages[0].prepare()  # What no node could load should fail here, and not in the queue.
         size = min(self.options.jobs or _USUAL_ARRAY_SIZE, job.width, largest_array())
         while True:
-            earlier = submitted(job.folder)
+            earlier = _submitted(job.folder)
             try:
                 self._submissions = self._submit(job, earlier, size)
                 return False
             except QueueFull as full:
                 # Half of a chain would never publish, and would take up the room for a whole one.
-                cancel([each for each in submitted(job.folder) if each not in earlier])
-                remember(job.folder, earlier)
+                cancel([each for each in _submitted(job.folder) if each not in earlier])
+                _remember(job.folder, earlier)
                 size = self._make_room(full, earlier, size)
 
     def _make_room(self, full: QueueFull, ours: list[Submission], size: int) -> int:
@@ -325,7 +314,7 @@ class SlurmExecutor(LocalExecutor):
 
     def _submit(self, job: Job, earlier: list[Submission], size: int) -> list[Submission]:
         submissions = earlier
-        live = [task for task in tasks(job.folder, earlier) if task.live]
+        live = [task for task in _tasks(job.folder, earlier) if task.live]
         after: list[str] = []
         for stage in [*job.stages, None]:
             name = stage.name if stage else PUBLISH
@@ -355,7 +344,7 @@ class SlurmExecutor(LocalExecutor):
                     options=self.options.slurm,
                 )
                 submissions = [each for each in submissions if each.stage != name or each in arrays] + [new]
-                remember(job.folder, submissions)
+                _remember(job.folder, submissions)
                 log.info("Submitted job %s: %s, %d task(s).", new.job, name, len(shares))
                 waits.append(f"afterok:{new.job}")
             after = waits or after
@@ -369,8 +358,8 @@ class SlurmExecutor(LocalExecutor):
         except KeyboardInterrupt:
             log.warning("The jobs go on. To end them: scancel %s", " ".join(s.job for s in self._submissions))
             raise
-        if submitted(job.folder):  # Publishing would have removed this record.
-            failed = [task for task in tasks(job.folder, self._submissions) if task.state == "failed"]
+        if _submitted(job.folder):  # Publishing would have removed this record.
+            failed = [task for task in _tasks(job.folder, self._submissions) if task.state == "failed"]
             lines = [f"Slurm job {t.job} ({t.stage}) failed: {t.cause}\nIts log: {t.log}" for t in failed[:3]]
             raise TokenmillError("\n".join([*lines, "The same command submits what is missing."]))
 
@@ -388,7 +377,7 @@ class SlurmExecutor(LocalExecutor):
                         raise
                 else:
                     # Another caller may have cancelled the later stages in order to submit them again.
-                    recorded = submitted(job.folder) or self._submissions
+                    recorded = _submitted(job.folder) or self._submissions
                     if not live and recorded == self._submissions:
                         return
                     self._submissions = recorded

@@ -14,9 +14,9 @@ from fsspec import asyn
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError, install_advice
 from tokenmill.secrecy import scrub
+from tokenmill.storage import Listing
 from tokenmill.storage.remote.retry import Fetch, Transient, changed, with_retries
 from tokenmill.storage.secrets import reveal
-from tokenmill.storage.sources import Listing
 
 T = TypeVar("T")
 S3 = ("s3://", "s3a://")

@@ -32,9 +32,9 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.storage import Listing
 from tokenmill.storage.remote import card, hub_cache, web
 from tokenmill.storage.remote.retry import Fetch, GaveUp, Transient
-from tokenmill.storage.sources import Listing
 from tokenmill.values import plural
 
 log = logging.getLogger(__name__)

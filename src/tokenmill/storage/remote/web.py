@@ -18,9 +18,9 @@ import urllib3
 
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.storage import Listing
 from tokenmill.storage.remote.retry import Fetch, Transient, changed, with_retries
 from tokenmill.storage.secrets import reveal
-from tokenmill.storage.sources import Listing
 
 T = TypeVar("T")
 Response: TypeAlias = requests.Response

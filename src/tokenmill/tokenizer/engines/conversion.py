@@ -7,7 +7,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -17,10 +17,12 @@ from tokenmill.tokenizer.engines.base import Engine, Flat
 from tokenmill.tokenizer.huggingface import HuggingFace
 from tokenmill.tokenizer.merges import applied, as_written, ways_to_join
 from tokenmill.tokenizer.ranks import RULES, RankModel, Tiktoken
-from tokenmill.tokenizer.sentencepiece import SentencePiece
+
+if TYPE_CHECKING:  # Importing it would load its library for every kind of tokenizer.
+    from tokenmill.tokenizer.sentencepiece import SentencePiece
 
 
-class Twin(HuggingFace):
+class Converted(HuggingFace):
     """A tokenizer.json that should give another tokenizer's ids. That one stays the reference."""
 
     normalize: Callable[[str], str] | None = None  # What is done to a text before the engine gets it.
@@ -28,9 +30,8 @@ class Twin(HuggingFace):
     knows_markers = True  # If not, a text that holds a marker as a token goes to the reference.
     routed: Sequence[str] = ()  # So does a text that holds one of these.
     has_swept_rule = True  # If not, each character is tried when it is first met.
-    witness: Tokenizer | None = (
-        None  # What characters are tried on, if the real vocabulary would hide faults.
-    )
+    # What characters are tried on, if the real vocabulary would hide faults.
+    witness: Tokenizer | None = None
 
     @cached_property
     def leaking_tokens(self) -> dict[str, int]:
@@ -40,7 +41,9 @@ class Twin(HuggingFace):
         return self.edited(**sections)  # It has no needless merges.
 
 
-def twin_json(model: dict[str, Any], added: Mapping[str, int], special: bool, pre_tokenizer: Any) -> bytes:
+def _tokenizer_json(
+    model: dict[str, Any], added: Mapping[str, int], special: bool, pre_tokenizer: Any
+) -> bytes:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": special}
     unused = dict.fromkeys(("truncation", "padding", "normalizer", "post_processor", "decoder"))
     used = {
@@ -77,14 +80,16 @@ SWEPT_RULES = {name: RULES[name] for name in ("gpt2", "llama3", "qwen", "o200k",
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
-def rank_twin(tokenizer: Tiktoken) -> Twin:
-    twin = Twin(tokenizer.name, remembered("ranks", tokenizer.model, lambda: _from_ranks(tokenizer)))
-    twin.normalize = tokenizer.normalize
-    first = twin.steps("pre_tokenizer")[0]
+def convert_ranks(tokenizer: Tiktoken) -> Converted:
+    converted = Converted(
+        tokenizer.name, remembered("ranks", tokenizer.model, lambda: _from_ranks(tokenizer))
+    )
+    converted.normalize = tokenizer.normalize
+    first = converted.steps("pre_tokenizer")[0]
     pattern = first["pattern"]["Regex"] if first["type"] == "Split" else RULES["gpt2"]
-    twin.has_swept_rule = pattern in SWEPT_RULES.values()
-    twin.witness = rank_witness(pattern, nfc=twin.normalize is not None)
-    return twin
+    converted.has_swept_rule = pattern in SWEPT_RULES.values()
+    converted.witness = rank_witness(pattern, nfc=converted.normalize is not None)
+    return converted
 
 
 def rank_witness(pattern: str, nfc: bool = False) -> Tiktoken:
@@ -105,7 +110,7 @@ def _from_ranks(tokenizer: Tiktoken) -> bytes:
     # As in tiktoken, a word that is a token is not merged, since some tokens cannot be reached by merging.
     model = {"ignore_merges": True, "vocab": vocabulary, "merges": as_written(merges)}
     pattern = _usual_spelling(tokenizer.pattern, ranks, all_reached=len(ranks) == 256 + len(merges))
-    return twin_json(model, tokenizer.special_tokens, True, _pre_tokenizer(pattern))
+    return _tokenizer_json(model, tokenizer.special_tokens, True, _pre_tokenizer(pattern))
 
 
 def _usual_spelling(pattern: str, tokens: Collection[str], all_reached: bool) -> str:
@@ -125,6 +130,7 @@ def _pre_tokenizer(pattern: str) -> dict[str, Any]:
     return {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL | {"use_regex": False}]}
 
 
+# sentencepiece's own reader of its models needs protobuf, a large dependency, for the few fields read here.
 # The numbers of fields and values in sentencepiece_model.proto, by message.
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _TYPE = 1, 2, 3
@@ -135,7 +141,7 @@ _BPE = 2
 _SPACE = "▁"
 
 
-def piece_twin(tokenizer: SentencePiece) -> Twin:
+def convert_sentencepiece(tokenizer: "SentencePiece") -> Converted:
     fields = list(_fields(tokenizer.proto))
     messages = dict(fields)
     trainer, normalizer = (dict(_fields(messages.get(number, b""))) for number in (_TRAINER, _NORMALIZER))
@@ -144,17 +150,19 @@ def piece_twin(tokenizer: SentencePiece) -> Twin:
     if trainer.get(_SPACE_IS_SUFFIX) or not normalizer.get(_ESCAPES_SPACES, True):
         raise ValueError(f"it needs a model that begins each word with {_SPACE}")
     pieces = (dict(_fields(value)) for number, value in fields if number == _PIECES)
-    twin = Twin(tokenizer.name, remembered("pieces", tokenizer.model, lambda: _from_pieces(list(pieces))))
-    twin.normalize, twin.knows_markers = _normalizer(tokenizer, normalizer), False
-    twin.only_spaces_change = not normalizer.get(_CHARACTER_MAP)
+    converted = Converted(
+        tokenizer.name, remembered("pieces", tokenizer.model, lambda: _from_pieces(list(pieces)))
+    )
+    converted.normalize, converted.knows_markers = _normalizer(tokenizer, normalizer), False
+    converted.only_spaces_change = not normalizer.get(_CHARACTER_MAP)
     # fastokens takes the name of a piece for the piece itself, where the vocabulary cannot spell that name.
     names = [*tokenizer.special_tokens, *(f"<0x{byte:02X}>" for byte in range(256))]
     absent = {letter for letter in set("".join(names)) if tokenizer.token_id(letter) is None}
-    twin.routed = [name for name in names if not absent.isdisjoint(name)]
-    return twin
+    converted.routed = [name for name in names if not absent.isdisjoint(name)]
+    return converted
 
 
-def _normalizer(tokenizer: SentencePiece, settings: dict[int, Any]) -> Callable[[str], str]:
+def _normalizer(tokenizer: "SentencePiece", settings: dict[int, Any]) -> Callable[[str], str]:
     if settings.get(_CHARACTER_MAP) or settings.get(_TRIMS_SPACES, True):
         return tokenizer.normalizer()
     # Only spaces change, as in Llama 2 and Mistral, and this is several times faster than the library.
@@ -188,7 +196,7 @@ def _from_pieces(pieces: list[dict[int, Any]]) -> bytes:
         "vocab": {text: number for number, text in enumerate(texts)},
         "merges": as_written(applied(normal, ways, [cost[left + right] for left, right in ways])),
     }
-    return twin_json(model, whole, False, None)
+    return _tokenizer_json(model, whole, False, None)
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:

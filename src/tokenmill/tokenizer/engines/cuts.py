@@ -1,11 +1,11 @@
 """Places at which a long text can be cut with no change to its ids, so that no engine need hold all of it.
 
-A seam lies between a letter and a space, a line break, a digit or a stop. In a byte-level pipeline, no branch of
+A cut point lies between a letter and a space, a line break, a digit or a stop. In a byte-level pipeline, no branch of
 the known patterns matches across that pair, none looks behind, and they look ahead only after white space. So
 a word ends there whatever surrounds it. In a SentencePiece-style one, only a space counts, and only if no token
 joins a letter to it.
 
-The part after a seam begins with that letter again, and the letter's own ids are then dropped. So whatever a
+The part after a cut begins with that letter again, and the letter's own ids are then dropped. So whatever a
 pipeline puts at the start of a text is dropped too.
 """
 
@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import Any
 
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.tokenizer.engines.conversion import Twin
+from tokenmill.tokenizer.engines.conversion import Converted
 from tokenmill.tokenizer.huggingface import HuggingFace
 from tokenmill.tokenizer.ranks import RULES
 
@@ -52,7 +52,7 @@ def _spaces_begin_tokens(tokenizer: HuggingFace) -> bool:
         and not any(map(model.get, ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")))
         and all(step in (_PREPEND, _REPLACE) for step in normalizers)
         and all(step["type"] == "Metaspace" and step["replacement"] == _SPACE for step in splits)
-        and (tokenizer.only_spaces_change if isinstance(tokenizer, Twin) else spells_spaces)
+        and (tokenizer.only_spaces_change if isinstance(tokenizer, Converted) else spells_spaces)
         and _SPACE in tokens
         and not re.search(f"({_LETTER}|<0x..>|<unk>){_SPACE}", "\0".join(tokens))
     )
@@ -75,7 +75,7 @@ def _followers(tokenizer: HuggingFace) -> str:
     return " " if _spaces_begin_tokens(tokenizer) else ""
 
 
-class Seams:
+class CutPoints:
     def __init__(self, tokenizer: Tokenizer, as_json: HuggingFace) -> None:
         self._tokenizer, self._as_json = tokenizer, as_json
 
@@ -85,7 +85,7 @@ class Seams:
         followers = set(_followers(self._as_json))
         added = [token["content"] for token in self._as_json.added_tokens]
         for token in [*added, *self._tokenizer.special_tokens]:
-            # No such token may lie across a seam, or end at its letter.
+            # No such token may lie across a cut, or end at its letter.
             text = unicodedata.normalize("NFC", token).replace(_SPACE, " ")
             followers -= set(re.findall(r"(?s)(?<=\w).", text))
             if re.search(r"\w\Z", text):
@@ -95,7 +95,7 @@ class Seams:
     def parts(self, text: str, length: int) -> Iterator[str]:
         """Parts of at least `length` characters, but for the last. Each begins with the end of the one before."""
         start = 0
-        while self._pattern and (seam := self._pattern.search(text, start + length)):
-            yield text[start : seam.start() + 1]
-            start = seam.start()
+        while self._pattern and (found := self._pattern.search(text, start + length)):
+            yield text[start : found.start() + 1]
+            start = found.start()
         yield text[start:]

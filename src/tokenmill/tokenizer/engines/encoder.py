@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenmill.core.arrays import offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.engines.base import Engine, Flat, attempt, flatten
-from tokenmill.tokenizer.engines.cuts import Seams
+from tokenmill.tokenizer.engines.cuts import CutPoints
 
 _CHECKED_SHARE = 0.0003  # The reference is some seventy times slower, so even this adds a fiftieth.
 _LONGEST_CHECK = 16_384  # characters
@@ -53,7 +53,7 @@ class Encoder:
         """A text that holds one of `routed`, or whose ids hold one of `forbidden`, goes to the reference."""
         self.engine = engine
         self.note: str | None = None
-        self.seams: Seams | None = None
+        self.cut_points: CutPoints | None = None
         self.unknown_id: int | None = None  # The tokenizer's, if it has one.
         self._fast, self._reference = fast, reference
         self._forbidden = np.array(sorted(forbidden), np.uint32)
@@ -62,8 +62,8 @@ class Encoder:
 
     def encode(self, texts: list[str]) -> Encoded:
         """The ids of each text, with no BOS or EOS."""
-        if self.seams and max(map(len, texts), default=0) > 2 * _PART:
-            return self._with_long_texts(texts, self.seams)
+        if self.cut_points and max(map(len, texts), default=0) > 2 * _PART:
+            return self._with_long_texts(texts, self.cut_points)
         return self._checked(texts)
 
     def _checked(self, texts: list[str]) -> Encoded:
@@ -72,7 +72,7 @@ class Encoder:
             self._spot_check(texts, characters, encoded)
         return encoded
 
-    def _with_long_texts(self, texts: list[str], seams: Seams) -> Encoded:
+    def _with_long_texts(self, texts: list[str], cut_points: CutPoints) -> Encoded:
         long = {index for index, text in enumerate(texts) if len(text) > 2 * _PART}
         ids, offsets, failed = self._checked(["" if at in long else text for at, text in enumerate(texts)])
         # A bytearray grows in place, where joining arrays would hold every id twice.
@@ -81,7 +81,7 @@ class Encoder:
             joined += ids[done : offsets[index]].data
             done, start = offsets[index], len(joined)
             try:
-                problem = self._append_parts(seams.parts(texts[index], _PART), joined)
+                problem = self._append_parts(cut_points.parts(texts[index], _PART), joined)
             except EngineMismatch:
                 raise EngineMismatch(self.engine, index) from None
             if problem:

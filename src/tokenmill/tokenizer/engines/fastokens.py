@@ -1,11 +1,13 @@
 """fastokens, the default engine.
 
-The pipeline puts each numeral in a segment of its own, and then applies GPT-2's pattern to each one. Cutting a
+It is slow on a pipeline that splits digits, as SmolLM2's does, so `DigitCutter` does that step instead.
+
+Such a pipeline puts each numeral in a segment of its own, and then applies GPT-2's pattern to each one. Cutting a
 text where that step would cut changes nothing. Leaving a cut out, with the step off, changes two things only:
 
 - A run of digits, with a space before it, becomes one word. Where no token joins an ASCII digit to anything,
   that word's tokens are the same. Other numerals have several bytes, so they are cut out.
-- The pattern segments the last of several white spaces from the others when something follows. So the text is cut
+- The pattern splits the last of several white spaces from the others when something follows. So the text is cut
   before a digit that follows two of them.
 """
 

@@ -49,8 +49,8 @@ def assert_exact(tokenizer, special_text="plain", engine="auto"):
 
 
 def is_cut(tokenizer):
-    seams = choose(tokenizer, "plain").seams
-    return bool(seams) and len(list(seams.parts("one two three four", 3))) > 1
+    cut_points = choose(tokenizer, "plain").cut_points
+    return bool(cut_points) and len(list(cut_points.parts("one two three four", 3))) > 1
 
 
 @pytest.mark.parametrize("family", [*SPLITS, "llama2", "metaspace"])
