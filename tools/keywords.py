@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenmill
 
 PATH = Path(tokenmill.__file__).with_name("keywords.py")
-HEAD = '''"""The functions' keywords, for type checkers. tools/keywords.py writes this file from the declared options."""
+HEAD = '''"""The functions' keywords, for type checkers. tools/keywords.py writes them from the options."""
 
 from collections.abc import Sequence
 from typing import Literal, TypedDict
@@ -20,7 +20,7 @@ from tokenmill.values import Filter, Pairs, PathLike, Quantity
 def source(types: dict[str, dict[str, str]]) -> str:
     lines = [HEAD]
     for function, keywords in types.items():
-        lines.append(f"\nclass {function.title()}Keywords(TypedDict, total=False):")
+        lines.append(f"\nclass {function.title().replace('_', '')}Keywords(TypedDict, total=False):")
         lines += [f"    {name}: {accepts}".replace("'", '"') for name, accepts in keywords.items()]
         lines.append("")
     return "\n".join(lines)

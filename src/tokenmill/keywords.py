@@ -120,3 +120,13 @@ class DedupKeywords(TypedDict, total=False):
     task: str | tuple[int, int] | None
     overwrite: bool
     quiet: bool
+
+
+class SplitLinesKeywords(TypedDict, total=False):
+    executor: str
+    jobs: Quantity | None
+    max_running: Quantity | None
+    slurm: Pairs | None
+    detach: bool
+    task: str | tuple[int, int] | None
+    quiet: bool

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenmill.errors import UsageError, choices
 
@@ -144,8 +144,9 @@ def switch(value: object, name: str) -> bool:
     return value
 
 
-class _OneOf(NamedTuple):
-    known: tuple[str, ...]
+class _OneOf:
+    def __init__(self, known: tuple[str, ...]) -> None:
+        self.known = known
 
     def __call__(self, value: object, name: str) -> str:
         if (chosen := str(value).strip().lower()) not in self.known:

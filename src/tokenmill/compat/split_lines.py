@@ -18,11 +18,13 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
+from typing_extensions import Unpack
 
 from tokenmill.core.paths import STAGED
 from tokenmill.core.schema import File, digest, load
-from tokenmill.errors import TokenmillError, UsageError, choices, explain_os_errors
-from tokenmill.options import WHERE_TO_RUN, RunOptions, parse
+from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
+from tokenmill.keywords import SplitLinesKeywords
+from tokenmill.options import WHERE_TO_RUN, RunOptions, only, parse, takes
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.executors import process
 from tokenmill.pipeline.executors.base import executor_for
@@ -64,7 +66,7 @@ def _shard_end(source: int, start: int, size: int, total: int) -> int:
     return total
 
 
-def shard_ends(source: int, size: int, total: int) -> Iterator[int]:
+def _shard_ends(source: int, size: int, total: int) -> Iterator[int]:
     """`source` is an open file of `total` bytes."""
     end = 0
     while end < total:
@@ -75,7 +77,7 @@ def shard_ends(source: int, size: int, total: int) -> Iterator[int]:
 _COPY = 64 << 20  # The bytes in one call, and about the least in one item.
 
 
-def file_version(source: int) -> list[int]:
+def _file_version(source: int) -> list[int]:
     status = os.fstat(source)
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
@@ -159,16 +161,12 @@ class CutFile(Struct):
 
     def is_done(self, output: Folder) -> bool:
         record = self._recorded(output)
-        if not record or (record.path, list(record.version), record.size) != (
-            self.path,
-            self.version,
-            self.size,
-        ):
+        made_from = record and (record.path, list(record.version), record.size)
+        if made_from != (self.path, self.version, self.size):
             return False
         there = self._sizes_in(output)
-        return {path: there.get(path) for path in self.names_taken(output)} == self.sizes() | {
-            self._complete: 0
-        }
+        found = {path: there.get(path) for path in self.names_taken(output)}
+        return found == self.sizes() | {self._complete: 0}
 
 
 class SplitPlan(Struct):
@@ -225,7 +223,7 @@ class CopyStage(ListedStage[list[File]]):
                 except OSError as error:
                     raise OSError(error.errno, error.strerror, folder.path(name)) from None
                 advance(end - start, 0)
-            if file_version(source.fileno()) != version:
+            if _file_version(source.fileno()) != version:
                 raise TokenmillError(f"{path} changed while it was being split. Run the command again.")
         return staged
 
@@ -302,10 +300,10 @@ def _find_files(source: str, output: Path) -> list[tuple[Path, Path]]:
 
 def _cut_file(path: Path, stem: str, size: int) -> CutFile:
     with io.FileIO(path) as file:
-        version = file_version(file.fileno())
+        version = _file_version(file.fileno())
         if version[0] // size > _MOST_SHARDS:
             raise UsageError(f"{path} would make over {_MOST_SHARDS:,} shards. Raise --size.")
-        return CutFile(str(path), stem, version, size, list(shard_ends(file.fileno(), size, version[0])))
+        return CutFile(str(path), stem, version, size, list(_shard_ends(file.fileno(), size, version[0])))
 
 
 def split_here(inputs: list[str], output: str, size: int | str, given: dict[str, Any]) -> dict[str, Any]:
@@ -334,21 +332,20 @@ def split_here(inputs: list[str], output: str, size: int | str, given: dict[str,
     return result
 
 
+@takes(only(RunOptions, *WHERE_TO_RUN))
 def split_lines(
     inputs: Paths,
     output: PathLike,
     size: int | str = "2500m",
     workers: int | str | None = None,
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[SplitLinesKeywords],
 ) -> dict[str, Any]:
     """Write `NAME.shard_00`, `NAME.shard_01`... and then `NAME.shard.COMPLETE` for each file.
 
     A folder stands for its `*.chunk.*.jsonl`, whose shards go to a folder of its name under `output`.
     A file that is done and unchanged is skipped. `options` say where the work runs, as for a build.
     """
-    if unknown := options.keys() - WHERE_TO_RUN:
-        raise UsageError(f"There is no option {min(unknown)!r}. {choices(min(unknown), WHERE_TO_RUN)}")
-    given = options | {"workers": workers, "overwrite": overwrite}
+    given = {**options, "workers": workers, "overwrite": overwrite}
     arguments = as_list(inputs, "input"), text(output, "-o"), size, given
     return process.call_for(parse(RunOptions, given), split_here, *arguments)

@@ -52,8 +52,8 @@ class Executor(ABC):
         """The tasks that any caller has given this kind of executor for the work in a folder."""
         return []
 
-    @classmethod
-    def cancel_tasks(cls, folder: Folder) -> None:  # noqa: B027
+    @classmethod  # noqa: B027
+    def cancel_tasks(cls, folder: Folder) -> None:
         """End those tasks, because their plan is being replaced."""
 
     @abstractmethod
