@@ -1,4 +1,4 @@
-"""A record's fields: finding one by its dotted name, and reading a date in one."""
+"""A record's fields: finding one by its dotted name, and reading a date or a decimal comma in one."""
 
 import json
 import re
@@ -13,6 +13,21 @@ MISSING: Final[Any] = object()
 
 class Verbatim(dict[str, Any]):
     """An object from a table's JSON column. Its nulls were written, where a table's own are only filled in."""
+
+
+class SemicolonRow(dict[str, Any]):
+    """A row of a CSV file with semicolons between its cells, which is how one with decimal commas is saved."""
+
+
+class DecimalComma(str):
+    """A cell such as `3,5` in such a row. Anywhere else, a comma may mark thousands or separate two numbers."""
+
+    @property
+    def with_point(self) -> str:
+        return self.replace(",", ".")
+
+
+_DECIMAL_COMMA = re.compile(r" *[-+]?(0|[1-9][0-9]*)?,[0-9]+([eE][-+]?[0-9]{1,2})? *")
 
 
 def as_object(value: Any) -> Any:
@@ -45,6 +60,16 @@ def column(rows: Sequence[dict[str, Any]], dotted: str) -> list[Any]:
     if "." not in dotted:
         return [row.get(dotted, MISSING) for row in rows]
     return [lookup(row, dotted) for row in rows]
+
+
+def typed_column(rows: Sequence[dict[str, Any]], dotted: str) -> list[Any]:
+    """As `column`, but a cell that is a number with a decimal comma is a DecimalComma."""
+    values = column(rows, dotted)
+    if SemicolonRow in set(map(type, rows)):
+        for at, (row, value) in enumerate(zip(rows, values)):
+            if isinstance(row, SemicolonRow) and isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value):
+                values[at] = DecimalComma(value)
+    return values
 
 
 _MOMENT = re.compile(

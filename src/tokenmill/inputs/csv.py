@@ -16,6 +16,7 @@ from functools import cache
 from itertools import chain
 from typing import Literal
 
+from tokenmill.core.fields import SemicolonRow
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import base, stream
 from tokenmill.inputs.base import Block, FileRange, Gap, Reading, Records, Reject, Row
@@ -330,7 +331,8 @@ class Table(Block):
         try:
             cells = layout.cells(raw.decode(), layout.separators)
             if len(cells) == len(layout.names):
-                return {name: cells[at] for name, at in wanted.items()}
+                row = {name: cells[at] for name, at in wanted.items()}
+                return SemicolonRow(row) if layout.separators == ";" else row
             problem = f"The row's cells number {len(cells)} and the header's {len(layout.names)}"
         except UnicodeDecodeError:
             return base.bad_encoding(number, reading)

@@ -6,7 +6,8 @@ from typing import Any
 import pyarrow as pa
 
 from tokenmill.builder.encode.batch import RecordError
-from tokenmill.core.fields import MISSING, column
+from tokenmill.columns.where.values import is_blank, is_numeral
+from tokenmill.core.fields import MISSING, DecimalComma, typed_column
 from tokenmill.core.tables import column_of, kinds_in, spelled, types_in
 
 LARGEST_VALUE = 64 << 10  # bytes; regrouping holds the columns of many documents in memory.
@@ -24,13 +25,24 @@ def _refuse_large(values: Sequence[Any], field: str) -> None:
             )
 
 
+def _with_points(values: list[Any]) -> list[Any]:
+    """Among numbers, `3,5` is kept as `3.5`, since a column does not know its file. Among words it stays."""
+    if DecimalComma not in set(map(type, values)):
+        return values
+    numbers = all(is_numeral(value) or is_blank(value) for value in values if isinstance(value, str))
+    return [
+        (value.with_point if numbers else str(value)) if isinstance(value, DecimalComma) else value
+        for value in values
+    ]
+
+
 def kept_columns(
     records: Sequence[dict[str, Any]], keep: Sequence[tuple[str, str]]
 ) -> tuple[Any, set[tuple[str, str]]]:
     """A table with a row for each record, and the kinds of value that each column had before it was widened."""
     columns, kinds = [], set[tuple[str, str]]()
     for name, field in keep:
-        values = [None if value is MISSING else value for value in column(records, field)]
+        values = _with_points([None if value is MISSING else value for value in typed_column(records, field)])
         types = types_in(values)
         columns.append(column_of(values, types))
         if columns[-1].nbytes > LARGEST_VALUE and not pa.types.is_primitive(columns[-1].type):

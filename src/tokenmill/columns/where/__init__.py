@@ -1,47 +1,47 @@
-"""The `where` language, which gives the same answers on records and on columns.
+"""The `where` language, which gives the same answers on a build's records and on a dataset's columns.
 
-As in SQL, a comparison with a null or absent value is unknown, and so is its negation. A record is kept
-only where the whole expression is true.
+As in SQL, a comparison with a null or absent value is unknown, and so is its negation. A row is kept only
+where the whole condition is true.
+
+`syntax` parses a condition, and `values` says what each operation means for single values. `kernels` does
+the same for whole columns in Arrow, and `evaluation` walks the tree with both.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from tokenmill.columns.where.records import RecordEvaluation
-from tokenmill.columns.where.syntax import ExpressionParser, Node
+from tokenmill.columns.where.syntax import Node, Parser
 from tokenmill.core.arrays import Array
-from tokenmill.errors import UsageError
 
 
 class Where:
-    def __init__(self, source: str, *more: str) -> None:
-        """Several expressions must all hold."""
-        parsers = [ExpressionParser(each) for each in (source, *more)]
-        self._tree = Node("and", [parser.tree for parser in parsers]) if more else parsers[0].tree
-        self.fields = tuple(dict.fromkeys(name for parser in parsers for name in parser.fields))
-        self.comparisons = [test for parser in parsers for test in parser.comparisons]
+    """Arrow is imported at the first evaluation, since many commands only ask which fields are named."""
 
-    def evaluate(self, rows: Sequence[dict[str, Any]]) -> tuple[Array, dict[int, str]]:
-        """Which rows to keep, and the problem of each row whose values cannot be compared."""
-        evaluation = RecordEvaluation(rows, self.fields)
-        return evaluation.truth(self._tree, np.ones(len(rows), bool))[0], evaluation.problems
+    def __init__(self, source: str, *more: str) -> None:
+        """Several conditions must all hold."""
+        parsers = [Parser(each) for each in (source, *more)]
+        self.tree = Node("and", [parser.tree for parser in parsers]) if more else parsers[0].tree
+        # These are dotted names, up to the first `[`.
+        self.fields = tuple(dict.fromkeys(name for parser in parsers for name in parser.fields))
+        self.tested_for_null = {name for parser in parsers for name in parser.tested_for_null}
+
+    def evaluate(self, records: Sequence[dict[str, Any]]) -> tuple[Array, dict[int, str]]:
+        """Which records to keep, and the problem of each record whose values cannot be used."""
+        from tokenmill.columns.where.evaluation import on_records
+
+        return on_records(self.tree, records)
+
+    def answers(self, table: Any, known: dict[Any, Any] | None = None) -> Any:
+        """An Arrow array of true, false, or null for unknown. The table has a column for each of `fields`.
+
+        Conditions on one table can share their work through `known`, which starts as an empty dict.
+        """
+        from tokenmill.columns.where.evaluation import on_table
+
+        return on_table(self.tree, table, {} if known is None else known)
 
     def on_columns(self, table: Any, known: dict[Any, Any] | None = None) -> Any:
         """Whether each row of a table is kept, as an Arrow array with no nulls."""
-        return self.answers(table, known).fill_null(False)
+        from tokenmill.columns.where.kernels import surely
 
-    def answers(self, table: Any, known: dict[Any, Any] | None = None) -> Any:
-        """An Arrow array: true, false, or null for unknown. `known` holds comparisons made on this table."""
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
-        from tokenmill.columns.where.columns import ColumnEvaluation
-
-        if not len(table):
-            return pa.array([], pa.bool_())
-        true, bad = ColumnEvaluation(table, {} if known is None else known).outcome(self._tree)
-        if bad is not None and (row := pc.index(bad, True).as_py()) >= 0:
-            raise UsageError(self.evaluate(table.select(self.fields).slice(row, 1).to_pylist())[1][0])
-        return true.combine_chunks() if isinstance(true, pa.ChunkedArray) else true
+        return surely(self.answers(table, known))
