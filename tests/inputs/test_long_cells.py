@@ -5,7 +5,7 @@ import io
 import random
 
 from tokenmill import inputs
-from tokenmill.inputs import Reading
+from tokenmill.inputs.base import Reading
 from tokenmill.inputs.csv import _quoted_cells
 
 

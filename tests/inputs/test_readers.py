@@ -17,9 +17,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from tokenmill import inputs
-from tokenmill.core.fields import MISSING
+from tokenmill.core.fields import MISSING, column
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.inputs import Kind, Reading, base, parquet
+from tokenmill.inputs import base, parquet
+from tokenmill.inputs.base import Kind, Reading
 from tokenmill.inputs.jsonl import JsonLines
 
 TEXTS = ["plain", 'a "quote", a\ttab; a | bar', "two\r\nlines\n\n", "é \u2028 \x85 😀", " padded "]
@@ -46,7 +47,7 @@ def read(name, data, cuts=(), forced=None, **options):
             assert inputs.positions_before(io.BytesIO(data), inputs.identify(name), start) == before
         for block in blocks(name, data, start, end, forced, **options):
             records = pickle.loads(pickle.dumps(block)).decode(reading)
-            values = inputs.column(records.rows, (reading.fields or ["text"])[0])
+            values = column(records.rows, (reading.fields or ["text"])[0])
             for number, value in [*zip(records.numbers, values), *((r[0], r[1:2]) for r in records.rejects)]:
                 assert before + number not in found
                 found[before + number] = value
@@ -103,7 +104,7 @@ def test_forced_format():
 
 def test_column():
     rows = [{"a.b": 1, "a": {"b": 2}}, {"a": {"b": 2}}, {"a": None}, {"a": 3}, {}]
-    assert inputs.column(rows, "a.b") == [1, 2, None, MISSING, MISSING]
+    assert column(rows, "a.b") == [1, 2, None, MISSING, MISSING]
     assert read("x.jsonl", b'{"a": {"b": "x"}}\n{"a.b": "y"}', fields=("a.b",)) == {0: "x", 1: "y"}
 
 
@@ -139,7 +140,7 @@ def test_lone_surrogate():
     data = b'{"text": "a\\ud83d"}\n{"text": "\\ud83d\\ude00", "x": "\\ud83d"}\n'
     data += b'{"text": "\\ude00\\ud83d\\u0041"}\n'
     records = next(blocks("x.jsonl", data)).decode(Reading())
-    assert inputs.column(records.rows, "text") == ["a\ufffd", "😀", "\ufffd\ufffdA"]
+    assert column(records.rows, "text") == ["a\ufffd", "😀", "\ufffd\ufffdA"]
     assert records.repaired == {"lone_surrogate": [0, 2]}
 
 
@@ -292,7 +293,8 @@ def test_early_stop_and_lazy_imports(tmp_path, suffix, heavy):
     path.write_bytes(written(suffix, [f"row {number}" for number in range(100_000)]))
     script = """
 import os, sys
-from tokenmill.inputs import Reading, identify, read_blocks
+from tokenmill.inputs import identify, read_blocks
+from tokenmill.inputs.base import Reading
 name = sys.argv[1]
 size = os.path.getsize(name)
 blocks = read_blocks(open(name, "rb"), name, size, identify(name), 0, size, Reading())

@@ -11,7 +11,8 @@ import pytest
 from read_back import documents
 
 import tokenmill as tm
-from tokenmill.inputs import Kind, Reading, read_blocks
+from tokenmill.inputs import read_blocks
+from tokenmill.inputs.base import Kind, Reading
 
 
 def built(source, out, **options):

@@ -12,15 +12,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
-from tokenmill.core.fields import MISSING as MISSING
-from tokenmill.core.fields import column as column
 from tokenmill.errors import UsageError, choices
-from tokenmill.inputs.base import Block as Block
-from tokenmill.inputs.base import FileRange
-from tokenmill.inputs.base import Kind as Kind
-from tokenmill.inputs.base import Reading as Reading
-from tokenmill.inputs.base import Records as Records
-from tokenmill.inputs.base import Reject as Reject
+from tokenmill.inputs.base import Block, FileRange, Kind, Reading
 from tokenmill.storage.compression import COMPRESSIONS
 
 

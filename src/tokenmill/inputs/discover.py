@@ -189,7 +189,7 @@ def _check_records_key(files: Sequence[Input], recipe: Recipe) -> None:
 
 def check_header(files: Sequence[Input], recipe: Recipe) -> None:
     formats = (FORMATS[kind_of(file.url, recipe.input_format).format] for file in files)
-    if recipe.header and not any(format.module == "delimited" for format in formats):
+    if recipe.header and not any(format.module == "csv" for format in formats):
         raise UsageError(
             "--header names the columns of CSV and TSV files, and no input is one. "
             "Leave it out, or give --input-format csv."

@@ -13,9 +13,8 @@ from typing import Any, TypedDict, cast
 import msgspec
 
 from tokenmill.inputs import base, stream
-from tokenmill.inputs import json as json_document
-from tokenmill.inputs import json as json_shapes
 from tokenmill.inputs.base import Block, FileRange, Kind, Reading, Records, Reject, Row
+from tokenmill.inputs.json import as_lines, as_row, is_document, key_of_records, too_deep
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FAILURES = (ValueError, msgspec.DecodeError, RecursionError)
@@ -28,9 +27,9 @@ def splittable(kind: Kind, reading: Reading) -> bool:
 
 
 def read(source: FileRange) -> Iterator[Block]:
-    is_document = partial(json_document.is_document, format=source.kind.format, reading=source.reading)
-    chunks, document = stream.lines(source, is_document)
-    runs = json_document.as_lines(source, chunks) if document else stream.cut(chunks)
+    head_test = partial(is_document, format=source.kind.format, reading=source.reading)
+    chunks, document = stream.lines(source, head_test)
+    runs = as_lines(source, chunks) if document else stream.cut(chunks)
     # A loop's variable would keep the bytes that `abridge` lets go.
     yield from map(lambda run: JsonLines(len(run), run) if isinstance(run, bytes) else run, runs)  # noqa: C417
 
@@ -78,7 +77,7 @@ class JsonLines(Block):
             if line and not line.isspace():
                 try:
                     if line.startswith((b'"', b"[")):
-                        outcomes[number] = json_shapes.as_row(msgspec.json.decode(line), number, reading)
+                        outcomes[number] = as_row(msgspec.json.decode(line), number, reading)
                     else:
                         outcomes[number] = fast(line)
                 except _FAILURES:
@@ -102,14 +101,14 @@ class JsonLines(Block):
             value = json.loads(self.describe(number)[1])
         except _FAILURES:
             return ""
-        key = json_shapes.key_of_records(value, alone=b"\n" not in self.data.strip())
+        key = key_of_records(value, alone=b"\n" not in self.data.strip())
         return f" If the records are the list in {key!r}, give that as --records-key." if key else ""
 
 
 def _lenient(line: bytes, number: int, reading: Reading, repaired: dict[str, list[int]]) -> Row | Reject:
     """Take what Python writes and msgspec refuses (NaN, lone surrogates), or say what is wrong."""
     try:
-        value = json_shapes.as_row(json.loads(line.decode().rstrip("\n")), number, reading)
+        value = as_row(json.loads(line.decode().rstrip("\n")), number, reading)
         if isinstance(value, Reject):
             return value
         if reading.fields is not None:
@@ -121,7 +120,7 @@ def _lenient(line: bytes, number: int, reading: Reading, repaired: dict[str, lis
     except UnicodeDecodeError:
         return base.bad_encoding(number, reading)
     except RecursionError:
-        return json_document.too_deep(number)
+        return too_deep(number)
     except ValueError as error:
         cause = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         advice = "Write one JSON object a line, or check --input-format."
