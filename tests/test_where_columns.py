@@ -47,8 +47,21 @@ LITERALS = f"""0 1 3 -0.0 0.1 3.0 {BIG} {BIG + 1} {BIG}.0 16777217 {2**64 - 1} 1
 'true' '2024-01-02' '2024-01-02T03:04:05' '2024-01-02T03:04:05.5' '2024-01-02T03:04:05Z'""".split()
 
 
-PARTS = "tags[0] tags[-1] marks[1] marks[-2] grid[0][2] grid[-1][0] grid[1] spans[0].kind spans[-1] spelled[0] spelled[1].kind word[0] nothing[0].a".split()
-NUMBERS = "whole small huge real narrow money flag cell other nothing grid[1][0]".split()
+PARTS = ["tags[0]", "tags[-1]", "marks[1]", "marks[-2]", "grid[0][2]", "grid[-1][0]", "grid[1]", "word[0]"]
+PARTS += ["spans[0].kind", "spans[-1]", "spelled[0]", "spelled[1].kind", "nothing[0].a"]
+NUMBERS = [
+    "whole",
+    "small",
+    "huge",
+    "real",
+    "narrow",
+    "money",
+    "flag",
+    "cell",
+    "other",
+    "nothing",
+    "grid[1][0]",
+]
 
 
 def twin(node, record):
@@ -226,7 +239,12 @@ def test_what_has_no_answer_is_refused(condition, record, message):
 
 
 USUAL = ["n > 2.5", "cell >= 3", "cell in (1, 2)", "'1' in cell", "3 in list", "n == cell", "cell <= cell"]
-USUAL += ["list[0] / n > 0.5", "len(list) - cell * 2 < -n", "cell in ('1', '2')", "cell == '1' or cell == '2'"]
+USUAL += [
+    "list[0] / n > 0.5",
+    "len(list) - cell * 2 < -n",
+    "cell in ('1', '2')",
+    "cell == '1' or cell == '2'",
+]
 
 
 @pytest.mark.parametrize("condition", [*USUAL, "day < '1970-02-01'"])

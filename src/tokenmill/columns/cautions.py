@@ -21,5 +21,7 @@ def warn_of_text(columns: Columns, conditions: Iterable[str]) -> None:
         texts = columns.read([name], 0, min(_GLANCE, columns.shards.documents))[name]
         if not texts.null_count and pc.any(pc.equal(texts, "")).as_py():
             log.warning(
-                "The column %r of %s has empty texts, which are not null. == '' finds them.", name, columns.path
+                "The column %r of %s has empty texts, which are not null. == '' finds them.",
+                name,
+                columns.path,
             )

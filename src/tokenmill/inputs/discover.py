@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from tokenmill.core.display import printable
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.inputs import BY_SUFFIX, FORMATS, Kind, identify
+from tokenmill.inputs import BY_SUFFIX, FORMATS, identify
+from tokenmill.inputs.base import Kind
 from tokenmill.inputs.saved import as_saved
 from tokenmill.inputs.webdataset import members_in_samples
 from tokenmill.options import Recipe

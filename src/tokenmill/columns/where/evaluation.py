@@ -16,7 +16,17 @@ import pyarrow.compute as pc
 
 from tokenmill.columns.where import kernels, values
 from tokenmill.columns.where.kernels import FALSE, TRUE, Guess, as_array, as_column, rows_where, surely, take
-from tokenmill.columns.where.syntax import NULL, Arithmetic, Element, Field, Length, Literal, Node, Value, written
+from tokenmill.columns.where.syntax import (
+    NULL,
+    Arithmetic,
+    Element,
+    Field,
+    Length,
+    Literal,
+    Node,
+    Value,
+    written,
+)
 from tokenmill.columns.where.values import UNUSABLE, NoDate, Quoted
 from tokenmill.core.arrays import Array
 from tokenmill.core.fields import MISSING, lookup, typed_column
@@ -80,7 +90,9 @@ def _field_of(records: Sequence[dict[str, Any]], name: str) -> Result:
     if not rest or MISSING not in found:
         return Result(field)
     # A member may only seem absent, because its object is text in another form than JSON.
-    owners = Objects([lookup(record, owner) if own is MISSING else None for record, own in zip(records, found)])
+    owners = Objects(
+        [lookup(record, owner) if own is MISSING else None for record, own in zip(records, found)]
+    )
     sought = _by_rule(partial(values.member, dotted=rest), [owners], partial(_no_member, name), len(records))
     return Result(field, sought.problems)
 
@@ -114,7 +126,11 @@ def _in_python(operand: Operand, rows: Array) -> list[Any]:
     if isinstance(operand, Literal):
         return [operand.value] * len(rows)
     if isinstance(operand, Objects):
-        return operand.items if len(rows) == len(operand.items) else [operand.items[row] for row in rows.tolist()]
+        return (
+            operand.items
+            if len(rows) == len(operand.items)
+            else [operand.items[row] for row in rows.tolist()]
+        )
     items: list[Any] = take(operand, rows).to_pylist()
     return items
 
@@ -123,7 +139,9 @@ def _distinct_cases(operands: Sequence[Operand], rows: Array) -> tuple[list[tupl
     """The distinct combinations of values in some rows, and each row's number among them."""
     columns = [each for each in operands if not isinstance(each, Literal)]
     case_of_row = np.arange(len(rows))
-    if not any(isinstance(each, Objects) or pa.types.is_nested(each.type) for each in columns):  # Arrow can hash them.
+    if not any(
+        isinstance(each, Objects) or pa.types.is_nested(each.type) for each in columns
+    ):  # Arrow can hash them.
         codes = np.zeros(len(rows), np.int64)
         for column in columns:
             encoded = as_array(pc.dictionary_encode(take(column, rows), null_encoding="encode"))
@@ -148,7 +166,11 @@ def _apply(rule: Callable[..., Any], cases: list[tuple[Any, ...]]) -> tuple[list
 
 
 def _by_rule(
-    rule: Callable[..., Any], operands: Sequence[Operand], describe: Describe, count: int, guess: Guess | None = None
+    rule: Callable[..., Any],
+    operands: Sequence[Operand],
+    describe: Describe,
+    count: int,
+    guess: Guess | None = None,
 ) -> Result:
     """Apply the rule for single values wherever the guess is unsure, or to all rows if there is none."""
     if guess and (guess.unsure is None or not pc.any(guess.unsure).as_py()):
@@ -172,7 +194,9 @@ def _by_rule(
         if not guess:
             return Result(ruled, problems)
         with suppress(pa.ArrowInvalid):  # The cast refuses to round a long whole number.
-            return Result(pc.if_else(surely(guess.unsure), ruled.cast(guess.values.type), guess.values), problems)
+            return Result(
+                pc.if_else(surely(guess.unsure), ruled.cast(guess.values.type), guess.values), problems
+            )
     items = guess.values.to_pylist() if guess else [None] * count
     for row, case in zip(rows.tolist(), own_cases.tolist()):
         items[row] = results[case]
@@ -264,7 +288,9 @@ class _Evaluation:
         return Result(total, problems)
 
     def _has_only_nulls(self, operands: Sequence[Operand]) -> bool:
-        return any(each.null_count == self._count for each in operands if not isinstance(each, Literal | Objects))
+        return any(
+            each.null_count == self._count for each in operands if not isinstance(each, Literal | Objects)
+        )
 
     def _is_present(self, operand: Operand) -> Any:
         if isinstance(operand, Literal):

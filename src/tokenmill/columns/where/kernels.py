@@ -304,4 +304,6 @@ def member(objects: Any, dotted: str) -> Guess | None:
     if objects.type.get_field_index(dotted) >= 0:
         return Guess(plain(pc.struct_field(objects, [dotted])))
     first, _, rest = dotted.partition(".")
-    return member(pc.struct_field(objects, [first]), rest) if objects.type.get_field_index(first) >= 0 else None
+    return (
+        member(pc.struct_field(objects, [first]), rest) if objects.type.get_field_index(first) >= 0 else None
+    )

@@ -233,7 +233,9 @@ class Parser:
         if kind == "number":
             return Literal(int(text) if text.isdecimal() else float(text))
         if kind == "string":
-            return Literal(quoted(re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text[1:-1])))
+            return Literal(
+                quoted(re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text[1:-1]))
+            )
         if word in _CONSTANTS:
             return Literal(_CONSTANTS[word])
         if word == "len" and self._take("("):

@@ -15,7 +15,15 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from tokenmill.core.fields import MISSING, DecimalComma, as_object, is_ambiguous, is_date, lookup, parse_moment
+from tokenmill.core.fields import (
+    MISSING,
+    DecimalComma,
+    as_object,
+    is_ambiguous,
+    is_date,
+    lookup,
+    parse_moment,
+)
 
 UNUSABLE = (TypeError, ValueError, OverflowError)
 NOT_A_VALUE = ("", "na", "n/a", "nan", "null", "none")
@@ -68,7 +76,7 @@ class NoDate(ValueError):
 
 def or_null(value: Any) -> Any:
     """What is absent, and NaN, are null."""
-    return None if value is MISSING or value != value else value  # noqa: PLR0124
+    return None if value is MISSING or value != value else value
 
 
 def is_blank(text: str) -> bool:
@@ -170,7 +178,9 @@ def _number(value: Any) -> int | float | None:
     number = or_null(read_like(value, 0))
     if number is not None and not isinstance(number, int | float):
         raise TypeError
-    return int(number) if isinstance(number, float) and number.is_integer() and abs(number) <= EXACT else number
+    return (
+        int(number) if isinstance(number, float) and number.is_integer() and abs(number) <= EXACT else number
+    )
 
 
 def calculate(sign: str, left: Any, right: Any) -> Any:
