@@ -113,6 +113,7 @@ class Filters:
             from tokenmill.columns.where import Where
 
             self.where = Where(*expressions)
+            self.where.evaluate([])  # This imports Arrow once, before workers are forked.
             self._conditions = dict(zip(_count_names("where", expressions), map(Where, expressions)))
 
     @property
