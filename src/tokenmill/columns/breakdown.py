@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from tokenmill.columns.choosing import check_fresh, groupable
 from tokenmill.columns.reader import Columns
 from tokenmill.columns.where.kernels import as_floats, is_number, is_text
-from tokenmill.columns.where.records import NOT_A_VALUE
+from tokenmill.columns.where.values import NOT_A_VALUE
 from tokenmill.core.arrays import Array
 
 MOST_ROWS = 50
