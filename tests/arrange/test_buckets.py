@@ -112,7 +112,7 @@ def test_renamed_inputs_of_one_size_are_each_compared_once(tmp_path, monkeypatch
     for number in range(40):
         (tmp_path / f"in/{number:02}.jsonl").rename(tmp_path / f"in/new-{99 - number}.jsonl")
     write_jsonl(tmp_path / "in/other.jsonl", ["no"])
-    compared = spy(monkeypatch, tmp_path / "log", planner, "_version_follows_content", lambda file: 1)
+    compared = spy(monkeypatch, tmp_path / "log", planner, "version_follows_content", lambda file: 1)
     assert documents(build(tmp_path / "in", tmp_path / "out", append=True))[39:] == ["19", "no"]
     assert len(compared()) < 5 * 40
 

@@ -23,15 +23,15 @@ from tokenmill.builder.encode.parts import (
 )
 from tokenmill.builder.encode.preflight import (
     announce,
+    check_bad_rate_early,
     check_column_names,
     check_fields,
     preview,
-    refuse_hopeless_share,
     sample,
 )
 from tokenmill.builder.encode.stage import EncodeStage, warn_of_repairs, warn_of_unused_fields
 from tokenmill.builder.encode.text import TextKind
-from tokenmill.builder.existing import find_existing, grown_record
+from tokenmill.builder.existing import Existing, find_existing, grown_record
 from tokenmill.builder.plan import Built, Plan, refusal
 from tokenmill.builder.planner import content_read, finder_for, plan_build
 from tokenmill.builder.request import Request
@@ -54,6 +54,7 @@ from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.stage import Stage
 from tokenmill.pipeline.states import Finding, State
 from tokenmill.shards.files import check_bookkeeping
+from tokenmill.shards.manifest import VAL_KEYS
 from tokenmill.storage import is_url, open_folder
 from tokenmill.storage.folder import Folder
 from tokenmill.tokenizer import Tokenizer, engines
@@ -85,6 +86,11 @@ class Build(DatasetPipeline):
         if not self.plan.arrangement.regroups:
             return [self.encode]
         return [self.encode, *([self._settle] if self.encode.open_ended else []), *self._write.with_earlier]
+
+    @cached_property
+    def grown(self) -> Existing | None:
+        existing = super().grown
+        return existing.as_build(self.plan) if existing else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -128,7 +134,7 @@ class Build(DatasetPipeline):
         if not self.grown or not self.plan.arrangement.compares:
             return None
         shards = self.grown.open().all_shards
-        validation = [shard for shard in shards if shard.split == "val" and self.plan.val_groups]
+        validation = [shard for shard in shards if shard.split == "val" and VAL_KEYS in shard.files]
         if not self.plan.arrangement.dedup:
             return HeldDocuments([], [], validation)
         folder, manifest, built = self.grown
@@ -137,9 +143,8 @@ class Build(DatasetPipeline):
 
     def check(self) -> None:
         if self.grown and self.plan.arrangement.dedup:
-            check_bookkeeping(
-                self.output
-            )  # A damaged manifest would put the blame on the files that it lists.
+            # A damaged manifest would put the blame on the files that it lists.
+            check_bookkeeping(self.output)
         self.encode.pieces.kind.check()
         check_fields(self.encode)
         if isinstance(self.plan.arrangement.val, int):
@@ -151,7 +156,7 @@ class Build(DatasetPipeline):
             announce(sample(self.encode, quick=True).sizes)
 
     def check_limits(self) -> None:
-        refuse_hopeless_share(self.encode, self.options.workers)
+        check_bad_rate_early(self.encode, self.options.workers)
 
     def preview(self) -> dict[str, Any]:
         """What a dry run shows. Nothing is written."""
@@ -229,9 +234,8 @@ class Build(DatasetPipeline):
         rejected: Iterable[bytes] = rejected_lines(self.output, self.plan, parts)
         notes: Iterable[bytes] = other_notes(self.output, self.plan, parts)
         if self.grown:
-            if is_url(
-                self.output.url
-            ):  # Its shards keep their checksums, and reading them would be a download.
+            # Remote shards keep their checksums, and reading them would be a download.
+            if is_url(self.output.url):
                 check_bookkeeping(self.output)
             else:
                 self.grown.check()

@@ -21,6 +21,7 @@ from tokenmill.builder.existing import find_existing
 from tokenmill.builder.plan import Built, Plan, with_val_groups
 from tokenmill.builder.stored_columns import after_convert, in_any
 from tokenmill.columns.kinds import stored_kinds, warn_of_kinds
+from tokenmill.core.notes import Notes
 from tokenmill.core.paths import INPUTS, NOTES, RECEIPTS, REJECTED, TOKENIZER
 from tokenmill.core.schema import Accounts, File, Input, Shard, digest, dump
 from tokenmill.dataset.agreement import common_tokenizer, merged_templates, template_warnings
@@ -215,7 +216,8 @@ class Convert(DatasetPipeline):
         arrangement = parse(Arrangement, {**given, "dtype": None})
         if given.get("append"):
             raise UsageError(
-                "convert cannot append. Name the old dataset and the new ones together, with a new -o."
+                "convert cannot append. Name the old dataset and the new ones together, with a new -o. "
+                "To add raw files, run `tokenmill build --append`."
             )
         datasets = [_open_checked(path, foreign) for path in paths]
         if any(dataset.folder.url == folder.url for dataset in datasets):
@@ -279,6 +281,18 @@ class Convert(DatasetPipeline):
             if dataset.manifest and not dataset.missing:
                 yield from map(bytes, dataset.folder.blob(REJECTED).chunks())
 
+    def _notes(self) -> Iterator[bytes]:
+        """The inputs' notes, and then those on what this conversion dropped."""
+        datasets = self.hash.datasets
+        for dataset in datasets:
+            if dataset.manifest:
+                yield from stored_notes(dataset.folder)
+        urls = [file.url for dataset in datasets for file in dataset.inputs]
+        for unwanted in self._write.select.unwanted():
+            if notes := Notes.of([], unwanted):
+                inputs, notes.rows["input"] = np.unique(notes.rows["input"], return_inverse=True)
+                yield Notes(notes.rows, notes.remarks, [urls[number] for number in inputs.tolist()]).frame()
+
     def _check_fingerprint(self, staged: Sequence[Shard]) -> None:
         sources = [shard for d in self.hash.datasets if d.manifest for shard in d.manifest.shards]
         if fingerprint(staged) != fingerprint(sources):
@@ -300,7 +314,7 @@ class Convert(DatasetPipeline):
         extras: dict[str, Iterable[bytes]] = {
             INPUTS: [dump([file for dataset in datasets for file in dataset.inputs])],
             REJECTED: self._rejected(),
-            NOTES: (chunk for d in datasets if d.manifest for chunk in stored_notes(d.folder)),
+            NOTES: self._notes(),
             TOKENIZER: [],
         }
         if (info := self.plan.contents.tokenizer) and info.hash:

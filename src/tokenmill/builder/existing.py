@@ -17,7 +17,7 @@ from tokenmill.core.schema import Input, Shard, digest, files_of
 from tokenmill.dataset.making import Addition
 from tokenmill.dataset.split import DatasetSplit, open_own
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.options import Recipe, RunOptions
+from tokenmill.options import Recipe, RunOptions, flag
 from tokenmill.shards.files import check_bookkeeping
 from tokenmill.shards.manifest import Manifest, find_dataset
 from tokenmill.storage import is_url, open_folder
@@ -41,6 +41,16 @@ class Existing(NamedTuple):
 
     def open(self) -> DatasetSplit:
         return open_own(self.folder, self.manifest)
+
+    def as_build(self, plan: Plan) -> "Existing":
+        """A converted dataset as --append sees it: built from its documents' own files, with `plan`'s settings."""
+        if not (old := self.built.plan).converts:
+            return self
+        arrangement = replace(plan.arrangement, val=old.arrangement.val or plan.arrangement.val)
+        settings = amend(plan, arrangement=arrangement, grows="", conversion=old)
+        held = amend(settings, inputs=self.open().inputs, pieces=[], names=[], request="", place="")
+        # The conversion's id is among those that are done, so that running it again changes nothing.
+        return self._replace(built=amend(self.built, plan=held, appends=[old.id]))
 
     def check(self) -> None:
         """Read every file, and raise if one does not match its checksum."""
@@ -127,21 +137,55 @@ def _namesakes(plan: Plan, new: Sequence[Input], existing: Existing) -> list[tup
     return [(file, known) for file, known in zip(new, found) if known]
 
 
-def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
-    """The settings for adding some files to a dataset. What would not fit it is refused."""
+def _unlike_conversion(plan: Plan, existing: Existing) -> dict[str, str]:
+    """As `changed_settings`. A conversion records what its documents are like, but not how they were read."""
+    old, manifest = existing.built.plan, existing.manifest
+    binding = {"tokenizer", "bos", "eos", "format", "dtype", "name", "val"}
+    binding |= {"dedup"} if old.arrangement.dedup else set()
+    binding |= {"seed"} if old.arrangement.val else set()
+    changed = {name: line for name, line in changed_settings(old, plan).items() if name in binding}
+    kept = sorted(name for name, column in manifest.columns.items() if column.made_by == "keep")
+    template = plan.settings.get("template")
+    pairs = {
+        "kind": (old.contents.kind, plan.contents.kind),
+        "fim_tokens": (old.contents.fim, plan.contents.fim),
+        "keep": (",".join(kept), ",".join(sorted(name for name, _ in plan.recipe.keep))),
+        "template": (manifest.recipe.get("template", template), template),
+    }
+    for name, (before, now) in pairs.items():
+        if before != now:
+            changed[name] = f"{flag(name)} was {before or 'not given'} and is now {now or 'not given'}"
+    return changed
+
+
+def _refuse_other_settings(plan: Plan, existing: Existing) -> None:
     old, where = existing.built.plan, existing.folder.url
-    if old.converts:
-        raise TokenmillError(
-            f"{where} was made by convert. Build the new inputs beside it, and convert both together."
-        )
-    if Budget.of(plan.arrangement) or Budget.of(old.arrangement):
+    if Budget.of(plan.arrangement) or (Budget.of(old.arrangement) and not old.converts):
         raise TokenmillError(
             f"A dataset with a token budget cannot grow. Build the new inputs beside {where}."
         )
-    changed = changed_settings(old, plan)
+    changed = _unlike_conversion(plan, existing) if old.converts else changed_settings(old, plan)
+    has_val = any(shard.split == "val" for shard in existing.manifest.shards)
+    if has_val and (old.converts or old.conversion) and not old.arrangement.val:
+        # The conversion took over this split from its inputs, and does not know what drew it.
+        changed.pop("val", None)
+        if not plan.arrangement.compares:
+            changed["val"] = "it has a validation split, whose copies only --val or --dedup keeps out of training"
+    if has_val and old.converts and plan.arrangement.val and old.val_groups != plan.val_groups:
+        changed["val_by"] = f"its validation split was drawn {'with' if old.val_groups else 'without'} --val-by"
     if lines := [line for name, line in changed.items() if name not in _FREE_SETTINGS]:
         advice = "Give --append the options that built it, which `tokenmill inspect` shows."
         raise TokenmillError("\n  ".join([f"{where} was built with other settings:", *lines]) + f"\n{advice}")
+
+
+def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
+    """The settings for adding some files to a dataset. What would not fit it is refused."""
+    _refuse_other_settings(plan, existing)
+    first, grows, existing = existing.built.plan, existing.id, existing.as_build(plan)
+    old, where = existing.built.plan, existing.folder.url
+    for name in ("where", "sample"):
+        if new and first.converts and getattr(first.recipe, name) and not getattr(plan.recipe, name):
+            log.warning("The %s of the conversion that made %s does not apply to new records.", flag(name), where)
     for file, known in _namesakes(plan, new, existing):
         then = "" if file.url == known.url else f" as {known.url}"
         if not plan.arrangement.dedup:
@@ -172,7 +216,7 @@ def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
             )
         log.warning("--val is a number of tokens, so the validation split stays as it is.")
         plan = amend(plan, arrangement=replace(plan.arrangement, val=None))
-    return amend(plan, grows=existing.id)
+    return amend(plan, grows=grows, conversion=old.conversion)
 
 
 def _tell_loss(lost: int | None, gone: Sequence[Input], existing: Existing, options: RunOptions) -> None:

@@ -49,6 +49,7 @@ class Plan(Struct, frozen=True, dict=True):
     grows: str = ""  # With --append, the id of the dataset that the inputs are added to.
     carried: dict[str, Column] = {}  # The columns of a conversion's result.
     val_groups: bool = False  # Whether --val goes by a group hash, which is stored with each document.
+    conversion: "Plan | None" = None  # What made the first documents, if a converted dataset has grown.
 
     def __post_init__(self) -> None:
         """A plan is stored and shown, so it holds stand-ins for secrets, even if an older release wrote it."""
@@ -94,6 +95,11 @@ class Plan(Struct, frozen=True, dict=True):
         return self.arrangement.val if isinstance(self.arrangement.val, int) and not self.grows else None
 
     @property
+    def holds_out_by_ids(self) -> bool:
+        """A conversion has no texts to hash, so new documents must draw for its --val by their ids too."""
+        return bool(self.conversion and self.conversion.arrangement.val and not self.val_groups)
+
+    @property
     def staged_contents(self) -> Contents:
         """Pieces that are still to be regrouped are kept as bare ids."""
         return amend(self.contents, format="nanogpt") if self.arrangement.regroups else self.contents
@@ -103,6 +109,8 @@ class Plan(Struct, frozen=True, dict=True):
         own = digest([self.settings, [file.identity for file in self.inputs]])
         if self.val_groups:
             own = digest([own, "val_groups"])
+        if self.conversion:
+            own = digest([own, self.conversion.id])
         return digest([own, self.grows]) if self.grows else own
 
     @property
@@ -136,6 +144,24 @@ class Built(Struct):
 _LARGEST_PIECE, _PIECES = 2 << 30, 256
 _MOST_PIECES = 2_000_000
 _COST_OF_A_FILE = 4096  # In bytes, so that a great many tiny files still make several pieces.
+_ENDS_IN_A_PIECE = 4  # About so many of the files that would fill a piece have a name that can end it.
+_HASHED_AT_ONCE = 1 << 18  # Small enough to stay in the processor's cache until it is hashed.
+
+
+def version_follows_content(file: Input) -> bool:
+    return is_url(file.url) or bool(file.member and file.member.compressed)
+
+
+def content_hash(file: Input, start: int, end: int) -> str:
+    """A hash of a range of a file. It has none if its version already follows its content."""
+    if version_follows_content(file):
+        return ""
+    hasher = xxhash.xxh3_128()
+    with open_input(file) as stream:
+        stream.seek(start)
+        for offset in range(start, end, _HASHED_AT_ONCE):
+            hasher.update(stream.read(min(_HASHED_AT_ONCE, end - offset)))
+    return hasher.hexdigest()
 
 
 def power_of_two_for(total: int, smallest: int, largest: int) -> int:
@@ -182,8 +208,9 @@ def _cut(plan: Plan) -> Iterator[list[InputSpan]]:
         held += cost
         # A file's name decides whether it ends a half-full group. So a file added to one group soon
         # stops shifting the groups after it, and --update redoes little.
-        luck = xxhash.xxh3_64_intdigest(posixpath.basename(file.url).encode()) / 2**64
-        if held >= limit / 2 and luck < 4 * cost / limit and not _in_one_pass(plan.inputs, number):
+        name_hash = xxhash.xxh3_64_intdigest(posixpath.basename(file.url).encode()) / 2**64
+        ends_group = name_hash < _ENDS_IN_A_PIECE * cost / limit
+        if held >= limit / 2 and ends_group and not _in_one_pass(plan.inputs, number):
             yield group
             group, held = [], 0
     if group:
@@ -290,6 +317,8 @@ def differences(old: Plan, new: Plan) -> list[str]:
         more = f" and {len(urls) - _NAMES_SHOWN:,} more" if len(urls) > _NAMES_SHOWN else ""
         if urls:
             lines.append(f"{verb}: {', '.join(urls[:_NAMES_SHOWN])}{more}")
+    if old.conversion and not new.converts:
+        lines.append("its first documents were made by convert")
     return lines or ["the inputs are in another order"]
 
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 
-import xxhash
 from msgspec.structs import replace as amend
 
 from tokenmill.builder.arrange.limits import part_size
@@ -20,7 +19,9 @@ from tokenmill.builder.plan import (
     Built,
     Plan,
     changed_settings,
+    content_hash,
     describe_contents,
+    version_follows_content,
     with_piece_size,
     with_pieces,
     with_val_groups,
@@ -38,31 +39,12 @@ from tokenmill.storage import is_url, locate
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.remote.retry import without_retries
 from tokenmill.storage.secrets import hide_each
-from tokenmill.storage.sources import open_input
 from tokenmill.tokenizer import Tokenizer
 from tokenmill.values import each_of, plural
 
 log = logging.getLogger(__name__)
 
-
-_READ = 1 << 18  # Small enough to stay in the processor's cache until it is hashed.
 _LARGEST_READ_AGAIN = 256 << 20
-
-
-def _version_follows_content(file: Input) -> bool:
-    return is_url(file.url) or bool(file.member and file.member.compressed)
-
-
-def content_hash(file: Input, start: int, end: int) -> str:
-    """A hash of a range of a file. It has none if its version already follows its content."""
-    if _version_follows_content(file):
-        return ""
-    hasher = xxhash.xxh3_128()
-    with open_input(file) as stream:
-        stream.seek(start)
-        for offset in range(start, end, _READ):
-            hasher.update(stream.read(min(_READ, end - offset)))
-    return hasher.hexdigest()
 
 
 def _base_name(file: Input) -> str:
@@ -96,14 +78,14 @@ def match_held(files: Sequence[Input], built: Built) -> list[int | None]:
             return True
         if file.size != old.size:
             return False
-        if (ranges := built.content.get(number)) is None or _version_follows_content(file):
+        if (ranges := built.content.get(number)) is None or version_follows_content(file):
             # Moving a whole folder leaves the names and the versions of its files as they were.
             return (_base_name(file), file.version) == (_base_name(old), old.version)
         return all(hashed(file, start, end) == known for start, end, known in ranges)
 
     def signs(file: Input) -> Iterator[tuple[object, ...]]:
         yield file.size, _base_name(file), file.version
-        if not _version_follows_content(file):
+        if not version_follows_content(file):
             yield (file.size,)
             for start, end in first_ranges[file.size]:
                 yield file.size, start, end, hashed(file, start, end)
@@ -145,7 +127,7 @@ def content_read(plan: Plan, parts: Sequence[tuple[Piece, Receipt]]) -> dict[int
         file = plan.inputs[number]
         if sum(end - start for start, end, _ in ranges[number]) < file.size:
             del ranges[number]
-            if number in last and file.size <= _LARGEST_READ_AGAIN and not _version_follows_content(file):
+            if number in last and file.size <= _LARGEST_READ_AGAIN and not version_follows_content(file):
                 with suppress(OSError, TokenmillError):  # It is no longer needed for anything else.
                     ranges[number] = [(0, file.size, content_hash(file, 0, file.size))]
     return ranges
@@ -258,7 +240,7 @@ def plan_build(request: Request, tokenizer: Tokenizer, folder: Folder, finder: F
         files = _list_what_is_left(plan, old, finder, ask_hub)
     else:
         files = finder.all_files(plan.names)
-    matches = match_held(files, existing.built)
+    matches = match_held(files, existing.as_build(plan).built)
     if options.append:
         new = [file for file, match in zip(files, matches) if match is None]
         grown = plan_append(plan, new, existing)

@@ -120,7 +120,7 @@ class Rejected(Struct, frozen=True, array_like=True):
 
 
 # Raise this when a reader's blocks come to end elsewhere, or a resumed piece would lose its place.
-CUTTING = 1
+BLOCK_LAYOUT_VERSION = 1
 
 
 class Cursor(Struct, frozen=True, array_like=True):
@@ -143,7 +143,7 @@ class Receipt(Struct, frozen=True):
     # The first rejected record and the first at fault. A receipt that has no `notes` lists them all.
     rejected: list[Rejected]
     shards: list[Shard]
-    cutting: Count = 0  # The value of CUTTING when `end` was counted.
+    cutting: Count = 0  # The value of BLOCK_LAYOUT_VERSION when `end` was counted.
     content: list[str] = []  # In a piece's last part, a hash of the input's bytes for each of its spans.
     notes: File | None = None  # Every record of the part that was rejected, filtered out or repaired.
     at_fault: Count = 0  # How many of those count against --max-bad.

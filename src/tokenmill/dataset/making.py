@@ -39,6 +39,7 @@ class _PlanAsked(Struct):
     inputs: list[Input]
     names: list[str] = []  # A conversion has none, and neither has a dataset of the first release.
     converts: bool = False
+    conversion: "_PlanAsked | None" = None
 
 
 class _BuiltAsked(Struct):
@@ -80,8 +81,9 @@ def describe_request(folder: Folder) -> dict[str, Any] | None:
         return None
     if built is None:
         return None
-    plan = built.plan
-    files = plan.inputs[: len(plan.inputs) - sum(addition.files for addition in built.additions)]
+    plan = built.plan.conversion or built.plan
+    appended = 0 if plan.converts else sum(addition.files for addition in built.additions)
+    files = plan.inputs[: len(plan.inputs) - appended]
     first = Addition(plan.names or [file.url for file in files], len(files), plan.recipe, plan.arrangement)
     return {
         "command": "convert" if plan.converts else "build",

@@ -10,6 +10,7 @@ from tokenmill.core.paths import LEFT_OUT, NOTES, REJECTED
 from tokenmill.core.schema import load
 from tokenmill.shards.files import check_bookkeeping
 from tokenmill.storage.folder import Folder
+from tokenmill.values import plural
 
 
 class Noted(Struct, omit_defaults=True):
@@ -51,6 +52,30 @@ def noted_records(folder: Folder, wanted: str, repaired: bool) -> Iterator[Noted
         own = notes.only(each.event == event and falls_under(each.reason, wanted) for each in notes.remarks)
         for rows in own.batches():
             yield from (Noted(own.files[file], record, own.remarks[why].reason) for file, record, why in rows)
+
+
+_NEVER_LISTED = {"duplicate": "duplicates", "max_tokens": "what lies past --max-tokens"}
+
+
+def explain_unlisted(counted: Mapping[str, int], listed: Mapping[str, int]) -> str:
+    """Why some of the records that the accounts count were not listed, if any. Both are by reason."""
+    unlisted: Counter[str] = Counter()
+    # The accounts join a filter's rare reasons into one, so only the first part of a reason is compared.
+    for reason, count in counted.items():
+        unlisted[reason.partition(":")[0]] += count
+    for reason, count in listed.items():
+        unlisted[reason.partition(":")[0]] -= count
+    if not (unlisted := +unlisted):
+        return ""
+    sentences = [f"Counted but not listed: {plural(unlisted.total(), 'record')}."]
+    if never := [what for reason, what in _NEVER_LISTED.items() if reason in unlisted]:
+        sentences.append(f"No lines are kept for {' or for '.join(never)}.")
+    if others := sorted(unlisted.keys() - _NEVER_LISTED.keys()):
+        sentences.append(
+            f"Those counted as {', '.join(others)} come from an earlier release that kept no lines for them, "
+            "or from a dataset that had lost its lists."
+        )
+    return " ".join(sentences)
 
 
 def stored_left_out(folder: Folder, name: str = LEFT_OUT) -> dict[str, str]:

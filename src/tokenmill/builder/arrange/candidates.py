@@ -34,9 +34,12 @@ class KeyedShard(NamedTuple):
     shard: ShardReader
     keys: Blob | None  # A hash of 16 bytes for each document, where documents are compared.
     val_keys: Blob | None = None  # Group hashes that were worked out, in place of the shard's own.
+    by_ids: bool = False  # Whether a document's ids stand for its group, whatever its key is.
 
     def group_hashes(self, first: int, last: int) -> Array:
         """Documents that have the same one of these are held out together. One with no group goes by its key."""
+        if self.by_ids:
+            return self.shard.hashes(first, last)
         if self.val_keys:
             return _read_keys(self.val_keys, first, last)
         stored = self.shard.val_keys(first, last)
@@ -97,6 +100,13 @@ class Sections:
 
     def source_of(self, document: int) -> int:
         return bisect_right(self.firsts, document) - 1
+
+    def in_validation(self, documents: Array) -> Array:
+        """Whether each lies in a shard of a validation split."""
+        by_source = np.array([source.shard.split == "val" for source in self.sources])
+        if not by_source.any():
+            return np.zeros(len(documents), bool)
+        return by_source.take(np.searchsorted(self.firsts, documents, "right") - 1)
 
     def slices(self, section: int) -> Iterator[Slice]:
         start, stop = self.bounds[section : section + 2].tolist()

@@ -1,4 +1,7 @@
-"""With --dedup, the stages that find the documents of which an earlier one says exactly the same.
+"""With --dedup, the stages that drop all but one of the documents that say exactly the same.
+
+As in `tokenmill dedup`, the copy that stays is one that the dataset holds already, or else one from a validation
+split, or else the first.
 
 Each section deals its distinct keys into buckets, and each bucket is matched alone. A text has at most one row
 from each section, so its copies cannot swell a bucket.
@@ -34,6 +37,16 @@ _HELD = -1  # Stands for the number of a document that the dataset has already.
 def _is_first(keys: Array) -> Array:
     is_first: Array = first_equal(keys) == np.arange(len(keys))
     return is_first
+
+
+def _stays(keys: Array, documents: Array, sections: Sections) -> Array:
+    """Which of some documents are the one copy of their key to keep. Any held ones come first."""
+    is_training = (documents != _HELD) & ~sections.in_validation(documents)
+    if (np.diff(is_training.view(np.int8)) >= 0).all():  # They are in order of preference already.
+        return _is_first(keys)
+    order, stays = is_training.argsort(kind="stable"), np.empty(len(keys), bool)
+    stays[order] = _is_first(keys[order])
+    return stays
 
 
 def _id_keys(slices: list[Slice]) -> Array:
@@ -96,7 +109,7 @@ class DealStage(ArrangeStage[Dealt]):
         fates = self.candidates.fates(section)
         kept = np.flatnonzero(fates.array < len(SPLITS))  # A dropped copy must not cost a wanted one.
         keys = np.concatenate([part.keys()[fates.kept(part)] for part in fates.slices])
-        is_first = _is_first(keys)
+        is_first = _stays(keys, fates.first + kept, self.candidates.sections)
         fates.array[kept[~is_first]] = DUPLICATE
         kept, ids = kept[is_first], None
         if self.candidates.held.unkeyed:
@@ -148,8 +161,10 @@ class CopiesStage(ArrangeStage[File]):
         texts, ids = (read_partition(blobs, _ROW, item.number) for blobs in self._texts_and_ids)
         # Two new documents with the same ids may differ in their texts, so only a held one counts here.
         is_held = ids["document"][first_equal(ids["key"])] == _HELD
-        copies = np.r_[texts["document"][~_is_first(texts["key"])], ids["document"][is_held]]
-        copies, sections = copies[copies != _HELD], self.candidates.sections
+        sections = self.candidates.sections
+        stays = _stays(texts["key"], texts["document"], sections)
+        copies = np.r_[texts["document"][~stays], ids["document"][is_held]]
+        copies = copies[copies != _HELD]
         advance(item.size, 0)
         return write_partitions(self.workspace.new_file(), copies, sections.section_of(copies), len(sections))
 

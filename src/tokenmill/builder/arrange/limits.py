@@ -169,7 +169,7 @@ def training_tokens(candidates: Candidates) -> int:
     """
     weigh = WeighStage(candidates)
     if weigh.pending():
-        for shard, keys, _ in candidates.sections.sources:  # The check stage has not run yet.
+        for shard, keys, *_ in candidates.sections.sources:  # The check stage has not run yet.
             for blob in filter(None, [shard.files.get("ends"), shard.files.get(VAL_KEYS), keys]):
                 check_blob(blob)
         for stage in [*weigh.earlier, weigh]:

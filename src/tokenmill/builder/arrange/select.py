@@ -11,6 +11,8 @@ from tokenmill.builder.arrange.candidates import (
     FATES,
     SPLITS,
     TRAIN,
+    UNMATCHED,
+    UNSAMPLED,
     VAL,
     ArrangeStage,
     Candidates,
@@ -24,11 +26,14 @@ from tokenmill.builder.arrange.limits import LimitStage
 from tokenmill.builder.plan import Plan
 from tokenmill.builder.stretches import HELD_TOKENS
 from tokenmill.core.arrays import Array, cut_by_size
+from tokenmill.core.notes import Remark
 from tokenmill.core.schema import File
 from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.stage import Advance, Item, Stage
 
 log = logging.getLogger(__name__)
+
+_LISTED = (UNMATCHED, UNSAMPLED)  # The fates that `inspect --dropped` lists, as it does for a build.
 
 
 class SelectedSection(Struct, frozen=True):
@@ -94,7 +99,7 @@ class SelectStage(ArrangeStage[SelectedSection]):
         """It is an error if a split is left empty."""
         counts = [sum(each.counts[fate] for each in self._sections) for fate in range(len(FATES))]
         if not self.plan.grows:  # A dataset that grows has its splits already.
-            _refuse_empty_splits(counts, self.plan, self._had_val, self._chooses)
+            _refuse_empty_splits(counts, self.plan, self._chooses)
         dropped = dict(zip(FATES[len(SPLITS) :], counts[len(SPLITS) :]))
         stretches = [stretch for each in self._sections for stretch in each.stretches]
         return Selected(len(self.sources), counts[: len(SPLITS)], dropped, stretches)
@@ -124,6 +129,16 @@ class SelectStage(ArrangeStage[SelectedSection]):
             self._last_read = section, read_checked(blob)
         return self._last_read[1][first : first + stretch.last - stretch.first]
 
+    def unwanted(self) -> Iterator[list[tuple[Remark, Array]]]:
+        """The origins of the documents that --where and --sample dropped, a few at a time."""
+        for number, section in enumerate(self._sections):
+            if not any(section.counts[fate] for fate in _LISTED):
+                continue
+            fates = read_checked(self.workspace.folder.recorded(section.fates))
+            for part in self.candidates.sections.slices(number):
+                own, origins = fates[part.numbers], part.source.shard.origins(part.first, part.last)
+                yield [(Remark("filtered", FATES[fate]), origins[own == fate]) for fate in _LISTED]
+
     def write_kept_keys(self) -> File | None:
         """One new file with the keys of all sections, if a later --append needs them."""
         if not self._keeps_keys:
@@ -143,7 +158,7 @@ def _stretches(fates: Fates, part: Slice, size: int) -> Iterator[SelectedStretch
             yield SelectedStretch(part.source_number, part.first + first, part.first + last, number, tokens, sizes)
 
 
-def _refuse_empty_splits(counts: list[int], plan: Plan, had_val: bool, chooses: bool) -> None:
+def _refuse_empty_splits(counts: list[int], plan: Plan, chooses: bool) -> None:
     arrangement, together = plan.arrangement, ""
     if plan.val_groups and plan.contents.kind != "text" and not plan.recipe.val_by:
         together = " Chats with one prompt stay together. To group them by a field, build with --val-by."
@@ -158,9 +173,4 @@ def _refuse_empty_splits(counts: list[int], plan: Plan, had_val: bool, chooses: 
         raise TokenmillError(
             f"--val {arrangement.val} holds out none of the {counts[TRAIN]:,} documents. Raise it, or give "
             f"a number of tokens, which always holds out at least one.{together}"
-        )
-    if had_val and not counts[VAL] and not chooses:
-        raise TokenmillError(
-            "--dedup leaves no validation document: each has an earlier copy in a training split. "
-            "Give --val to draw new ones."
         )

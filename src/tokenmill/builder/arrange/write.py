@@ -155,7 +155,7 @@ class WriteStage(ArrangeStage[list[Shard]]):
         covered, held = self.keeps_fingerprint, self.candidates.held
         groups = [[blob] for blob in held.keys] + [shard.all_files() for shard in held.unkeyed]
         groups += [[shard.files[VAL_KEYS]] for shard in held.validation]
-        for shard, keys, val_keys in self.candidates.sections.sources:
+        for shard, keys, val_keys, _ in self.candidates.sections.sources:
             files = [blob for blob in shard.all_files() if not (covered and blob is shard.files["tokens"])]
             groups.append([*files, *(blob for blob in (keys, val_keys) if blob and blob not in files)])
         return [[blob for blob in group if blob.checksum] for group in groups]

@@ -60,7 +60,7 @@ class RecordBatch:
         self.origins["input"] = np.repeat([span for span, _, _ in self._blocks], counts)
         self.origins["record"] = np.repeat([before + 1 for _, before, _ in self._blocks], counts) + numbers
 
-    def _note(self, span: int, record: int, reason: str, problem: str) -> None:
+    def _note(self, span: int, record: int, reason: str, problem: str, suggest_kind: bool = False) -> None:
         raw = ""
         if problem and self._described < _DESCRIBED:
             self._described += 1
@@ -69,7 +69,7 @@ class RecordBatch:
             if reason == "missing_field":
                 problem += f" Its fields are: {', '.join(fields[:50]) or 'none'}."
                 kinds = [kind for kind, telling in _TELLING_FIELDS.items() if telling & {*fields}]
-                if kinds and "--text-key" in problem:
+                if kinds and suggest_kind:
                     problem += f" For records like this one, give --kind {kinds[0]}."
             # A chat that holds media was found where it was sought, so its lists are not the records.
             if reason == "missing_field" or (reason == "not_text" and not self._chats):
@@ -86,12 +86,16 @@ class RecordBatch:
         spans = [span for span, _, block in self._blocks if block.fills_nulls]
         return np.isin(self.origins["input"], spans).tolist()
 
-    def reject(self, verdicts: Mapping[int, tuple[str, str]]) -> Array:
-        """Drop rows, each with a reason and, if it is at fault, its problem. Returns which were kept."""
+    def reject(self, verdicts: Mapping[int, tuple[str, str]], suggest_kind: bool = False) -> Array:
+        """Drop rows, each with a reason and, if it is at fault, its problem. Returns which were kept.
+
+        With `suggest_kind`, the problem of a row that lacks a field names any --kind that would fit it.
+        """
         keep = np.ones(len(self.rows), bool)
         for row, (reason, problem) in verdicts.items():
             keep[row] = False
-            self._note(int(self.origins["input"][row]), int(self.origins["record"][row]), reason, problem)
+            origin = self.origins[row]
+            self._note(int(origin["input"]), int(origin["record"]), reason, problem, suggest_kind)
         self._keep(keep)
         return keep
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tokenmill.builder.plan import Plan
 from tokenmill.core.notes import Notes, read_notes
-from tokenmill.core.schema import CUTTING, Piece, Receipt, Rejected, Shard, dump
+from tokenmill.core.schema import BLOCK_LAYOUT_VERSION, Piece, Receipt, Rejected, Shard, dump
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage.blob import checksum
 from tokenmill.storage.checksums import damage_error
@@ -33,7 +33,7 @@ def load_receipts(workspace: Workspace, plan: Plan) -> dict[str, list[Receipt]]:
                 before.append(receipt)
     # An unfinished piece resumes by its count of blocks, so they must still be cut in the same places.
     return {
-        key: own if own and (own[-1].last or own[-1].cutting == CUTTING) else []
+        key: own if own and (own[-1].last or own[-1].cutting == BLOCK_LAYOUT_VERSION) else []
         for key, own in by_piece.items()
     }
 

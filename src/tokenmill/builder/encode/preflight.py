@@ -1,13 +1,11 @@
-"""Looking before working: the first document, estimates from a sample, and fields or a bad rate that would
-stop the build.
-
-A share is of all the records, and good ones may yet follow. So a bad start proves nothing until the records
-have been counted. Counting costs a pass over the input, which only a very bad start is worth.
+"""The checks before a build: that the fields which options name exist, what the work will need, and whether
+too many records are bad for it to finish.
 """
 
 import logging
+import math
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
@@ -34,10 +32,10 @@ from tokenmill.values import show_size
 
 log = logging.getLogger(__name__)
 
-
-_SEARCHED_WHOLE = 1 << 30  # bytes
+_SEARCHED_WHOLE = 1 << 30  # An input of up to so many bytes is searched to its end for a field.
+_BYTES_SEARCHED = 64 << 20  # In a larger one the search ends here, and so does that for a first document.
 _FILES_SAMPLED = 64
-_WITH_HEADERS = ("parquet", "arrow", "csv", "tsv", "tsv-unquoted")
+_WITH_HEADERS = {"parquet", "arrow", "csv", "tsv", "tsv-unquoted"}
 
 
 def check_column_names(keep: Sequence[tuple[str, str]]) -> None:
@@ -55,57 +53,76 @@ def check_column_names(keep: Sequence[tuple[str, str]]) -> None:
         taken[name.lower()] = f"the column {name!r}"
 
 
-class _Search:
-    def __init__(self, stage: EncodeStage) -> None:
-        self._pieces = stage.pieces
-        self.unseen = {field for _, field in stage.plan.recipe.keep}
-        self.present: dict[str, None] = {}
+class _FieldSearch:
+    """Reads records until each of some fields has been seen in one."""
 
-    def _blocks(self, piece: Piece) -> Generator[Block, None, None]:
-        with closing(self._pieces.chunks(piece, Cursor())) as chunks:
-            yield from (block for chunk in chunks for _, block in chunk.blocks)
+    def __init__(self, stage: EncodeStage, fields: Iterable[str]) -> None:
+        self._plan, self._pieces = stage.plan, stage.pieces
+        self.unseen = set(fields)
+        self.present: dict[str, None] = {}  # The fields that records do have, in order, to suggest.
 
-    def _look_at(self, block: Block) -> bool:
-        """Returns whether the block has a record."""
-        records = block.decode(self._pieces.reading)
-        self.unseen -= {f for f in self.unseen if any(v is not MISSING for v in column(records.rows, f))}
-        if records.rows and self.unseen:
-            self.present |= dict.fromkeys(block.describe(records.numbers[0])[0])
-            for name, value in records.rows[0].items():
-                if isinstance(value, dict):
-                    self.present |= dict.fromkeys(f"{name}.{member}" for member in value)
-        return bool(records.rows)
-
-    def through(self, pieces: Sequence[Piece], whole: bool) -> None:
+    def _blocks(self, pieces: Sequence[Piece]) -> Generator[Block, None, None]:
         for piece in pieces:
-            if not self.unseen:
-                return
-            with closing(self._blocks(piece)) as blocks:
-                for block in blocks:
-                    if self._look_at(block) and not (whole and self.unseen):
-                        break
+            with closing(self._pieces.chunks(piece, Cursor())) as chunks:
+                yield from (block for chunk in chunks for _, block in chunk.blocks)
+
+    def _look_through(self, pieces: Sequence[Piece], most_bytes: float) -> None:
+        """It stops after the first block with a record that takes it past so many bytes."""
+        if not self.unseen:
+            return
+        with closing(self._blocks(pieces)) as blocks:
+            for block in blocks:
+                records, most_bytes = block.decode(self._pieces.reading), most_bytes - block.size
+                if not records.rows:
+                    continue
+                self.unseen = {f for f in self.unseen if all(v is MISSING for v in column(records.rows, f))}
+                if not self.unseen:
+                    return
+                self.present |= dict.fromkeys(block.describe(records.numbers[0])[0])
+                for name, value in records.rows[0].items():
+                    if isinstance(value, dict):
+                        self.present |= dict.fromkeys(f"{name}.{member}" for member in value)
+                if most_bytes <= 0:
+                    return
+
+    def run(self) -> bool:
+        """Returns whether it is proven that no record has a field that is still unseen."""
+        plan = self._plan
+        starts = [Piece(piece.key, [span]) for piece in plan.pieces for span in piece.spans if not span.start]
+        formats = {kind_of(file.url, plan.recipe.input_format).format for file in plan.inputs}
+        has_headers = formats <= _WITH_HEADERS
+        for start in starts if has_headers else starts[:: len(starts) // _FILES_SAMPLED + 1]:
+            self._look_through([start], most_bytes=0)
+        # A header names every field of its file, though not the members of a field.
+        if has_headers and any(field.split(".")[0] not in self.present for field in self.unseen):
+            return True
+        is_small = sum(file.size for file in plan.inputs) <= _SEARCHED_WHOLE
+        self._look_through(plan.pieces, math.inf if is_small else _BYTES_SEARCHED)
+        return is_small
 
 
-def check_kept_fields(stage: EncodeStage) -> None:
-    """Refuse a field that no record has. Where only reading a large input could prove that, warn instead."""
-    plan = stage.plan
-    if not plan.recipe.keep or plan.grows:  # The records that the dataset holds may be those that have it.
+def check_fields(stage: EncodeStage) -> None:
+    """Refuse a field that no record has. Left alone, it would be null everywhere and select nothing."""
+    named = stage.pieces.filters.named_fields
+    if stage.plan.grows:  # The records that the dataset holds may be those that have a kept field.
+        named = {field: option for field, option in named.items() if option != "--keep"}
+    if not named:
         return
-    search = _Search(stage)
-    starts = [Piece(piece.key, [span]) for piece in plan.pieces for span in piece.spans if not span.start]
-    # A header names every field of its file, though not the members of a field.
-    headers = all(kind_of(file.url, plan.recipe.input_format).format in _WITH_HEADERS for file in plan.inputs)
-    search.through(starts if headers else starts[:: len(starts) // _FILES_SAMPLED + 1], whole=False)
-    proven = headers and any(field.split(".")[0] not in search.present for field in search.unseen)
-    if not proven and sum(file.size for file in plan.inputs) <= _SEARCHED_WHOLE:
-        search.through(plan.pieces, whole=True)
-        proven = True
+    search = _FieldSearch(stage, named)
+    proven = search.run()
     if not search.unseen or not search.present:
         return
-    field = min(search.unseen)
-    names = choices(field, search.present)
+    field = min(search.unseen, key=lambda each: (named[each] == "--keep", each))
+    option, names = named[field], choices(field, search.present)
+    if option != "--keep":
+        advice = " Text to compare with goes in quotes." if option == "--where" else ""
+        raise UsageError(
+            f"{option} names the field {field!r}, which the records at the start of "
+            f"{stage.plan.inputs[0].url} do not have. {names}{advice}"
+        )
     if proven:
         raise UsageError(f"--keep names the field {field!r}, which no record has. {names}")
+    # A rare field is worth keeping, and a wrong name loses no document.
     log.warning(
         "--keep names the field %r, which the first records of the files do not have. It is null where it is "
         "absent. If the name is wrong, stop the build now. %s",
@@ -117,7 +134,6 @@ def check_kept_fields(stage: EncodeStage) -> None:
 _PIECES_SAMPLED = 4
 _BYTES_FROM_EACH = 3 << 20
 _REMOTE_FILES_FROM_EACH = 64  # Each file costs a request, however small it is.
-_BYTES_SEARCHED = 64 << 20  # The search for a first document, or for a field, ends here.
 _INDEX_BYTES = 44  # Each document has a boundary, an origin and an entry in the format's own index.
 
 
@@ -221,43 +237,6 @@ def preview(stage: EncodeStage, tokenizer: Tokenizer, path: str, workers: int | 
     }
 
 
-def _first_blocks(stage: EncodeStage) -> Generator[Block, None, None]:
-    searched = 0
-    for piece in stage.plan.pieces:
-        with closing(stage.pieces.chunks(piece, Cursor())) as chunks:
-            for _, block in (pair for chunk in chunks for pair in chunk.blocks):
-                yield block
-                searched += block.size
-                if searched >= _BYTES_SEARCHED:
-                    return
-
-
-def check_fields(stage: EncodeStage) -> None:
-    """Refuse a field that no record has. Left alone, it would be null everywhere and select nothing."""
-    check_kept_fields(stage)
-    named = {
-        field: option for field, option in stage.pieces.filters.named_fields.items() if option != "--keep"
-    }
-    if not named:
-        return
-    unseen, present = set(named), list[str]()
-    with closing(_first_blocks(stage)) as blocks:
-        for block in blocks:
-            records = block.decode(stage.pieces.reading)
-            unseen -= {f for f in unseen if any(v is not MISSING for v in column(records.rows, f))}
-            if not unseen:
-                return
-            if records.rows and not present:
-                present, _ = block.describe(records.numbers[0])
-    if present:
-        field = min(unseen)
-        advice = " Text to compare with goes in quotes." if named[field] == "--where" else ""
-        raise UsageError(
-            f"{named[field]} names the field {field!r}, which the records at the start of "
-            f"{stage.plan.inputs[0].url} do not have. {choices(field, present)}{advice}"
-        )
-
-
 # A start is very bad if it has this many unreadable records, and this many times the share that is allowed.
 _FEWEST_BAD, _TIMES_THE_LIMIT = 100, 4
 
@@ -312,15 +291,19 @@ def _in_a_worker(work: Callable[[], _BadStart | None]) -> _BadStart | None:
     return found
 
 
-def refuse_hopeless_share(stage: EncodeStage, workers: int | None) -> None:
+def check_bad_rate_early(stage: EncodeStage, workers: int | None) -> None:
+    """Refuse a build that cannot end under a --max-bad share.
+
+    A share is of all the records, and good ones may yet follow. So a bad start proves nothing until the records
+    have been counted. Counting costs a pass over the input, which only a very bad start is worth.
+    """
     limit, pieces = stage.bad_records, stage.plan.pieces
     if isinstance(limit.limit, int) or not 0 < limit.limit * _TIMES_THE_LIMIT < 1:
         return
     stage.load_engine()
     start = None
-    with suppress(
-        TokenmillError, OSError, ValueError
-    ):  # The build names a damaged file, if it gets that far.
+    # The build names a damaged file, if it gets that far.
+    with suppress(TokenmillError, OSError, ValueError):
         if _in_a_worker(lambda: _bad_start(stage, _FEWEST_BAD - 1)):
             log.info("Many of the first records are unreadable. Counting the records, to judge --max-bad.")
             workers = min(workers or usable_cores(), len(pieces))

@@ -14,12 +14,11 @@ from tokenmill.builder.arrange.limits import Budget, share_out, training_tokens
 from tokenmill.builder.encode.batch import RecordKind
 from tokenmill.builder.encode.parts import NoteWriter, Parts, is_finished, load_receipts, placed_shards
 from tokenmill.builder.encode.piece import Chunk, EncodedChunk, PieceEncoder, place_of
-from tokenmill.builder.plan import Plan
-from tokenmill.builder.planner import content_hash
+from tokenmill.builder.plan import Plan, content_hash
 from tokenmill.core.arrays import Documents
 from tokenmill.core.notes import Notes
 from tokenmill.core.paths import PENDING
-from tokenmill.core.schema import CUTTING, Accounts, Cursor, Piece, Receipt, Rejected
+from tokenmill.core.schema import BLOCK_LAYOUT_VERSION, Accounts, Cursor, Piece, Receipt, Rejected
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import reader_of
 from tokenmill.inputs.discover import kind_of
@@ -180,7 +179,7 @@ class EncodeStage(Stage):
                     last = False
                     break
             part, total = len(receipts), Accounts.total(accounts)
-            receipt = Receipt(piece.key, part, last, cursor, progress, total, [], writer.finish(), CUTTING)
+            receipt = Receipt(piece.key, part, last, cursor, progress, total, [], writer.finish(), BLOCK_LAYOUT_VERSION)
             receipts.append(notes.finish(replace(receipt, unused=sorted(unused), kinds=sorted(kinds))))
             tokens += receipt.tokens
             if last:
@@ -232,7 +231,8 @@ class EncodeStage(Stage):
     def _keyed(self, parts: Parts) -> list[KeyedShard]:
         folder, contents = self._workspace.folder, self.plan.staged_contents
         shards = [OwnShard(folder, shard, contents) for shard in placed_shards(parts)]
-        return [KeyedShard(shard, shard.files.get("keys")) for shard in shards]
+        by_ids = self.plan.holds_out_by_ids
+        return [KeyedShard(shard, shard.files.get("keys"), by_ids=by_ids) for shard in shards]
 
     def sources(self) -> Sequence[KeyedShard]:
         """The staged shards, for a later stage. What would stop the build at its end stops it now."""

@@ -39,7 +39,8 @@ class TextKind:
 
     def extract(self, batch: RecordBatch) -> None:
         batch.rows = texts = column(batch.rows, self._key)
-        batch.reject({i: self._verdict(t) for i, t in enumerate(texts) if type(t) is not str or not t})
+        verdicts = {i: self._verdict(t) for i, t in enumerate(texts) if type(t) is not str or not t}
+        batch.reject(verdicts, suggest_kind=True)
 
     def content(self, row: str) -> bytes:
         return row.encode()
