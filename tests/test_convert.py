@@ -70,12 +70,12 @@ def test_an_input_is_never_the_output(tmp_path, sources):
     assert documents(tm.open(tmp_path / "a")) == texts(30)
 
 
-def test_dedup_does_not_drop_a_whole_validation_split_in_silence(tmp_path, sources):
+def test_dedup_does_not_drop_a_validation_split(tmp_path, sources):
     tm.build(sources[0], tmp_path / "held", tokenizer="bytes", val=0.3)
-    with pytest.raises(tm.TokenmillError, match="leaves no validation document"):
-        tm.convert([tmp_path / "a", tmp_path / "held"], tmp_path / "both", dedup=True)
-    tm.convert([tmp_path / "a", tmp_path / "held"], tmp_path / "drawn", dedup=True, val=0.3)
-    assert list(tmp_path.glob("drawn/val_*.bin"))
+    tm.convert([tmp_path / "a", tmp_path / "held"], tmp_path / "both", dedup=True)
+    for split in ("train", "val"):
+        held, both = (tm.open(tmp_path / name, split=split) for name in ("held", "both"))
+        assert documents(both) == documents(held)
 
 
 def test_the_versions_that_made_the_ids_are_merged(tmp_path, sources):

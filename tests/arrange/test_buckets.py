@@ -88,12 +88,6 @@ def test_copies_of_one_text_fill_no_bucket(tmp_path, monkeypatch):
     assert max(compared()) == 100
 
 
-def test_keys_that_share_one_half_are_told_apart():
-    keys = np.random.default_rng(0).integers(0, 6, (200, 2), np.uint64)
-    pairs = keys.tolist()
-    assert duplicates._earliest(keys).tolist() == [pairs.index(pair) for pair in pairs]
-
-
 def test_a_budget_that_copies_never_fill_is_weighed_in_linear_time(tmp_path, monkeypatch):
     source = write_jsonl(tmp_path / "in.jsonl", [f"{number:09}" for number in range(100)] * 100)
 

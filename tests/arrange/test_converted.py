@@ -93,7 +93,8 @@ def test_an_appended_copy_joins_its_original_split(tmp_path, drawn_by):
     build(write(tmp_path, "a.jsonl", range(40)), "a", val=0.5 if drawn_by == "build" else None)
     before = documents(tm.convert("a", "c", val=0.5 if drawn_by == "convert" else None, workers=1))
     assert documents(build(write(tmp_path, "b.jsonl", range(40)), "c", append=True, val=0.5)) == before * 2
-    assert len(build(write(tmp_path, "c.jsonl", range(40)), "c", append=True, val=0.5)) == 3 * len(before)
+    again = build(write(tmp_path, "c.jsonl", reversed(range(40))), "c", append=True, val=0.5)
+    assert documents(again) == before * 2 + before[::-1]
 
 
 def test_appended_chats_join_their_prompts_and_need_the_same_template(tmp_path):

@@ -13,7 +13,8 @@ from tokenmill.builder.functions import parse_name
 from tokenmill.builder.request import Request, make_requests
 from tokenmill.core.paths import MANIFEST, PENDING
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.options import BuildKeywords, show_keywords
+from tokenmill.keywords import BuildKeywords
+from tokenmill.options import Arrangement, Recipe, RunOptions, takes
 from tokenmill.pipeline.executors import process
 from tokenmill.values import PathLike, Paths, each_of
 
@@ -45,6 +46,7 @@ def build(
     task: str | tuple[int, int] | None = None,
     **options: Unpack[BuildKeywords],
 ) -> "Dataset | dict[str, Any] | list[Dataset | dict[str, Any]]": ...
+@takes(Recipe, Arrangement, RunOptions)
 def build(
     inputs: Paths | None = None,
     output: PathLike | None = None,
@@ -77,9 +79,6 @@ def build(
 
     opened = [wrapped(result) for result in results]
     return opened if len(opened) > 1 else opened[0]
-
-
-show_keywords(build, BuildKeywords)
 
 
 def _name_filters(given: object) -> "tuple[list[object], list[LoadedFilter]]":
@@ -173,9 +172,8 @@ def build_here(requests: list[Request], dry_run: bool) -> "list[DatasetSplit | d
             return _for_each(requests, lambda pipeline: pipeline.preview(), pipelines)
         from tokenmill.pipeline.runner import finish, start
 
-        started = _for_each(
-            requests, start, pipelines, executors
-        )  # A cluster gets all before any is waited for.
+        # A cluster gets all before any is waited for.
+        started = _for_each(requests, start, pipelines, executors)
         return _for_each(requests, finish, pipelines, executors, started)
     finally:
         filters.clear()

@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Any, overload
 from typing_extensions import Unpack
 
 from tokenmill.errors import UsageError, explain_os_errors
+from tokenmill.keywords import ConvertKeywords
 from tokenmill.options import (
     Arrangement,
-    ConvertKeywords,
     Foreign,
     RunOptions,
     Selection,
-    check_names,
     parse,
-    show_keywords,
+    takes,
 )
 from tokenmill.pipeline.executors import process
 from tokenmill.values import PathLike, Paths, as_list, each_of, text
@@ -35,6 +34,7 @@ def convert(
     task: str | tuple[int, int] | None = None,
     **options: Unpack[ConvertKeywords],
 ) -> "Dataset | dict[str, Any]": ...
+@takes(Selection, Arrangement, Foreign, RunOptions)
 def convert(
     datasets: Paths,
     output: PathLike,
@@ -50,16 +50,12 @@ def convert(
     `detach=True` or `task=`, the result is the status.
     """
     given = {**options, "detach": detach, "task": task}
-    check_names(given, Selection, Arrangement, Foreign, RunOptions)
     _refuse_open_datasets(datasets)
     arguments = as_list(datasets, "dataset"), text(output, "-o"), given
     result = process.call_for(parse(RunOptions, given), convert_here, *arguments)
     from tokenmill.dataset.dataset import wrapped
 
     return wrapped(result)
-
-
-show_keywords(convert, ConvertKeywords)
 
 
 def _refuse_open_datasets(datasets: object) -> None:

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
-from msgspec.structs import replace as amend
 
 from tokenmill.builder.arrange.candidates import Candidates, KeyedShard, Wanted
-from tokenmill.builder.arrange.check import check_blob
+from tokenmill.storage.checksums import check_blob
 from tokenmill.builder.arrange.prompt_groups import PromptGroupStage, refuse_lost_groups
 from tokenmill.builder.arrange.write import WriteStage
 from tokenmill.builder.dataset_pipeline import DatasetPipeline, arranged
@@ -23,7 +22,7 @@ from tokenmill.builder.stored_columns import after_convert, in_any
 from tokenmill.columns.kinds import stored_kinds, warn_of_kinds
 from tokenmill.core.notes import Notes
 from tokenmill.core.paths import INPUTS, NOTES, RECEIPTS, REJECTED, TOKENIZER
-from tokenmill.core.schema import Accounts, File, Input, Shard, digest, dump
+from tokenmill.core.schema import total_accounts, Accounts, File, Input, Shard, digest, dump
 from tokenmill.dataset.agreement import common_tokenizer, merged_templates, template_warnings
 from tokenmill.dataset.notes import stored_notes
 from tokenmill.dataset.split import DatasetSplit, open_dataset
@@ -43,7 +42,7 @@ from tokenmill.values import each_of
 log = logging.getLogger(__name__)
 
 
-def apply_options(datasets: Sequence[DatasetSplit], foreign: Foreign) -> None:
+def _apply_options(datasets: Sequence[DatasetSplit], foreign: Foreign) -> None:
     """Opening our own datasets takes no notice of --tokenizer and --eos-id, so they are dealt with here."""
     own = [dataset for dataset in datasets if dataset.manifest]
     if foreign.eos_id is not None and len(own) == len(datasets):
@@ -65,11 +64,11 @@ def apply_options(datasets: Sequence[DatasetSplit], foreign: Foreign) -> None:
                 )
     for dataset in own:
         if not (dataset.contents.tokenizer and dataset.contents.tokenizer.hash):
-            dataset.contents = amend(dataset.contents, tokenizer=TokenizerInfo.of(tokenizer))
+            dataset.contents = replace(dataset.contents, tokenizer=TokenizerInfo.of(tokenizer))
             dataset.tokenizer = tokenizer
 
 
-def merged_contents(datasets: Sequence[DatasetSplit], arrangement: Arrangement) -> Contents:
+def _merged_contents(datasets: Sequence[DatasetSplit], arrangement: Arrangement) -> Contents:
     tokenizer, first = common_tokenizer(datasets), datasets[0]
     for dataset in datasets:
         if dataset.contents.kind != first.contents.kind:
@@ -97,8 +96,8 @@ def merged_contents(datasets: Sequence[DatasetSplit], arrangement: Arrangement) 
         )
     bos, eos = framings.pop() if len(framings) == 1 else (None, None)
     masked = any(dataset.contents.masked for dataset in datasets)
-    shared = amend(first.contents, format=format.name, dtype=dtype, tokenizer=tokenizer)
-    return amend(shared, bos=bos, eos=eos, masked=masked, fim=_common_markers(datasets))
+    shared = replace(first.contents, format=format.name, dtype=dtype, tokenizer=tokenizer)
+    return replace(shared, bos=bos, eos=eos, masked=masked, fim=_common_markers(datasets))
 
 
 def _common_markers(datasets: Sequence[DatasetSplit]) -> tuple[int, int, int] | UnsetType:
@@ -110,14 +109,14 @@ def _common_markers(datasets: Sequence[DatasetSplit]) -> tuple[int, int, int] | 
     return next(iter(paths), UNSET)
 
 
-def records_width(dataset: DatasetSplit) -> bool:
+def _records_width(dataset: DatasetSplit) -> bool:
     format = find_format(dataset.contents.format)
     return bool(dataset.manifest) or all(format.records_width(shard.files) for shard in dataset.all_shards)
 
 
 def as_input(dataset: DatasetSplit) -> Input:
     files = [file for shard in dataset.all_shards for file in shard.files.values()]
-    manifest = dataset.manifest and amend(dataset.manifest, versions={})
+    manifest = dataset.manifest and replace(dataset.manifest, versions={})
     version = manifest or [dataset.contents, [(file.url, file.version) for file in files]]
     return Input(dataset.path, sum(file.size for file in files), digest(version))
 
@@ -138,7 +137,7 @@ class HashStage(ListedStage[File]):
     def datasets(self) -> Sequence[DatasetSplit]:
         """`Convert.requested` sets this. A task opens them again."""
         datasets = [open_dataset(each.url, **vars(self._plan.foreign)) for each in self._plan.inputs]
-        apply_options(datasets, self._plan.foreign)
+        _apply_options(datasets, self._plan.foreign)
         for dataset, planned in zip(datasets, self._plan.inputs):
             if as_input(dataset) != planned:
                 raise TokenmillError(f"{dataset.path} changed during the conversion. Run the command again.")
@@ -222,10 +221,10 @@ class Convert(DatasetPipeline):
         datasets = [_open_checked(path, foreign) for path in paths]
         if any(dataset.folder.url == folder.url for dataset in datasets):
             raise UsageError(f"{folder.url} is an input, and nothing is rewritten in place. Give another -o.")
-        apply_options(datasets, foreign)
-        if all(map(records_width, datasets)):  # Then --dtype can only mean the output's.
+        _apply_options(datasets, foreign)
+        if all(map(_records_width, datasets)):  # Then --dtype can only mean the output's.
             arrangement = parse(Arrangement, given)
-        contents, inputs = merged_contents(datasets, arrangement), list(map(as_input, datasets))
+        contents, inputs = _merged_contents(datasets, arrangement), list(map(as_input, datasets))
         recipe = Recipe(**vars(parse(Selection, given)))
         plan = Plan(recipe, arrangement, contents, inputs, converts=True, foreign=foreign)
         plan = replace(plan, carried=after_convert(_stored_columns(datasets), plan.renumbers))
@@ -305,7 +304,7 @@ class Convert(DatasetPipeline):
 
     def publication(self) -> Publication:
         datasets = self.hash.datasets
-        staged, accounts = arranged(self._write, Accounts.total(dataset.records for dataset in datasets))
+        staged, accounts = arranged(self._write, total_accounts(dataset.records for dataset in datasets))
         self._write.select.warn_of_lost_validation()
         if self._write.keeps_fingerprint:
             self._check_fingerprint(staged)

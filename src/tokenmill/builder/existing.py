@@ -170,9 +170,13 @@ def _refuse_other_settings(plan: Plan, existing: Existing) -> None:
         # The conversion took over this split from its inputs, and does not know what drew it.
         changed.pop("val", None)
         if not plan.arrangement.compares:
-            changed["val"] = "it has a validation split, whose copies only --val or --dedup keeps out of training"
+            changed["val"] = (
+                "it has a validation split, whose copies only --val or --dedup keeps out of training"
+            )
     if has_val and old.converts and plan.arrangement.val and old.val_groups != plan.val_groups:
-        changed["val_by"] = f"its validation split was drawn {'with' if old.val_groups else 'without'} --val-by"
+        changed["val_by"] = (
+            f"its validation split was drawn {'with' if old.val_groups else 'without'} --val-by"
+        )
     if lines := [line for name, line in changed.items() if name not in _FREE_SETTINGS]:
         advice = "Give --append the options that built it, which `tokenmill inspect` shows."
         raise TokenmillError("\n  ".join([f"{where} was built with other settings:", *lines]) + f"\n{advice}")
@@ -185,7 +189,9 @@ def plan_append(plan: Plan, new: Sequence[Input], existing: Existing) -> Plan:
     old, where = existing.built.plan, existing.folder.url
     for name in ("where", "sample"):
         if new and first.converts and getattr(first.recipe, name) and not getattr(plan.recipe, name):
-            log.warning("The %s of the conversion that made %s does not apply to new records.", flag(name), where)
+            log.warning(
+                "The %s of the conversion that made %s does not apply to new records.", flag(name), where
+            )
     for file, known in _namesakes(plan, new, existing):
         then = "" if file.url == known.url else f" as {known.url}"
         if not plan.arrangement.dedup:

@@ -1,10 +1,13 @@
 """Filters made ready to run, each with a version, so that a changed one does not reuse old work.
 
-It is the same in every process, so it has no address, line number or order of a set in it. An installed
-package's code counts by its name and the package's version.
+A filter that is given by name is known by its module's source, the user's modules that it imports, and the files
+that it reads while it loads. To find those, a new process loads it once more under an audit hook. Such a hook can
+never be removed, so the caller's process must not get one, and a module that is imported there already would open
+nothing.
 
-A new process loads the filter once more and watches. An audit hook can never be removed, so the caller's
-process must not get one, and a module that is already imported there would open nothing.
+A filter that is given as an object has no module to read, so it is known by its code and the values that it
+reaches. That hash is the same in every process: it holds no address, line number or order of a set, and an
+installed package's code counts by its name and the package's version.
 """
 
 import copyreg

@@ -97,16 +97,20 @@ class Accounts(Struct, frozen=True):
 
     @staticmethod
     def total(parts: Iterable["Accounts"]) -> "Accounts":
-        read = written = unknown = 0
-        dropped: Counter[str] = Counter()
-        repaired: Counter[str] = Counter()
-        for part in parts:
-            read, written = read + part.read, written + part.written
-            unknown += part.unknown_tokens or 0
-            dropped.update(part.dropped)
-            repaired.update(part.repaired)
-        by_reason, by_kind = (dict(sorted((+counts).items())) for counts in (dropped, repaired))
-        return Accounts(read, written, by_reason, by_kind, unknown or UNSET)
+        return total_accounts(parts)
+
+
+def total_accounts(parts: Iterable[Accounts]) -> Accounts:
+    read = written = unknown = 0
+    dropped: Counter[str] = Counter()
+    repaired: Counter[str] = Counter()
+    for part in parts:
+        read, written = read + part.read, written + part.written
+        unknown += part.unknown_tokens or 0
+        dropped.update(part.dropped)
+        repaired.update(part.repaired)
+    by_reason, by_kind = (dict(sorted((+counts).items())) for counts in (dropped, repaired))
+    return Accounts(read, written, by_reason, by_kind, unknown or UNSET)
 
 
 class Rejected(Struct, frozen=True, array_like=True):

@@ -22,7 +22,7 @@ from tokenmill.builder.arrange.candidates import (
     Sections,
     Slice,
 )
-from tokenmill.builder.arrange.check import read_checked
+from tokenmill.storage.checksums import read_checked
 from tokenmill.core.arrays import Array, first_equal
 from tokenmill.core.schema import File
 from tokenmill.pipeline.spill import read_partition, write_partitions

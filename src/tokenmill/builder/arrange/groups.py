@@ -19,8 +19,10 @@ from tokenmill.shards.manifest import Contents
 Sizes = list[list[tuple[int, int]]]  # By split and group, the counts of documents and tokens.
 
 _DOCUMENT_COST = 32  # The memory that a document's bookkeeping takes, counted in tokens.
-_BATCH_TOKENS = 1 << 19
-_LONG_DOCUMENT, _MOST_BYTES_IN_PLACE, _MOST_SHARDS_IN_PLACE = 256, 2 << 30, 256
+_BATCH_TOKENS = 1 << 19  # A batch stays in the processor's cache between its gathering and its writing.
+_LONG_DOCUMENT = 256  # In tokens. From this mean length on, a read for each document beats a copy of all.
+_MOST_BYTES_IN_PLACE = 2 << 30  # So much can be expected to stay in the page cache.
+_MOST_SHARDS_IN_PLACE = 256  # More would not all stay open.
 
 
 def cost(documents: int | Array, tokens: int | Array) -> int | Array:
@@ -65,7 +67,10 @@ def can_read_in_place(sources: Sequence[KeyedShard], contents: Contents) -> bool
 
 
 def bucket_of(keys: Array, buckets: int) -> Array:
-    return ((keys >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)).astype(np.intp)
+    """Each key's bucket, where buckets are equal ranges of uint64, in order."""
+    half = np.uint64(32)
+    upper_bits = keys >> half  # Their product with the count cannot overflow.
+    return (upper_bits * np.uint64(buckets) >> half).astype(np.intp)
 
 
 def in_batches(documents: Documents, order: Array) -> Iterator[Documents]:

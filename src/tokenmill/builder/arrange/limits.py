@@ -1,6 +1,6 @@
 """Limits that are counts of tokens: the budget of --max-tokens, and --val where it is not a share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,17 +10,15 @@ from msgspec import Struct
 from tokenmill.builder.arrange.candidates import (
     FATES,
     PAST_BUDGET,
-    RANKED,
     TRAIN,
     ArrangeStage,
     Candidates,
     Fates,
     KeyedShard,
     hold_out,
-    rank_that_holds,
-    tokens_by_rank,
+    ranked,
 )
-from tokenmill.builder.arrange.check import check_blob
+from tokenmill.storage.checksums import check_blob
 from tokenmill.builder.arrange.duplicates import CopiesStage, DealStage
 from tokenmill.builder.arrange.groups import Selected, bucket_of
 from tokenmill.builder.plan import Plan
@@ -32,6 +30,8 @@ from tokenmill.pipeline.spill import read_partition, write_partitions
 from tokenmill.pipeline.stage import Advance, Item, ListedStage, Stage
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.shards.manifest import VAL_KEYS
+
+_RANKED = np.dtype([("rank", "<u8"), ("tokens", "<i8")])
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class Budget:
 def part_size(plan: Plan) -> int:
     """Work is saved, and can stop, after this many bytes of input. Under a small budget it should stop soon."""
     if budget := Budget.of(plan.arrangement):
-        return min(plan.piece_size, 1 << max(budget.tokens >> 3, 1).bit_length())
+        an_eighth = max(budget.tokens // 8, 1)
+        return min(plan.piece_size, 1 << an_eighth.bit_length())
     return plan.piece_size
 
 
@@ -82,7 +83,7 @@ def share_out(shortfall: int, sizes: Sequence[int], tokens_a_byte: float) -> Ite
         shortfall = int(shortfall - needed * tokens_a_byte)
 
 
-def first_past(fates: Fates, room: int, used: int) -> int:
+def _first_past(fates: Fates, room: int, used: int) -> int:
     """The number of the first document that does not fit, in the section where the room runs out."""
     lengths = np.concatenate([part.lengths() * training for part, training in fates.training()])
     fit = int(lengths.cumsum().searchsorted(room - used, "right"))
@@ -91,12 +92,33 @@ def first_past(fates: Fates, room: int, used: int) -> int:
     return fates.first + fit
 
 
-def drop_past(fates: Fates, cut: int) -> None:
+def _drop_past(fates: Fates, cut: int) -> None:
     """Drop the document with that number, and all that follow it."""
     for part in fates.slices:
         # Another dataset's validation split is kept whole. One that is drawn here ends where reading did.
         if part.source.shard.split == "train":
             fates.array[part.numbers[part.numbers >= cut - fates.first]] = PAST_BUDGET
+
+
+def _tokens_by_rank(fates: Fates, seed: int) -> Array:
+    """A row for each rank that a training document has. Copies share a row, so they take no more room."""
+    own = [(rank[training], part.lengths()[training]) for part, training, rank in ranked(fates, seed)]
+    all_ranks, lengths = map(np.concatenate, zip(*own))
+    distinct, which = np.unique(all_ranks, return_inverse=True)
+    rows = np.zeros(len(distinct), _RANKED)
+    rows["rank"] = distinct
+    np.add.at(rows["tokens"], which, lengths)
+    return rows
+
+
+def _rank_that_holds(ranges: Iterable[Array], tokens: int) -> int:
+    """The least rank up to which documents have that many tokens, given the rows of each range of ranks."""
+    for rows in ranges:
+        rows = rows[rows["rank"].argsort()]
+        if (last := int(rows["tokens"].cumsum().searchsorted(tokens))) < len(rows):
+            return int(rows["rank"][last])
+        tokens -= int(rows["tokens"].sum())
+    return 2**64 - 1
 
 
 def parts_read(shard_counts: Sequence[int], selected: Selected) -> int:
@@ -154,12 +176,12 @@ class WeighStage(ArrangeStage[Weighed]):
         return [receipt.ranked] if receipt.ranked else []
 
     def work(self, item: Item, advance: Advance) -> Weighed:
-        fates, arrangement, ranked = self.fates(item.number), self.plan.arrangement, None
+        fates, arrangement, file = self.fates(item.number), self.plan.arrangement, None
         if self.plan.val_tokens:
-            rows, count = tokens_by_rank(fates, arrangement.seed), len(self.candidates.sections)
-            ranked = write_partitions(self.workspace.new_file(), rows, bucket_of(rows["rank"], count), count)
+            rows, count = _tokens_by_rank(fates, arrangement.seed), len(self.candidates.sections)
+            file = write_partitions(self.workspace.new_file(), rows, bucket_of(rows["rank"], count), count)
         advance(item.size, 0)
-        return Weighed(sum(int(part.lengths()[own].sum()) for part, own in fates.training()), ranked)
+        return Weighed(sum(int(part.lengths()[own].sum()) for part, own in fates.training()), file)
 
 
 def training_tokens(candidates: Candidates) -> int:
@@ -173,8 +195,7 @@ def training_tokens(candidates: Candidates) -> int:
             for blob in filter(None, [shard.files.get("ends"), shard.files.get(VAL_KEYS), keys]):
                 check_blob(blob)
         for stage in [*weigh.earlier, weigh]:
-            for item in stage.pending():
-                stage.accept(stage.run(item, lambda size, tokens: None))
+            stage.run_here(stage.pending())
     return sum(each.tokens for each in weigh.results())
 
 
@@ -204,31 +225,31 @@ class LimitStage(ArrangeStage[Limits]):
 
     def work(self, item: Item, advance: Advance) -> Limits:
         weighed, arrangement = self._weigh.results(), self.plan.arrangement
-        cut, in_last_section = None, np.empty(0, RANKED)
+        cut, in_last_section = None, np.empty(0, _RANKED)
         totals = np.cumsum([0, *(each.tokens for each in weighed)])
         if (budget := Budget.of(arrangement)) and totals[-1] > budget.room:
             whole = int(totals.searchsorted(budget.room, "right")) - 1
             fates, weighed = self._weigh.fates(whole), weighed[:whole]
-            cut = first_past(fates, budget.room, int(totals[whole]))
+            cut = _first_past(fates, budget.room, int(totals[whole]))
             if self.plan.val_tokens:
-                drop_past(fates, cut)
-                in_last_section = tokens_by_rank(fates, arrangement.seed)
+                _drop_past(fates, cut)
+                in_last_section = _tokens_by_rank(fates, arrangement.seed)
         if not self.plan.val_tokens:
             return Limits(cut)
-        return Limits(cut, rank_that_holds(self._ranges(weighed, in_last_section), self.plan.val_tokens))
+        return Limits(cut, _rank_that_holds(self._ranges(weighed, in_last_section), self.plan.val_tokens))
 
     def _ranges(self, weighed: Sequence[Weighed], more: Array) -> Iterator[Array]:
         blobs = [self.workspace.folder.blob(each.ranked.path) for each in weighed if each.ranked]
         count = len(self.candidates.sections)
         for number in range(count):
             own = more[bucket_of(more["rank"], count) == number]
-            yield np.concatenate([read_partition(blobs, RANKED, number), own])
+            yield np.concatenate([read_partition(blobs, _RANKED, number), own])
 
     def fates(self, section: int) -> Fates:
         """A section's final fates."""
         fates = self._weigh.fates(section)
         if self.limits.cut is not None:
-            drop_past(fates, self.limits.cut)
+            _drop_past(fates, self.limits.cut)
         if self.limits.highest_rank is not None:
             hold_out(fates, self.plan.arrangement.seed, np.uint64(self.limits.highest_rank))
         return fates

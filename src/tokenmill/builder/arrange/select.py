@@ -20,7 +20,7 @@ from tokenmill.builder.arrange.candidates import (
     KeyedShard,
     Slice,
 )
-from tokenmill.builder.arrange.check import read_checked
+from tokenmill.storage.checksums import read_checked
 from tokenmill.builder.arrange.groups import Selected, SelectedStretch, Stretches, cost
 from tokenmill.builder.arrange.limits import LimitStage
 from tokenmill.builder.plan import Plan
@@ -155,7 +155,9 @@ def _stretches(fates: Fates, part: Slice, size: int) -> Iterator[SelectedStretch
         if any(map(len, kept)):
             number, tokens = fates.first + int(part.numbers[first]), int(lengths[first:last].sum())
             sizes = tuple((len(each), int(each.sum())) for each in kept)
-            yield SelectedStretch(part.source_number, part.first + first, part.first + last, number, tokens, sizes)
+            yield SelectedStretch(
+                part.source_number, part.first + first, part.first + last, number, tokens, sizes
+            )
 
 
 def _refuse_empty_splits(counts: list[int], plan: Plan, chooses: bool) -> None:

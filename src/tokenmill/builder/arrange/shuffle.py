@@ -20,7 +20,7 @@ import numpy as np
 from msgspec import Struct
 
 from tokenmill.builder.arrange.candidates import SPLITS, ArrangeStage
-from tokenmill.builder.arrange.check import read_checked
+from tokenmill.storage.checksums import read_checked
 from tokenmill.builder.arrange.groups import Sizes, bucket_of, can_read_in_place, cost
 from tokenmill.builder.arrange.select import SelectStage
 from tokenmill.core.arrays import ORIGIN, Array, Documents, offsets_of, salt, scramble

@@ -1,21 +1,23 @@
-"""The last two stages of arranging: deciding where shards end, and writing them."""
+"""The ends of arranging: checking what will be read, and at last deciding where shards end and writing them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice, pairwise
 
 from msgspec import Struct
 
 from tokenmill.builder.arrange.candidates import SPLITS, ArrangeStage, Candidates
-from tokenmill.builder.arrange.check import CheckStage
 from tokenmill.builder.arrange.groups import Groups, in_batches
 from tokenmill.builder.arrange.select import SelectStage
 from tokenmill.builder.arrange.shuffle import OrderStage
 from tokenmill.builder.plan import power_of_two_for
 from tokenmill.core.arrays import Array, Documents, offsets_of
-from tokenmill.core.schema import File, Shard, files_of
+from tokenmill.core.schema import File, Shard, digest, files_of
 from tokenmill.errors import TokenmillError
-from tokenmill.pipeline.stage import Advance, Item, Stage
+from tokenmill.pipeline.stage import Advance, Item, ListedStage, Stage
+from tokenmill.pipeline.workspace import Workspace
+from tokenmill.storage.checksums import check_blob
 from tokenmill.shards.formats import find_format
 from tokenmill.shards.manifest import VAL_KEYS
 from tokenmill.shards.misreading import refuse_misreading
@@ -24,6 +26,7 @@ from tokenmill.shards.writer import ShardWriter
 from tokenmill.storage.blob import Blob
 
 _MOST_SHARDS = 1_000_000
+_SMALLEST_SHARD, _LARGEST_SHARD = 1 << 24, 1 << 30  # In tokens, where --shard-tokens does not say.
 
 
 class Cut(Struct, array_like=True):
@@ -81,7 +84,7 @@ def _lengthen(
         before.tokens -= tokens
 
 
-def lay_out(groups: Groups, limit: int, least: int = 0) -> list[Cut]:
+def _lay_out(groups: Groups, limit: int, least: int = 0) -> list[Cut]:
     """A shard has at most `limit` tokens, and at least `least` where whole documents allow that.
 
     Shards that start in the same group are one item, so that no group is loaded many times.
@@ -103,9 +106,6 @@ def lay_out(groups: Groups, limit: int, least: int = 0) -> list[Cut]:
             else:
                 cuts.append(shard)
     return cuts
-
-
-_SMALLEST_SHARD, _LARGEST_SHARD = 1 << 24, 1 << 30  # In tokens, where --shard-tokens does not say.
 
 
 class LayoutStage(ArrangeStage[list[Cut]]):
@@ -131,7 +131,44 @@ class LayoutStage(ArrangeStage[list[Cut]]):
         usual = power_of_two_for(total, _SMALLEST_SHARD, _LARGEST_SHARD)
         limit = min(self.plan.arrangement.shard_tokens or usual, format.shard_limit(self.plan.contents.dtype))
         least = math.ceil(limit / 4) if format.avoids_short_shards else 0
-        return lay_out(self.groups, limit, least)
+        return _lay_out(self.groups, limit, least)
+
+
+class CheckStage(ListedStage[str]):
+    """Arranging gives tokens new checksums, so what it reads must first match the old ones.
+
+    An item is a group of files. Its receipt is their versions, so a file that is rewritten is checked again.
+    """
+
+    name, title, receipt_type = "check", "Checking", str
+
+    def __init__(self, workspace: Workspace, groups: Callable[[], Sequence[Sequence[Blob]]]) -> None:
+        super().__init__(workspace)
+        self._find_groups = groups
+
+    @cached_property
+    def _groups(self) -> Sequence[Sequence[Blob]]:
+        return self._find_groups()
+
+    def _versions(self, item: Item) -> str:
+        return digest([blob.version for blob in self._groups[item.number]])
+
+    def items(self) -> list[Item]:
+        return [
+            Item(n, blobs[0].url, sum(b.size for b in blobs)) for n, blobs in enumerate(self._groups) if blobs
+        ]
+
+    def pending(self) -> list[Item]:
+        return [item for item in self.items() if self._done.get(item.number) != self._versions(item)]
+
+    def files(self, receipt: str) -> list[File]:
+        return []
+
+    def work(self, item: Item, advance: Advance) -> str:
+        for blob in self._groups[item.number]:
+            check_blob(blob)
+            advance(blob.size, 0)
+        return self._versions(item)
 
 
 class WriteStage(ArrangeStage[list[Shard]]):
@@ -141,7 +178,7 @@ class WriteStage(ArrangeStage[list[Shard]]):
         super().__init__(candidates)
         self.select = SelectStage(candidates)
         self._layout = LayoutStage(self.select)
-        check = CheckStage("check", self.workspace, self._source_files)
+        check = CheckStage(self.workspace, self._source_files)
         # Every stage of the arrangement, in order.
         self.with_earlier: list[Stage] = [check, *self._layout.with_earlier, self]
 

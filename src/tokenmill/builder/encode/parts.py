@@ -10,7 +10,7 @@ from tokenmill.core.notes import Notes, read_notes
 from tokenmill.core.schema import BLOCK_LAYOUT_VERSION, Piece, Receipt, Rejected, Shard, dump
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage.blob import checksum
-from tokenmill.storage.checksums import damage_error
+from tokenmill.storage.checksums import read_file
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.output import Output
 
@@ -94,10 +94,7 @@ def with_stored_notes(workspace: Workspace, receipt: Receipt) -> Receipt:
 def _notes_of(folder: Folder, receipt: Receipt) -> Iterator[Notes]:
     if not receipt.notes:
         return iter([Notes.of(receipt.rejected)] if receipt.rejected else [])
-    data = folder.read(receipt.notes.path)  # It is compressed, and covers only one part.
-    if checksum([data]) != receipt.notes.checksum:
-        raise damage_error(folder, receipt.notes)
-    return read_notes([data])
+    return read_notes([read_file(folder, receipt.notes)])  # It is compressed, and covers only one part.
 
 
 def _placed_notes(folder: Folder, plan: Plan, parts: Parts) -> Iterator[Notes]:

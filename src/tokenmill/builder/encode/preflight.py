@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +18,13 @@ from tokenmill.builder.encode.stage import EncodeStage
 from tokenmill.builder.plan import Plan
 from tokenmill.core.arrays import Documents
 from tokenmill.core.fields import MISSING, column
-from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected
+from tokenmill.core.schema import total_accounts, Accounts, Cursor, Piece, Rejected
 from tokenmill.dataset.split import trained_parts
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.inputs import Block, Reading, reader_of
 from tokenmill.inputs.discover import kind_of
 from tokenmill.inputs.jsonl import JsonLines
-from tokenmill.pipeline.executors.local import start_pool, usable_cores
+from tokenmill.pipeline.executors.local import call_in_worker, map_in_workers, usable_cores
 from tokenmill.shards.manifest import BUILT_IN_COLUMNS
 from tokenmill.storage import is_url
 from tokenmill.storage.sources import open_input
@@ -167,8 +168,7 @@ def sample(stage: EncodeStage, quick: bool = False) -> Estimate:
     A worker takes it: a long text can start an engine's threads, which later forks would wait on for ever.
     """
     stage.load_engine()
-    with start_pool(1, lambda *_: _estimate(stage.plan, stage, quick)) as pool:
-        return pool.result(pool.submit("a sample of the input", None))
+    return call_in_worker("a sample of the input", lambda: _estimate(stage.plan, stage, quick))
 
 
 def _estimate(plan: Plan, stage: EncodeStage, quick: bool) -> Estimate:
@@ -196,7 +196,7 @@ def _estimate(plan: Plan, stage: EncodeStage, quick: bool) -> Estimate:
         else:
             read = piece.size
         sampled += read
-    seconds, records = time.perf_counter() - started, Accounts.total(accounts)
+    seconds, records = time.perf_counter() - started, total_accounts(accounts)
     scale = sum(file.size for file in plan.inputs) / max(sampled, 1)
     sizes = disk_needed(plan, records.written * scale, tokens * scale)
     seconds *= sizes["tokens"] / tokens if tokens else scale
@@ -284,13 +284,6 @@ def _most_in_piece(stage: EncodeStage, piece: Piece) -> int:
     return rows
 
 
-def _in_a_worker(work: Callable[[], _BadStart | None]) -> _BadStart | None:
-    """Tokenizing can start an engine's threads, which later forks would wait on for ever."""
-    with start_pool(1, lambda *_: work()) as pool:
-        found: _BadStart | None = pool.result(pool.submit("the start of the input", None))
-    return found
-
-
 def check_bad_rate_early(stage: EncodeStage, workers: int | None) -> None:
     """Refuse a build that cannot end under a --max-bad share.
 
@@ -301,15 +294,20 @@ def check_bad_rate_early(stage: EncodeStage, workers: int | None) -> None:
     if isinstance(limit.limit, int) or not 0 < limit.limit * _TIMES_THE_LIMIT < 1:
         return
     stage.load_engine()
-    start = None
-    # The build names a damaged file, if it gets that far.
-    with suppress(TokenmillError, OSError, ValueError):
-        if _in_a_worker(lambda: _bad_start(stage, _FEWEST_BAD - 1)):
-            log.info("Many of the first records are unreadable. Counting the records, to judge --max-bad.")
-            workers = min(workers or usable_cores(), len(pieces))
-            with start_pool(workers, lambda piece, _: _most_in_piece(stage, piece)) as pool:
-                most = sum(pool.imap("counting the records", pieces))
-            start = _in_a_worker(lambda: _bad_start(stage, limit.allowed(most)))
+
+    def bad_start(more_than: float) -> _BadStart | None:
+        # Tokenizing can start an engine's threads, which later forks would wait on for ever.
+        return call_in_worker("the start of the input", lambda: _bad_start(stage, more_than))
+
+    try:
+        if not bad_start(_FEWEST_BAD - 1):
+            return
+        log.info("Many of the first records are unreadable. Counting the records, to judge --max-bad.")
+        workers = min(workers or usable_cores(), len(pieces))
+        most = sum(map_in_workers("counting the records", partial(_most_in_piece, stage), pieces, workers))
+        start = bad_start(limit.allowed(most))
+    except (TokenmillError, OSError, ValueError):  # The build names a damaged file, if it gets that far.
+        return
     if start:
         tally = f"{start.bad:,} of the first {start.read:,} records are unreadable, and there are at most {most:,}. "
         raise limit.too_many(*start.first, tally)

@@ -18,7 +18,15 @@ from tokenmill.builder.plan import Plan, content_hash
 from tokenmill.core.arrays import Documents
 from tokenmill.core.notes import Notes
 from tokenmill.core.paths import PENDING
-from tokenmill.core.schema import BLOCK_LAYOUT_VERSION, Accounts, Cursor, Piece, Receipt, Rejected
+from tokenmill.core.schema import (
+    total_accounts,
+    BLOCK_LAYOUT_VERSION,
+    Accounts,
+    Cursor,
+    Piece,
+    Receipt,
+    Rejected,
+)
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import reader_of
 from tokenmill.inputs.discover import kind_of
@@ -178,8 +186,10 @@ class EncodeStage(Stage):
                 if chunk.ends_part:
                     last = False
                     break
-            part, total = len(receipts), Accounts.total(accounts)
-            receipt = Receipt(piece.key, part, last, cursor, progress, total, [], writer.finish(), BLOCK_LAYOUT_VERSION)
+            part, total = len(receipts), total_accounts(accounts)
+            receipt = Receipt(
+                piece.key, part, last, cursor, progress, total, [], writer.finish(), BLOCK_LAYOUT_VERSION
+            )
             receipts.append(notes.finish(replace(receipt, unused=sorted(unused), kinds=sorted(kinds))))
             tokens += receipt.tokens
             if last:
@@ -215,7 +225,7 @@ class EncodeStage(Stage):
 
     def accounts(self, parts: Parts) -> Accounts:
         """The total of some parts. It is an error if they hold no document."""
-        accounts = Accounts.total(receipt.accounts for _, receipt in parts)
+        accounts = total_accounts(receipt.accounts for _, receipt in parts)
         if not accounts.written:
             self.bad_records.check_all(parts)
             why = ", ".join(f"{count:,} {reason}" for reason, count in accounts.dropped.items())
