@@ -1,6 +1,5 @@
 """Selecting and shuffling by bucket: the work is divided and resumed, and the division changes no byte."""
 
-import numpy as np
 import pytest
 from read_back import documents, published
 from sample_data import texts, write_jsonl

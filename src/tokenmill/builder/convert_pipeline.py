@@ -11,7 +11,6 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from tokenmill.builder.arrange.candidates import Candidates, KeyedShard, Wanted
-from tokenmill.storage.checksums import check_blob
 from tokenmill.builder.arrange.prompt_groups import PromptGroupStage, refuse_lost_groups
 from tokenmill.builder.arrange.write import WriteStage
 from tokenmill.builder.dataset_pipeline import DatasetPipeline, arranged
@@ -22,7 +21,7 @@ from tokenmill.builder.stored_columns import after_convert, in_any
 from tokenmill.columns.kinds import stored_kinds, warn_of_kinds
 from tokenmill.core.notes import Notes
 from tokenmill.core.paths import INPUTS, NOTES, RECEIPTS, REJECTED, TOKENIZER
-from tokenmill.core.schema import total_accounts, Accounts, File, Input, Shard, digest, dump
+from tokenmill.core.schema import File, Input, Shard, digest, dump, total_accounts
 from tokenmill.dataset.agreement import common_tokenizer, merged_templates, template_warnings
 from tokenmill.dataset.notes import stored_notes
 from tokenmill.dataset.split import DatasetSplit, open_dataset
@@ -36,6 +35,7 @@ from tokenmill.shards.formats import find_format
 from tokenmill.shards.manifest import VAL_KEYS, Column, Contents, TokenizerInfo, find_dataset, fingerprint
 from tokenmill.shards.reader import ShardReader, ShardRun
 from tokenmill.storage import open_folder
+from tokenmill.storage.checksums import check_blob
 from tokenmill.storage.folder import Folder
 from tokenmill.values import each_of
 

@@ -16,7 +16,8 @@ from tokenmill.core.paths import PENDING
 from tokenmill.core.schema import File, Input, InputSpan, Piece, Receipt, digest, dump, load
 from tokenmill.dataset.making import Addition
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.inputs import Reading, reader_of, splittable
+from tokenmill.inputs import reader_of, splittable
+from tokenmill.inputs.base import Reading
 from tokenmill.inputs.discover import kind_of
 from tokenmill.options import Arrangement, Foreign, Recipe, flag
 from tokenmill.pipeline.workspace import Pending

@@ -22,12 +22,12 @@ from tokenmill.builder.arrange.candidates import (
     Sections,
     Slice,
 )
-from tokenmill.storage.checksums import read_checked
 from tokenmill.core.arrays import Array, first_equal
 from tokenmill.core.schema import File
 from tokenmill.pipeline.spill import read_partition, write_partitions
 from tokenmill.pipeline.stage import Advance, Item
 from tokenmill.storage.blob import Blob
+from tokenmill.storage.checksums import read_checked
 
 _ROW = np.dtype([("key", "<u8", 2), ("document", "<i8")])
 _NUMBER = np.dtype("<i8")

@@ -18,7 +18,6 @@ from tokenmill.builder.arrange.candidates import (
     hold_out,
     ranked,
 )
-from tokenmill.storage.checksums import check_blob
 from tokenmill.builder.arrange.duplicates import CopiesStage, DealStage
 from tokenmill.builder.arrange.groups import Selected, bucket_of
 from tokenmill.builder.plan import Plan
@@ -30,6 +29,7 @@ from tokenmill.pipeline.spill import read_partition, write_partitions
 from tokenmill.pipeline.stage import Advance, Item, ListedStage, Stage
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.shards.manifest import VAL_KEYS
+from tokenmill.storage.checksums import check_blob
 
 _RANKED = np.dtype([("rank", "<u8"), ("tokens", "<i8")])
 

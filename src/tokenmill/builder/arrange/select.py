@@ -20,7 +20,6 @@ from tokenmill.builder.arrange.candidates import (
     KeyedShard,
     Slice,
 )
-from tokenmill.storage.checksums import read_checked
 from tokenmill.builder.arrange.groups import Selected, SelectedStretch, Stretches, cost
 from tokenmill.builder.arrange.limits import LimitStage
 from tokenmill.builder.plan import Plan
@@ -30,6 +29,7 @@ from tokenmill.core.notes import Remark
 from tokenmill.core.schema import File
 from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.stage import Advance, Item, Stage
+from tokenmill.storage.checksums import read_checked
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,6 @@ import numpy as np
 from msgspec import Struct
 
 from tokenmill.builder.arrange.candidates import SPLITS, ArrangeStage
-from tokenmill.storage.checksums import read_checked
 from tokenmill.builder.arrange.groups import Sizes, bucket_of, can_read_in_place, cost
 from tokenmill.builder.arrange.select import SelectStage
 from tokenmill.core.arrays import ORIGIN, Array, Documents, offsets_of, salt, scramble
@@ -29,6 +28,7 @@ from tokenmill.pipeline.spill import Partition, write_partitions
 from tokenmill.pipeline.stage import Advance, Item, Stage
 from tokenmill.shards.manifest import Contents
 from tokenmill.storage.blob import Blob, CheckedTogether
+from tokenmill.storage.checksums import read_checked
 from tokenmill.storage.output import Output
 
 _ENTRY = [("key", "<u8"), ("start", "<i8"), ("length", "<i8"), ("origin", ORIGIN)]

@@ -17,13 +17,13 @@ from tokenmill.core.schema import File, Shard, digest, files_of
 from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.stage import Advance, Item, ListedStage, Stage
 from tokenmill.pipeline.workspace import Workspace
-from tokenmill.storage.checksums import check_blob
 from tokenmill.shards.formats import find_format
 from tokenmill.shards.manifest import VAL_KEYS
 from tokenmill.shards.misreading import refuse_misreading
 from tokenmill.shards.reader import OwnShard
 from tokenmill.shards.writer import ShardWriter
 from tokenmill.storage.blob import Blob
+from tokenmill.storage.checksums import check_blob
 
 _MOST_SHARDS = 1_000_000
 _SMALLEST_SHARD, _LARGEST_SHARD = 1 << 24, 1 << 30  # In tokens, where --shard-tokens does not say.

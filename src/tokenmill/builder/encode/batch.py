@@ -11,7 +11,7 @@ from msgspec import UNSET
 from tokenmill.core.arrays import ORIGIN, Array, Documents, hashes_of
 from tokenmill.core.notes import Notes, Remark
 from tokenmill.core.schema import Accounts, Rejected
-from tokenmill.inputs import Block, Reading
+from tokenmill.inputs.base import Block, Reading
 from tokenmill.tokenizer.engines import Encoder
 
 _RAW_KEPT = 2000  # characters

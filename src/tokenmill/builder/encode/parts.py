@@ -9,7 +9,6 @@ from tokenmill.builder.plan import Plan
 from tokenmill.core.notes import Notes, read_notes
 from tokenmill.core.schema import BLOCK_LAYOUT_VERSION, Piece, Receipt, Rejected, Shard, dump
 from tokenmill.pipeline.workspace import Workspace
-from tokenmill.storage.blob import checksum
 from tokenmill.storage.checksums import read_file
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.output import Output

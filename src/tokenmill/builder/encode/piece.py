@@ -19,7 +19,8 @@ from tokenmill.core.arrays import Documents
 from tokenmill.core.notes import Notes
 from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected
 from tokenmill.errors import TokenmillError
-from tokenmill.inputs import FORMATS, Block, Reading, positions_before, ranges_needed, read_blocks, unit_name
+from tokenmill.inputs import FORMATS, positions_before, ranges_needed, read_blocks, unit_name
+from tokenmill.inputs.base import Block, Reading
 from tokenmill.inputs.discover import kind_of
 from tokenmill.pipeline.stage import Spread
 from tokenmill.storage.sources import open_input, open_inputs

@@ -5,8 +5,8 @@ too many records are bad for it to finish.
 import logging
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,10 +18,11 @@ from tokenmill.builder.encode.stage import EncodeStage
 from tokenmill.builder.plan import Plan
 from tokenmill.core.arrays import Documents
 from tokenmill.core.fields import MISSING, column
-from tokenmill.core.schema import total_accounts, Accounts, Cursor, Piece, Rejected
+from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected, total_accounts
 from tokenmill.dataset.split import trained_parts
 from tokenmill.errors import TokenmillError, UsageError, choices
-from tokenmill.inputs import Block, Reading, reader_of
+from tokenmill.inputs import reader_of
+from tokenmill.inputs.base import Block, Reading
 from tokenmill.inputs.discover import kind_of
 from tokenmill.inputs.jsonl import JsonLines
 from tokenmill.pipeline.executors.local import call_in_worker, map_in_workers, usable_cores

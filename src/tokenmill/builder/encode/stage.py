@@ -19,13 +19,13 @@ from tokenmill.core.arrays import Documents
 from tokenmill.core.notes import Notes
 from tokenmill.core.paths import PENDING
 from tokenmill.core.schema import (
-    total_accounts,
     BLOCK_LAYOUT_VERSION,
     Accounts,
     Cursor,
     Piece,
     Receipt,
     Rejected,
+    total_accounts,
 )
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import reader_of
