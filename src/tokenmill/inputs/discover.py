@@ -14,7 +14,8 @@ from tokenmill.inputs.base import Kind
 from tokenmill.inputs.saved import as_saved
 from tokenmill.inputs.webdataset import members_in_samples
 from tokenmill.options import Recipe
-from tokenmill.storage.sources import Listing, in_archive_order, is_bookkeeping, list_archive, list_files
+from tokenmill.storage import Listing
+from tokenmill.storage.sources import in_archive_order, is_bookkeeping, list_archive, list_files
 from tokenmill.storage.tar import is_tar, is_tar_name
 from tokenmill.values import plural
 
