@@ -69,7 +69,7 @@ def assert_follow(path, given):
 
 
 def rewrite_manifest(dataset, **changes):
-    Path(dataset.path, "tokenmill.json").write_bytes(replace(dataset.manifest, **changes).dump())
+    Path(dataset.path, "tokenmill.json").write_bytes(replace(dataset._split.manifest, **changes).dump())
 
 
 @pytest.fixture
@@ -162,6 +162,7 @@ def test_a_large_value_is_refused_with_its_line(tmp_path):
 @pytest.mark.parametrize("searched", [0, 1 << 30])
 def test_a_field_that_comes_late_and_changes_its_type(tmp_path, monkeypatch, searched):
     monkeypatch.setattr("tokenmill.builder.encode.preflight._SEARCHED_WHOLE", searched)
+    monkeypatch.setattr("tokenmill.builder.encode.preflight._BYTES_SEARCHED", searched)
     late = [{"text": "a", "n": 1}, *texts(60, 1), {"text": "b", "n": "x"}, {"text": "c", "n": 2.5}]
     source = write_jsonl(tmp_path / "in.jsonl", [*texts(60), *late])
     options = ["--tokenizer", "bytes", "--keep", "n", "--piece-size", 2048]
