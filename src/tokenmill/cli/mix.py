@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.cli.arguments import Parser, add_json
 from tokenmill.cli.display import show, show_json, show_table
 from tokenmill.core.display import printable
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.values import parse_count, plural
 
 if TYPE_CHECKING:
     from tokenmill.serve.mix import Mix
+    from tokenmill.serve.schedule import Schedule
     from tokenmill.serve.steps import Steps
 
 _MOST_FOUND = 1000
@@ -116,16 +117,16 @@ def _show_summary(summary: Mapping[str, Any], every: bool) -> None:
 
 def _sample(mix: "Mix", position: int) -> dict[str, Any]:
     from tokenmill.dataset.split import read_span
-    from tokenmill.serve.summary import name_of
+    from tokenmill.serve.mix import schedule_of
 
-    spans = mix.trace(position)
-    dataset = mix.samples[spans[0].source].dataset
+    schedule, spans = schedule_of(mix), mix.trace(position)
+    dataset = schedule.samples[spans[0].source].dataset
     decode = dataset.tokenizer.decode if dataset.contents.tokenizer else lambda ids: " ".join(map(str, ids))
     described = []
     for span in spans:
         ids = read_span(dataset, span.document, span.start, span.stop).ids
         described.append(span._asdict() | {"text": decode(ids.tolist())})
-    return {"position": position, "source": name_of(mix, spans[0].source), "spans": described}
+    return {"position": position, "source": schedule.name_of(spans[0].source), "spans": described}
 
 
 def _step(mix: "Mix", step: int, steps: "Steps | None", json: bool) -> None:
@@ -174,6 +175,27 @@ def _find(mix: "Mix", place: str, steps: "Steps | None", json: bool) -> None:
         show(f"These are the first {_MOST_FOUND:,}.")
 
 
+def _megatron_data_path(schedule: "Schedule") -> list[str]:
+    """The first stage as Megatron's --data-path: a weight and a prefix for each shard."""
+    words = []
+    for number, share in schedule.order.stages[0].shares.items():
+        dataset = schedule.samples[number].dataset
+        if dataset.conditions:
+            raise TokenmillError(
+                f"Megatron's own loader reads whole shards, and {schedule.name_of(number)} is a view. Write its documents "
+                "out with `tokenmill convert --where`, or serve the mix through mix_provider."
+            )
+        if dataset.contents.format != "megatron" or dataset.contents.kind != "text":
+            raise TokenmillError(
+                f"Megatron's own loader reads only text in the megatron format, and {dataset.path} is "
+                f"{dataset.contents.kind} in {dataset.contents.format}. `tokenmill convert --format` changes a format."
+            )
+        for shard in dataset.shards:
+            if weight := float(share * shard.tokens / dataset.num_tokens):  # Megatron refuses a weight of 0
+                words += [f"{weight:.12g}", shard.files["tokens"].url.removesuffix(".bin")]
+    return words
+
+
 def run(
     path: str,
     step: str | None,
@@ -183,8 +205,7 @@ def run(
     every: bool,
     json: bool,
 ) -> None:
-    from tokenmill.serve.mix import Mix
-    from tokenmill.serve.summary import megatron_data_path
+    from tokenmill.serve.mix import Mix, schedule_of
 
     if os.path.isdir(path):
         raise UsageError(
@@ -192,23 +213,24 @@ def run(
             "write a TOML file with seq_len and a [[source]] table that has its path."
         )
     mix = Mix.load(path)
-    steps = mix.steps(global_batch)
+    schedule = schedule_of(mix)
+    steps = schedule.steps(global_batch)
     if step is not None:
         return _step(mix, parse_count(step, "--step", least=0), steps, json)
     if find is not None:
         return _find(mix, find, steps, json)
     summary = mix.summary(global_batch)
     if target:
-        words = megatron_data_path(mix)
+        words = _megatron_data_path(schedule)
         show_json({"data_path": words}) if json else show(shlex.join(words))
-        if len(mix.stages) > 1:
+        if len(schedule.stages) > 1:
             summary["warnings"].append("Megatron has no stages, so this is the first alone.")
-        if mix.pack == "fit":
+        if schedule.pack == "fit":
             summary["warnings"].append(
                 'Megatron cuts text into windows, so pack="fit" is lost. To keep it, serve the mix through '
                 "mix_provider."
             )
     else:
         show_json(summary) if json else _show_summary(summary, every)
-    for warning in summary["warnings"][len(mix.notes) :]:  # Its notes were logged as it was made.
+    for warning in summary["warnings"][len(schedule.notes) :]:  # Its notes were logged as it was made.
         _warn(warning)

@@ -12,22 +12,22 @@ from tokenmill.core.schema import digest
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.order import Cutting
-from tokenmill.serve.pack import pack
-from tokenmill.serve.rows import Extent, NoSamplesError, Rows, aligned
+from tokenmill.serve.pack import pack, runs
+from tokenmill.serve.batch import Extent, NoSamplesError, Ranges, Rows, Samples, aligned
 
 
-class Chats:
+class Chats(Samples):
     """`overlong` says what becomes of a chat that is longer than the sequence: refuse, drop or truncate."""
 
     def __init__(
         self, dataset: DatasetSplit, seq_len: int, packed: bool, overlong: str, align: int = 1
     ) -> None:
-        self.dataset, self._seq_len = dataset, seq_len
-        self._firsts = dataset.stored.first_tokens.tolist()
+        self.dataset, self._seq_len, self._align = dataset, seq_len, align
         offsets = dataset.shards.offsets(0, len(dataset))
         self._starts, lengths = offsets[:-1], np.diff(offsets)  # Starts are counted among the stored tokens.
         if isinstance(view := dataset.shards[0], ViewShard):
             self._starts = view.stored_ranges(self._starts, self._starts + 1)[1]
+        # Each side has the starts and the lengths of its chats. Only pairs have two.
         if dataset.contents.kind == "preference":
             pivots = np.concatenate([shard.origins(0, shard.documents)["pivot"] for shard in dataset.shards])
             self._sides, packed = [(self._starts, pivots), (self._starts + pivots, lengths - pivots)], False
@@ -66,7 +66,7 @@ class Chats:
             sides = range(len(self._sides))
             for document in too_long:
                 # A chat whose answer lies wholly beyond the cut has nothing left to learn.
-                keep[document] = all(self._read(document, side)[1][1:].any() for side in sides)
+                keep[document] = all(self._has_target(document, side) for side in sides)
         if not keep.any():
             raise NoSamplesError(
                 f"No chat in {self.dataset.path} has anything to learn within seq_len {limit:,}. Raise it: the "
@@ -74,37 +74,34 @@ class Chats:
             )
         return keep
 
-    def _read(self, document: int, side: int) -> tuple[Array, Array]:
+    def _has_target(self, document: int, side: int) -> bool:
         starts, lengths = self._sides[side]
-        number = bisect_right(self._firsts, int(starts[document])) - 1
-        shard, start = self.dataset.stored[number], int(starts[document]) - self._firsts[number]
+        start = int(starts[document])
         stop = start + min(int(lengths[document]), self._seq_len)
-        mask = shard.mask(start, stop)
-        assert mask is not None
-        return shard.ids(start, stop), mask
+        masks = (shard.mask(*within) for shard, *within in self.dataset.stored.cut_tokens(start + 1, stop))
+        return any(mask is None or mask.any() for mask in masks)
 
     def _documents(self, sample: int) -> list[int]:
         return self._members[self._rows[sample] : self._rows[sample + 1]].tolist()
 
-    def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
-        """Copy samples into the batch. `samples` maps the number of a row to the number of its sample."""
-        for row, sample in samples.items():
-            self._fill_row(sample, rows, row)
+    def ranges(self, samples: Array) -> Ranges:
+        firsts = self._rows[samples]
+        counts = self._rows[samples + 1] - firsts
+        documents = self._members[runs(firsts, counts)]
+        sides = []
+        for side, (starts, lengths) in enumerate(self._sides):
+            served = np.minimum(lengths[documents], self._seq_len)
+            own = Ranges.end_to_end(counts, starts[documents], served, self._align)
+            sides.append(own._replace(offsets=own.offsets + side * (self._seq_len + 1)))
+        return Ranges(*map(np.concatenate, zip(*sides)))
 
-    def _fill_row(self, sample: int, rows: Rows, row: int) -> None:
-        for side in range(len(self._sides)):
-            into, at, starts = row + side * len(rows.ids) // 2, 0, []
-            for document in self._documents(sample):
-                ids, mask = self._read(document, side)
-                rows.ids[into, at : at + len(ids)], rows.trained[into, at : at + len(ids)] = ids, mask
-                starts.append(into * self._seq_len + at)
-                at = rows.pad_to_align(into, at + len(ids))
-            if rows.starts is not None:
-                rows.starts += starts
-            rows.pad(into, at)
+    def mark(self, samples: Mapping[int, int], rows: Rows) -> None:
+        for row, sample in samples.items():
+            documents = self._documents(sample)
+            for side, (_, lengths) in enumerate(self._sides):
+                rows.mark_documents(row + side, [min(int(lengths[n]), self._seq_len) for n in documents])
 
     def extents(self, sample: int) -> list[Extent]:
-        """The stretches of documents that a sample holds, in order."""
         extents = []
         for document in self._documents(sample):
             for starts, lengths in self._sides:
@@ -120,7 +117,7 @@ class Chats:
         return samples
 
     def containing(self, extent: Extent) -> list[int]:
-        """The samples that hold any token of an extent. What was truncated is in none."""
+        """What was truncated is in no sample."""
         if (sample := int(self._sample_of[extent.document])) < 0:
             return []
         held = (each for each in self.extents(sample) if each.document == extent.document)

@@ -23,8 +23,8 @@ from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.serve.order import Cutting
 from tokenmill.serve.pack import Packing, runs
-from tokenmill.serve.rows import Extent, NoSamplesError, Rows
-from tokenmill.serve.windows import RangeReader, StoredRuns, identity_of
+from tokenmill.serve.batch import Extent, NoSamplesError, Ranges, Rows, Samples
+from tokenmill.serve.windows import identity_of
 from tokenmill.shards.reader import ShardRun
 
 log = logging.getLogger(__name__)
@@ -197,15 +197,15 @@ class FitIndex:
 _VERSION = 2  # Raise this when the layout of an index changes.
 
 
-class FittedRows:
+class FittedRows(Samples):
     """Every token is an input once, and every token but a document's first is a target once."""
 
-    def __init__(self, dataset: DatasetSplit, seq_len: int, reader: RangeReader, align: int = 1) -> None:
+    def __init__(self, dataset: DatasetSplit, seq_len: int, align: int = 1) -> None:
         if not dataset.knows_documents:
             raise UsageError(f'{dataset.path} has no index, so pack="fit" needs its Source\'s eos_id.')
         if not dataset.num_tokens:
             raise NoSamplesError(f"{dataset.path} has no tokens in its {dataset.split} split. Leave it out.")
-        self.dataset, self._seq_len, self.reader, self._align = dataset, seq_len, reader, align
+        self.dataset, self._seq_len, self._align = dataset, seq_len, align
         self._view = view if isinstance(view := dataset.shards[0], ViewShard) else None
         self.identity = digest([identity_of(dataset), len(dataset), "fit", align])
         self._index = FitIndex(FitRecipe(self._key(), dataset.shards, seq_len, align))
@@ -224,33 +224,18 @@ class FittedRows:
         versions = [blob.checksum or (blob.url, blob.version) for blob in files]
         return digest([_VERSION, self.identity, self._seq_len, self.dataset.contents, versions])
 
-    def runs(self, samples: Array) -> StoredRuns:
+    def ranges(self, samples: Array) -> Ranges:
         counts, starts, lengths = self._index.stretches(samples)
         stored = starts if self._view is None else self._view.stored_starts(starts)
-        return StoredRuns.end_to_end(counts, stored, lengths, self._align)
+        return Ranges.end_to_end(counts, stored, lengths, self._align)
 
-    def fill(self, samples: Mapping[int, int], rows: Rows) -> None:
-        """Copy samples into the batch. `samples` maps the number of a row to the number of its sample."""
-        numbers, seq_len, marks = np.array(list(samples.values())), self._seq_len, []
-        if not rows.is_fetched:
-            self.reader.fill(self.runs(numbers).ranges(samples, seq_len + 1), rows)
-        counts, _, lengths = self._index.stretches(numbers)
+    def mark(self, samples: Mapping[int, int], rows: Rows) -> None:
+        counts, _, lengths = self._index.stretches(np.array(list(samples.values())))
         remaining = iter(lengths.tolist())
         for row, count in zip(samples, counts.tolist()):
-            at = 0
-            for length in islice(remaining, count):
-                if at:
-                    marks.append(row * seq_len + at)
-                at += length
-                if rows.align > 1 and at < seq_len:
-                    at = rows.pad_to_align(row, at)
-            if at <= seq_len:
-                rows.pad(row, at)
-        if rows.starts is not None:
-            rows.starts += marks
+            rows.mark_documents(row, islice(remaining, count))
 
     def extents(self, sample: int) -> list[Extent]:
-        """The stretches of documents that a sample holds, in order."""
         _, starts, lengths = self._index.stretches(np.array([sample]))
         shards, extents = self.dataset.shards, []
         for start, length in zip(starts.tolist(), lengths.tolist()):
@@ -262,7 +247,6 @@ class FittedRows:
         return extents
 
     def containing(self, extent: Extent) -> list[int]:
-        """The samples that hold any token of an extent."""
         if extent.start >= extent.stop:
             return []
         base = int(self.dataset.shards.offsets(extent.document, extent.document + 1)[0])

@@ -10,42 +10,44 @@ from tokenmill.dataset.hf import CHAT_COLUMNS, PAIR_COLUMNS, import_datasets, pr
 from tokenmill.errors import UsageError
 from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.layouts import View
-from tokenmill.serve.rows import SIDES, UNTRAINED
+from tokenmill.serve.batch import SIDES, UNTRAINED
 
 Row = dict[str, list[int]]
 
 
-def _pairs(mix: Schedule) -> Iterator[Row]:
-    view = View(mix, "hf")
-    for position in range(len(mix)):
+def _pairs(schedule: Schedule) -> Iterator[Row]:
+    view = View(schedule, "hf")
+    for position in range(len(schedule)):
         sample = view[position]
         chosen, rejected = (
             (sample[side + "input_ids"][:length], sample[side + "labels"][:length] != UNTRAINED)
-            for side, length in zip(SIDES, mix.filled(*mix.locate(position), mix.seq_len_at(position)))
+            for side, length in zip(
+                SIDES, schedule.filled(*schedule.locate(position), schedule.seq_len_at(position))
+            )
         )
         prompt = prompt_length(*chosen, *rejected)
         parts = chosen[0][:prompt], chosen[0][prompt:], rejected[0][prompt:]
         yield {name: ids.tolist() for name, ids in zip(PAIR_COLUMNS, parts)}
 
 
-def _documents(mix: Schedule) -> Iterator[Row]:
+def _documents(schedule: Schedule) -> Iterator[Row]:
     """What a sample keeps apart by its boundaries becomes separate rows, and the padding at its end is left out."""
-    view = View(mix, "hf")
-    for position in range(len(mix)):
+    view = View(schedule, "hf")
+    for position in range(len(schedule)):
         sample = view[position]
-        [length] = mix.filled(*mix.locate(position), mix.seq_len_at(position))
-        starts = np.flatnonzero(sample["position_ids"][:length] == 0).tolist() if mix.boundaries else [0]
+        [length] = schedule.filled(*schedule.locate(position), schedule.seq_len_at(position))
+        starts = np.flatnonzero(sample["position_ids"][:length] == 0).tolist() if schedule.boundaries else [0]
         for start, stop in pairwise([*starts, length]):
             yield {name: sample[name][start:stop].tolist() for name in CHAT_COLUMNS}
 
 
-def to_hf(mix: Schedule) -> Any:
-    if mix.has_pairs and mix.align > 1:
+def to_hf(schedule: Schedule) -> Any:
+    if schedule.has_pairs and schedule.align > 1:
         raise UsageError(
             "to_hf() gives pairs no labels, so the padding of align would be trained on. Leave out align, or use "
             'a Loader or mix.view("padded").'
         )
     datasets = import_datasets()
-    rows, columns = (_pairs, PAIR_COLUMNS) if mix.has_pairs else (_documents, CHAT_COLUMNS)
+    rows, columns = (_pairs, PAIR_COLUMNS) if schedule.has_pairs else (_documents, CHAT_COLUMNS)
     features = datasets.Features.from_arrow_schema(schema_of(columns))
-    return datasets.IterableDataset.from_generator(rows, features=features, gen_kwargs={"mix": mix})
+    return datasets.IterableDataset.from_generator(rows, features=features, gen_kwargs={"schedule": schedule})

@@ -1,11 +1,11 @@
 """Batches as each trainer takes them.
 
-A dataset cannot see its sampler, only the positions that it is asked for.
-
-None input_ids, targets (shifted) and source; with boundaries position_ids, cu_seqlens, max_seqlen "hf"
-input_ids and unshifted labels; with boundaries, one flattened row, seq_idx and FlashAttention's arguments
-"padded" input_ids, unshifted labels and attention_mask; one chat a row, padded to the longest in the batch
-"megatron" tokens, shifted labels, loss_mask and position_ids; with boundaries cu_seqlens for each row
+| Layout     | Keys                                        | With boundaries                                    |
+|------------|---------------------------------------------|----------------------------------------------------|
+| None       | input_ids, shifted targets, source          | position_ids, cu_seqlens, max_seqlen               |
+| "hf"       | input_ids, unshifted labels                 | one flat row, seq_idx, FlashAttention's arguments  |
+| "padded"   | input_ids, unshifted labels, attention_mask | none: a row is one chat, padded to the longest     |
+| "megatron" | tokens, shifted labels, loss_mask, position_ids | cu_seqlens for each row                        |
 
 With align and boundaries, None and "megatron" follow Transformer Engine: cu_seqlens adds up the documents'
 own lengths, and cu_seqlens_padded says where they begin. transformers has one form, so to it the padding is
@@ -20,40 +20,11 @@ import numpy as np
 
 from tokenmill.core.arrays import Array
 from tokenmill.errors import UsageError, choices, install_advice
-from tokenmill.serve import buffers
 from tokenmill.serve.schedule import Schedule
-from tokenmill.serve.fetching import Fetch
-from tokenmill.serve.rows import SIDES, UNTRAINED
+from tokenmill.serve.batch import NO_SOURCE, SIDES, UNTRAINED, BatchPlan
 from tokenmill.values import switch
 
 log = logging.getLogger(__name__)
-
-
-class ShuffleWatch:
-    """Warns once. Positions that are read in order only rise, on any rank or worker, until the next epoch."""
-
-    def __init__(self, stage_starts: Sequence[int]) -> None:
-        self._stage_starts = stage_starts
-        self._watching = len(stage_starts) > 1
-        self._last = -1
-        self._lowest: int | None = None
-
-    def see(self, positions: Sequence[int]) -> None:
-        if self._watching and not all(map(self._follows, positions)):
-            self._watching = False
-            log.warning(
-                "The mix has %d stages, but its samples are being read out of order, which shuffles the stages "
-                'together. Give the transformers Trainer train_sampling_strategy="sequential", or a DataLoader '
-                "shuffle=False.",
-                len(self._stage_starts),
-            )
-
-    def _follows(self, position: int) -> bool:
-        lowest = position if self._lowest is None else self._lowest
-        new_epoch = self._last >= self._stage_starts[-1] and position <= lowest
-        follows = position >= self._last or new_epoch
-        self._last, self._lowest = position, min(lowest, position)
-        return follows
 
 
 Batch = dict[str, Any]
@@ -88,14 +59,10 @@ def _both_forms(bounds: Array, padding: Array | None) -> Batch:
 def _megatron(batch: Batch) -> Batch:
     inputs, trained = batch["input_ids"], batch["targets"] != UNTRAINED
     length = inputs.shape[-1]
-    labels, mask = buffers.empty(inputs.shape, np.int64), buffers.empty(inputs.shape, np.float32)
-    np.multiply(batch["targets"], trained, out=labels)
-    mask[:] = trained
-    laid = {"tokens": inputs, "labels": labels, "loss_mask": mask}
+    laid = {"tokens": inputs, "labels": batch["targets"], "loss_mask": trained.astype(np.float32)}
+    laid["labels"] *= trained
     if (positions := batch.get("position_ids")) is None:
-        positions = buffers.empty(inputs.shape, np.int64)
-        positions[:] = np.arange(length)
-        return laid | {"position_ids": positions}
+        return laid | {"position_ids": np.broadcast_to(np.arange(length), inputs.shape).copy()}
     # Megatron fills the list out with the sequence length, so that samples stack.
     bounds = np.full((*inputs.shape[:-1], length + 1), length, np.int32)
     for row, into in zip(positions.reshape(-1, length), bounds.reshape(-1, length + 1)):
@@ -174,49 +141,85 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
     return as_tensors(join({key: np.stack([sample[key] for sample in samples]) for key in samples[0]}))
 
 
-class View:
-    """A mix in a layout. `mix` is the one that is served, which for "padded" does not pack its chats."""
+class _ShuffleWatch:
+    """Warns once if stages are shuffled together. A dataset cannot see its sampler, only the positions asked for.
 
-    def __init__(self, mix: Schedule, layout: str | None, *, with_source: bool = False) -> None:
-        if layout is not None and layout not in _LAYOUTS:
-            raise UsageError(f"There is no layout {layout!r}. {choices(str(layout), _LAYOUTS)}")
-        self._layout = layout
-        self._with_source = switch(with_source, "with_source")
-        self.mix = mix.unpacked() if self._layout == "padded" else mix
-        self._watch = ShuffleWatch([stage.start for stage in self.mix.stages])
+    Positions that are read in order only rise, on any rank or worker, until the next epoch.
+    """
 
-    def gather(
-        self,
-        sources: Sequence[int],
-        samples: Sequence[int],
-        seq_len: int | None = None,
-        fetch: Fetch | None = None,
-    ) -> Batch:
-        """The rows of `Mix.gather` in this layout. `join` makes a batch of them."""
-        batch = self.mix.gather(sources, samples, seq_len, fetch)
-        if self._layout == "padded":
-            sides = SIDES if self.mix.has_pairs else ("",)
+    def __init__(self, stage_starts: Sequence[int]) -> None:
+        self._stage_starts = stage_starts
+        self._watching = len(stage_starts) > 1
+        self._last = -1
+        self._lowest: int | None = None
+
+    def see(self, positions: Sequence[int]) -> None:
+        if self._watching and not all(map(self._follows, positions)):
+            self._watching = False
+            log.warning(
+                "The mix has %d stages, but its samples are being read out of order, which shuffles the stages "
+                'together. Give the transformers Trainer train_sampling_strategy="sequential", or a DataLoader '
+                "shuffle=False.",
+                len(self._stage_starts),
+            )
+
+    def _follows(self, position: int) -> bool:
+        lowest = position if self._lowest is None else self._lowest
+        new_epoch = self._last >= self._stage_starts[-1] and position <= lowest
+        follows = position >= self._last or new_epoch
+        self._last, self._lowest = position, min(lowest, position)
+        return follows
+
+
+class Layout:
+    """Reads batches in a layout. `schedule` is the one that is served, which for "padded" does not pack its chats."""
+
+    def __init__(self, schedule: Schedule, name: str | None, with_source: bool = False) -> None:
+        if name is not None and name not in _LAYOUTS:
+            raise UsageError(f"There is no layout {name!r}. {choices(str(name), _LAYOUTS)}")
+        self._name, self._with_source = name, switch(with_source, "with_source")
+        self.schedule = schedule.unpacked() if name == "padded" else schedule
+
+    def read(self, plan: BatchPlan) -> Batch:
+        """A row for each sample. `join` makes a batch of them."""
+        batch = self.schedule.read(plan)
+        if self._name == "padded":
+            sides = self.schedule.sides
             # A row of padding shows one token, because attention over none is not a number.
             lengths = [
-                self.mix.filled(source, sample, seq_len) if source >= 0 else [1] * len(sides)
-                for source, sample in zip(sources, samples)
+                [1] * len(sides)
+                if source == NO_SOURCE
+                else self.schedule.filled(source, sample, plan.seq_len)
+                for source, sample in zip(plan.sources, plan.samples)
             ]
             batch |= {side + "length": own for side, own in zip(sides, np.array(lengths).T)}
-        laid = batch if self._layout is None else _by_side(_LAYOUTS[self._layout], batch)
+        laid = batch if self._name is None else _by_side(_LAYOUTS[self._name], batch)
         return laid | {_SOURCE_IDS: batch["source"]} if self._with_source else laid
 
+
+def one_by_one(batch: Batch) -> list[Batch]:
+    """The samples of some rows, which `collate` would stack again."""
+    return [dict(zip(batch, values)) for values in zip(*batch.values())]
+
+
+class View:
+    """The samples of a mix in a layout, as a map-style dataset."""
+
+    def __init__(self, schedule: Schedule, layout: str | None, *, with_source: bool = False) -> None:
+        self._layout = Layout(schedule, layout, with_source)
+        self._schedule = self._layout.schedule
+        self._watch = _ShuffleWatch([stage.start for stage in self._schedule.stages])
+
+    def _samples(self, positions: Sequence[int]) -> list[Batch]:
+        return one_by_one(self._layout.read(self._schedule.plan(positions))) if len(positions) else []
+
     def __len__(self) -> int:
-        return len(self.mix)
+        return len(self._schedule)
 
     def __getitem__(self, position: int) -> Batch:
-        source, sample = self.mix.locate(position)
-        return {
-            key: rows[0]
-            for key, rows in self.gather([source], [sample], self.mix.seq_len_at(position)).items()
-        }
+        return self._samples([position])[0]
 
     def __getitems__(self, positions: Sequence[int]) -> list[Batch]:
         """torch's DataLoader fetches a whole batch through this."""
         self._watch.see(positions)
-        batch = self.gather(*self.mix.locate_all(positions), self.mix.common_seq_len(positions))
-        return [dict(zip(batch, values)) for values in zip(*batch.values())]
+        return self._samples(positions)

@@ -1,8 +1,4 @@
-"""One data-parallel rank's batches.
-
-A Loader is a position in a run. A copy in another process would serve the same samples again, and the
-position that goes into a checkpoint would never move.
-"""
+"""One data-parallel rank's batches, step by step."""
 
 import logging
 import os
@@ -22,10 +18,19 @@ import numpy as np
 
 from tokenmill.errors import UsageError
 from tokenmill.serve import state
-from tokenmill.serve.fetching import Fetch
-from tokenmill.serve.launcher import find_launch
-from tokenmill.serve.layouts import Batch, View, as_tensors, import_torch, join
-from tokenmill.serve.mix import Mix
+from tokenmill.serve.batch import NO_SOURCE, BatchPlan
+from tokenmill.serve.ranks import (
+    NO_DATALOADER,
+    LoaderLock,
+    LockedIterator,
+    check_alone,
+    check_worker_rank,
+    checked_ranks,
+)
+from tokenmill.serve.layouts import Batch, Layout, as_tensors, import_torch, join
+from tokenmill.serve.mix import Mix, schedule_of
+from tokenmill.serve.schedule import Schedule
+from tokenmill.serve.summary import warnings_of
 from tokenmill.serve.steps import BEGINNING, GivenRamp, Ramp, Steps, StepStart, Stride, parse_ramp
 from tokenmill.storage import is_url
 from tokenmill.storage.background import Background
@@ -34,118 +39,28 @@ from tokenmill.values import parse_count
 log = logging.getLogger(__name__)
 
 
-T = TypeVar("T")
-
-NO_DATALOADER = (
-    "A Loader makes whole batches and reads ahead by itself, so iterate over it directly. For torch's "
-    "DataLoader, give that the Mix: DataLoader(mix, batch_size, collate_fn=tm.collate)."
-)
-
-
-def _dataloader_worker() -> Any:
-    data = sys.modules.get("torch.utils.data")  # a process that never imported it is no worker
-    return data and data.get_worker_info()
-
-
-def check_worker_rank(dp_rank: int, dp_size: int) -> None:
-    """Loaders that are made inside a DataLoader's workers must each be a rank of their own."""
-    worker = _dataloader_worker()
-    if worker and (dp_size % worker.num_workers or dp_rank % worker.num_workers != worker.id):
-        raise UsageError(
-            f"Each of the DataLoader's {worker.num_workers} workers would serve the same samples. "
-            f"{NO_DATALOADER} Or make each worker a rank: dp_rank=rank * num_workers + worker_id, "
-            "dp_size=size * num_workers."
-        )
-
-
-class LoaderLock:
-    """A lock that refuses other processes. It does so before it waits, since a fork may copy it held."""
-
-    def __init__(self, process: int | None = None) -> None:
-        self._process, self._lock = process or os.getpid(), threading.RLock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LoaderLock, ()  # A saved or deep copy belongs to whoever loads it.
-
-    def __enter__(self) -> None:
-        if os.getpid() == self._process:
-            self._lock.acquire()
-        elif _dataloader_worker():
-            raise UsageError(
-                "A Loader cannot be used inside a DataLoader's workers: each would serve the same samples, "
-                f"and its saved state would not move. {NO_DATALOADER}"
-            )
-        else:
-            raise UsageError(
-                "This Loader was made in another process, and its copy would serve the same samples again. "
-                "Pass the Mix, and make the Loader in the process that uses it."
-            )
-
-    def __exit__(self, *error: object) -> None:
-        self._lock.release()
-
-
-# Handing a Loader to a child or a pool of processes is like a fork, so that copy remembers its maker.
-ForkingPickler.register(LoaderLock, lambda lock: (LoaderLock, (lock._process,)))
-
-
-class LockedIterator(Iterator[T]):
-    """A generator that threads can share."""
-
-    def __init__(self, items: Generator[T, None, None], lock: LoaderLock) -> None:
-        self._items, self._lock = items, lock
-
-    def __next__(self) -> T:
-        with self._lock:
-            return next(self._items)
-
-    def close(self) -> None:
-        with self._lock:
-            self._items.close()
-
-
 _AT_A_TIME = 4096  # positions; NumPy's overhead for a call is then microseconds a batch
-_TOKENS_AT_A_TIME = (
-    1 << 23
-)  # A plan may have an entry for each document, so long rows are planned fewer at a time.
+# A plan may have an entry for each document, so long rows are planned fewer at a time.
+_TOKENS_AT_A_TIME = 1 << 23
 _MOST_ROWS = 1 << 26  # in one rank's batch
 _PREFETCH, _REMOTE_PREFETCH, _REMOTE_THREADS = 4, 16, 8
 _WORTH_HIDING = 0.001  # Reading ahead pays once a batch takes this many seconds on average.
 _GRACE = 0.05  # seconds, for a pause that is not the storage's doing
-_FIXED = ("mix", "dp_size")  # The steps are worked out from these once.
+_MOST_WARNINGS = 10
 
 
-def _check_alone() -> None:
-    if (launch := find_launch()).size != 1:
-        raise UsageError(
-            f"{launch.evidence}, so give dp_rank and dp_size. With plain data parallelism they are the global "
-            "rank and world size; with tensor or pipeline parallelism they are not. If only this process "
-            "trains, give dp_rank=0 and dp_size=1."
-        )
-
-
-def _ranks(dp_rank: int | None, dp_size: int | None) -> tuple[int, int]:
-    if dp_rank is None or dp_size is None:
-        _check_alone()
-    size = parse_count(1 if dp_size is None else dp_size, "dp_size")
-    rank = parse_count(dp_rank or 0, "dp_rank", least=0)
-    if (dp_rank is None and size > 1) or rank >= size:
-        raise UsageError(f"dp_rank must be from 0 to {size - 1}, not {dp_rank}.")
-    return rank, size
-
-
-def _global_ramp(mix: Mix, batch_size: GivenRamp | None, dp_size: int) -> Ramp:
+def _global_ramp(schedule: Schedule, batch_size: GivenRamp | None, dp_size: int) -> Ramp:
     if batch_size is not None:
         return {step: rows * dp_size for step, rows in parse_ramp(batch_size, "batch_size").items()}
-    if mix.global_batch is None:
+    if schedule.global_batch is None:
         raise UsageError(
             "A Loader needs batch_size, the rows for each rank, unless its mix has a global_batch."
         )
-    if uneven := [size for size in mix.global_batch.values() if size % dp_size]:
+    if uneven := [size for size in schedule.global_batch.values() if size % dp_size]:
         raise UsageError(
             f"The mix's global_batch of {uneven[0]:,} cannot be shared by {dp_size:,} ranks. Change one of them."
         )
-    return mix.global_batch
+    return schedule.global_batch
 
 
 def _device(device: Any) -> Any:
@@ -175,10 +90,6 @@ class Loader:
     A Loader of a validation mix starts over each time that it is iterated.
     """
 
-    mix: Mix  # The mix that is served.
-    dp_rank: int  # This process's data-parallel rank.
-    dp_size: int  # The number of data-parallel ranks.
-
     def __init__(
         self,
         mix: Mix,
@@ -197,22 +108,25 @@ class Loader:
             raise UsageError(
                 f"A Loader takes a Mix, not {mix!r}. Write tm.Loader(tm.Mix(path, seq_len=2048), ...)."
             )
-        self._view = View(mix, layout, with_source=with_source)
-        mix = cast(Mix, self._view.mix)  # the "padded" layout serves it unpacked
-        self.mix = mix
-        self.dp_rank, self.dp_size = _ranks(dp_rank, dp_size)
+        self._layout = Layout(schedule_of(mix), layout, with_source)
+        self._schedule = schedule = self._layout.schedule  # The "padded" layout serves it unpacked.
+        self._mix = mix if schedule is schedule_of(mix) else mix._of(schedule)
+        self._dp_rank, self._dp_size = checked_ranks(dp_rank, dp_size)
         self._was_given_ranks = dp_rank is not None and dp_size is not None
-        drop_last = not mix.is_validation if drop_last is None else drop_last
-        self._steps = Steps(_global_ramp(mix, batch_size, self.dp_size), mix.length_limits, drop_last)
+        drop_last = not schedule.is_validation if drop_last is None else drop_last
+        self._steps = Steps(
+            _global_ramp(schedule, batch_size, self.dp_size), schedule.length_limits, drop_last
+        )
         if (rows := max(self._steps.ramp.values()) // self.dp_size) > _MOST_ROWS:
             raise UsageError(f"A rank's batch can have at most {_MOST_ROWS:,} rows, not {rows:,}. Lower it.")
-        self._reached = self._step_start(start, "start")
+        if (position := parse_count(start, "start", least=0)) > len(schedule):
+            raise UsageError(f"start is {position:,}, but the mix has only {len(schedule):,} samples.")
+        self._reached = StepStart(self._steps.ended_by(position), position)
         self._skipped: list[tuple[int, int]] = []  # Ranges of positions.
-        self._skipped_steps: list[
-            range
-        ] = []  # As they were asked for, since a state may number steps otherwise.
+        # As they were asked for, since a state may number steps otherwise.
+        self._skipped_steps: list[range] = []
         self._device = None if device is None else _device(device)
-        self._remote = any(is_url(str(source.path)) for source in mix.sources)
+        self._remote = any(is_url(str(source.path)) for source in schedule.sources)
         default = _REMOTE_PREFETCH if self._remote else _PREFETCH
         self._prefetch = parse_count(default if prefetch is None else prefetch, "prefetch", least=0)
         self._iterated = False  # since it was made or given a state
@@ -223,41 +137,43 @@ class Loader:
         self._last_pass = (0, 0)  # how many passes have begun, and the thread that began the last
         if not any(self._steps.strides()):
             raise UsageError(
-                f"The mix has {len(mix):,} samples, fewer than one step of {self._steps.size_at(0):,}. Raise its "
+                f"The mix has {len(schedule):,} samples, fewer than one step of {self._steps.size_at(0):,}. Raise its "
                 "budget, lower the batch, or pass drop_last=False."
             )
         if self.dp_rank == 0:
-            if mix.global_batch not in (None, self._steps.ramp):
+            if schedule.global_batch not in (None, self._steps.ramp):
                 log.warning(
                     "The Loader's batch_size takes the place of the mix's global_batch, so `tokenmill mix` numbers "
                     "the steps otherwise. Leave out batch_size to follow the mix."
                 )
-            for warning in mix.summary()["warnings"][len(mix.notes) :][:10]:  # Its notes were logged already.
-                log.warning("%s", warning)
+            not_yet_logged = [warning for warning in warnings_of(schedule) if warning.kind != "note"]
+            for warning in not_yet_logged[:_MOST_WARNINGS]:
+                log.warning("%s", warning.text)
+
+    @property
+    def mix(self) -> Mix:
+        """The mix that is served."""
+        return self._mix
+
+    @property
+    def dp_rank(self) -> int:
+        """This process's data-parallel rank."""
+        return self._dp_rank
+
+    @property
+    def dp_size(self) -> int:
+        """The number of data-parallel ranks."""
+        return self._dp_size
 
     @property
     def position(self) -> int:
         """The samples served so far, over all ranks."""
         return self._reached.position
 
-    @position.setter
-    def position(self, position: int) -> None:
-        self._reached = self._step_start(position, "position")
-
     @property
     def drop_last(self) -> bool:
         """Whether samples that do not fill a step are left out."""
         return self._steps.drop_last
-
-    @drop_last.setter
-    def drop_last(self, drop_last: bool) -> None:
-        self._steps.drop_last = drop_last
-        self._jumps += 1
-
-    def _step_start(self, given: object, name: str) -> StepStart:
-        if (position := parse_count(given, name, least=0)) > len(self.mix):
-            raise UsageError(f"{name} is {position:,}, but the mix has only {len(self.mix):,} samples.")
-        return StepStart(self._steps.ended_by(position), position)
 
     def _strides(self) -> list[Stride]:
         """The steps that are still to come."""
@@ -292,8 +208,10 @@ class Loader:
                 f"A Loader's {name} cannot be set. Give the whole ramp when you make it, as in "
                 "batch_size={0: 8, 1000: 16}, or load its state into a new Loader."
             )
-        if name in _FIXED and hasattr(self, name):
-            raise UsageError(f"A Loader's {name} cannot be changed. Load its state into a new Loader.")
+        if isinstance(getattr(Loader, name, None), property):
+            raise UsageError(
+                f"A Loader's {name} cannot be changed. Make a new Loader, and give it start= or this one's state."
+            )
         super().__setattr__(name, value)
 
     @property
@@ -334,42 +252,34 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """A small state that fits in JSON. It counts the batches handed over, never those prefetched."""
-        return msgspec.structs.asdict(state.describe(self.mix, self._reached, self._skipped))
+        return msgspec.structs.asdict(state.describe(self._schedule, self._reached, self._skipped))
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go on from a saved state, at any dp_size and batch size. The steps are numbered on from the saved one."""
         with self._lock:
-            step, position, skipped = state.restore(self.mix, saved)
+            step, position, skipped = state.restore(self._schedule, saved)
             self._return_to(
                 StepStart(self._steps.ended_by(position) if step is None else step, position), skipped
             )
             self._iterated = False
             self._jumps += 1
 
-    def _plans(self) -> Iterator[tuple[StepStart, list[int], list[int], int, Fetch | None]]:
-        """For each step: what follows it, this rank's sources and samples, their length, and how to fetch them."""
-        fetcher = lru_cache(1)(self.mix.fetcher)
+    def _plans(self) -> Iterator[tuple[StepStart, BatchPlan]]:
+        """For each step: what follows it, and the plan of this rank's batch."""
         for stride in self._strides():
-            rows, seq_len = stride.size // self.dp_size, self.mix.seq_len_at(stride.position)
+            rows, seq_len = stride.size // self.dp_size, self._schedule.seq_len_at(stride.position)
             own = np.arange(rows) + self.dp_rank * rows
             count = max(min(_AT_A_TIME, _TOKENS_AT_A_TIME // seq_len) // rows, 1)
             for first in range(0, stride.steps, count):
                 steps = range(first, min(first + count, stride.steps))
                 positions = (np.array(steps)[:, None] * stride.size + stride.position + own).reshape(-1)
-                sources, samples = self.mix.order(np.minimum(positions, stride.limit - 1))
-                sources[positions >= stride.limit] = -1
-                yield from zip(
-                    (stride.start(step + 1) for step in steps),
-                    sources.reshape(-1, rows).tolist(),
-                    samples.reshape(-1, rows).tolist(),
-                    repeat(seq_len),
-                    fetcher(seq_len).plan(sources, samples, rows),
-                )
+                sources, samples = self._schedule.order(np.minimum(positions, stride.limit - 1))
+                sources[positions >= stride.limit] = NO_SOURCE
+                afters = (stride.start(step + 1) for step in steps)
+                yield from zip(afters, self._schedule.reader(seq_len).plan(sources, samples, rows))
 
-    def _make(
-        self, after: StepStart, sources: list[int], samples: list[int], seq_len: int, fetch: Fetch | None
-    ) -> tuple[StepStart, Batch]:
-        return after, join(self._view.gather(sources, samples, seq_len, fetch))
+    def _make(self, after: StepStart, plan: BatchPlan) -> tuple[StepStart, Batch]:
+        return after, join(self._layout.read(plan))
 
     def _batches(self) -> Iterator[tuple[StepStart, Batch]]:
         """Each batch, with what follows it. Threads take over once reading on demand proves slow."""
@@ -409,7 +319,11 @@ class Loader:
         return LockedIterator(self._pass(), self._lock)
 
     def _check_not_restarted(self, own: tuple[int, int]) -> None:
-        if self.mix.is_validation and self._last_pass != own and self._last_pass[1] != threading.get_ident():
+        if (
+            self._schedule.is_validation
+            and self._last_pass != own
+            and self._last_pass[1] != threading.get_ident()
+        ):
             raise UsageError(
                 "Another thread started this validation Loader over in the middle of a pass, so samples would "
                 "repeat. Let the threads share one iter(loader), or give each a Loader of its own."
@@ -417,11 +331,11 @@ class Loader:
 
     def _pass(self) -> Generator[Batch, None, None]:
         if not self._was_given_ranks:  # The process may have joined a group since the Loader was made.
-            _check_alone()
+            check_alone()
         check_worker_rank(self.dp_rank, self.dp_size)
         own = self._last_pass = (self._last_pass[0] + 1, threading.get_ident())
         # A validation pass that was cut short must not shorten the next, or their losses would not compare.
-        if self.mix.is_validation and (self._iterated or not len(self)):
+        if self._schedule.is_validation and (self._iterated or not len(self)):
             self._return_to(BEGINNING, self._skipped)
         self._iterated = True
         if self.dp_rank == 0 and len(self):
@@ -434,12 +348,12 @@ class Loader:
                 self._check_not_restarted(own)
                 if (jumps, served) != (self._jumps, self._reached):
                     break
-        if self.mix.is_validation:  # so that a total divided by len(loader) is a mean
+        if self._schedule.is_validation:  # so that a total divided by len(loader) is a mean
             self._return_to(BEGINNING, self._skipped)
 
     def _warn_of_dropped(self) -> None:
         for limit, count in self._steps.dropped(self._reached, self._skipped).items():
             which = f"last {count} of {limit} samples"
-            if limit < len(self.mix):
+            if limit < len(self._schedule):
                 which = f"{count} samples before the length changes at sample {limit}"
             log.warning("The %s do not fill a step, and will not be served.", which)

@@ -1,16 +1,22 @@
-"""The mix as users meet it: its samples, and the ways to view, trace, summarise, save and load it."""
+"""The mix as users meet it. tokenmill's own parts work with the `Schedule` inside it."""
 
+import heapq
 import os
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from tokenmill.serve import summary as report
-from tokenmill.serve.schedule import Schedule
-from tokenmill.serve.layouts import View
-from tokenmill.serve.source import Source
+import numpy as np
+from typing_extensions import Self
+
+from tokenmill.errors import TokenmillError
+from tokenmill.serve.layouts import View, one_by_one
+from tokenmill.serve.schedule import Schedule, validation_of
+from tokenmill.serve.source import Source, Sources
 from tokenmill.serve.steps import GivenRamp
-from tokenmill.serve.summary import summary_html
-from tokenmill.serve.validation import validation_of
-from tokenmill.values import PathLike, parse_count
+from tokenmill.serve.summary import summarize, summary_html
+from tokenmill.storage import locate
+from tokenmill.values import PathLike, parse_count, plural
 
 
 class Span(NamedTuple):
@@ -24,7 +30,7 @@ class Span(NamedTuple):
     stop: int  # The token after the last.
 
 
-class Mix(Schedule):
+class Mix:
     """A whole training run as a list of samples: sources blended by weight, shuffled and cut to `seq_len` tokens.
 
     `len(mix)` counts the samples. `mix[i]` depends on i alone, and is a dict of `input_ids`, `targets` (shifted by
@@ -48,25 +54,148 @@ class Mix(Schedule):
       for the steps that `tokenmill mix` shows.
     """
 
-    seq_len: int  # The tokens in a sample of the first stage.
-    seed: int  # The seed of the order.
-    sources: list[Source]  # Every source, in order of first mention. A sample's `source` indexes it.
-    pad_id: int  # What fills the rest of a row: the tokenizer's padding id, or else its EOS, or else 0.
+    def __init__(
+        self,
+        sources: Sources,
+        seq_len: int,
+        *,
+        tokens: int | float | str | None = None,
+        samples: int | float | str | None = None,
+        seed: int = 0,
+        shuffle: str | bool = "full",
+        boundaries: bool | None = None,
+        split: str = "train",
+        max_epochs: float | None = None,
+        pack: bool | str = True,
+        overlong: str = "refuse",
+        epochs: float | None = None,
+        max_seq_len: int | None = None,
+        global_batch: GivenRamp | None = None,
+        align: int = 1,
+    ) -> None:
+        self._schedule = Schedule(
+            sources,
+            seq_len=seq_len,
+            tokens=tokens,
+            samples=samples,
+            seed=seed,
+            shuffle=shuffle,
+            boundaries=boundaries,
+            split=split,
+            max_epochs=max_epochs,
+            pack=pack,
+            overlong=overlong,
+            epochs=epochs,
+            max_seq_len=max_seq_len,
+            global_batch=global_batch,
+            align=align,
+        )
+
+    @classmethod
+    def _of(cls, schedule: Schedule) -> Self:
+        mix = cls.__new__(cls)
+        mix._schedule = schedule
+        return mix
+
+    @property
+    def seq_len(self) -> int:
+        """The tokens in a sample of the first stage."""
+        return self._schedule.seq_len
+
+    @property
+    def seed(self) -> int:
+        """The seed of the order."""
+        return self._schedule.seed
+
+    @property
+    def sources(self) -> list[Source]:
+        """Every source, in order of first mention. A sample's `source` indexes it."""
+        return list(self._schedule.sources)
+
+    @property
+    def pad_id(self) -> int:
+        """What fills the rest of a row: the tokenizer's padding id, or else its EOS, or else 0."""
+        return self._schedule.pad_id
+
+    @property
+    def budget(self) -> int | None:
+        """The length of the run in samples, if it was given."""
+        return self._schedule.budget
+
+    @property
+    def is_validation(self) -> bool:
+        """Whether every source is a validation split."""
+        return self._schedule.is_validation
+
+    def __len__(self) -> int:
+        return len(self._schedule)
+
+    def __getitem__(self, position: int) -> dict[str, Any]:
+        return self.__getitems__([position])[0]
+
+    def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
+        """torch's DataLoader fetches a whole batch through this."""
+        if not len(positions):
+            return []
+        plan = self._schedule.plan(positions)
+        return one_by_one(self._schedule.read(plan) | {"source": plan.sources})
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[position] for position in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Mix of {plural(len(self.sources), 'source')}: {plural(len(self), 'sample')} of {self.seq_len:,}>"
 
     def _repr_html_(self) -> str:
         """The summary that a notebook shows. It reads no token."""
         return summary_html(self.summary())
 
+    def then(
+        self,
+        sources: Sources,
+        *,
+        at_sample: int | float | str | None = None,
+        at_tokens: int | float | str | None = None,
+        tokens: int | float | str | None = None,
+        samples: int | float | str | None = None,
+        pack: bool | str | None = None,
+        overlong: str | None = None,
+        epochs: float | None = None,
+        seq_len: int | None = None,
+    ) -> Self:
+        """A new mix whose sources, weights or `seq_len` change at `at_sample` or `at_tokens`.
+
+        Earlier positions are unchanged, and each source goes on from where it was. `tokens` or `samples` gives
+        the whole run a new budget. The mix stage that adds the first chats may give `pack` and `overlong`.
+        Epochs count within their own stage, and the next stage begins where they end, so it needs no position.
+        """
+        later = self._schedule.then(
+            sources,
+            at_sample=at_sample,
+            at_tokens=at_tokens,
+            tokens=tokens,
+            samples=samples,
+            pack=pack,
+            overlong=overlong,
+            epochs=epochs,
+            seq_len=seq_len,
+        )
+        return self._of(later)
+
+    def with_length(self, samples: int) -> Self:
+        """The same run, cut short or made longer."""
+        return self._of(self._schedule.with_length(samples))
+
     def view(self, layout: str, *, with_source: bool = False) -> View:
         """The samples as "hf", "padded" or "megatron" has them, for a trainer that brings its own DataLoader."""
-        return View(self, layout, with_source=with_source)
+        return View(self._schedule, layout, with_source=with_source)
 
     def validation(self, seq_len: int | None = None) -> "Mix":
         """A mix of every source's validation split, once, whatever the weights, epochs, budget and stages.
 
         It is packed as this mix is. Its `seq_len` is the first stage's, or that of a longer stage with chats.
         """
-        return validation_of(self, seq_len)
+        return self._of(validation_of(self._schedule, seq_len))
 
     def to_hf(self) -> Any:
         """The run, in order, as a `datasets.IterableDataset` with a row for each chat, pair or window of text.
@@ -75,12 +204,20 @@ class Mix(Schedule):
         """
         from tokenmill.serve.hf import to_hf
 
-        return to_hf(self)
+        return to_hf(self._schedule)
+
+    def seq_len_at(self, position: int) -> int:
+        """The length of the sample at a position, which depends on its stage."""
+        return self._schedule.seq_len_at(position)
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The source that is served at a position, and the number of the sample within it."""
+        return self._schedule.locate(position)
 
     def trace(self, position: int) -> list[Span]:
         """The documents that a sample is made of, in order, each with its file and line."""
         source, sample = self.locate(position)
-        samples = self.samples_of(source, self.seq_len_at(position))
+        samples = self._schedule.samples_of(source, self.seq_len_at(position))
         return [
             Span(source, e.document, *samples.dataset.origin(e.document), e.start, e.stop)
             for e in samples.extents(sample)
@@ -88,29 +225,54 @@ class Mix(Schedule):
 
     def find(self, file: PathLike, record: int, limit: int = 1000) -> list[int]:
         """The first `limit` positions at which a record is served. `file` may be just the end of its path."""
-        return report.find(self, os.fspath(file), parse_count(record, "record", least=0), limit)
+        return _find(self._schedule, os.fspath(file), parse_count(record, "record", least=0), limit)
 
     def summary(self, global_batch: GivenRamp | None = None) -> dict[str, Any]:
         """How much of each source the run will see, in all and in each mix stage, with its timeline and warnings.
 
         The timeline has steps if the mix or this call gives a `global_batch`.
         """
-        return report.summary(self, global_batch)
+        return summarize(self._schedule, global_batch)
 
     def save(self, path: PathLike) -> None:
         """Write the mix to a TOML file that `Mix.load` reads. Local paths are saved relative to it."""
         from tokenmill.serve.mix_file import save
 
-        save(self, path)
+        save(self._schedule, path)
 
     @classmethod
     def load(cls, path: PathLike, *, split: str | None = None) -> "Mix":
         """Read a mix file. With split="val", it gives the `validation()` of the run in the file."""
         from tokenmill.serve.mix_file import load
 
-        return load(Mix, path, split)
+        return cls._of(load(path, split))
 
 
 def schedule_of(mix: Mix) -> Schedule:
-    """What tokenmill's own parts work with."""
-    return mix
+    return mix._schedule
+
+
+def _find(schedule: Schedule, file: str, record: int, limit: int) -> list[int]:
+    urls = {each.url for samples in schedule.samples for each in samples.dataset.inputs}
+    matches = urls & {locate(file)} or {url for url in urls if url.endswith("/" + file.removeprefix("./"))}
+    if len(matches) != 1:
+        found = "is not an input of any source"
+        if matches:
+            found = f"could be any of {', '.join(sorted(matches)[:5])}"
+        raise TokenmillError(f"{file} {found}. Name the file as `tokenmill mix --step` shows it.")
+    streams = []
+    for number, samples in enumerate(schedule.samples):
+        dataset = samples.dataset
+        inputs = [n for n, each in enumerate(dataset.inputs) if each.url in matches]
+        if not inputs:
+            continue
+        for shard, before in zip(dataset.shards, dataset.first_documents.tolist()):
+            for first, last in shard.ranges():
+                origins = shard.origins(first, last)
+                is_wanted = (origins["record"] == record) & np.isin(origins["input"], inputs)
+                for place in np.flatnonzero(is_wanted).tolist():
+                    start, stop = shard.offsets(first + place, first + place + 1).tolist()
+                    streams.append(
+                        schedule.positions_holding(number, (before + first + place, 0, stop - start))
+                    )
+    return [position for position, _ in islice(groupby(heapq.merge(*streams)), limit)]

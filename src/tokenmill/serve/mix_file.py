@@ -9,9 +9,9 @@ from itertools import pairwise
 from typing import Any
 
 from tokenmill.errors import UsageError, explain_os_errors
-from tokenmill.serve.schedule import CHAT_DEFAULTS, Schedule, chat_options
-from tokenmill.serve.source import Source, label, listed
-from tokenmill.serve.validation import AnyMix, validation_of
+from tokenmill.serve.schedule import CHAT_DEFAULTS, Schedule, chat_options, validation_of
+from tokenmill.serve.source import Source, label, listed, open_source
+from tokenmill.serve import legacy
 from tokenmill.storage import is_url, locate, open_folder
 from tokenmill.storage.toml import read_toml, table_of
 from tokenmill.values import PathLike, parse_count, text
@@ -86,7 +86,7 @@ def _place_chat_options(
     for number, sources in enumerate(stages):
         with explain_os_errors():
             found = listed(sources, settings.get("split", "train"))
-            kinds = {source.open().contents.kind for source in found}
+            kinds = {open_source(source).contents.kind for source in found}
         if kinds != {"text"}:
             placed[number] = options
             return placed
@@ -97,12 +97,11 @@ def _place_chat_options(
     return placed
 
 
-def load(mix_class: type[AnyMix], path: PathLike, split: str | None) -> AnyMix:
+def load(path: PathLike, split: str | None) -> Schedule:
     document, directory = read_toml(path), os.path.dirname(locate(path))
     try:
         settings = table_of(document, "the top level", [*_SETTINGS, "version", "source", "stage"], _SYNONYMS)
-        # Release 0.1.0 saved pack and overlong for text too, and its files must keep opening.
-        was_saved = {"version", "pack", "overlong"} <= settings.keys()
+        may_ignore = legacy.may_have_idle_chat_options(settings)
         version = settings.pop("version", VERSION)
         if version != VERSION:
             raise UsageError(f"It has version {version!r}; this reads {VERSION}. Upgrade tokenmill.")
@@ -121,23 +120,23 @@ def load(mix_class: type[AnyMix], path: PathLike, split: str | None) -> AnyMix:
         is_for_validation = split == "val" and settings.get("split") != "val"
         if split is not None and not is_for_validation:
             settings["split"] = split
-        options = _place_chat_options(settings, sources, may_ignore=was_saved)
+        options = _place_chat_options(settings, sources, may_ignore)
         # Each stage is first given only its own length, so that max_epochs judges the run as it will be.
         budget = {key: settings.pop(key, None) for key in ("tokens", "samples")}
         ends = [_budget_until(stage) for stage in later]
         budgets = [*ends, budget] if any(budget.values()) else [budget] * (len(later) + 1)
-        mix = mix_class(sources[0], **settings, **budgets[0], **options[0])
+        schedule = Schedule(sources[0], **settings, **budgets[0], **options[0])
         for number, stage in enumerate(later, 1):
-            if not ends[number - 1] and not mix.stages[-1].epochs:
+            if not ends[number - 1] and not schedule.stages[-1].epochs:
                 raise UsageError("Every [[stage]] needs at_sample or at_tokens, unless it follows epochs.")
-            mix.budget = None
-            mix = mix.then(sources[number], **stage, **budgets[number], **options[number])
-        return validation_of(mix, None) if is_for_validation else mix
+            schedule.budget = None
+            schedule = schedule.then(sources[number], **stage, **budgets[number], **options[number])
+        return validation_of(schedule, None) if is_for_validation else schedule
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-def save(mix: Schedule, path: PathLike) -> None:
+def save(schedule: Schedule, path: PathLike) -> None:
     import tomli_w
 
     directory, name = os.path.split(locate(path))
@@ -147,7 +146,8 @@ def save(mix: Schedule, path: PathLike) -> None:
 
     # A later stage may raise a cap, and the last one holds for the whole run.
     caps = {
-        (source.path, source.split, source.where, source.name): source.max_epochs for source in mix.sources
+        (source.path, source.split, source.where, source.name): source.max_epochs
+        for source in schedule.sources
     }
 
     def plain(key: str, value: Any) -> object:
@@ -164,22 +164,22 @@ def save(mix: Schedule, path: PathLike) -> None:
             keys["max_epochs"] = caps.get((place, source.split, source.where, source.name), source.max_epochs)
         if source.tokenizer and os.path.exists(source.tokenizer):
             keys["tokenizer"] = os.path.relpath(source.tokenizer, directory)
-        keys["split"] = None if source.split == mix.split else source.split
+        keys["split"] = None if source.split == schedule.split else source.split
         return {key: plain(key, value) for key, value in keys.items() if value is not None}
 
-    first, *later = ({"source": list(map(table, stage.written))} for stage in mix.stages)
-    settings = {key: getattr(mix, key) for key in _SETTINGS if key not in _OF_TRAINING}
+    first, *later = ({"source": list(map(table, stage.written))} for stage in schedule.stages)
+    settings = {key: getattr(schedule, key) for key in _SETTINGS if key not in _OF_TRAINING}
     settings |= {
         # A budget in tokens stays one, so that a longer stage that is added later does not lengthen the run.
-        "tokens": mix.token_budget,
-        "samples": None if mix.token_budget else mix.budget,
-        "global_batch": {str(step): size for step, size in (mix.global_batch or {}).items()} or None,
-        "align": mix.align if mix.align > 1 else None,
-        "boundaries": mix.wants_boundaries,
-        "max_epochs": mix.max_epochs and number(mix.max_epochs),
+        "tokens": schedule.token_budget,
+        "samples": None if schedule.token_budget else schedule.budget,
+        "global_batch": {str(step): size for step, size in (schedule.global_batch or {}).items()} or None,
+        "align": schedule.align if schedule.align > 1 else None,
+        "boundaries": schedule.wants_boundaries,
+        "max_epochs": schedule.max_epochs and number(schedule.max_epochs),
     }
-    if all(samples.dataset.contents.kind == "text" for samples in mix.samples):
-        settings |= {"pack": "fit" if mix.pack == "fit" else None, "overlong": None}
+    if all(samples.dataset.contents.kind == "text" for samples in schedule.samples):
+        settings |= {"pack": "fit" if schedule.pack == "fit" else None, "overlong": None}
     given = {key: value for key, value in settings.items() if value is not None}
     document = {"version": VERSION} | given | first
     if later:
@@ -187,6 +187,6 @@ def save(mix: Schedule, path: PathLike) -> None:
             ({} if before.epochs else {"at_sample": stage.start})
             | ({} if before.seq_len == stage.seq_len else {"seq_len": stage.seq_len})
             | sources
-            for (before, stage), sources in zip(pairwise(mix.stages), later)
+            for (before, stage), sources in zip(pairwise(schedule.stages), later)
         ]
     open_folder(directory).write(name, tomli_w.dumps(document).encode())

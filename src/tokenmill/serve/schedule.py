@@ -1,6 +1,6 @@
-"""The core of a mix: sources blended by weight, shuffled and cut into sequences, as a map-style dataset.
+"""The inside of a mix: its stages, its sources cut into samples, and which sample each position serves.
 
-Layouts, reports and mix files need only this class. `Mix` adds them as methods, so it lies above them all.
+From a position to its documents, `locate` gives a source and a sample, and that source's `Samples.extents` the rest.
 """
 
 import heapq
@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from inspect import signature
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -20,13 +21,20 @@ from tokenmill.core.arrays import Array, salt
 from tokenmill.dataset.agreement import common_tokenizer, template_warnings
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
-from tokenmill.serve.cells import Samples, members_of
 from tokenmill.serve.chats import Chats
-from tokenmill.serve.fetching import Fetch, Fetcher
 from tokenmill.serve.fit import FittedRows
 from tokenmill.serve.order import Order
-from tokenmill.serve.rows import SIDES, Extent, Rows, aligned
-from tokenmill.serve.source import Source, Sources, exact, listed, title
+from tokenmill.serve.batch import (
+    SIDES,
+    BatchPlan,
+    BatchReader,
+    Extent,
+    Rows,
+    Samples,
+    aligned,
+    prepare_shards,
+)
+from tokenmill.serve.source import Source, Sources, exact, listed, members_of, open_source, some, title
 from tokenmill.serve.stages import (
     StageRequest,
     check_ends,
@@ -36,7 +44,7 @@ from tokenmill.serve.stages import (
     until_a_repeat,
 )
 from tokenmill.serve.steps import GivenRamp, Steps, parse_ramp
-from tokenmill.serve.windows import RangeReader, Windows
+from tokenmill.serve.windows import Windows
 from tokenmill.storage.blob import CheckedTogether
 from tokenmill.values import one_of, parse_count, plural, switch, text
 
@@ -55,7 +63,10 @@ def chat_options(pack: object, overlong: object) -> tuple[bool | str, str]:
 
 
 class Schedule:
-    """Decides which sample is served at each position of a run, and reads it. `Mix` explains the arguments."""
+    """Decides which sample is served at each position of a run, and reads it.
+
+    `Mix` explains the arguments, and those of `then`.
+    """
 
     def __init__(
         self,
@@ -142,16 +153,10 @@ class Schedule:
         epochs: float | None = None,
         seq_len: int | None = None,
     ) -> Self:
-        """A new mix whose sources, weights or `seq_len` change at `at_sample` or `at_tokens`.
-
-        Earlier positions are unchanged, and each source goes on from where it was. `tokens` or `samples` gives
-        the whole run a new budget. The mix stage that adds the first chats may give `pack` and `overlong`.
-        Epochs count within their own stage, and the next stage begins where they end, so it needs no position.
-        """
         tokens_at, start = self._amount(at_tokens, at_sample, "at_tokens", "at_sample")
         start = position_after(self.stages, tokens_at) if tokens_at else start or self.stages[-1].end()
-        if start is None or start <= self.stages[-1][0]:
-            raise UsageError(f"A stage needs at_sample or at_tokens, after sample {self.stages[-1][0]:,}.")
+        if start is None or start <= self.stages[-1].start:
+            raise UsageError(f"A stage needs at_sample or at_tokens, after sample {self.stages[-1].start:,}.")
         later = copy(self)
         later.sources, later.samples, later.stages = [*self.sources], [*self.samples], [*self.stages]
         if any(budget := self._amount(tokens, samples, "tokens", "samples")):
@@ -172,11 +177,10 @@ class Schedule:
         return later
 
     def with_length(self, samples: int) -> Self:
-        """The same run, cut short or made longer."""
         other = copy(self)
         length = parse_count(samples, "samples")
         other.budget = length
-        other.stages = [stage for stage in self.stages if stage[0] < length]
+        other.stages = [stage for stage in self.stages if stage.start < length]
         if (last := other.stages[-1]).end() not in (None, length):
             # The shares stay, and the epochs no longer hold.
             weights: list[tuple[int, Any]] = list(last.amounts().items())
@@ -203,13 +207,13 @@ class Schedule:
             other.stages = []
             for stage in self.stages:
                 cut = {
-                    n: other._cut(each.dataset, stage.seq_len, {}) if isinstance(each, Chats) else each
+                    n: other._cut(each.dataset, stage.seq_len, set()) if isinstance(each, Chats) else each
                     for n, each in stage.samples.items()
                 }
                 other.stages.append(stage._replace(samples=cut))
             firsts = {n: each for stage in reversed(other.stages) for n, each in stage.samples.items()}
             other.samples = [firsts.get(n, each) for n, each in enumerate(self.samples)]
-            weighted = len(self.sources) > 1 and self.stages[0][1][0][1] is not None
+            weighted = len(self.sources) > 1 and any(w is not None for _, w in self.stages[0].weights)
             if weighted or self.budget or len(self.stages) > 1:
                 log.warning(
                     'The "padded" layout does not pack, so the weights, budget and stages of this mix count each '
@@ -219,19 +223,20 @@ class Schedule:
         other._arrange()
         return other
 
-    def _cut(self, dataset: DatasetSplit, seq_len: int, readers: dict[int, RangeReader]) -> Samples:
-        """`readers` lets the views of one dataset share a reader. Making one checks the shards, for chats too."""
-        if id(dataset.stored) not in readers:
-            readers[id(dataset.stored)] = RangeReader(dataset)
+    def _cut(self, dataset: DatasetSplit, seq_len: int, prepared: set[int]) -> Samples:
+        """`prepared` spares the many views of one dataset a pass each over the same shards."""
+        if id(dataset.stored) not in prepared:
+            prepare_shards(dataset)
+            prepared.add(id(dataset.stored))
         if dataset.contents.kind == "text":
             if self.pack == "fit":
-                return FittedRows(dataset, seq_len, readers[id(dataset.stored)], self.align)
+                return FittedRows(dataset, seq_len, self.align)
             if self.align > 1:
                 raise UsageError(
                     f"{dataset.path} is text, which is cut into windows, so align cannot pad its documents. Give "
                     'pack="fit", or leave out align.'
                 )
-            return Windows(dataset, seq_len, readers[id(dataset.stored)], self.max_seq_len)
+            return Windows(dataset, seq_len, self.max_seq_len)
         chats = Chats(dataset, seq_len, bool(self.pack), self.overlong, self.align)
         if chats.figures["dropped"] or chats.figures["truncated"]:
             losses = "{dropped} dropped, {truncated} truncated".format(**chats.figures)
@@ -239,9 +244,9 @@ class Schedule:
         return chats
 
     def _add_stage(self, start: int, written: list[Source], seq_len: int) -> None:
-        readers: dict[int, RangeReader] = {}
+        prepared: set[int] = set()
         with explain_os_errors():
-            members, notes = members_of(written, lambda view: self._cut(view, seq_len, readers))
+            members, notes = members_of(written, lambda view: self._cut(view, seq_len, prepared))
         stage = StageRequest(start, [], {}, written, seq_len, {})
         known = {
             n: each
@@ -255,7 +260,9 @@ class Schedule:
                 stage.samples[number] = (
                     known.get(number)
                     or samples
-                    or self._cut(source.open() if is_new else self.samples[number].dataset, seq_len, readers)
+                    or self._cut(
+                        open_source(source) if is_new else self.samples[number].dataset, seq_len, prepared
+                    )
                 )
             if is_new:
                 self.samples.append(stage.samples[number])
@@ -317,6 +324,7 @@ class Schedule:
         self._by_length: dict[int, dict[int, Samples]] = {}
         for stage in self.stages:
             self._by_length.setdefault(stage.seq_len, {}).update(stage.samples)
+        self._readers: dict[int, BatchReader] = {}  # by length, made when first needed
         # A source's order depends on its content, so that data can move. Each copy still gets its own order.
         copies: Counter[str] = Counter()
         for samples in self.samples:
@@ -341,12 +349,8 @@ class Schedule:
     def __len__(self) -> int:
         return self._length
 
-    def __repr__(self) -> str:
-        return f"<Mix of {plural(len(self.sources), 'source')}: {plural(len(self), 'sample')} of {self.seq_len:,}>"
-
     @property
     def is_validation(self) -> bool:
-        """Whether every source is a validation split."""
         return all(source.split == "val" for source in self.sources)
 
     def _checked_position(self, position: int) -> int:
@@ -355,7 +359,6 @@ class Schedule:
         return number % len(self)
 
     def seq_len_at(self, position: int) -> int:
-        """The length of the sample at a position, which depends on its stage."""
         return self.stages[self.order.stage_at(self._checked_position(position))].seq_len
 
     @property
@@ -377,61 +380,55 @@ class Schedule:
     def tokens_before(self, position: int) -> int:
         return tokens_before(self.stages, position)
 
-    def samples_of(self, source: int, seq_len: int | None = None) -> Samples:
-        return self._by_length[seq_len or self.seq_len][source]
+    def samples_of(self, source: int, seq_len: int) -> Samples:
+        return self._by_length[seq_len][source]
 
-    def fetcher(self, seq_len: int) -> Fetcher:
-        """What plans the `fetch` of `gather`, for many batches at once."""
-        return Fetcher(self._by_length[seq_len], seq_len, self._dtype)
+    @property
+    def sides(self) -> tuple[str, ...]:
+        """The prefix of the keys for each of a sample's rows."""
+        return SIDES if self.has_pairs else ("",)
 
-    def gather(
-        self,
-        sources: Sequence[int],
-        samples: Sequence[int],
-        seq_len: int | None = None,
-        fetch: Fetch | None = None,
-    ) -> dict[str, Array]:
-        """Read the given sample of each given source into one batch. Source -1 gives a row of padding.
+    def reader(self, seq_len: int) -> BatchReader:
+        if seq_len not in self._readers:
+            self._readers[seq_len] = BatchReader(
+                self._by_length[seq_len], seq_len, self._dtype, len(self.sides)
+            )
+        return self._readers[seq_len]
 
-        Here and elsewhere, `seq_len` is needed only for samples of another length than the first stage's.
-        """
-        seq_len = seq_len or self.seq_len
-        count, sides = len(sources), SIDES if self.has_pairs else ("",)
-        rows = Rows(count * len(sides), seq_len, self._dtype, self.boundaries, self.pad_id, self.align)
-        rows.is_fetched = fetch is not None and fetch(rows.ids)
-        if rows.is_fetched and not self.boundaries and -1 not in sources:
-            return rows.finish() | {"source": np.array(sources, np.int64)}
-        by_source: dict[int, dict[int, int]] = {source: {} for source in set(sources)}
-        for row, source in enumerate(sources):
-            by_source[source][row] = samples[row]
-        for row in by_source.pop(-1, ()):
-            for side in range(len(sides)):
-                rows.pad(row + side * count, 0)
-        with CheckedTogether():
-            for source, own in by_source.items():
-                self._by_length[seq_len][source].fill(own, rows)
-            filled = rows.finish()
+    def plan(self, positions: Sequence[int]) -> BatchPlan:
+        """The batch of some positions. A Loader asks the `reader` itself, to plan many batches at once."""
+        if len(positions) == 1:
+            sources, samples = np.array([self.locate(positions[0])]).T
+        else:
+            sources, samples = self.order(
+                np.array([self._checked_position(at) for at in positions], np.int64)
+            )
+        [plan] = self.reader(self._common_seq_len(positions)).plan(sources, samples, len(positions))
+        return plan
+
+    def read(self, plan: BatchPlan) -> dict[str, Array]:
+        sides = self.sides
+        count = len(plan.sources) * len(sides)
+        rows = Rows(count, plan.seq_len, self._dtype, self.boundaries, self.pad_id, self.align)
+        self.reader(plan.seq_len).fill(plan, rows)
+        batch = rows.finish()
         if self.has_pairs:
-            filled = {
-                side + key: both[n * count : (n + 1) * count]
-                for n, side in enumerate(sides)
-                for key, both in filled.items()
+            batch = {
+                side + key: both[number :: len(sides)].copy()
+                for number, side in enumerate(sides)
+                for key, both in batch.items()
             }
-        return filled | {"source": np.array(sources, np.int64)}
+        return batch | {"source": np.array(plan.sources, np.int64)}
 
-    def filled(self, source: int, sample: int, seq_len: int | None = None) -> list[int]:
+    def filled(self, source: int, sample: int, seq_len: int) -> list[int]:
         """The places that a sample's aligned documents take: one count, or one for each side of a pair."""
         samples = self.samples_of(source, seq_len)
         if isinstance(samples, Windows):
-            return [seq_len or self.seq_len]
+            return [seq_len]
         lengths = [aligned(extent.stop - extent.start, self.align) for extent in samples.extents(sample)]
-        return lengths if self.has_pairs else [min(sum(lengths), seq_len or self.seq_len)]
+        return lengths if self.has_pairs else [min(sum(lengths), seq_len)]
 
-    def locate_all(self, positions: Sequence[int]) -> tuple[list[int], list[int]]:
-        sources, samples = self.order(np.array([self._checked_position(at) for at in positions], np.int64))
-        return sources.tolist(), samples.tolist()
-
-    def common_seq_len(self, positions: Sequence[int]) -> int:
+    def _common_seq_len(self, positions: Sequence[int]) -> int:
         if len(self._by_length) == 1:
             return self.seq_len
         if len(lengths := set(map(self.seq_len_at, positions))) > 1:
@@ -442,7 +439,6 @@ class Schedule:
         return max(lengths, default=self.seq_len)
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The source that is served at a position, and the number of the sample within it."""
         first, place = divmod(self._checked_position(position), _NEARBY)
         if (nearby := self._nearby) is None or nearby[0] != first:
             nearby = self._nearby = first, *self.order(np.arange(_NEARBY) + first * _NEARBY)
@@ -459,16 +455,53 @@ class Schedule:
                 ]
         return (position for position, _ in groupby(heapq.merge(*streams)))
 
-    def __getitem__(self, position: int) -> dict[str, Any]:
-        source, sample = self.locate(position)
-        batch = self.gather([source], [sample], self.seq_len_at(position))
-        return {key: rows[0] for key, rows in batch.items()} | {"source": source}
 
-    def __getitems__(self, positions: Sequence[int]) -> list[dict[str, Any]]:
-        """torch's DataLoader fetches a whole batch through this."""
-        sources, samples = self.locate_all(positions)
-        batch = self.gather(sources, samples, self.common_seq_len(positions)) | {"source": sources}
-        return [dict(zip(batch, values)) for values in zip(*batch.values())]
+# These would repeat one source and cut another short. Every other setting shapes the rows, and is passed on.
+_OF_TRAINING = ("sources", "tokens", "samples", "epochs", "max_epochs", "max_seq_len", "global_batch")
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (self[position] for position in range(len(self)))
+
+def _check_held_out(schedule: Schedule) -> None:
+    # A view does not know of the other splits, so each dataset is opened anew.
+    by_path = {str(source.path): source for source in schedule.sources}
+    lacking = [
+        path
+        for path, source in by_path.items()
+        if all(shard.split != "val" for shard in open_source(source).all_shards)
+    ]
+    if lacking:
+        raise TokenmillError(
+            f"There is no validation split in {some(lacking)}. Hold one out with --val when building, or list "
+            'the other sources in a Mix with split="val".'
+        )
+
+
+def _held_out(schedule: Schedule) -> list[Source]:
+    """A dataset or a view that the run lists under several names or splits is listed once."""
+    found: dict[object, Source] = {}
+    for source in schedule.sources:
+        found.setdefault((source.path, source.where), replace(source, split="val", max_epochs=None))
+    return list(found.values())
+
+
+def _usual_length(schedule: Schedule) -> int:
+    """The first stage's length, so that a later stage leaves the loss comparable, unless its chats need more."""
+    of_chats = [
+        stage.seq_len
+        for stage in schedule.stages
+        if any(samples.dataset.contents.kind != "text" for samples in stage.samples.values())
+    ]
+    return max([schedule.seq_len, *of_chats])
+
+
+def validation_of(schedule: Schedule, seq_len: int | None) -> Schedule:
+    """The validation pass of a training run: each of its sources' held-out documents, once."""
+    _check_held_out(schedule)
+    settings = {
+        name: getattr(schedule, name) for name in signature(Schedule).parameters if name not in _OF_TRAINING
+    }
+    settings |= {
+        "seq_len": _usual_length(schedule) if seq_len is None else seq_len,
+        "boundaries": schedule.wants_boundaries,
+        "split": "val",
+    }
+    return Schedule(_held_out(schedule), epochs=1, **settings)

@@ -1,79 +1,29 @@
-"""What goes into a mix, and how a source with `by` divides itself among its cells."""
+"""What goes into a mix: checking the sources of a stage, and opening them.
+
+A source with `where` is a view. One with `by` stands for a view for each value of some columns: its cells.
+"""
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import ROUND_HALF_EVEN, Context, Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.dataset.dataset import Dataset, unwrapped
 from tokenmill.dataset.split import DatasetSplit, open_dataset
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.serve.batch import NoSamplesError, Samples
 from tokenmill.storage import locate
-from tokenmill.values import dtype_name, parse_count, text
+from tokenmill.values import dtype_name, parse_count, plural, text
 
 Values = tuple[Any, ...]  # One for each column of `by`.
+Views = dict[Values, DatasetSplit]
 
-_DIGITS = 20
+_DIGITS = 20  # of a tempered weight
 _MOST_NAMED = 8  # values in one message
-
-
-def _spelled(value: object) -> str:
-    if value is None or isinstance(value, bool):
-        return "null" if value is None else str(value).lower()
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def label(values: object) -> str:
-    """A cell's values as its name and a mix file have them: "en", "true", or "en/4" for two columns."""
-    return "/".join(map(_spelled, values if isinstance(values, tuple) else (values,)))
-
-
-def _respelled(part: str) -> str:
-    if part.lower() in ("true", "false", "null"):
-        return part.lower()
-    with suppress(ValueError):
-        return _spelled(int(part) if part.isdecimal() else float(part))
-    return part
-
-
-def _loose(name: str) -> str:
-    return "/".join(map(_respelled, name.split("/")))
-
-
-def match(keys: Mapping[Any, Any], cells: Collection[Values]) -> dict[Any, Values]:
-    """The cell that each key names, where there is one. 4, 4.0 and "4" name the same, since TOML's keys are text."""
-    # Nulls come first, so that the text "null" keeps its own name.
-    labelled = {label(values): values for values in sorted(cells, key=lambda values: None not in values)}
-    # A column that was kept from a CSV file is text, with values such as "True" and "4.0".
-    alike: dict[str, list[Values]] = {}
-    for name, values in labelled.items():
-        alike.setdefault(_loose(name), []).append(values)
-    labelled = {name: same[0] for name, same in alike.items() if len(same) == 1} | labelled
-    found = {}
-    for key in keys:
-        if (values := key if isinstance(key, tuple) else (key,)) in cells:
-            found[key] = values
-        elif cell := labelled.get(label(key)) or labelled.get(_loose(label(key))):
-            found[key] = cell
-    return found
-
-
-def tempered(tokens: Sequence[int], alpha: Fraction) -> list[Fraction]:
-    """Weights that go as tokens ** alpha.
-
-    The order of a run depends on their last digit. Decimal's ln and exp are correctly rounded on every machine,
-    and the power of a float is not.
-    """
-    context, most = Context(_DIGITS, ROUND_HALF_EVEN, -999, 999, traps=[]), Decimal(max(tokens))
-    power = context.divide(Decimal(alpha.numerator), Decimal(alpha.denominator))
-    logs = (context.ln(context.divide(Decimal(count), most)) for count in tokens)
-    return [Fraction(context.exp(context.multiply(power, log))) for log in logs]
-
-
 _LONGEST_NUMBER = 40  # characters
 _LARGEST_ALPHA = 10
 _RATIO = re.compile(r"[0-9]+/[0-9]+")
@@ -114,17 +64,19 @@ class Source:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", self.dtype and dtype_name(self.dtype))
 
-    @property
-    def named_values(self) -> Mapping[Any, float] | None:
-        """The weights or the epochs by value, if it has either."""
-        return self.epochs if isinstance(self.epochs, Mapping) else self.weights
-
-    def open(self) -> DatasetSplit:
-        foreign = {key: getattr(self, key) for key in ("dtype", "tokenizer", "eos_id", "input_format")}
-        return open_dataset(str(self.path), self.split or "train", **foreign)
-
 
 Sources = Any  # a path, a Source or a Dataset; a list of those; or a dict from those to weights
+
+
+def open_source(source: Source) -> DatasetSplit:
+    """The whole split, whatever the source's `where` and `by`."""
+    foreign = {key: getattr(source, key) for key in ("dtype", "tokenizer", "eos_id", "input_format")}
+    return open_dataset(str(source.path), source.split or "train", **foreign)
+
+
+def _named_values(source: Source) -> Mapping[Any, float] | None:
+    """The weights or the epochs by value, if it has either."""
+    return source.epochs if isinstance(source.epochs, Mapping) else source.weights
 
 
 def exact(value: object, what: str) -> Fraction:
@@ -170,11 +122,11 @@ def _check_shares(source: Source) -> None:
         given.append("weight")
     if len(given) > 1:
         raise UsageError(f"{name} has both {given[0]} and {given[1]}, and each sets its share. Give one.")
-    if not source.by and (source.named_values is not None or source.alpha is not None):
+    if not source.by and (_named_values(source) is not None or source.alpha is not None):
         raise UsageError(f"{name} has {given[0]} for the values of a column, so it needs by=, that column.")
     if source.alpha is not None and exact(source.alpha, f"alpha of {name}") > _LARGEST_ALPHA:
         raise UsageError(f"alpha of {name} can be at most {_LARGEST_ALPHA}. 1 goes by size, and 0 is even.")
-    if (named := source.named_values) is not None:
+    if (named := _named_values(source)) is not None:
         if not isinstance(named, Mapping):
             raise UsageError(
                 f"weights of {name} must map values to numbers, such as {{'en': 0.6, 'de': 0.4}}."
@@ -239,3 +191,178 @@ def listed(sources: Sources, split: str, epochs: float | None = None) -> list[So
     if weights and not any(weights):
         raise UsageError("Every weight is 0. Give at least one source a weight above 0.")
     return found
+
+
+def _spelled(value: object) -> str:
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def label(values: object) -> str:
+    """A cell's values as its name and a mix file have them: "en", "true", or "en/4" for two columns."""
+    return "/".join(map(_spelled, values if isinstance(values, tuple) else (values,)))
+
+
+def _respelled(part: str) -> str:
+    if part.lower() in ("true", "false", "null"):
+        return part.lower()
+    with suppress(ValueError):
+        return _spelled(int(part) if part.isdecimal() else float(part))
+    return part
+
+
+def _loose(name: str) -> str:
+    return "/".join(map(_respelled, name.split("/")))
+
+
+def _match(keys: Mapping[Any, Any], cells: Collection[Values]) -> dict[Any, Values]:
+    """The cell that each key names, where there is one. 4, 4.0 and "4" name the same, since TOML's keys are text."""
+    # Nulls come first, so that the text "null" keeps its own name.
+    labelled = {label(values): values for values in sorted(cells, key=lambda values: None not in values)}
+    # A column that was kept from a CSV file is text, with values such as "True" and "4.0".
+    alike: dict[str, list[Values]] = {}
+    for name, values in labelled.items():
+        alike.setdefault(_loose(name), []).append(values)
+    labelled = {name: same[0] for name, same in alike.items() if len(same) == 1} | labelled
+    found = {}
+    for key in keys:
+        if (values := key if isinstance(key, tuple) else (key,)) in cells:
+            found[key] = values
+        elif cell := labelled.get(label(key)) or labelled.get(_loose(label(key))):
+            found[key] = cell
+    return found
+
+
+def tempered(tokens: Sequence[int], alpha: Fraction) -> list[Fraction]:
+    """Weights that go as tokens ** alpha.
+
+    The order of a run depends on their last digit. Decimal's ln and exp are correctly rounded on every machine,
+    and the power of a float is not.
+    """
+    context, most = Context(_DIGITS, ROUND_HALF_EVEN, -999, 999, traps=[]), Decimal(max(tokens))
+    power = context.divide(Decimal(alpha.numerator), Decimal(alpha.denominator))
+    logs = (context.ln(context.divide(Decimal(count), most)) for count in tokens)
+    return [Fraction(context.exp(context.multiply(power, log))) for log in logs]
+
+
+class StageSource(NamedTuple):
+    """One source of a stage, once `by` is spelled out."""
+
+    source: Source
+    is_named: bool  # by the user
+    samples: Samples | None = None  # A whole dataset is opened only if no earlier stage has it.
+
+
+def _open_views(sources: Sequence[Source]) -> dict[int, Views]:
+    """The views of each source that has any, by its place. A dataset is opened, and its columns read, once."""
+    by_dataset: dict[object, list[int]] = {}
+    for place, source in enumerate(sources):
+        if source.where or source.by:
+            by_dataset.setdefault((source.path, source.split), []).append(place)
+    found: dict[int, Views] = {}
+    for places in by_dataset.values():
+        choices = [(sources[place].where or (), sources[place].by or ()) for place in places]
+        found.update(zip(places, open_source(sources[places[0]]).views(choices)))
+    return found
+
+
+def _described(views: Views, cells: Sequence[Values]) -> str:
+    documents, tokens = sum(len(views[c]) for c in cells), sum(views[c].num_tokens for c in cells)
+    return f"{some([label(c) for c in cells])} ({plural(documents, 'document')}, {plural(tokens, 'token')})"
+
+
+def _named_cells(
+    source: Source, keys: Mapping[Any, Any], views: Views, notes: list[str]
+) -> dict[Values, Any]:
+    """The weight or the epochs of each cell that the source names, in the order of the cells."""
+    found = _match(keys, views)
+    if absent := [label(key) for key in keys if key not in found]:
+        problem = (
+            f"{title(source)} has no document whose {'/'.join(source.by or ())} is {some(absent)}. "
+            f"It has {some([label(values) or repr('') for values in views])}."
+        )
+        if source.split != "val":  # A small validation split may well lack a rare value.
+            raise UsageError(problem)
+        notes.append(problem)
+    numbers = {values: keys[key] for key, values in found.items()}
+    if len(numbers) < len(found):
+        raise UsageError(f"{title(source)} names one value twice, among {some([repr(key) for key in keys])}.")
+    if others := [values for values in views if values not in numbers]:
+        notes.append(
+            f"{title(source)} leaves out the values that it does not name: {_described(views, others)}."
+        )
+    return {values: numbers[values] for values in views if values in numbers}
+
+
+def _weights(source: Source, cells: Mapping[Values, Samples], named: Mapping[Values, Any]) -> Sequence[Any]:
+    """Together the cells have the source's weight, or without one, the share that their size gives them."""
+    counts = [Fraction(samples.count) for samples in cells.values()]
+    if source.weights is not None:
+        parts = [exact(named[values], "A weight") for values in cells]
+    elif source.alpha is not None:
+        parts = tempered([each.dataset.num_tokens for each in cells.values()], exact(source.alpha, "alpha"))
+    elif source.weight is not None:
+        parts = counts
+    else:
+        return [None] * len(cells)
+    whole = sum(counts) if source.weight is None else exact(source.weight, "A weight")
+    total = sum(parts) or 1
+    return [whole * part / total for part in parts]
+
+
+def _cells(
+    source: Source, views: Views, cut: Callable[[DatasetSplit], Samples], notes: list[str]
+) -> list[StageSource]:
+    if not any(map(len, views.values())):
+        notes.append(f"{title(source)} is empty, and is left out.")
+        return []
+    keys = _named_values(source)
+    named = dict.fromkeys(views) if keys is None else _named_cells(source, keys, views, notes)
+    cells: dict[Values, Samples] = {}
+    for values in named:
+        try:
+            cells[values] = cut(views[values])
+        except NoSamplesError:
+            continue
+    if small := [values for values in named if values not in cells]:
+        notes.append(
+            f"{title(source)} leaves out what cannot fill one sample: {_described(views, small)}."
+            if source.by
+            else f"{title(source)} cannot fill one sample ({plural(views[()].num_tokens, 'token')}), and is left out."
+        )
+    if keys is None and (nulls := [values for values in cells if None in values]):
+        notes.append(f"{title(source)} serves documents with no value as a cell: {_described(views, nulls)}.")
+    if not cells:
+        return []
+    members = []
+    for (values, samples), weight in zip(cells.items(), _weights(source, cells, named)):
+        cell = replace(
+            source,
+            name=title(source, label(values)) if source.by else source.name,
+            where=samples.dataset.conditions,
+            weight=weight,
+            epochs=named[values] if isinstance(source.epochs, Mapping) else source.epochs,
+            by=None,
+            weights=None,
+            alpha=None,
+        )
+        members.append(StageSource(cell, source.name is not None, samples))
+    return members
+
+
+def members_of(
+    sources: Sequence[Source], cut: Callable[[DatasetSplit], Samples]
+) -> tuple[list[StageSource], list[str]]:
+    """A stage's members, and a note on everything that they leave out. `cut` turns a view into samples."""
+    views = _open_views(sources)
+    members: list[StageSource] = []
+    notes: list[str] = []
+    for place, source in enumerate(sources):
+        if place in views:
+            members += _cells(source, views[place], cut, notes)
+        else:
+            members.append(StageSource(source, source.name is not None))
+    if not members:
+        raise TokenmillError(f"There is nothing to serve. {' '.join(notes[:_MOST_NAMED])}")
+    return members, notes

@@ -8,9 +8,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tokenmill.errors import UsageError
-from tokenmill.serve.cells import Samples, StageSource
+from tokenmill.serve.batch import Samples
 from tokenmill.serve.order import MixStage, Order
-from tokenmill.serve.source import Source, exact, title
+from tokenmill.serve.source import Source, StageSource, exact, title
 
 _MOST_SAMPLES = 2**62
 

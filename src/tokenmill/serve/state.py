@@ -11,7 +11,8 @@ import msgspec
 
 from tokenmill.core.schema import Count, digest
 from tokenmill.errors import TokenmillError
-from tokenmill.serve.mix import Mix
+from tokenmill.serve import legacy
+from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.order import VERSION, MixStage
 from tokenmill.serve.steps import Skipped, StepStart
 
@@ -21,9 +22,7 @@ _DESCRIPTION = 400  # characters
 class LoaderState(msgspec.Struct):
     version: int
     position: Count
-    # Ranges of positions, and then the number of the step: "100-200 500-600 @12". The step has no key of its own,
-    # since a checkpoint of release 0.1.0 would lack that key and could not be loaded.
-    skipped: str
+    skipped: str  # Ranges of positions, and then the number of the step.
     seed: int
     seq_len: int
     shuffle: str
@@ -33,44 +32,37 @@ class LoaderState(msgspec.Struct):
     description: str  # for messages alone
 
 
-def _timing(mix: Mix, begun: list[MixStage]) -> list[Any]:
-    """The lengths and align count only where a mix uses them, so that the states of release 0.1.0 still match."""
-    starts, lengths = [stage.start for stage in begun], [stage.seq_len for stage in begun]
-    if mix.align > 1:
-        return [starts, lengths, mix.max_seq_len, mix.align]
-    return [starts, lengths, mix.max_seq_len] if mix.max_seq_len or len(set(lengths)) > 1 else starts
-
-
-def describe(mix: Mix, reached: StepStart, skipped: Skipped) -> LoaderState:
+def describe(schedule: Schedule, reached: StepStart, skipped: Skipped) -> LoaderState:
     step, position = reached
-    begun = [stage for stage in mix.order.stages if stage.start < max(position, 1)]
-    cut_from = f" with max_seq_len {mix.max_seq_len:,}" if mix.max_seq_len else ""
-    padding = f" and align {mix.align:,}" if mix.align > 1 else ""
-    packing = ' with pack="fit"' if mix.pack == "fit" else ""
+    begun = [stage for stage in schedule.order.stages if stage.start < max(position, 1)]
+    cut_from = f" with max_seq_len {schedule.max_seq_len:,}" if schedule.max_seq_len else ""
+    padding = f" and align {schedule.align:,}" if schedule.align > 1 else ""
+    packing = ' with pack="fit"' if schedule.pack == "fit" else ""
     words = "; ".join(
         f"from sample {stage.start:,}, of {stage.seq_len:,} tokens{packing}{cut_from}{padding}: "
         + ", ".join(
-            f"{float(share):.4g} of {str(mix.sources[n].path).rpartition('/')[2]} ({mix.samples[n].identity[:8]})"
+            f"{float(share):.4g} of {str(schedule.sources[n].path).rpartition('/')[2]} ({schedule.samples[n].identity[:8]})"
             for n, share in list(stage.shares.items())[:20]
         )
         for stage in begun
     )
+    starts, lengths = [stage.start for stage in begun], [stage.seq_len for stage in begun]
     return LoaderState(
         VERSION,
         position,
-        " ".join([*(f"{start}-{stop}" for start, stop in skipped), f"@{step}"]),
-        mix.seed,
-        mix.seq_len,
-        mix.shuffle or "off",
-        digest(_timing(mix, begun)),
-        digest([[(number, mix.samples[number].identity) for number in stage.shares] for stage in begun]),
+        legacy.with_step([f"{start}-{stop}" for start, stop in skipped], step),
+        schedule.seed,
+        schedule.seq_len,
+        schedule.shuffle or "off",
+        digest(legacy.hashed_stages(starts, lengths, schedule.max_seq_len, schedule.align)),
+        digest([[(number, schedule.samples[number].identity) for number in stage.shares] for stage in begun]),
         digest([[str(share) for share in stage.shares.values()] for stage in begun]),
         words[:_DESCRIPTION],
     )
 
 
-def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int | None, int, list[tuple[int, int]]]:
-    """The step, the position and the skipped ranges, if this mix has the same past. Old states have no step."""
+def restore(schedule: Schedule, saved: Mapping[str, Any]) -> tuple[int | None, int, list[tuple[int, int]]]:
+    """The step if it was saved, the position and the skipped ranges, if this mix has the same past."""
     try:
         version = dict(saved).get("version", VERSION)
         if version != VERSION:
@@ -78,9 +70,9 @@ def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int | None, int, list[t
                 f"The loader's state has version {version!r}; this reads {VERSION}. Upgrade tokenmill."
             )
         old = msgspec.convert(dict(saved), LoaderState)
-        listed, has_step, number = old.skipped.partition("@")
-        step = msgspec.convert(int(number), Count) if has_step else None
-        ranges = (each.split("-") for each in listed.split())
+        listed, number = legacy.split_step(old.skipped)
+        step = None if number is None else msgspec.convert(number, Count)
+        ranges = (each.split("-") for each in listed)
         skipped = [(int(start), int(stop)) for start, stop in ranges]
         if any(start >= stop for start, stop in skipped):  # it would send the loader back
             raise ValueError("a skipped range ends before it starts")
@@ -88,7 +80,7 @@ def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int | None, int, list[t
         raise TokenmillError(
             f"This is not a loader's state ({error}). Pass what state_dict() gave."
         ) from None
-    new = describe(mix, StepStart(0, old.position), [])
+    new = describe(schedule, StepStart(0, old.position), [])
     differences = [
         f"{name} was {getattr(old, name)} and is now {getattr(new, name)}"
         for name in ("seed", "seq_len", "shuffle")
@@ -99,8 +91,8 @@ def restore(mix: Mix, saved: Mapping[str, Any]) -> tuple[int | None, int, list[t
         differences.append(
             f"the {changed[0]} differ: it had [{old.description}], and now has [{new.description}]"
         )
-    if old.position > len(mix):
-        differences.append(f"it is at sample {old.position:,}, and this mix ends at {len(mix):,}")
+    if old.position > len(schedule):
+        differences.append(f"it is at sample {old.position:,}, and this mix ends at {len(schedule):,}")
     if differences:
         length = "" if old.seq_len == new.seq_len else f", seq_len={new.seq_len}"
         raise TokenmillError(

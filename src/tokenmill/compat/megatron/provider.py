@@ -20,7 +20,8 @@ from tokenmill.compat.megatron.gpt import causal_mask
 from tokenmill.errors import UsageError
 from tokenmill.options import flag
 from tokenmill.serve.layouts import Batch, View
-from tokenmill.serve.mix import Mix
+from tokenmill.serve.mix import Mix, schedule_of
+from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.steps import Ramp, parse_ramp
 from tokenmill.values import PathLike
 
@@ -35,15 +36,12 @@ _NEEDS_BOUNDARIES = (*_SENDS_BOUNDARIES, "reset_position_ids", "reset_attention_
 class MegatronView(View):
     """Megatron's sampler reads `split` to choose between its training and evaluation batch sizes."""
 
-    def __init__(self, mix: Mix, split: Split, with_mask: bool) -> None:
-        super().__init__(mix, "megatron")
+    def __init__(self, schedule: Schedule, split: Split, with_mask: bool) -> None:
+        super().__init__(schedule, "megatron")
         self.split, self._with_mask = split, with_mask
 
-    def __getitem__(self, position: int) -> Batch:
-        return self._adapt(super().__getitem__(position))
-
-    def __getitems__(self, positions: Sequence[int]) -> list[Batch]:
-        return [self._adapt(sample) for sample in super().__getitems__(positions)]
+    def _samples(self, positions: Sequence[int]) -> list[Batch]:
+        return [self._adapt(sample) for sample in super()._samples(positions)]
 
     def _adapt(self, sample: Batch) -> Batch:
         # Megatron's own SFT dataset also counts the padding in cu_seqlens. Its loop needs that list to end at the
@@ -55,7 +53,7 @@ class MegatronView(View):
             return sample
         seq_len = len(sample["tokens"])
         hidden = causal_mask(seq_len)
-        if self.mix.boundaries:
+        if self._schedule.boundaries:
             places = np.arange(seq_len)
             document_starts = places - sample["position_ids"]
             hidden = hidden | (places < document_starts[:, None])
@@ -70,17 +68,17 @@ def _running_args() -> Any:
     return None
 
 
-def _check_seq_len(mix: Mix, what: str, consumed: int, args: Any) -> None:
+def _check_seq_len(schedule: Schedule, what: str, consumed: int, args: Any) -> None:
     """Megatron has one length from its start to its end, but may go on from a checkpoint with another."""
-    position = min(consumed, len(mix) - 1)
-    seq_len, limit = mix.seq_len_at(position), next(at for at in mix.length_limits if at > position)
+    position = min(consumed, len(schedule) - 1)
+    seq_len, limit = schedule.seq_len_at(position), next(at for at in schedule.length_limits if at > position)
     if getattr(args, "seq_length", seq_len) != seq_len:
-        where = f" at sample {position:,}" if len(mix.length_limits) > 1 else ""
+        where = f" at sample {position:,}" if len(schedule.length_limits) > 1 else ""
         raise UsageError(
             f"{what} has seq_len {seq_len}{where}, but --seq-length is {args.seq_length}. Change one of them."
         )
-    if limit < len(mix):
-        later = mix.seq_len_at(limit)
+    if limit < len(schedule):
+        later = schedule.seq_len_at(limit)
         raise UsageError(
             f"{what} goes from seq_len {seq_len} to {later} at sample {limit:,}, and Megatron keeps one length. Make "
             f"a step end there, stop with --train-samples {limit}, and resume with --seq-length {later}."
@@ -124,56 +122,56 @@ def _check_global_batch(ramp: Ramp, seq_length: int, args: Any) -> None:
     )
 
 
-def _check_flags(mix: Mix, split: Split, args: Any) -> None:
+def _check_flags(schedule: Schedule, split: Split, args: Any) -> None:
     """A flag that this version of Megatron lacks counts as not given."""
     what = f"The {split.name} mix"
     given = [name for name in _NEEDS_BOUNDARIES if getattr(args, name, False)]
-    if mix.has_pairs:
+    if schedule.has_pairs:
         raise UsageError(
             f"{what} holds preference pairs, which Megatron's loop cannot train on. Use a Loader."
         )
     is_train = split is Split.train
-    _check_seq_len(mix, what, getattr(args, "consumed_train_samples", 0) if is_train else 0, args)
-    if is_train and mix.global_batch:
-        _check_global_batch(mix.global_batch, getattr(args, "seq_length", mix.seq_len), args)
-    if mix.boundaries and not set(given) & set(_SENDS_BOUNDARIES):
+    _check_seq_len(schedule, what, getattr(args, "consumed_train_samples", 0) if is_train else 0, args)
+    if is_train and schedule.global_batch:
+        _check_global_batch(schedule.global_batch, getattr(args, "seq_length", schedule.seq_len), args)
+    if schedule.boundaries and not set(given) & set(_SENDS_BOUNDARIES):
         raise UsageError(
             f"{what} keeps documents apart, but Megatron would not tell every rank where they begin. Give "
             "--dataloader-inter-document-masking, or give the mix boundaries=False (and pack=False for chats)."
         )
-    if given and not mix.boundaries:
+    if given and not schedule.boundaries:
         raise UsageError(
             f"{what} has no boundaries, which {flag(given[0])} needs. "
             "Give the mix boundaries=True, or leave out that flag."
         )
     # --sft cuts each document into this many chunks. The other flag cuts whole rows, and needs no padding.
     chunks = 2 * getattr(args, "context_parallel_size", 1)
-    if "sft" in given and chunks > 2 and mix.align % chunks:
+    if "sft" in given and chunks > 2 and schedule.align % chunks:
         raise UsageError(
             f"With --context-parallel-size {chunks // 2}, --sft needs every document padded to a multiple of "
-            f'{chunks}. Give the mix align={math.lcm(mix.align, chunks)} (and pack="fit" for text), or give '
+            f'{chunks}. Give the mix align={math.lcm(schedule.align, chunks)} (and pack="fit" for text), or give '
             "--dataloader-inter-document-masking in place of --sft."
         )
     if getattr(args, "hybrid_context_parallel", False):
         raise UsageError("A mix cannot serve --hybrid-context-parallel. Leave out that flag.")
-    if len(mix.stages) > 1 and getattr(args, "dataloader_type", None) == "cyclic":
+    if len(schedule.stages) > 1 and getattr(args, "dataloader_type", None) == "cyclic":
         raise UsageError(f"{what} has stages, which Megatron would shuffle. Give --dataloader-type single.")
 
 
-def _check_length(mix: Mix, size: int) -> None:
+def _check_length(schedule: Schedule, size: int) -> None:
     """Epochs give a mix a length of its own, and Megatron's seldom meets it to the sample."""
-    if size > len(mix):
+    if size > len(schedule):
         raise UsageError(
-            f"Megatron asks for {size:,} samples, but the mix's epochs end at {len(mix):,}. Lower --train-iters "
+            f"Megatron asks for {size:,} samples, but the mix's epochs end at {len(schedule):,}. Lower --train-iters "
             "or --train-samples, or raise the epochs."
         )
-    if size < len(mix):
-        log.warning("Megatron asks for %d of the %d samples that the mix's epochs give.", size, len(mix))
+    if size < len(schedule):
+        log.warning("Megatron asks for %d of the %d samples that the mix's epochs give.", size, len(schedule))
 
 
-def _expects_mask(mix: Mix, args: Any) -> bool:
+def _expects_mask(schedule: Schedule, args: Any) -> bool:
     if args is None:  # Megatron's default, which it turns off where it takes boundaries
-        return not mix.boundaries
+        return not schedule.boundaries
     # A mask grows with the square of the length, and a lone rank does without it.
     alone = getattr(args, "tensor_model_parallel_size", None) == 1
     return not alone and getattr(args, "create_attention_mask_in_dataloader", True)
@@ -196,14 +194,14 @@ def mix_provider(
     def view(given: Mix | PathLike, split: Split, size: int | None) -> View:
         # The training mix's own file, given again, can only mean its validation split.
         held_out = "val" if split is not Split.train and given == train else None
-        mix = given if isinstance(given, Mix) else Mix.load(given, split=held_out)
-        if size and split is Split.train and mix.stages[-1].epochs:
-            _check_length(mix, size)
-        mix = mix.with_length(size) if size else mix
+        schedule = schedule_of(given if isinstance(given, Mix) else Mix.load(given, split=held_out))
+        if size and split is Split.train and schedule.stages[-1].epochs:
+            _check_length(schedule, size)
+        schedule = schedule.with_length(size) if size else schedule
         flags = _running_args() if args is None else args
         if flags is not None:
-            _check_flags(mix, split, flags)
-        return MegatronView(mix, split, _expects_mask(mix, flags))
+            _check_flags(schedule, split, flags)
+        return MegatronView(schedule, split, _expects_mask(schedule, flags))
 
     def provide(sizes: Sequence[int | None], vp_stage: int | None = None) -> Splits:
         return tuple(

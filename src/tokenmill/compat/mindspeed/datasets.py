@@ -18,7 +18,7 @@ from tokenmill.compat.megatron.indexed import IndexedDataset
 from tokenmill.core.arrays import Array
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.serve.layouts import import_torch
-from tokenmill.serve.rows import UNTRAINED
+from tokenmill.serve.batch import UNTRAINED
 from tokenmill.storage import locate, open_folder
 from tokenmill.values import PathLike
 

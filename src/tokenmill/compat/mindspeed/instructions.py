@@ -16,7 +16,7 @@ from tokenmill.compat.mindspeed.templates import Fragment, PromptTemplate, Rende
 from tokenmill.compat.preprocess import Handler, as_sequences, encode_all, string_together
 from tokenmill.core.arrays import Array, Documents, offsets_of
 from tokenmill.errors import UsageError
-from tokenmill.serve.rows import UNTRAINED
+from tokenmill.serve.batch import UNTRAINED
 from tokenmill.shards.reader import OwnShard
 
 _NO_LIMIT = 100_000

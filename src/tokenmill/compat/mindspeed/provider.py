@@ -23,7 +23,7 @@ from tokenmill.core.schema import digest
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import RunOptions, parse
 from tokenmill.pipeline.executors import process
-from tokenmill.serve.launcher import find_launch
+from tokenmill.serve.ranks import find_launch
 from tokenmill.tokenizer import Tokenizer, resolve
 
 
