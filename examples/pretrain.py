@@ -46,11 +46,18 @@ dist.init_process_group("nccl" if gpu else "gloo", device_id=device if gpu else 
 rank, world = dist.get_rank(), dist.get_world_size()
 
 
+def rows_at(step: int) -> int:
+    """The global batch of a step, under a ramp such as 0:4,5:8."""
+    changes = (change.rpartition(":") for change in args.global_batch.replace(",", " ").split())
+    ramp = {int(first or 0): int(rows) for first, _, rows in changes}
+    return ramp[max(first for first in ramp if first <= step)]
+
+
 def schedule(data: tm.Dataset) -> tm.Mix:
     """What each step sees. Nothing here depends on the number of ranks, so that can change at any step."""
     # With max_seq_len, the long stage goes on with the epoch, and repeats nothing that the short one served.
     mix = tm.Mix(data, seq_len=args.seq_len, max_seq_len=args.long_seq_len, global_batch=args.global_batch)
-    rows = [mix.steps().size_at(step) for step in range(args.steps)]
+    rows = [rows_at(step) for step in range(args.steps)]
     mix = mix.with_length(sum(rows))
     if args.long_from is not None:
         mix = mix.then(data, at_sample=sum(rows[: args.long_from]), seq_len=args.long_seq_len)

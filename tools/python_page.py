@@ -28,15 +28,8 @@ _RESULTS = {
     "Accounts": "core/schema.py",
     "Span": "serve/mix.py",
 }
-# These have no underscore because other parts of tokenmill call them. Any other method needs a docstring.
-_INTERNAL = {
-    "Mix": "common_seq_len fetcher filled gather length_limits locate_all positions_holding samples_of steps "
-    "tokens_before unpacked",
-    "Source": "named_values open",
-    "Accounts": "total",
-}
 # Where a base class or a set of keywords is defined, if that is not beside its user.
-_SHARED = ["serve/schedule.py", "options.py"]
+_SHARED = ["options.py"]
 
 
 @cache
@@ -108,7 +101,7 @@ def _fields(body: list[ast.stmt]) -> list[ast.AnnAssign]:
 def _docstring(name: str, definition: ast.ClassDef | ast.FunctionDef) -> str:
     if not (text := ast.get_docstring(definition)):
         raise SystemExit(
-            f"{name} is public, so it needs a docstring. If it is not for users, add it to _INTERNAL."
+            f"{name} is public, so it needs a docstring. If it is not for users, begin its name with an underscore."
         )
     return prose(text)
 
@@ -153,11 +146,11 @@ def _listed(introduction: str, names: set[str]) -> str:
 
 
 def _own_class(name: str, definition: ast.ClassDef, file: str) -> Iterator[str]:
-    body, internal = _body(definition, file), set(_INTERNAL.get(name, "").split())
+    body = _body(definition, file)
     if name in ("Loader", "Mix", "Source"):  # Users make no other class themselves.
         yield _constructor(f"tm.{name}", body, file)
     yield _docstring(name, definition)
-    methods = {key: method for key, method in _methods(body).items() if key[0] != "_" and key not in internal}
+    methods = {key: method for key, method in _methods(body).items() if key[0] != "_"}
     attributes = {
         field.target.id: (field.annotation, prose(field.comment)) for field in _fields(body) if field.comment
     }
@@ -167,8 +160,10 @@ def _own_class(name: str, definition: ast.ClassDef, file: str) -> Iterator[str]:
     rows = [(f"`{key}`", f"`{_code(kind)}`", meaning) for key, (kind, meaning) in attributes.items()]
     yield table(("Attribute", "Type", "Meaning"), rows)
     yield _listed("It also has", _constants(body))
-    others = (internal | _assigned(body)) - attributes.keys()
-    yield _listed("Its other names are for tokenmill's own parts:", others)
+    if undescribed := _assigned(body) - attributes.keys():
+        raise SystemExit(
+            f"{name}.{min(undescribed)} is public, so it needs a field with a comment, or an underscore."
+        )
     for key, method in methods.items():
         if not _is_property(method):
             owner = f"tm.{name}" if "classmethod" in _decorators(method) else name.lower()

@@ -4,7 +4,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from tokenmill.serve.blend import Blend
+from tokenmill.serve.order import Blend
 
 NASTY = [
     [1],

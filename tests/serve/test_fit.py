@@ -34,10 +34,10 @@ def web(tmp_path_factory):
 @pytest.fixture
 def lists(tmp_path, monkeypatch):
     """A directory of lists, with limits so low that the small dataset has many blocks and is mapped."""
-    monkeypatch.setenv("TOKENMILL_VIEWS", str(tmp_path / "lists"))
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
     for name, value in {"_BLOCK": 20, "_FEW": 0, "_SMALL_FILE": 0}.items():
         monkeypatch.setattr(fit_index, name, value)
-    return tmp_path / "lists"
+    return tmp_path / "cache/indexes"
 
 
 def contents(mix):
@@ -144,9 +144,9 @@ def test_rows_are_packed_once_and_again_after_damage(web, lists, monkeypatch):
 
 def test_a_directory_that_cannot_be_written_costs_a_warning(web, lists, monkeypatch, caplog):
     expected = contents(tm.Mix(web.path, LENGTH, pack="fit"))
-    monkeypatch.setenv("TOKENMILL_VIEWS", str(next(lists.glob("*.rows"))))
+    monkeypatch.setenv("TOKENMILL_CACHE", str(next(lists.glob("*.rows"))))
     assert contents(tm.Mix(web.path, LENGTH, pack="fit")) == expected
-    assert "TOKENMILL_VIEWS" in caplog.text
+    assert "TOKENMILL_CACHE" in caplog.text
 
 
 @pytest.mark.parametrize("max_seq_len", [None, 128])

@@ -149,7 +149,7 @@ def test_the_order_is_a_stored_format(counted, tmp_path, shuffle):
     own, other = build(tmp_path / "a", ["tokenmill" * 999]), counted(60_000)
     mix = tm.Mix({own: 0.7, other: 0.3}, 16, samples=10**11, seed=5, shuffle=shuffle)
     mix = mix.then({own: 1, other: 3}, at_sample=6)
-    assert np.array(mix.order(np.r_[:10, 10**10 : 10**10 + 2])).tolist() == PINNED[shuffle]
+    assert np.array([mix.locate(at) for at in [*range(10), 10**10, 10**10 + 1]]).T.tolist() == PINNED[shuffle]
 
 
 def test_the_order_of_many_blocks_is_a_stored_format(counted, monkeypatch):

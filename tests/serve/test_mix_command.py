@@ -33,7 +33,7 @@ def test_a_step_shows_the_batch_that_was_served(mix):
     batch = next(iter(tm.Loader(mix, batch_size=4, start=12)))
     samples, shown = json.loads(run(*command, "--json").stdout)["samples"], run(*command).stdout
     for sample, inputs, targets in zip(samples, batch["input_ids"], batch["targets"], strict=True):
-        expected = mix.samples[0].dataset.tokenizer.decode([*inputs.tolist(), int(targets[-1])])
+        expected = tm.open(mix.sources[0].path).tokenizer.decode([*inputs.tolist(), int(targets[-1])])
         assert "".join(span["text"] for span in sample["spans"]) == expected
         assert all(f"{s['file']}:{s['record']} " in shown and s["text"] in shown for s in sample["spans"])
 

@@ -41,11 +41,11 @@ def test_one_template_is_no_concern_until_a_later_stage_brings_another(folder):
 
 def test_a_conversion_remembers_its_templates(folder, tmp_path, caplog):
     copy = tm.convert(folder / "a/out", tmp_path / "copy", shuffle=True, workers=1)
-    assert not tm.Mix([copy, folder / "same/out"], 32).notes and DIFFERENT not in caplog.text
+    assert not tm.Mix([copy, folder / "same/out"], 32).summary()["warnings"] and DIFFERENT not in caplog.text
     merged = tm.convert([copy.path, folder / "other/out"], tmp_path / "merged", workers=1)
     assert DIFFERENT in caplog.text
-    assert DIFFERENT in tm.Mix([copy, folder / "other/out"], 32).notes[0]
-    assert f"The parts of {merged.path} were {DIFFERENT}" in tm.Mix(merged, 32).notes[0]
+    assert DIFFERENT in tm.Mix([copy, folder / "other/out"], 32).summary()["warnings"][0]
+    assert f"The parts of {merged.path} were {DIFFERENT}" in tm.Mix(merged, 32).summary()["warnings"][0]
 
 
 TOP = ["seq_len", "tokens", "samples", "seed", "epochs", "max_seq_len", "global_batch", "align", "max_epochs"]

@@ -58,7 +58,7 @@ def rows(mix):
 
 
 def served(mix):
-    return Counter(zip(*mix.locate_all(range(len(mix)))))
+    return Counter(map(mix.locate, range(len(mix))))
 
 
 @pytest.mark.parametrize("kind", ["text", "chat", "preference"])
@@ -131,7 +131,7 @@ def test_alpha_gives_fixed_fractions(edu):
 
 def test_epochs_are_exact_in_every_stage(edu):
     mix = tm.Mix(tm.Source(edu, by="score", epochs={1: 0.5, 2: 1, 4: 3}), 16)
-    low, middle, high = (samples.count for samples in mix.samples)
+    low, middle, high = (row["samples_an_epoch"] for row in mix.summary()["sources"])
     expected = {(0, 1): low // 2, (1, 1): middle, (2, 3): high}
     assert Counter((source, times) for (source, _), times in served(mix).items()) == expected
     # In other words, it is still the same view, and goes on where it was.
@@ -191,7 +191,7 @@ def test_a_saved_mix_of_views_loads_the_same(edu, tmp_path, make):
     assert (contents(loaded), loaded.summary()) == (contents(mix), mix.summary())
     assert set(served(val := tm.Mix.load(tmp_path / "mix.toml", split="val")).values()) == {1}
     assert val.is_validation
-    assert len(val) == sum(samples.count for samples in val.samples)
+    assert len(val) == sum(row["samples_an_epoch"] for row in val.summary()["sources"])
 
 
 def test_the_command_shows_cells(edu, tmp_path):

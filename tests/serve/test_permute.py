@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tokenmill.core.arrays import scramble
-from tokenmill.serve.shuffle import permute, permute_blocks, subkey
+from tokenmill.serve.order import permute, permute_blocks, subkey
 
 
 def shuffled(values, size, key=7, block=None, inverse=False):

@@ -80,7 +80,7 @@ def test_an_epoch_serves_each_token_once_but_for_what_the_summary_states(seed, c
 def test_a_later_stage_leaves_the_past_as_it_was(seed, counting):
     rng = random.Random(seed)
     mix = random_mix(rng, counting, 4000, max_seq_len=rng.choice([None, LONGEST]))
-    at = rng.randrange(mix.stages[-1].start + 1, len(mix))
+    at = rng.randrange(mix._schedule.stages[-1].start + 1, len(mix))
     later = mix.then(tm.Source(counting[0], dtype="uint16"), at_sample=at, seq_len=LONGEST, tokens=9000)
     assert all(np.array_equal(mix[n]["targets"], later[n]["targets"]) for n in range(at))
 
@@ -89,7 +89,7 @@ def test_a_later_stage_leaves_the_past_as_it_was(seed, counting):
 def test_a_run_that_stops_anywhere_goes_on_at_any_world_size(seed, counting):
     rng = random.Random(seed)
     mix, ramp = random_mix(rng, counting, 20_000, max_seq_len=rng.choice([None, LONGEST])), random_ramp(rng)
-    whole, steps = list(global_batches(loaders(mix, ramp, 1))), mix.steps(ramp)
+    whole, steps = list(global_batches(loaders(mix, ramp, 1))), mix._schedule.steps(ramp)
     assert len(whole) == mix.summary(ramp)["steps"]
     for step, batch in enumerate(whole):
         assert len(batch) == ramp[max(start for start in ramp if start <= step)]
@@ -217,20 +217,11 @@ def test_a_saved_budget_in_tokens_holds_when_a_longer_stage_is_added(built):
 
 def test_what_shapes_the_steps_cannot_be_changed_under_a_loader(built):
     loader = tm.Loader(tm.Mix("web", 8, samples=50), 4)
-    changes = {"mix": tm.Mix("web", 8, seed=1), "dp_size": 3}
-    for name, value in [*changes.items(), ("position", -8), ("position", 51)]:
+    changes = {"mix": tm.Mix("web", 8, seed=1), "dp_size": 3, "position": 8, "drop_last": False}
+    for name, value in changes.items():
         with pytest.raises(tm.UsageError, match=name):
             setattr(loader, name, value)
-    loader.position = 8
-    assert (loader.step, len(list(loader))) == (2, 10)
-
-
-def test_drop_last_may_be_changed_in_the_middle_of_a_pass(built):
-    loader = tm.Loader(tm.Mix("web", 8, samples=50), 4)
-    batches = iter(loader)
-    next(batches)
-    loader.drop_last = False
-    assert (len(list(batches)), loader.position) == (12, 50)
+    assert len(list(loader)) == 12
 
 
 def test_a_state_of_another_packing_is_told_by_that_name(built):

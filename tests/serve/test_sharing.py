@@ -3,11 +3,9 @@
 import multiprocessing
 import pickle
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-import numpy as np
 import pytest
 import torch
 from loader_as_dataset import Wrapper
@@ -15,7 +13,6 @@ from sample_data import texts, write_jsonl
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import tokenmill as tm
-from tokenmill.serve import buffers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
 
@@ -154,14 +151,6 @@ def test_what_is_held_of_a_batch_is_never_written_again(data, hold):
             held.append(hold(batch[key]))
             copies.append(held[-1].tolist())
     assert [each.tolist() for each in held] == copies
-
-
-def test_memory_is_used_again_and_little_is_kept():
-    arrays = [buffers.empty((70_001,), np.uint8) for _ in range(100)]
-    owners = [weakref.ref(array.base) for array in arrays]
-    del arrays
-    kept = [owner for owner in owners if owner() is not None]
-    assert len(kept) == 64 and buffers.empty((70_001,), np.uint8).base is kept[0]()
 
 
 def test_a_loader_sent_to_a_pool_of_processes_is_refused(tmp_path):

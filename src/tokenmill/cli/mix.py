@@ -182,8 +182,8 @@ def _megatron_data_path(schedule: "Schedule") -> list[str]:
         dataset = schedule.samples[number].dataset
         if dataset.conditions:
             raise TokenmillError(
-                f"Megatron's own loader reads whole shards, and {schedule.name_of(number)} is a view. Write its documents "
-                "out with `tokenmill convert --where`, or serve the mix through mix_provider."
+                f"Megatron's own loader reads whole shards, and {schedule.name_of(number)} is a view. Write its "
+                "documents out with `tokenmill convert --where`, or serve the mix through mix_provider."
             )
         if dataset.contents.format != "megatron" or dataset.contents.kind != "text":
             raise TokenmillError(

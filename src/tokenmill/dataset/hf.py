@@ -1,8 +1,6 @@
 """A dataset for the `datasets` library, whose tables are Arrow files that it maps from disk."""
 
 import importlib
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from tokenmill.core.schema import digest
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.shards.manifest import Contents
 from tokenmill.shards.reader import ShardReader
+from tokenmill.storage.disk import atomic_create
 from tokenmill.values import PathLike
 
 CHAT_COLUMNS = ("input_ids", "labels")
@@ -67,18 +66,11 @@ def _columns(documents: Documents, names: tuple[str, ...]) -> list[Any]:
 
 
 def _write(shards: list[ShardReader], names: tuple[str, ...], path: Path) -> None:
-    """The file appears whole or not at all, so several ranks may write it at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial, schema = path.with_suffix(f".{uuid.uuid4().hex}.partial"), schema_of(names)
-    try:
-        with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
-            for shard in shards:
-                for documents in shard.batches():
-                    writer.write_batch(pa.record_batch(_columns(documents, names), schema=schema))
-        if not path.exists():  # another rank may have mapped its own already
-            os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    schema = schema_of(names)
+    with atomic_create(str(path)) as file, pa.ipc.new_stream(file, schema) as writer:
+        for shard in shards:
+            for documents in shard.batches():
+                writer.write_batch(pa.record_batch(_columns(documents, names), schema=schema))
 
 
 def to_hf(

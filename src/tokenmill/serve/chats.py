@@ -1,19 +1,18 @@
 """Chats as samples: whole ones, packed into rows. A preference pair is a sample of two rows."""
 
-from bisect import bisect_right
 from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 
 from tokenmill.columns.views import ViewShard
-from tokenmill.core.arrays import Array
+from tokenmill.core.arrays import Array, expand_ranges
 from tokenmill.core.schema import digest
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
-from tokenmill.serve.order import Cutting
-from tokenmill.serve.pack import pack, runs
 from tokenmill.serve.batch import Extent, NoSamplesError, Ranges, Rows, Samples, aligned
+from tokenmill.serve.order import Cutting
+from tokenmill.serve.pack import pack
 
 
 class Chats(Samples):
@@ -87,7 +86,7 @@ class Chats(Samples):
     def ranges(self, samples: Array) -> Ranges:
         firsts = self._rows[samples]
         counts = self._rows[samples + 1] - firsts
-        documents = self._members[runs(firsts, counts)]
+        documents = self._members[expand_ranges(firsts, counts)]
         sides = []
         for side, (starts, lengths) in enumerate(self._sides):
             served = np.minimum(lengths[documents], self._seq_len)

@@ -6,42 +6,40 @@ are packed a block at a time, into a file that all processes of a machine share,
 
 import io
 import logging
-import mmap
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.columns.lists import SEAL_BYTES, draft_path, list_path, making, map_sealed, remove_unused, seal
 from tokenmill.columns.views import ViewShard
-from tokenmill.core.arrays import Array, offsets_of
+from tokenmill.core.arrays import Array, expand_ranges, offsets_of
 from tokenmill.core.schema import digest
 from tokenmill.dataset.split import DatasetSplit
-from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.serve.order import Cutting
-from tokenmill.serve.pack import Packing, runs
+from tokenmill.errors import UsageError
 from tokenmill.serve.batch import Extent, NoSamplesError, Ranges, Rows, Samples
+from tokenmill.serve.order import Cutting
+from tokenmill.serve.pack import Packing
 from tokenmill.serve.windows import identity_of
 from tokenmill.shards.reader import ShardRun
+from tokenmill.storage.cache import INDEXES, cached_index
 
 log = logging.getLogger(__name__)
 
 
+_VERSION = 2  # Raise this when the layout of an index changes.
 _BLOCK = 1 << 20  # The most stretches that are packed together, unless one document has more.
 _FEW = 1 << 11  # So few stretches are packed sooner than a file is made.
 _SMALL_FILE = 1 << 20  # A map holds its file open, which a mix of thousands of small sources cannot afford.
 _IN_CACHE = 1 << 14  # rows
 # A stretch is one number: its length, and below that its start, counted from its block's.
 _START_BITS, _ROW_BITS = 36, 27
-_START_MASK = (1 << _START_BITS) - 1
-_STRETCH_BYTES = 16  # at most, with its row
-_BLOCK_FIELDS = 4
+_START_MASK, _ROW_MASK = (1 << _START_BITS) - 1, (1 << _ROW_BITS) - 1
+_BLOCK_FIELDS = 4  # Its first token, its first row, the place of its rows in the file, and their count.
 
 
-class FitRecipe(NamedTuple):
+class _Recipe(NamedTuple):
     key: str  # It covers all that decides the rows.
     shards: ShardRun
     seq_len: int
@@ -72,7 +70,7 @@ def _cut(offsets: Array, cuts: Array, seq_len: int) -> Array:
     last += offsets[1:]
     last -= lengths
     last.take(kept, out=stretches[: len(kept)], mode="clip")
-    stretches[len(kept) :] = offsets[long].repeat(full) + runs(np.zeros_like(full), full) * seq_len
+    stretches[len(kept) :] = offsets[long].repeat(full) + expand_ranges(np.zeros_like(full), full) * seq_len
     stretches[len(kept) :] += (seq_len + 1) << _START_BITS
     stretches[: len(kept)].sort()
     stretches -= offsets[0]
@@ -89,11 +87,11 @@ def _fit(stretches: Array, seq_len: int, align: int) -> Iterator[tuple[Array, Ar
     order = (stretches[packing.leaders()] & _START_MASK) << _ROW_BITS | np.arange(packing.count)
     order.sort()
     for first in range(0, packing.count, _IN_CACHE):
-        members, widths = packing.members(order[first : first + _IN_CACHE] & ((1 << _ROW_BITS) - 1))
+        members, widths = packing.members(order[first : first + _IN_CACHE] & _ROW_MASK)
         yield stretches[members], widths
 
 
-def _write(file: IO[bytes], recipe: FitRecipe) -> None:
+def _write(recipe: _Recipe, file: IO[bytes]) -> None:
     table, rows, documents = [], 0, 0
     for offsets, cuts in _blocks(recipe.shards, recipe.seq_len):
         place, widths = file.tell() // 8, []
@@ -105,62 +103,42 @@ def _write(file: IO[bytes], recipe: FitRecipe) -> None:
         table += [int(offsets[0]), rows, int(places[-1]), len(places) - 1]
         rows, documents = rows + len(places) - 1, documents + int(np.count_nonzero(cuts > 1))
     file.write(np.array([*table, len(table), documents], np.int64).data)
-    seal(file)
 
 
-def _in_memory(recipe: FitRecipe) -> bytes:
-    _write(file := io.BytesIO(), recipe)
+def _in_memory(recipe: _Recipe) -> bytes:
+    _write(recipe, file := io.BytesIO())
     return file.getvalue()
 
 
-def _on_disk(recipe: FitRecipe, size: int) -> mmap.mmap:
-    """The first process to ask packs while the others wait, so that all map the same file."""
-    path = list_path(f"{recipe.key}.rows")
-    with suppress(FileNotFoundError):
-        return map_sealed(path)
-    with making(path):
-        with suppress(FileNotFoundError):
-            return map_sealed(path)
-        remove_unused(os.path.dirname(path), size)
-        draft = draft_path(path)
-        try:
-            with open(draft, "w+b") as file:
-                _write(file, recipe)
-            os.replace(draft, path)
-        finally:
-            with suppress(OSError):
-                os.unlink(draft)
-        return map_sealed(path)
-
-
-def _find(recipe: FitRecipe) -> bytes | mmap.mmap:
+def _find(recipe: _Recipe) -> bytes | memoryview:
     most = recipe.shards.documents + int(recipe.shards.first_tokens[-1]) // recipe.seq_len
     if most <= _FEW:
         return _in_memory(recipe)
     try:
-        mapped = _on_disk(recipe, most * _STRETCH_BYTES)
-    except (OSError, TokenmillError) as error:
+        mapped = cached_index(f"{recipe.key}.rows", partial(_write, recipe))
+    except OSError as error:
         held = _in_memory(recipe)  # If the fault lies with the dataset, this raises it again.
         log.warning(
-            "Fitted rows cannot be kept on disk (%s), so each process packs them and holds them in memory. "
-            "Set TOKENMILL_VIEWS to a local directory that has room and that you can write to.",
+            "Fitted rows cannot be kept in %s (%s), so each process packs them and holds them in memory. "
+            "Set TOKENMILL_CACHE to a local directory that has room and that you can write to.",
+            INDEXES.directory,
             error,
         )
         return held
-    return mapped if len(mapped) > _SMALL_FILE else mapped[:]
+    return mapped if len(mapped) > _SMALL_FILE else bytes(mapped)
 
 
-class FitIndex:
+class _FitIndex:
     """A stretch is a start among the dataset's tokens and a length. A length of seq_len + 1 marks a full row
     whose document goes on: the extra token is its last target, and the first input of the next stretch.
 
     The file is all int64. Each block has its stretches, and then the place in the file of each of its rows.
-    A table of the blocks follows, then that table's size, the count of cut documents and a checksum.
+    A table of the blocks follows, then that table's size and the count of cut documents.
     """
 
-    def __init__(self, recipe: FitRecipe) -> None:
+    def __init__(self, recipe: _Recipe) -> None:
         self._recipe = recipe
-        self._words = words = np.frombuffer(_find(recipe), np.int64)[: -SEAL_BYTES // 8]
+        self._words = words = np.frombuffer(_find(recipe), np.int64)
         size, self.cut_documents = words[-2:].tolist()
         table = words[-2 - size : -2].reshape(-1, _BLOCK_FIELDS).T.copy()
         self._first_tokens, self._first_rows, self._row_places, self._row_counts = table
@@ -169,7 +147,7 @@ class FitIndex:
         self._sorted: tuple[int, Array, Array] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FitIndex, (self._recipe,)  # The file may be gone by then, or on another machine.
+        return _FitIndex, (self._recipe,)  # The file may be gone by then, or on another machine.
 
     def stretches(self, rows: Array) -> tuple[Array, Array, Array]:
         """How many stretches each of some rows has, and every stretch's start and length."""
@@ -177,7 +155,7 @@ class FitIndex:
         at = rows + self._shifts[blocks]
         lows = self._words[at]
         counts = self._words[at + 1] - lows
-        stretches = self._words[runs(lows, counts)]
+        stretches = self._words[expand_ranges(lows, counts)]
         starts = (stretches & _START_MASK) + self._first_tokens[blocks].repeat(counts)
         return counts, starts, stretches >> _START_BITS
 
@@ -194,9 +172,6 @@ class FitIndex:
         return sorted(rows[stops.searchsorted(start, "right") : starts.searchsorted(stop)].tolist())
 
 
-_VERSION = 2  # Raise this when the layout of an index changes.
-
-
 class FittedRows(Samples):
     """Every token is an input once, and every token but a document's first is a target once."""
 
@@ -208,7 +183,7 @@ class FittedRows(Samples):
         self.dataset, self._seq_len, self._align = dataset, seq_len, align
         self._view = view if isinstance(view := dataset.shards[0], ViewShard) else None
         self.identity = digest([identity_of(dataset), len(dataset), "fit", align])
-        self._index = FitIndex(FitRecipe(self._key(), dataset.shards, seq_len, align))
+        self._index = _FitIndex(_Recipe(self._key(), dataset.shards, seq_len, align))
         self.count = self._index.count
         self.cutting = Cutting(self.count, seq_len)
         self.figures = {

@@ -1,27 +1,26 @@
 """Batches as each trainer takes them.
 
-| Layout     | Keys                                        | With boundaries                                    |
-|------------|---------------------------------------------|----------------------------------------------------|
-| None       | input_ids, shifted targets, source          | position_ids, cu_seqlens, max_seqlen               |
-| "hf"       | input_ids, unshifted labels                 | one flat row, seq_idx, FlashAttention's arguments  |
-| "padded"   | input_ids, unshifted labels, attention_mask | none: a row is one chat, padded to the longest     |
-| "megatron" | tokens, shifted labels, loss_mask, position_ids | cu_seqlens for each row                        |
+- With no layout: input_ids, shifted targets and source. Boundaries add position_ids, cu_seqlens and max_seqlen.
+- "hf": input_ids and unshifted labels. With boundaries, one flat row, seq_idx and FlashAttention's arguments.
+- "padded": input_ids, unshifted labels and attention_mask. A row is one chat, padded to the longest in the batch.
+- "megatron": tokens, shifted labels, loss_mask and position_ids. Boundaries add cu_seqlens for each row.
 
-With align and boundaries, None and "megatron" follow Transformer Engine: cu_seqlens adds up the documents'
+With align and boundaries, the first and the last follow Transformer Engine: cu_seqlens adds up the documents'
 own lengths, and cu_seqlens_padded says where they begin. transformers has one form, so to it the padding is
 untrained text.
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tokenmill.core.arrays import Array
 from tokenmill.errors import UsageError, choices, install_advice
-from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.batch import NO_SOURCE, SIDES, UNTRAINED, BatchPlan
+from tokenmill.serve.schedule import Schedule
 from tokenmill.values import switch
 
 log = logging.getLogger(__name__)
@@ -223,3 +222,47 @@ class View:
         """torch's DataLoader fetches a whole batch through this."""
         self._watch.see(positions)
         return self._samples(positions)
+
+
+def _pair_rows(schedule: Schedule) -> Iterator[dict[str, list[int]]]:
+    from tokenmill.dataset.hf import PAIR_COLUMNS, prompt_length
+
+    view = View(schedule, "hf")
+    for position in range(len(schedule)):
+        sample = view[position]
+        chosen, rejected = (
+            (sample[side + "input_ids"][:length], sample[side + "labels"][:length] != UNTRAINED)
+            for side, length in zip(
+                SIDES, schedule.filled(*schedule.locate(position), schedule.seq_len_at(position))
+            )
+        )
+        prompt = prompt_length(*chosen, *rejected)
+        parts = chosen[0][:prompt], chosen[0][prompt:], rejected[0][prompt:]
+        yield {name: ids.tolist() for name, ids in zip(PAIR_COLUMNS, parts)}
+
+
+def _document_rows(schedule: Schedule) -> Iterator[dict[str, list[int]]]:
+    """What a sample keeps apart by its boundaries becomes separate rows, and the padding at its end is left out."""
+    view = View(schedule, "hf")
+    for position in range(len(schedule)):
+        sample = view[position]
+        [length] = schedule.filled(*schedule.locate(position), schedule.seq_len_at(position))
+        starts = np.flatnonzero(sample["position_ids"][:length] == 0).tolist() if schedule.boundaries else [0]
+        for start, stop in pairwise([*starts, length]):
+            yield {name: sample[name][start:stop].tolist() for name in ("input_ids", "labels")}
+
+
+def to_hf(schedule: Schedule) -> Any:
+    """A stream for the `datasets` library, which stores nothing and which no trainer shuffles."""
+    # This imports pyarrow, which serving does not otherwise need.
+    from tokenmill.dataset.hf import CHAT_COLUMNS, PAIR_COLUMNS, import_datasets, schema_of
+
+    if schedule.has_pairs and schedule.align > 1:
+        raise UsageError(
+            "to_hf() gives pairs no labels, so the padding of align would be trained on. Leave out align, or use "
+            'a Loader or mix.view("padded").'
+        )
+    datasets = import_datasets()
+    rows, columns = (_pair_rows, PAIR_COLUMNS) if schedule.has_pairs else (_document_rows, CHAT_COLUMNS)
+    features = datasets.Features.from_arrow_schema(schema_of(columns))
+    return datasets.IterableDataset.from_generator(rows, features=features, gen_kwargs={"schedule": schedule})

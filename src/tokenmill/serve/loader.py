@@ -1,17 +1,14 @@
 """One data-parallel rank's batches, step by step."""
 
 import logging
-import os
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future
-from functools import lru_cache, partial
-from itertools import islice, repeat
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn, TypeVar, cast
+from functools import partial
+from itertools import islice
+from typing import Any, NoReturn
 
 import msgspec
 import numpy as np
@@ -19,6 +16,8 @@ import numpy as np
 from tokenmill.errors import UsageError
 from tokenmill.serve import state
 from tokenmill.serve.batch import NO_SOURCE, BatchPlan
+from tokenmill.serve.layouts import Batch, Layout, as_tensors, import_torch, join
+from tokenmill.serve.mix import Mix, schedule_of
 from tokenmill.serve.ranks import (
     NO_DATALOADER,
     LoaderLock,
@@ -27,11 +26,9 @@ from tokenmill.serve.ranks import (
     check_worker_rank,
     checked_ranks,
 )
-from tokenmill.serve.layouts import Batch, Layout, as_tensors, import_torch, join
-from tokenmill.serve.mix import Mix, schedule_of
 from tokenmill.serve.schedule import Schedule
-from tokenmill.serve.summary import warnings_of
 from tokenmill.serve.steps import BEGINNING, GivenRamp, Ramp, Steps, StepStart, Stride, parse_ramp
+from tokenmill.serve.summary import warnings_of
 from tokenmill.storage import is_url
 from tokenmill.storage.background import Background
 from tokenmill.values import parse_count

@@ -10,7 +10,7 @@ import numpy as np
 from typing_extensions import Self
 
 from tokenmill.errors import TokenmillError
-from tokenmill.serve.layouts import View, one_by_one
+from tokenmill.serve.layouts import View, one_by_one, to_hf
 from tokenmill.serve.schedule import Schedule, validation_of
 from tokenmill.serve.source import Source, Sources
 from tokenmill.serve.steps import GivenRamp
@@ -202,8 +202,6 @@ class Mix:
 
         Pairs have `prompt_ids`, `chosen_ids` and `rejected_ids`, and all else `input_ids` and `labels`.
         """
-        from tokenmill.serve.hf import to_hf
-
         return to_hf(self._schedule)
 
     def seq_len_at(self, position: int) -> int:

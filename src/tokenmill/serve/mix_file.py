@@ -9,9 +9,9 @@ from itertools import pairwise
 from typing import Any
 
 from tokenmill.errors import UsageError, explain_os_errors
+from tokenmill.serve import legacy
 from tokenmill.serve.schedule import CHAT_DEFAULTS, Schedule, chat_options, validation_of
 from tokenmill.serve.source import Source, label, listed, open_source
-from tokenmill.serve import legacy
 from tokenmill.storage import is_url, locate, open_folder
 from tokenmill.storage.toml import read_toml, table_of
 from tokenmill.values import PathLike, parse_count, text

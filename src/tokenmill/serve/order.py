@@ -1,18 +1,154 @@
-"""The order of a run: from a position to a source and one of its samples, across stages and epochs."""
+"""The order of a run: from a position to a source and one of its samples, across stages and epochs.
 
+`Blend` says which source a position draws from, `permute` shuffles a source's draws within an epoch, and `Order`
+joins the two. The order is a stored format: it uses integer arithmetic and a correctly rounded square root alone,
+so it is the same on any machine and any NumPy.
+"""
+
+import heapq
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.arrays import Array
-from tokenmill.serve.blend import Blend
-from tokenmill.serve.shuffle import permute, permute_blocks, subkey
+from tokenmill.core.arrays import Array, scramble
+
+_ONE, _HALF = 1 << 64, 1 << 63  # a share is a 64-bit binary fraction
+
+
+def _high_product(a: Array, b: Array) -> Array:
+    """The upper 64 bits of a product of uint64, by halves that cannot overflow."""
+    low, shift = np.uint64(0xFFFFFFFF), np.uint64(32)
+    a0, a1, b0, b1 = a & low, a >> shift, b & low, b >> shift
+    middle = a1 * b0 + (a0 * b0 >> shift)
+    return a1 * b1 + (middle >> shift) + (a0 * b1 + (middle & low) >> shift)
+
+
+class Blend:
+    """Which source a position draws from, and how many times that source was drawn before.
+
+    Sources are the leaves of a Huffman tree, numbered before its other nodes. Of the first n positions that reach
+    a node, round(n * share) go to its left. Each level is out by at most half a sample, and a level's error
+    shrinks by the shares below it, so every source is within two samples of its share at every prefix.
+    """
+
+    def __init__(self, weights: Sequence[Fraction]) -> None:
+        self._sources = len(weights)
+        self._children: list[tuple[int, int]] = [(0, 0)] * len(weights)
+        self._shares = [0] * len(weights)
+        self._parents: dict[int, int] = {}
+        heap = [(weight, source) for source, weight in enumerate(weights) if weight]
+        heapq.heapify(heap)
+        while len(heap) > 1:
+            (light, left), (heavy, right) = heapq.heappop(heap), heapq.heappop(heap)
+            node = self._parents[left] = self._parents[right] = len(self._shares)
+            self._children.append((left, right))
+            self._shares.append(light * _ONE // (light + heavy))
+            heapq.heappush(heap, (light + heavy, node))
+        self._root = heap[0][1]
+        self._child_array, self._share_array = np.array(self._children), np.array(self._shares, np.uint64)
+
+    def __call__(self, positions: Array) -> tuple[Array, Array]:
+        nodes, counts = np.full(len(positions), self._root), positions.astype(np.uint64)
+        while len(inner := np.flatnonzero(nodes >= self._sources)):
+            count, share = counts[inner], self._share_array[nodes[inner]]
+            product = count * share
+            left = _high_product(count, share) + (product >> np.uint64(63))
+            fraction = product + np.uint64(_HALF)
+            right = fraction + share >= fraction  # it goes left when one more share carries
+            counts[inner] = np.where(right, count - left, left)
+            nodes[inner] = self._child_array[nodes[inner], right.astype(np.intp)]
+        return nodes, counts.astype(np.int64)
+
+    def draws(self, positions: int) -> list[int]:
+        """How many of the first positions go to each source."""
+        counts = [0] * len(self._shares)
+        counts[self._root] = positions
+        for node in reversed(range(self._sources, len(counts))):
+            left, right = self._children[node]
+            counts[left] = (counts[node] * self._shares[node] + _HALF) >> 64
+            counts[right] = counts[node] - counts[left]
+        return counts[: self._sources]
+
+    def position(self, source: int, draw: int) -> int:
+        """The position at which a source is drawn for the given time, from 0. The draw must take place."""
+        node, count = source, draw + 1
+        while node != self._root:
+            parent = self._parents[node]
+            share = self._shares[parent]
+            if self._children[parent][0] == node:
+                count = -((_HALF - count * _ONE) // share)
+            else:
+                count = ((count - 1) * _ONE + _HALF) // (_ONE - share) + 1
+            node = parent
+        return count - 1
+
+
+_ROUNDS = 8
+_SMALLEST_SIDE = 4  # a smaller grid has too few states to mix well
+_GOLDEN = 0x9E3779B97F4A7C15
+BLOCKS_AT_ONCE = 32
+
+
+def subkey(keys: Array, numbers: Array | int) -> Array:
+    """Hashed, not added, so that no two seeds give the same orders an epoch apart."""
+    return scramble(keys ^ scramble(np.atleast_1d(numbers).astype(np.uint64) + np.uint64(_GOLDEN)))
+
+
+def _feistel(values: Array, sides: tuple[Array, Array], keys: Array, inverse: bool) -> Array:
+    halves = list(np.divmod(values, sides[1]))
+    for number in sorted(range(_ROUNDS), reverse=inverse):
+        own, side = number % 2, sides[number % 2]
+        noise = scramble(scramble(halves[1 - own] + np.uint64(_GOLDEN * (number + 1) % 2**64)) ^ keys)
+        step = (noise >> np.uint64(32)) * side >> np.uint64(32)
+        moved = halves[own] + (side - step if inverse else step)
+        halves[own] = np.minimum(moved, moved - side)  # modulo: going below 0 wraps to something huge
+    return halves[0] * sides[1] + halves[1]
+
+
+def permute(values: Array, sizes: Array, keys: Array, inverse: bool = False) -> Array:
+    """A keyed bijection of range(size), element by element: each element may have its own size and key.
+
+    It is a Feistel network over a grid that just covers the range, so few elements land outside and go round again.
+    """
+    values, sizes = values.astype(np.uint64), sizes.astype(np.uint64)
+    rows = np.maximum(np.sqrt(sizes.astype(np.float64)).astype(np.uint64), _SMALLEST_SIDE)
+    columns = np.maximum((sizes + rows - np.uint64(1)) // rows, _SMALLEST_SIDE)
+    outside = np.flatnonzero(sizes > 1)
+    while len(outside):
+        values[outside] = _feistel(values[outside], (rows[outside], columns[outside]), keys[outside], inverse)
+        outside = outside[values[outside] >= sizes[outside]]
+    return values.astype(np.int64)
+
+
+def permute_blocks(values: Array, sizes: Array, keys: Array, block: int, inverse: bool = False) -> Array:
+    """Shuffle blocks, and then the elements of a few blocks at a time, so that reads stay local."""
+    window = block * BLOCKS_AT_ONCE
+
+    def within_windows(values: Array) -> Array:
+        number, place = np.divmod(values, window)
+        start = number * window
+        return start + permute(place, np.minimum(sizes - start, window), subkey(keys, number + 2), inverse)
+
+    def whole_blocks(values: Array) -> Array:
+        number, place = np.divmod(values, block)
+        whole = number < sizes // block
+        number[whole] = permute(number[whole], sizes[whole] // block, subkey(keys[whole], 1), inverse)
+        return number * block + place
+
+    # The last, short block stays last, so everything is turned to give it other elements each epoch.
+    turn = (subkey(keys, 0) % sizes.astype(np.uint64)).astype(np.int64)
+    if inverse:
+        return within_windows(whole_blocks((values - turn) % sizes))
+    return (whole_blocks(within_windows(values)) + turn) % sizes
+
 
 VERSION = 1
 _BLOCK_TOKENS = 1 << 21
 _LARGEST_GROUP, _FEWEST_GROUPS = 4096, 256
+# The columns of `Order._tables`, of which the first four are a Cutting.
+_WINDOWS, _WINDOW_LEN, _PER_WINDOW, _IS_SHARED, _FIRST_DRAW, _BASE = range(6)
 
 
 class Cutting(NamedTuple):
@@ -57,7 +193,7 @@ def _groups(
     cuttings: Array, bases: Array, epochs: Array, windows: Array, shuffle: str | bool
 ) -> tuple[Array, Array]:
     """The first window and the size of the group that holds each of some windows, in the order of an epoch."""
-    count, per_window = cuttings[..., 0], cuttings[..., 2]
+    count, per_window = cuttings[..., _WINDOWS], cuttings[..., _PER_WINDOW]
     base_epochs, base_windows = np.divmod(bases // per_window, count)
     origins, size = np.where(epochs == base_epochs, base_windows, 0), _group_size(count, shuffle)
     firsts = windows - (windows - origins) % size
@@ -102,7 +238,7 @@ class Order:
             self.at_start.append(progress)
             if number:
                 self._drawn_before.append(self._drawn(number - 1, stage.start))
-        # By stage and member: the cutting's four numbers, the first draw and the base.
+        # For each stage, a row for each of its sources.
         self._tables = [
             np.array([(*own[n].cutting, own[n].draw, own[n].base) for n in stage.shares], np.int64)
             for stage, own in zip(stages, self.at_start)
@@ -140,12 +276,12 @@ class Order:
     def _shuffled(self, sources: Array, rows: Array, epochs: Array, windows: Array, inverse: bool) -> Array:
         if not self._shuffle:
             return windows
-        counts, keys = rows[:, 0], subkey(self._keys[sources], epochs)
+        counts, keys = rows[:, _WINDOWS], subkey(self._keys[sources], epochs)
         if self._shuffle == "full":
             return permute(windows, counts, keys, inverse)
         shuffled = np.empty_like(windows)
-        for length in set(rows[:, 1].tolist()):
-            own = rows[:, 1] == length
+        for length in set(rows[:, _WINDOW_LEN].tolist()):
+            own = rows[:, _WINDOW_LEN] == length
             shuffled[own] = permute_blocks(
                 windows[own], counts[own], keys[own], max(_BLOCK_TOKENS // length, 1), inverse
             )
@@ -158,19 +294,16 @@ class Order:
         for stage in set(stages.tolist()):
             inside = stages == stage
             member, draws[inside] = self._blends[stage](positions[inside] - self._starts[stage])
-            sources[inside], rows[inside] = (
-                self._members[stage][member],
-                self._tables[stage].take(member, axis=0),
-            )
-        per_window = rows[:, 2]
-        epochs, places = np.divmod(draws + rows[:, 4], rows[:, 0] * per_window)
+            sources[inside] = self._members[stage][member]
+            rows[inside] = self._tables[stage].take(member, axis=0)
+        per_window = rows[:, _PER_WINDOW]
+        epochs, places = np.divmod(draws + rows[:, _FIRST_DRAW], rows[:, _WINDOWS] * per_window)
         if per_window.max(initial=1) == 1:
             return sources, self._shuffled(sources, rows, epochs, places, inverse=False)
-        firsts, sizes = _groups(rows, rows[:, 5], epochs, places // per_window, self._shuffle)
+        firsts, sizes = _groups(rows, rows[:, _BASE], epochs, places // per_window, self._shuffle)
         parts, within = np.divmod(places - firsts * per_window, sizes)
-        return sources, self._shuffled(
-            sources, rows, epochs, firsts + within, inverse=False
-        ) * per_window + parts
+        windows = self._shuffled(sources, rows, epochs, firsts + within, inverse=False)
+        return sources, windows * per_window + parts
 
     def positions(self, source: int, sample: int, length: int, seq_len: int | None = None) -> Iterator[int]:
         """Where, in a run of that length, a sample is served: once in each epoch that reaches it.
@@ -186,10 +319,8 @@ class Order:
             ):
                 continue
             member = list(stage.shares).index(source)
-            row, (cutting, first, base, *_) = (
-                self._tables[number][member][None],
-                self.at_start[number][source],
-            )
+            row = self._tables[number][member][None]
+            cutting, first, base, *_ = self.at_start[number][source]
             last = first + self._draws(number, min(end, length))[member]
             window, part = divmod(sample, cutting.per_window)
             for epoch in range(first // cutting.size, -(-last // cutting.size)):
@@ -198,7 +329,7 @@ class Order:
                 )
                 if (epoch * cutting.windows + int(place[0])) * cutting.per_window < base:
                     continue  # A stage of another length served this window.
-                [[group], [size]] = _groups(row, row[:, 5], np.array([epoch]), place, self._shuffle)
+                [[group], [size]] = _groups(row, row[:, _BASE], np.array([epoch]), place, self._shuffle)
                 draw = epoch * cutting.size + int(group * cutting.per_window + part * size + place[0] - group)
                 if first <= draw < last:
                     yield stage.start + self._blends[number].position(member, draw - first)

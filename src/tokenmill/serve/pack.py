@@ -9,16 +9,9 @@ from bisect import bisect_right
 
 import numpy as np
 
-from tokenmill.core.arrays import Array, offsets_of
+from tokenmill.core.arrays import Array, expand_ranges, offsets_of
 
 _BLOCK = 1 << 18
-
-
-def runs(firsts: Array, counts: Array) -> Array:
-    """`counts[i]` numbers from `firsts[i]` on, for each i, end to end."""
-    before = offsets_of(counts)
-    numbers: Array = np.repeat(firsts - before[:-1], counts) + np.arange(before[-1])
-    return numbers
 
 
 def _patterns(lengths: Array, capacity: int) -> tuple[list[int], list[int], list[int], list[int]]:
@@ -57,7 +50,7 @@ class Packing:
     def __init__(self, lengths: Array, capacity: int) -> None:
         places, copies, entries, repeats = map(np.array, _patterns(lengths, capacity))
         # A slot of a pattern has one item in its first row, and moves on by its stride with each further row.
-        self._items, self._strides = runs(places, copies), copies.repeat(copies)
+        self._items, self._strides = expand_ranges(places, copies), copies.repeat(copies)
         self._first_slots, self._widths = offsets_of(copies)[entries], np.add.reduceat(copies, entries)
         self._patterns, self._first_rows = np.arange(len(repeats)).repeat(repeats), offsets_of(repeats)
         self.count = len(self._patterns)
@@ -74,7 +67,7 @@ class Packing:
         """The items of some rows, end to end, and how many each row has."""
         patterns = self._patterns[rows]
         widths, turns = self._widths[patterns], rows - self._first_rows[patterns]
-        slots = runs(self._first_slots[patterns], widths)
+        slots = expand_ranges(self._first_slots[patterns], widths)
         return self._items[slots] + turns.repeat(widths) * self._strides[slots], widths
 
 

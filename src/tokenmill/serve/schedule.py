@@ -21,9 +21,6 @@ from tokenmill.core.arrays import Array, salt
 from tokenmill.dataset.agreement import common_tokenizer, template_warnings
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
-from tokenmill.serve.chats import Chats
-from tokenmill.serve.fit import FittedRows
-from tokenmill.serve.order import Order
 from tokenmill.serve.batch import (
     SIDES,
     BatchPlan,
@@ -34,6 +31,9 @@ from tokenmill.serve.batch import (
     aligned,
     prepare_shards,
 )
+from tokenmill.serve.chats import Chats
+from tokenmill.serve.fit import FittedRows
+from tokenmill.serve.order import Order
 from tokenmill.serve.source import Source, Sources, exact, listed, members_of, open_source, some, title
 from tokenmill.serve.stages import (
     StageRequest,
@@ -45,8 +45,7 @@ from tokenmill.serve.stages import (
 )
 from tokenmill.serve.steps import GivenRamp, Steps, parse_ramp
 from tokenmill.serve.windows import Windows
-from tokenmill.storage.blob import CheckedTogether
-from tokenmill.values import one_of, parse_count, plural, switch, text
+from tokenmill.values import one_of, parse_count, switch, text
 
 log = logging.getLogger(__name__)
 

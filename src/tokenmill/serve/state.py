@@ -5,6 +5,7 @@ a fresh state. Stages that have not begun and the budget are no part of it: they
 """
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -12,11 +13,12 @@ import msgspec
 from tokenmill.core.schema import Count, digest
 from tokenmill.errors import TokenmillError
 from tokenmill.serve import legacy
-from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.order import VERSION, MixStage
+from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.steps import Skipped, StepStart
 
 _DESCRIPTION = 400  # characters
+_MOST_DESCRIBED = 20  # sources of a stage
 
 
 class LoaderState(msgspec.Struct):
@@ -32,6 +34,14 @@ class LoaderState(msgspec.Struct):
     description: str  # for messages alone
 
 
+def _shares_in_words(schedule: Schedule, stage: MixStage) -> str:
+    words = []
+    for number, share in islice(stage.shares.items(), _MOST_DESCRIBED):
+        folder = str(schedule.sources[number].path).rpartition("/")[2]
+        words.append(f"{float(share):.4g} of {folder} ({schedule.samples[number].identity[:8]})")
+    return ", ".join(words)
+
+
 def describe(schedule: Schedule, reached: StepStart, skipped: Skipped) -> LoaderState:
     step, position = reached
     begun = [stage for stage in schedule.order.stages if stage.start < max(position, 1)]
@@ -40,10 +50,7 @@ def describe(schedule: Schedule, reached: StepStart, skipped: Skipped) -> Loader
     packing = ' with pack="fit"' if schedule.pack == "fit" else ""
     words = "; ".join(
         f"from sample {stage.start:,}, of {stage.seq_len:,} tokens{packing}{cut_from}{padding}: "
-        + ", ".join(
-            f"{float(share):.4g} of {str(schedule.sources[n].path).rpartition('/')[2]} ({schedule.samples[n].identity[:8]})"
-            for n, share in list(stage.shares.items())[:20]
-        )
+        + _shares_in_words(schedule, stage)
         for stage in begun
     )
     starts, lengths = [stage.start for stage in begun], [stage.seq_len for stage in begun]

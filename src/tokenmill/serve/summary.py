@@ -1,23 +1,15 @@
 """A mix's summary: what the run will see, by source and by stage, and what to warn of."""
 
-import heapq
 from collections import Counter, defaultdict
 from fractions import Fraction
-from itertools import groupby, islice, pairwise
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from tokenmill.core.display import html_table
-from tokenmill.errors import TokenmillError
 from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.source import some
-from tokenmill.serve.batch import Extent
-from tokenmill.serve.source import title
 from tokenmill.serve.steps import GivenRamp, Steps
-from tokenmill.storage import locate
 from tokenmill.values import plural
-
 
 MANY_EPOCHS = 4
 _MOST_WARNINGS = 8  # of one kind; more are said in one line
@@ -126,7 +118,7 @@ def _sources(schedule: Schedule, stages: list[dict[str, Any]]) -> list[dict[str,
         if number in progress and progress[number].skipped:
             about["skipped_tokens"] = progress[number].skipped
         seen = _seen(schedule, number, drawn, tokens[number], float(part_epochs[number]))
-        sources.append(seen | about | samples.figures)
+        sources.append(seen | about | dict(samples.figures))
     return sources
 
 

@@ -1,21 +1,17 @@
 """Text as samples: windows of seq_len + 1 tokens at a stride of seq_len, across documents and shards."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from tokenmill.columns.views import ViewShard
-from tokenmill.core.arrays import Array, offsets_of
+from tokenmill.core.arrays import Array
 from tokenmill.dataset.split import DatasetSplit
-from tokenmill.serve.order import Cutting
 from tokenmill.serve.batch import Extent, NoSamplesError, Ranges, Rows, Samples
+from tokenmill.serve.order import Cutting
 from tokenmill.shards.reader import ShardReader
-from tokenmill.storage import is_url
-from tokenmill.storage.blob import LocalBlob
 
 _PROBES, _PROBE_TOKENS = 64, 1 << 14
 

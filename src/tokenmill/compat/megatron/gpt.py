@@ -21,13 +21,22 @@ from tokenmill.core.arrays import Array, counting, offsets_of
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.layouts import import_torch
 from tokenmill.storage import is_url
-from tokenmill.storage.folder import unique
+from tokenmill.storage.disk import atomic_create
 
 log = logging.getLogger(__name__)
 
 
 def content_hash(*arrays: Array) -> str:
     return "".join(xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).data) for array in arrays)
+
+
+def _map_array(path: str) -> Array:
+    """A damaged file is removed, and counts as absent."""
+    try:
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    except (ValueError, EOFError):
+        os.unlink(path)
+        raise FileNotFoundError(path) from None
 
 
 class Cached:
@@ -40,29 +49,26 @@ class Cached:
         local = directory and not is_url(directory)
         self._paths = [f"{directory}/{stem}-{name}.npy" for name in names] if local else []
         self.arrays: Sequence[Array] = []
-        with suppress(OSError, ValueError, EOFError):
+        with suppress(OSError):
             self._load()
         if not self.arrays:
             self.arrays = build()
             self._store()
 
     def _load(self) -> None:
-        self.arrays = [np.asarray(np.load(path, mmap_mode="r", allow_pickle=False)) for path in self._paths]
+        self.arrays = [_map_array(path) for path in self._paths]
 
     def _store(self) -> None:
-        for path, array in zip(self._paths, self.arrays):
-            directory, draft = os.path.dirname(path), f"{path}.{unique()}"
-            try:
-                os.makedirs(directory, exist_ok=True)
-                with open(draft, "wb") as file:
+        try:
+            for path, array in zip(self._paths, self.arrays):
+                with suppress(FileNotFoundError):
+                    _map_array(path)
+                    continue
+                with atomic_create(path) as file:
                     np.save(file, array)
-                os.replace(draft, path)
-            except OSError as error:
-                with suppress(OSError):
-                    os.unlink(draft)
-                log.warning("Indices are not cached in %s (%s). Set path_to_cache.", directory, error)
-                self._paths = []
-                return
+        except OSError as error:
+            log.warning("Indices are not cached in %s (%s). Set path_to_cache.", os.path.dirname(path), error)
+            self._paths = []
         if self._paths:  # so that the ranks on a machine share one copy
             self._load()
 

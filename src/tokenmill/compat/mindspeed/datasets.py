@@ -17,8 +17,8 @@ from tokenmill.compat.megatron.config import Split, get_blend_from_list, special
 from tokenmill.compat.megatron.indexed import IndexedDataset
 from tokenmill.core.arrays import Array
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.serve.layouts import import_torch
 from tokenmill.serve.batch import UNTRAINED
+from tokenmill.serve.layouts import import_torch
 from tokenmill.storage import locate, open_folder
 from tokenmill.values import PathLike
 

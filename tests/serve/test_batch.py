@@ -1,19 +1,15 @@
-"""The Loader copies a batch in one call. It must give what plain reads give, and notice what they notice."""
+"""A batch holds the tokens that its trace names, and a shard that changes under it is an error."""
 
 import os
 import random
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.serve.rows import read_ranges
-from tokenmill.storage import mapped
-from tokenmill.storage import mapped as watch
 
 CHANGED = "has changed since its dataset was opened"
 
@@ -33,26 +29,17 @@ def datasets(tmp_path_factory):
     return build(root / "a", words=3, shard_tokens=60), build(root / "b", 1, format="npy")
 
 
-@pytest.fixture
-def plain_reads(monkeypatch):
-    """Counts the ranges that are read one by one."""
-    counts = []
-    monkeypatch.setattr(
-        "tokenmill.serve.rows.read_ranges",
-        lambda out, reads: (counts.append(len(reads)), read_ranges(out, reads)),
-    )
-    return counts
-
-
-def assert_serves_the_mix(mix, batch_size, served):
-    for step, batch in enumerate(served):
-        for row, position in enumerate(range(step * batch_size, min((step + 1) * batch_size, len(mix)))):
-            for key, expected in mix[position].items():
-                assert np.array_equal(batch[key][row], expected), (position, key)
+def traced_ids(mix, opened, position, align):
+    """A row's inputs, from its documents alone."""
+    ids = []
+    for span in mix.trace(position):
+        ids += opened[span.source][span.document][span.start : span.stop].tolist()
+        ids += [mix.pad_id] * (-len(ids) % align)
+    return (ids + [mix.pad_id] * mix.seq_len)[: mix.seq_len]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_fetched_batches_equal_plain_reads(seed, datasets, plain_reads):
+def test_batches_hold_the_documents_of_their_trace(seed, datasets):
     rng = random.Random(seed)
     sources = [
         tm.Source(path, where=where, weight=rng.randint(1, 3), max_epochs=1000)
@@ -60,26 +47,15 @@ def test_fetched_batches_equal_plain_reads(seed, datasets, plain_reads):
         for where in rng.sample([None, "score > 0", "score = 1"], 2)
     ]
     options = rng.choice([{}, {"boundaries": True}, {"pack": "fit"}, {"pack": "fit", "align": 4}])
-    seq_len, batch_size = rng.choice([4, 32, 128]), rng.choice([1, 7, 600])
+    seq_len, batch_size = rng.choice([4, 32, 128]), rng.choice([1, 7, 60])
     mix = tm.Mix(sources, seq_len, samples=batch_size + 40, shuffle=rng.choice(["full", False]), **options)
+    opened = [tm.open(s.path).where(*s.where) if s.where else tm.open(s.path) for s in mix.sources]
     served = list(tm.Loader(mix, batch_size, drop_last=False))
-    assert not plain_reads
-    assert_serves_the_mix(mix, batch_size, served)
-    assert plain_reads
-
-
-@pytest.mark.parametrize("obstacle", ["forbidden", "refused later", "too many files"])
-def test_plain_reads_take_over_where_the_kernel_does_not_copy(obstacle, datasets, monkeypatch, plain_reads):
-    if obstacle == "too many files":
-        monkeypatch.setattr(mapped, "_MOST_MAPS", 3)
-    else:
-        monkeypatch.setattr(mapped, "_readv", lambda *_: -1)
-        if obstacle == "refused later":
-            monkeypatch.setattr(mapped, "_kernel_copies", lambda: True)
-    mix = tm.Mix(list(datasets), 32, samples=40)
-    served = list(tm.Loader(mix, 8))
-    assert len(plain_reads) == 5
-    assert_serves_the_mix(mix, 8, served)
+    for position in range(len(mix)):
+        batch, row = served[position // batch_size], position % batch_size
+        assert batch["input_ids"][row].tolist() == traced_ids(mix, opened, position, options.get("align", 1))
+        for key, expected in mix[position].items():
+            assert np.array_equal(batch[key][row], expected), (position, key)
 
 
 def overwrite(path):
@@ -92,7 +68,7 @@ def replace(path):
     os.replace(path.with_name("new"), path)
 
 
-def trusting(folder):
+def under_way(folder):
     """A loader's batches, each of which reads every one of many shards, after two of them."""
     mix = tm.Mix(folder, 32, epochs=50, shuffle=False)
     batches = iter(tm.Loader(mix, len(mix) // 50, prefetch=0))
@@ -102,31 +78,18 @@ def trusting(folder):
 
 @pytest.mark.parametrize("change", [overwrite, replace, os.remove, lambda path: os.truncate(path, 10)])
 def test_one_changed_shard_of_many_stops_the_next_batch(tmp_path, change):
-    batches = trusting(folder := build(tmp_path / "a"))
+    batches = under_way(folder := build(tmp_path / "a"))
     change(folder / "train_00011.bin")
     with pytest.raises(tm.TokenmillError, match=f"train_00011.bin {CHANGED}"):
         next(batches)
 
 
-def test_a_change_that_linux_does_not_report_is_found_when_the_trust_ends(tmp_path, monkeypatch):
-    # A write through a link in another folder is as silent as one from another machine.
+def test_a_write_through_a_link_in_another_folder_stops_the_next_batch(tmp_path):
     os.link((folder := build(tmp_path / "a")) / "train_00011.bin", tmp_path / "link")
-    batches, later = trusting(folder), time.monotonic() + watch._TRUSTED_SECONDS + 1
+    batches = under_way(folder)
     overwrite(tmp_path / "link")
-    monkeypatch.setattr("tokenmill.storage.mapped.time.monotonic", lambda: later + 60)
     with pytest.raises(tm.TokenmillError, match=CHANGED):
         next(batches)
-
-
-def test_the_maps_go_with_the_pass(tmp_path):
-    def maps():
-        with open("/proc/self/maps") as file:
-            return sum(str(tmp_path) in line and ".bin" in line for line in file)
-
-    batches = trusting(build(tmp_path / "a"))
-    assert maps() > 8
-    batches.close()
-    assert maps() == 0
 
 
 RACE = """
