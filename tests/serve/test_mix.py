@@ -171,7 +171,7 @@ def test_windows_boundaries_and_traces_match_a_plain_twin(tmp_path, format, fore
         (tmp_path / "a/tokenmill.json").unlink(missing_ok=True)
     for seq_len in (1, 7, 150):
         plain, bounded = (tm.Mix(source, seq_len, shuffle=False, boundaries=b) for b in (False, True))
-        assert (plain.samples[0].dataset.manifest is None) == foreign
+        assert (plain._schedule.samples[0].dataset.manifest is None) == foreign
         assert len(plain) == (len(tokens) - 1) // seq_len
         for n, batched in enumerate(bounded.__getitems__(range(len(plain)))):
             window = tokens[n * seq_len :][: seq_len + 1]
