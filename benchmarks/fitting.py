@@ -64,7 +64,7 @@ def _numbers(script: str, *arguments: object) -> list[float]:
 
 def fit(bench: Bench) -> None:
     prose, lists = bench.scratch / "fitted-prose", bench.scratch / "fitted-lists"
-    os.environ["TOKENMILL_VIEWS"] = str(lists)
+    os.environ["TOKENMILL_CACHE"] = str(lists)
     call([*TOKENMILL, "build", bench.corpora / "prose.jsonl", "-o", prose, "--tokenizer=gpt2"])
     rows = []
     for length in _LENGTHS:

@@ -250,4 +250,6 @@ def test_the_example_runs(tmp_path):
     assert [row["epochs"] for row in repeats.values()] == pytest.approx([0.25, 0.5, 1, 2, 4], abs=0.01)
     assert rows(tm.Mix.load(tmp_path / "languages.toml"))["edu/fr"]["share"] > 0.15
     strict, loose = (tm.Mix.load(tmp_path / f"threshold-{n}.toml") for n in (4, 2))
-    assert strict.samples[0].count < loose.samples[0].count
+    assert (
+        strict.summary()["sources"][0]["samples_an_epoch"] < loose.summary()["sources"][0]["samples_an_epoch"]
+    )

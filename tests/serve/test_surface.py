@@ -25,7 +25,7 @@ def shown(thing):
 
 def test_a_mix_its_views_its_sources_and_its_loader_show_no_internal_name(mix):
     assert shown(mix) == MIX.split()
-    assert shown(mix.view("hf")) == []
+    assert shown(mix.view("hf")) == ["mix"]
     assert shown(mix.sources[0]) == SOURCE.split()
     assert shown(tm.Loader(mix, 2)) == LOADER.split()
 
@@ -35,3 +35,4 @@ def test_what_a_mix_or_a_loader_returns_is_a_mix(mix):
     assert (type(later), len(later)) == (tm.Mix, 6)
     assert tm.Loader(mix, 2).mix is mix
     assert type(tm.Loader(mix, 2, layout="padded").mix) is tm.Mix
+    assert mix.view("hf").mix is mix

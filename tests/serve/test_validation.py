@@ -99,7 +99,9 @@ def test_each_source_is_covered_once_whatever_the_schedule(root, tmp_path, seed)
 def test_the_loss_is_the_same_at_any_world_size_and_batch_size(root, names, options):
     run = tm.Mix({root / name: 10**n for n, name in enumerate(names)}, 64, samples=5, **options)
     val = run.validation()
-    assert all(getattr(val, name) == getattr(run, name) for name in ("boundaries", *options))
+    assert all(
+        getattr(val._schedule, name) == getattr(run._schedule, name) for name in ("boundaries", *options)
+    )
     expected = losses(val, 1, 1)
     assert set(expected[1]) == {0, 1}
     for batch_size, ranks in ((3, 1), (2, 3), (5, 7), (len(val), 2)):

@@ -19,8 +19,12 @@ from tokenmill.chat.markers import Markers
 from tokenmill.chat.messages import THOUGHT_FIELDS, BadChat, Chat, Message, are_text_parts, as_parts
 from tokenmill.chat.template import CLOSE, OPEN
 
-NO_MESSAGE = -1  # What stands for a message's number where a passage is of a tool or a document.
+_NO_MESSAGE = -1  # What stands for a message's number where a passage is of a tool or a document.
 _WORDS = re.compile(r"\w(?:.*\w)?", re.DOTALL)
+
+SLOT = "\ufdd4"
+TAGS = re.compile(f"{OPEN}|{CLOSE}")
+_MOST_RENDERINGS = 400  # For one chat. Each gap that has not been met before takes two or three.
 
 
 class Marking(NamedTuple):
@@ -32,7 +36,7 @@ class Marking(NamedTuple):
     spaced: bool = False  # The template writes a space before an answer's words, but only if there are any.
 
 
-MARKINGS = (
+_MARKINGS = (
     Marking(),
     Marking(names=False),
     Marking(inside=True),
@@ -75,7 +79,7 @@ class MarkedChat:
             )
         if (documents := chat.variables.get("documents")) and marking.others:
             marked = [
-                self._value(each, Passage(NO_MESSAGE, "documents", n)) for n, each in enumerate(documents)
+                self._value(each, Passage(_NO_MESSAGE, "documents", n)) for n, each in enumerate(documents)
             ]
             self.chat = self.chat._replace(variables={**chat.variables, "documents": marked})
 
@@ -83,7 +87,7 @@ class MarkedChat:
         if isinstance(tool, dict) and isinstance(tool.get("function"), dict):
             return tool | {"function": self._tool(number, tool["function"])}
         if isinstance(tool, dict) and isinstance(tool.get("name"), str):
-            return tool | {"name": self._wrap(tool["name"], Passage(NO_MESSAGE, "tools", number))}
+            return tool | {"name": self._wrap(tool["name"], Passage(_NO_MESSAGE, "tools", number))}
         return tool
 
     def _wrap(self, text: str, passage: Passage) -> str:
@@ -215,11 +219,6 @@ class MarkedChat:
                 yield passage
 
 
-SLOT = "\ufdd4"
-TAGS = re.compile(f"{OPEN}|{CLOSE}")
-_MOST_RENDERINGS = 400  # For one chat. Each gap that has not been met before takes two or three.
-
-
 def uncertain(why: str) -> BadChat:
     advice = (
         "Give a --template with {% generation %} tags around the assistant's turns. "
@@ -235,7 +234,7 @@ def say(role: str) -> Message:
 class LocatedChat:
     def __init__(self, template: FittedTemplate, chat: Chat, text: str, markers: Markers) -> None:
         self._template, self.chat, self._renderings = template, chat, 0
-        for marking in MARKINGS:
+        for marking in _MARKINGS:
             self.marked = MarkedChat(chat, text, markers, marking)
             try:
                 self.text, self.anchors = self.render(self.marked.chat)
@@ -300,7 +299,7 @@ class LocatedChat:
         return self.marked.passages[anchor.passage].message
 
     def role(self, number: int) -> str:
-        return "" if number == NO_MESSAGE else self.chat.messages[number]["role"]
+        return "" if number == _NO_MESSAGE else self.chat.messages[number]["role"]
 
     def tail(
         self, after: Anchor | None, count: int, prompt: bool = False, then: str = "", wordless: bool = False
@@ -337,7 +336,7 @@ class LocatedChat:
             )
         for (number, kind, part), own in places.items():
             message = self.chat.messages[number]
-            if number == NO_MESSAGE or (kind, part) not in message.get("untrained", ()):
+            if number == _NO_MESSAGE or (kind, part) not in message.get("untrained", ()):
                 continue
             # The marks leave out a part's outer white space and tags, so the whole of it is looked for.
             whole = message["reasoning_content"] if kind == "reasoning" else message["content"][part]["text"]

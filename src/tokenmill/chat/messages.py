@@ -11,6 +11,73 @@ from tokenmill.errors import UsageError, choices
 Message = dict[str, Any]
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 
+_TRAIN_FLAGS = (
+    "weight",
+    "train",
+    "training",
+    "trainable",
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+    "loss_weight",
+)
+_MEDIA = ("image", "video", "audio")
+_MEDIA_FIELDS = (
+    *(
+        kind + end
+        for kind in _MEDIA
+        for end in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
+    ),
+    "attachments",
+)
+_MEDIA_TYPES = (*_MEDIA_FIELDS, "input_image", "input_audio", "input_file")
+YES_OR_NO = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_TEXT_TYPES = (None, "text", "input_text", "output_text")
+_THOUGHT_TYPES = ("thinking", "reasoning", "thought", "reasoning_text")
+_CALL_TYPES = ("tool_call", "tool_use", "function_call")
+_THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
+_CALL_TAGS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+
+# What --map can rename, with the names that are recognised without it.
+_FIELDS = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "question"),
+    "instruction": ("instruction",),
+    "input": ("input", "context"),
+    "completion": ("completion", "output", "response", "answer"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "chosen": ("chosen", "response_chosen", "chosen_response", "chosen_messages"),
+    "rejected": ("rejected", "response_rejected", "rejected_response", "rejected_messages"),
+    "documents": ("documents",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "label": ("label", "kto_tag"),
+}
+_PARTS = {
+    "role": ("role", "from"),
+    "content": ("content", "value", "text"),
+    "train": _TRAIN_FLAGS,
+    "thought": THOUGHT_FIELDS[:4],
+}
+_ROLES = {
+    "system": ("system",),
+    "developer": ("developer",),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+    "function_call": ("function_call", "tool_call"),
+}
+_SYNONYMS = {
+    "output": "completion",
+    "response": "completion",
+    "conversations": "messages",
+    "query": "input",
+    "weight": "train",
+    "reasoning_content": "thought",
+}
+_NO_MEDIA: tuple[Any, ...] = (None, False, "", {}, "[]", "null")  # The last two are as a CSV has them.
+
 
 class BadChat(Exception):
     def __init__(self, reason: str, problem: str = "") -> None:
@@ -92,35 +159,7 @@ def are_text_parts(content: Any) -> bool:
     )
 
 
-TRAIN_FLAGS = (
-    "weight",
-    "train",
-    "training",
-    "trainable",
-    "loss",
-    "loss_mask",
-    "step_loss_mask",
-    "loss_weight",
-)
-_MEDIA = ("image", "video", "audio")
-MEDIA_FIELDS = (
-    *(
-        kind + end
-        for kind in _MEDIA
-        for end in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
-    ),
-    "attachments",
-)
-_MEDIA_TYPES = (*MEDIA_FIELDS, "input_image", "input_audio", "input_file")
-YES_OR_NO = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_TEXT_TYPES = (None, "text", "input_text", "output_text")
-_THOUGHT_TYPES = ("thinking", "reasoning", "thought", "reasoning_text")
-_CALL_TYPES = ("tool_call", "tool_use", "function_call")
-_THOUGHT_FIRST = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
-_CALL_TAGS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-
-
-class Said(NamedTuple):
+class _Said(NamedTuple):
     texts: list[str]
     thought: str = ""
     calls: Sequence[Message] = ()
@@ -133,14 +172,14 @@ def not_text(what: str, advice: str = "") -> BadChat:
     return BadChat("not_text", problem)
 
 
-def is_media(part: Any) -> bool:
+def _is_media(part: Any) -> bool:
     """Whether a part of a tool's result is itself an image or the like, and not just data about one."""
     if not isinstance(part, dict) or part.get("type") not in _MEDIA_TYPES:
         return False
     return len(part) == 1 or not part.keys().isdisjoint([*_MEDIA_TYPES, "source", "data"])
 
 
-def train_flag(given: Mapping[str, Any], names: Sequence[str] = TRAIN_FLAGS) -> bool | None:
+def _train_flag(given: Mapping[str, Any], names: Sequence[str] = _TRAIN_FLAGS) -> bool | None:
     """Whether a message or a part says that it is to be trained on. None if it does not say."""
     if not names:
         return None
@@ -160,7 +199,7 @@ def train_flag(given: Mapping[str, Any], names: Sequence[str] = TRAIN_FLAGS) -> 
     return all(flags) if flags else None
 
 
-def read_call(call: Any) -> Message:
+def _read_call(call: Any) -> Message:
     """Arguments that are given as JSON text stay text here, since some templates take them so."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -172,7 +211,7 @@ def read_call(call: Any) -> Message:
     return around | {"function": function | {"arguments": arguments}}
 
 
-def read_function_call(value: Any) -> Said:
+def _read_function_call(value: Any) -> _Said:
     """ShareGPT's `function_call` turn. LLaMA-Factory lets a thought come first, and puts calls in tags."""
     thought = ""
     if isinstance(value, str) and (found := _THOUGHT_FIRST.fullmatch(value)):
@@ -180,16 +219,16 @@ def read_function_call(value: Any) -> Said:
     words, written = "", [value]
     if isinstance(value, str) and not value.lstrip().startswith(("{", "[")) and _CALL_TAGS.search(value):
         words, written = _CALL_TAGS.sub("", value).strip(), _CALL_TAGS.findall(value)
-    calls = [read_call(call) for each in written for call in as_list(from_json(each, "function call"))]
-    return Said([words], thought, calls)
+    calls = [_read_call(call) for each in written for call in as_list(from_json(each, "function call"))]
+    return _Said([words], thought, calls)
 
 
-def _text_of(part: Any) -> str:
+def as_text(part: Any) -> str:
     if isinstance(part, list):
-        return "".join(map(_text_of, part))
+        return "".join(map(as_text, part))
     if isinstance(part, dict):
         names = ("text", "value", "content", *_THOUGHT_TYPES)
-        return _text_of(next((part[name] for name in names if part.get(name) is not None), None))
+        return as_text(next((part[name] for name in names if part.get(name) is not None), None))
     if isinstance(part, bool) or not isinstance(part, str | int | float):
         raise not_text("A message has content that is not text, such as an image")
     return str(part)
@@ -201,19 +240,19 @@ def is_part(value: Any) -> bool:
 
 def _call_in(part: dict[str, Any]) -> Message:
     if part["type"] == "tool_use":
-        return read_call(
+        return _read_call(
             {
                 "id": part.get("id"),
                 "type": "function",
                 "function": {"name": part.get("name"), "arguments": part.get("input")},
             }
         )
-    return read_call(from_json(part.get("value", part.get("tool_call", part)), "tool call"))
+    return _read_call(from_json(part.get("value", part.get("tool_call", part)), "tool call"))
 
 
-def read_content(content: Any, flags: Sequence[str] = TRAIN_FLAGS) -> Said:
+def _read_content(content: Any, flags: Sequence[str] = _TRAIN_FLAGS) -> _Said:
     if isinstance(content, str):
-        return Said([content])
+        return _Said([content])
     texts: list[str] = []
     thoughts: list[str] = []
     calls: list[Message] = []
@@ -222,72 +261,27 @@ def read_content(content: Any, flags: Sequence[str] = TRAIN_FLAGS) -> Said:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in _TEXT_TYPES:
             place = "text", len(texts)
-            texts.append(_text_of(part))
+            texts.append(as_text(part))
         elif kind in _THOUGHT_TYPES:
             place = "reasoning", 0
-            thoughts.append(_text_of(part))
+            thoughts.append(as_text(part))
         elif kind in _CALL_TYPES:
             place = "tool_call", len(calls)
             calls.append(_call_in(part))
         else:
             named = json.dumps(kind, default=str)[:50]
             raise not_text(f"A message has a part of type {named}")
-        trained = not isinstance(part, dict) or train_flag(part, flags) is not False
+        trained = not isinstance(part, dict) or _train_flag(part, flags) is not False
         marked[place] = marked.get(place, True) and trained
     untrained = [place for place, trained in marked.items() if not trained]
     if untrained and len(untrained) == len(marked):
-        return Said(texts, "\n".join(thoughts), calls, learn=False)
+        return _Said(texts, "\n".join(thoughts), calls, learn=False)
     if any(kind == "tool_call" for kind, _ in untrained):
         raise BadChat(
             "bad_chat",
             "A call is marked as not to be trained, but its message is trained. Mark all of the message.",
         )
-    return Said(texts, "\n".join(thoughts), calls, untrained)
-
-
-def as_text(content: Any) -> str:
-    return _text_of(content)
-
-
-# What --map can rename, with the names that are recognised without it.
-FIELDS = {
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("prompt", "question"),
-    "instruction": ("instruction",),
-    "input": ("input", "context"),
-    "completion": ("completion", "output", "response", "answer"),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "tools": ("tools", "functions"),
-    "chosen": ("chosen", "response_chosen", "chosen_response", "chosen_messages"),
-    "rejected": ("rejected", "response_rejected", "rejected_response", "rejected_messages"),
-    "documents": ("documents",),
-    "chat_template_kwargs": ("chat_template_kwargs",),
-    "label": ("label", "kto_tag"),
-}
-_PARTS = {
-    "role": ("role", "from"),
-    "content": ("content", "value", "text"),
-    "train": TRAIN_FLAGS,
-    "thought": THOUGHT_FIELDS[:4],
-}
-_ROLES = {
-    "system": ("system",),
-    "developer": ("developer",),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt"),
-    "tool": ("tool", "observation", "function", "function_response", "ipython"),
-    "function_call": ("function_call", "tool_call"),
-}
-_SYNONYMS = {
-    "output": "completion",
-    "response": "completion",
-    "conversations": "messages",
-    "query": "input",
-    "weight": "train",
-    "reasoning_content": "thought",
-}
-_NO_MEDIA: tuple[Any, ...] = (None, False, "", {}, "[]", "null")  # The last two are as a CSV has them.
+    return _Said(texts, "\n".join(thoughts), calls, untrained)
 
 
 def without_nulls(value: Any) -> Any:
@@ -302,7 +296,7 @@ def any_case(row: dict[str, Any]) -> dict[str, Any]:
     return row if "".join(row).islower() else {key.strip().lower(): value for key, value in row.items()} | row
 
 
-def _message(role: str, said: Said) -> Message:
+def _message(role: str, said: _Said) -> Message:
     content = as_parts(said.texts) if len(said.texts) > 1 or said.untrained else "".join(said.texts)
     message: Message = {"role": role, "content": content or ""}
     if said.calls:
@@ -317,7 +311,7 @@ def _message(role: str, said: Said) -> Message:
 class MessageReader:
     def __init__(self, mapping: Mapping[str, str]) -> None:
         # `system` is both a role and a field, which has more names. A record or a message may have media.
-        known = _ROLES | _PARTS | FIELDS | {"media": MEDIA_FIELDS}
+        known = _ROLES | _PARTS | _FIELDS | {"media": _MEDIA_FIELDS}
         self._names = dict(known)
         for ours, theirs in mapping.items():
             if (name := _SYNONYMS.get(ours, ours)) not in known:
@@ -329,7 +323,7 @@ class MessageReader:
         others = {theirs for ours, theirs in mapping.items() if ours != "media"}
         self._media = [name for name in self._names["media"] if name not in others]
         self._media_roots = {*self._media, *(name.split(".")[0] for name in self._media)}
-        self.fields = tuple(name for field in FIELDS for name in self._names[field])
+        self.fields = tuple(name for field in _FIELDS for name in self._names[field])
         # A message's other keys go to the template, but must not stand in for those that we write.
         self._read = {name for part in _PARTS for name in self._names[part]}
         self._read |= {"role", "content", "train", "reasoning_content", "function_call", "untrained"}
@@ -383,7 +377,7 @@ class MessageReader:
             raise BadChat("unknown_role", f"A message has the unknown role {spelled!r}. {advice}")
         self.refuse_media(given, "A message")
         for part in as_list(content):
-            if role == "tool" and is_media(part):
+            if role == "tool" and _is_media(part):
                 raise not_text(f"A tool's result has a part of type {part['type']}")
             if isinstance(part, dict) and (role != "tool" or is_part(part)):
                 self.refuse_media(part, "A message")
@@ -393,14 +387,14 @@ class MessageReader:
             if key not in self._read and key.lower() not in self._read and value is not None
         }
         listed = from_json(message.pop("tool_calls", None) or given.get("function_call"), "`tool_calls`")
-        calls = [read_call(call) for call in as_list(listed)]
+        calls = [_read_call(call) for call in as_list(listed)]
         thought = self.get(given, "thought")
         if content is MISSING or content is None:
             if not calls:
                 advice = "Mend it, or give --map content=FIELD."
                 raise BadChat("missing_turn", f"A turn of the {role} has no content. {advice}")
             content = ""
-        flag = train_flag(given, self._names["train"])
+        flag = _train_flag(given, self._names["train"])
         if flag and role not in ("assistant", "function_call"):
             message["train"] = True  # Only answers are trained, so this is counted later.
         if (
@@ -410,9 +404,9 @@ class MessageReader:
         ):
             return {"role": role, "content": content} | message, True
         if role == "function_call":
-            role, said = "assistant", read_function_call(content)
+            role, said = "assistant", _read_function_call(content)
         else:
-            said = read_content(content, self._names["train"])
+            said = _read_content(content, self._names["train"])
         if thought is not MISSING and thought:
             said = said._replace(thought="\n".join(filter(None, [as_text(thought), said.thought])))
         message = _message(role, said._replace(calls=[*calls, *said.calls])) | message
@@ -441,6 +435,6 @@ class MessageReader:
             if is_content:
                 for part in value:
                     self.refuse_media(part, "A message")
-            said = read_content(value, self._names["train"])
+            said = _read_content(value, self._names["train"])
             return [(_message(role, said), said.learn)]
         return [self.message(message) for message in as_list(value)]

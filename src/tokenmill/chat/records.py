@@ -19,7 +19,7 @@ from tokenmill.chat.messages import (
 from tokenmill.core.fields import MISSING, lookup
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
-MOST_MESSAGES = 10_000
+_MOST_MESSAGES = 10_000
 _PROMPT = ("prompt", "instruction", "input", "history")
 _EXTRAS = ("system", "tools", "documents", "chat_template_kwargs")
 
@@ -96,8 +96,8 @@ class ChatReader(MessageReader):
     def _chat(self, row: Mapping[str, Any], turns: list[tuple[Message, bool]]) -> Chat:
         if not turns:
             raise BadChat("empty")
-        if len(turns) > MOST_MESSAGES:
-            raise BadChat("too_large", f"It has over {MOST_MESSAGES:,} messages. Split it.")
+        if len(turns) > _MOST_MESSAGES:
+            raise BadChat("too_large", f"It has over {_MOST_MESSAGES:,} messages. Split it.")
         if self._extras.isdisjoint(row):
             return Chat([message for message, _ in turns], [learn for _, learn in turns])
         self.refuse_media(row, "It")
@@ -157,7 +157,7 @@ class ChatReader(MessageReader):
     def chat(self, row: Mapping[str, Any]) -> Chat:
         listed = row.get("messages")
         is_bare = not self._mapped and type(listed) is list and self._extras.isdisjoint(row)
-        if is_bare and listed and len(listed) <= MOST_MESSAGES and self.are_plain(listed):  # Most records.
+        if is_bare and listed and len(listed) <= _MOST_MESSAGES and self.are_plain(listed):  # Most records.
             return PlainChat(listed, [True] * len(listed))
         if self._label(row) is False:
             raise BadChat("label_false")

@@ -23,13 +23,19 @@ from tokenmill.core.fields import parse_moment
 from tokenmill.errors import TokenmillError, UsageError
 
 SECONDS = 5.0  # Of processor time, for one chat.
-TIMER = "the timer"  # Its name among the variables, which no template can spell.
+_TIMER = "the timer"  # Its name among the variables, which no template can spell.
 _LARGEST_PRODUCT = 1 << 24
 _LONGEST_TEXT = 1 << 27
 _WIDE_FIELD = re.compile(r"(%|\{[^{}]*:)[^a-zA-Z{}]{0,8}\d{8}")
 # The filters and methods whose result can be far larger than their arguments.
 _PADDING = ["center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "to_bytes"]
 _GROWING = frozenset([*_PADDING, "replace", "join", "format", "format_map", "round", "generate_lorem_ipsum"])
+
+# Noncharacters, which Unicode keeps for a program's own use.
+OPEN, CLOSE = "\ufdd0\ufdd1\ufdd0", "\ufdd0\ufdd2\ufdd0"
+_DATE = "2025-01-01"  # the clock would make no two builds alike
+_LOOP_VALUES = frozenset(["first", "last", "index", "index0", "length"])
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Timer:
@@ -101,7 +107,7 @@ class _LimitedGenerator(CodeGenerator):
         # Only a loop, a macro or a block can run any part of a template twice.
         repeated: list[Any] = list(node.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)))
         for each in repeated:
-            in_time = nodes.EnvironmentAttribute(TIMER, lineno=each.lineno)
+            in_time = nodes.EnvironmentAttribute(_TIMER, lineno=each.lineno)
             each.body.insert(0, nodes.ExprStmt(in_time, lineno=each.lineno))
             if isinstance(each, nodes.For) and each.test:
                 each.test = nodes.And(in_time, each.test, lineno=each.lineno)
@@ -112,14 +118,14 @@ class _LimitedGenerator(CodeGenerator):
         super().visit_Template(node.set_environment(self.environment), frame)  # type: ignore[arg-type]
 
     def visit_EnvironmentAttribute(self, node: nodes.EnvironmentAttribute, frame: Any) -> None:
-        if node.name != TIMER:
+        if node.name != _TIMER:
             return super().visit_EnvironmentAttribute(node, frame)
-        timer = f"context.parent[{TIMER!r}]"
+        timer = f"context.parent[{_TIMER!r}]"
         self.write(f"(environment.clock() < {timer}.watch_from or {timer}.check())")
 
 
-class LimitedSandbox(ImmutableSandboxedEnvironment):
-    """Render its templates with a new `Timer` among the variables, under the name `TIMER`."""
+class _LimitedSandbox(ImmutableSandboxedEnvironment):
+    """Render its templates with a new `Timer` among the variables, under the name `_TIMER`."""
 
     code_generator_class = _LimitedGenerator
     intercepted_binops = frozenset(["*", "**", "%"])
@@ -156,13 +162,6 @@ class LimitedSandbox(ImmutableSandboxedEnvironment):
         return self.binop_table[operator](left, right)
 
 
-# Noncharacters, which Unicode keeps for a program's own use.
-OPEN, CLOSE = "\ufdd0\ufdd1\ufdd0", "\ufdd0\ufdd2\ufdd0"
-_DATE = "2025-01-01"  # the clock would make no two builds alike
-_LOOP_VALUES = frozenset(["first", "last", "index", "index0", "length"])
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-
-
 class _Generation(Extension):
     """`{% generation %}`, with which a template marks what the assistant says."""
 
@@ -177,7 +176,7 @@ class _Generation(Extension):
         return f"{OPEN}{caller()}{CLOSE}"
 
 
-class _Sandbox(LimitedSandbox):
+class _Sandbox(_LimitedSandbox):
     def getattr(self, obj: Any, attribute: str) -> Any:
         # `message.role` would otherwise fail as an attribute first, which is most of a template's time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
@@ -232,11 +231,11 @@ class Template:
         """Render the messages. Each generation block, if the template has any, is put between OPEN and CLOSE."""
         variables = {**self._variables, **chat.variables, "messages": chat.messages, "tools": chat.tools}
         variables["add_generation_prompt"] = prompt
-        variables[TIMER] = Timer()
+        variables[_TIMER] = Timer()
         try:
             # As `render` does, but without copying and merging the variables twice more.
             context = self._template.new_context(variables, shared=True)
-            return LimitedSandbox.concat(self._template.root_render_func(context))
+            return _LimitedSandbox.concat(self._template.root_render_func(context))
         except TokenmillError:  # It ran out of time, as it would on every other chat.
             raise
         except Exception as error:

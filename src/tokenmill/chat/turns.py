@@ -1,11 +1,6 @@
 """Where in a rendered chat the assistant speaks: from the end of its header through its stop token.
 
-Both come from comparing that gap with what the template writes at the same place when the chat ends there.
-
-A skeleton is the template's own text for one sequence of roles, with how far each turn reaches around its
-words. It is used only if it gives the very text that the template does, and saves a second rendering.
-
-Generation tags say so outright. Without them, `anchors` finds each message's own words in the text, and `edges`
+Generation tags say so outright. Without them, `anchors` finds each message's own words in the text, and `_Edges`
 finds how far a turn reaches into the template's text on either side of them.
 """
 
@@ -26,6 +21,10 @@ from tokenmill.tokenizer.base import any_of
 
 Span = tuple[int, int]  # In characters.
 Run = tuple[int, int, int]  # A message's number, and the start and stop of something that it generates.
+
+_UNFINISHED_TAG_OR_WORD = re.compile(r"(?:<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")
+
+_KEPT = 4096  # How many findings about the template's own text are remembered.
 
 
 class Rendering(NamedTuple):
@@ -57,10 +56,12 @@ def _without(spans: list[Span], holes: Sequence[Span]) -> list[Span]:
     return left
 
 
-_UNFINISHED_TAG_OR_WORD = re.compile(r"(?:<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")
+class _Edges:
+    """Where a turn starts and stops within a gap, which is the template's own text between two messages' words.
 
+    Both come from comparing the gap with what the template writes at the same place when the chat ends there.
+    """
 
-class Edges:
     def __init__(
         self, markers: Markers, eos: str | None, after_earlier: str, after_user: str, after_last: str
     ) -> None:
@@ -154,7 +155,11 @@ class Edges:
         return inside[-1].end() if inside and not self.stops_at_next_role else None
 
 
-class Skeletons:
+class _Skeletons:
+    """A skeleton is the template's own text for one sequence of roles, with how far each turn reaches around its
+    words. It is used only if it gives the very text that the template does, and saves a second rendering.
+    """
+
     def __init__(self, render_fully: Callable[[Chat], Rendering]) -> None:
         self._render_fully = render_fully
         self._skeleton = lru_cache(1024)(self._make)
@@ -173,9 +178,8 @@ class Skeletons:
         reaches: list[Run] = []
         for number, start, stop in rendering.runs:
             begins, ends_at = ends[2 * number], ends[2 * number + 1] + 1
-            if (
-                not start <= begins < stop
-            ):  # A second generation block lies wholly in the template's own text.
+            # A second generation block lies wholly in the template's own text.
+            if not start <= begins < stop:
                 return None
             reaches.append((number, start - begins, stop - ends_at))
         return parts[::2], rendering._replace(runs=reaches)
@@ -195,14 +199,11 @@ class Skeletons:
         return None
 
 
-_KEPT = 4096  # How many findings about the template's own text are remembered.
-
-
 class Turns:
     def __init__(self, template: FittedTemplate, markers: Markers, eos: str | None = None) -> None:
         self.template, self.markers, self._eos = template, markers, eos
-        self._skeletons = Skeletons(lambda chat: self._render_fully(chat, template.render(chat)))
-        self._edges_by_settings: dict[tuple[bool, str], Edges] = {}
+        self._skeletons = _Skeletons(lambda chat: self._render_fully(chat, template.render(chat)))
+        self._edges_by_settings: dict[tuple[bool, str], _Edges] = {}
         self._known: dict[tuple[object, ...], int] = {}  # The edges that were found in gaps met before.
 
     def text(self, chat: Chat, prompt: bool = False) -> str:
@@ -279,7 +280,7 @@ class Turns:
             text, runs, ending, list(located.marked.left_out(located.anchors)), list(located.untrained())
         )
 
-    def _edges(self, chat: Chat) -> Edges:
+    def _edges(self, chat: Chat) -> _Edges:
         """The stop tokens are learnt from how the template closes plain messages, under this chat's settings."""
         if (key := (bool(chat.tools), chat.settings)) not in self._edges_by_settings:
             if len(self._edges_by_settings) >= _KEPT:
@@ -287,7 +288,7 @@ class Turns:
             gaps = self.text(chat._replace(messages=[say("user"), say("assistant")] * 2)).split(SLOT)
             if len(gaps) < 4:
                 raise uncertain("the template does not show each message")
-            self._edges_by_settings[key] = Edges(self.markers, self._eos, *gaps[-3:])
+            self._edges_by_settings[key] = _Edges(self.markers, self._eos, *gaps[-3:])
         return self._edges_by_settings[key]
 
     def _remembered(self, key: tuple[object, ...], find: Callable[[], int]) -> int:
@@ -333,7 +334,7 @@ class Turns:
         return runs, ending
 
     def _turn_end(
-        self, located: LocatedChat, edges: Edges, last: Anchor, gap: str, context: tuple[object, ...]
+        self, located: LocatedChat, edges: _Edges, last: Anchor, gap: str, context: tuple[object, ...]
     ) -> int:
         """Where a turn stops, in the gap that follows its last marked words.
 
@@ -365,7 +366,7 @@ def _with_last_word(located: LocatedChat, last: Anchor) -> tuple[LocatedChat, An
     return other, word, other.text[word.at : high]
 
 
-def _start(located: LocatedChat, edges: Edges, number: int, before: Anchor | None, gap: str) -> int:
+def _start(located: LocatedChat, edges: _Edges, number: int, before: Anchor | None, gap: str) -> int:
     prompted, bare = (located.tail(before, number, prompt) for prompt in (True, False))
     if bare is not None and prompted == bare and edges.openers & set(edges.marker.findall(bare)):
         return edges.shared(bare, gap)  # The template writes its prompt whether or not it is asked to.
@@ -377,7 +378,7 @@ def _start(located: LocatedChat, edges: Edges, number: int, before: Anchor | Non
     return edges.start(gap, prompted, prompted[edges.shared(prompted, bare) :])
 
 
-def _end(located: LocatedChat, edges: Edges, number: int, last: Anchor, gap: str) -> int:
+def _end(located: LocatedChat, edges: _Edges, number: int, last: Anchor, gap: str) -> int:
     # Some templates put a call's result between the call and the words beside it. The call is closed as if alone.
     goes_on = any(anchor.at > last.at and located.speaker(anchor) == number for anchor in located.anchors)
     if (closing := located.tail(last, number + 1, wordless=goes_on)) is None:
@@ -392,7 +393,7 @@ def _end(located: LocatedChat, edges: Edges, number: int, last: Anchor, gap: str
     return len(closer.rstrip() or closer)
 
 
-def _ending(located: LocatedChat, edges: Edges, last: Anchor, gap: str) -> str:
+def _ending(located: LocatedChat, edges: _Edges, last: Anchor, gap: str) -> str:
     """What the next message would add, up to its marker."""
     messages = located.chat.messages
     role = "tool" if messages[-1].get("tool_calls") else "user"

@@ -10,7 +10,6 @@ own lengths, and cu_seqlens_padded says where they begin. transformers has one f
 untrained text.
 """
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -22,9 +21,6 @@ from tokenmill.errors import UsageError, choices, install_advice
 from tokenmill.serve.batch import NO_SOURCE, SIDES, UNTRAINED, BatchPlan
 from tokenmill.serve.schedule import Schedule
 from tokenmill.values import switch
-
-log = logging.getLogger(__name__)
-
 
 Batch = dict[str, Any]
 _SOURCE_IDS = "source_ids"  # a key named "source" would clash with an argument of the loss in transformers
@@ -140,36 +136,6 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
     return as_tensors(join({key: np.stack([sample[key] for sample in samples]) for key in samples[0]}))
 
 
-class _ShuffleWatch:
-    """Warns once if stages are shuffled together. A dataset cannot see its sampler, only the positions asked for.
-
-    Positions that are read in order only rise, on any rank or worker, until the next epoch.
-    """
-
-    def __init__(self, stage_starts: Sequence[int]) -> None:
-        self._stage_starts = stage_starts
-        self._watching = len(stage_starts) > 1
-        self._last = -1
-        self._lowest: int | None = None
-
-    def see(self, positions: Sequence[int]) -> None:
-        if self._watching and not all(map(self._follows, positions)):
-            self._watching = False
-            log.warning(
-                "The mix has %d stages, but its samples are being read out of order, which shuffles the stages "
-                'together. Give the transformers Trainer train_sampling_strategy="sequential", or a DataLoader '
-                "shuffle=False.",
-                len(self._stage_starts),
-            )
-
-    def _follows(self, position: int) -> bool:
-        lowest = position if self._lowest is None else self._lowest
-        new_epoch = self._last >= self._stage_starts[-1] and position <= lowest
-        follows = position >= self._last or new_epoch
-        self._last, self._lowest = position, min(lowest, position)
-        return follows
-
-
 class Layout:
     """Reads batches in a layout. `schedule` is the one that is served, which for "padded" does not pack its chats."""
 
@@ -196,45 +162,22 @@ class Layout:
         return laid | {_SOURCE_IDS: batch["source"]} if self._with_source else laid
 
 
-def one_by_one(batch: Batch) -> list[Batch]:
-    """The samples of some rows, which `collate` would stack again."""
-    return [dict(zip(batch, values)) for values in zip(*batch.values())]
-
-
-class View:
-    """The samples of a mix in a layout, as a map-style dataset."""
-
-    def __init__(self, schedule: Schedule, layout: str | None, *, with_source: bool = False) -> None:
-        self._layout = Layout(schedule, layout, with_source)
-        self._schedule = self._layout.schedule
-        self._watch = _ShuffleWatch([stage.start for stage in self._schedule.stages])
-
-    def _samples(self, positions: Sequence[int]) -> list[Batch]:
-        return one_by_one(self._layout.read(self._schedule.plan(positions))) if len(positions) else []
-
-    def __len__(self) -> int:
-        return len(self._schedule)
-
-    def __getitem__(self, position: int) -> Batch:
-        return self._samples([position])[0]
-
-    def __getitems__(self, positions: Sequence[int]) -> list[Batch]:
-        """torch's DataLoader fetches a whole batch through this."""
-        self._watch.see(positions)
-        return self._samples(positions)
+def _hf_samples(schedule: Schedule) -> Iterator[tuple[Batch, list[int]]]:
+    """Each sample in the "hf" layout, and how much of each of its rows is filled."""
+    layout = Layout(schedule, "hf")
+    for position in range(len(schedule)):
+        plan = schedule.plan([position])
+        sample = {key: rows[0] for key, rows in layout.read(plan).items()}
+        yield sample, schedule.filled(plan.sources[0], plan.samples[0], plan.seq_len)
 
 
 def _pair_rows(schedule: Schedule) -> Iterator[dict[str, list[int]]]:
     from tokenmill.dataset.hf import PAIR_COLUMNS, prompt_length
 
-    view = View(schedule, "hf")
-    for position in range(len(schedule)):
-        sample = view[position]
+    for sample, lengths in _hf_samples(schedule):
         chosen, rejected = (
             (sample[side + "input_ids"][:length], sample[side + "labels"][:length] != UNTRAINED)
-            for side, length in zip(
-                SIDES, schedule.filled(*schedule.locate(position), schedule.seq_len_at(position))
-            )
+            for side, length in zip(SIDES, lengths)
         )
         prompt = prompt_length(*chosen, *rejected)
         parts = chosen[0][:prompt], chosen[0][prompt:], rejected[0][prompt:]
@@ -243,10 +186,7 @@ def _pair_rows(schedule: Schedule) -> Iterator[dict[str, list[int]]]:
 
 def _document_rows(schedule: Schedule) -> Iterator[dict[str, list[int]]]:
     """What a sample keeps apart by its boundaries becomes separate rows, and the padding at its end is left out."""
-    view = View(schedule, "hf")
-    for position in range(len(schedule)):
-        sample = view[position]
-        [length] = schedule.filled(*schedule.locate(position), schedule.seq_len_at(position))
+    for sample, [length] in _hf_samples(schedule):
         starts = np.flatnonzero(sample["position_ids"][:length] == 0).tolist() if schedule.boundaries else [0]
         for start, stop in pairwise([*starts, length]):
             yield {name: sample[name][start:stop].tolist() for name in ("input_ids", "labels")}

@@ -17,7 +17,7 @@ from tokenmill.errors import UsageError
 from tokenmill.serve import state
 from tokenmill.serve.batch import NO_SOURCE, BatchPlan
 from tokenmill.serve.layouts import Batch, Layout, as_tensors, import_torch, join
-from tokenmill.serve.mix import Mix, schedule_of
+from tokenmill.serve.mix import Mix, as_served, schedule_of
 from tokenmill.serve.ranks import (
     NO_DATALOADER,
     LoaderLock,
@@ -106,8 +106,8 @@ class Loader:
                 f"A Loader takes a Mix, not {mix!r}. Write tm.Loader(tm.Mix(path, seq_len=2048), ...)."
             )
         self._layout = Layout(schedule_of(mix), layout, with_source)
-        self._schedule = schedule = self._layout.schedule  # The "padded" layout serves it unpacked.
-        self._mix = mix if schedule is schedule_of(mix) else mix._of(schedule)
+        self._schedule = schedule = self._layout.schedule
+        self._mix = as_served(mix, self._layout)
         self._dp_rank, self._dp_size = checked_ranks(dp_rank, dp_size)
         self._was_given_ranks = dp_rank is not None and dp_size is not None
         drop_last = not schedule.is_validation if drop_last is None else drop_last

@@ -1,6 +1,7 @@
 """The mix as users meet it. tokenmill's own parts work with the `Schedule` inside it."""
 
 import heapq
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
@@ -10,13 +11,15 @@ import numpy as np
 from typing_extensions import Self
 
 from tokenmill.errors import TokenmillError
-from tokenmill.serve.layouts import View, one_by_one, to_hf
+from tokenmill.serve.layouts import Batch, Layout, to_hf
 from tokenmill.serve.schedule import Schedule, validation_of
 from tokenmill.serve.source import Source, Sources
 from tokenmill.serve.steps import GivenRamp
 from tokenmill.serve.summary import summarize, summary_html
 from tokenmill.storage import locate
 from tokenmill.values import PathLike, parse_count, plural
+
+log = logging.getLogger(__name__)
 
 
 class Span(NamedTuple):
@@ -138,7 +141,7 @@ class Mix:
         if not len(positions):
             return []
         plan = self._schedule.plan(positions)
-        return one_by_one(self._schedule.read(plan) | {"source": plan.sources})
+        return _one_by_one(self._schedule.read(plan) | {"source": plan.sources})
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[position] for position in range(len(self)))
@@ -186,9 +189,9 @@ class Mix:
         """The same run, cut short or made longer."""
         return self._of(self._schedule.with_length(samples))
 
-    def view(self, layout: str, *, with_source: bool = False) -> View:
+    def view(self, layout: str, *, with_source: bool = False) -> "View":
         """The samples as "hf", "padded" or "megatron" has them, for a trainer that brings its own DataLoader."""
-        return View(self._schedule, layout, with_source=with_source)
+        return View(self, layout, with_source=with_source)
 
     def validation(self, seq_len: int | None = None) -> "Mix":
         """A mix of every source's validation split, once, whatever the weights, epochs, budget and stages.
@@ -246,8 +249,72 @@ class Mix:
         return cls._of(load(path, split))
 
 
+class View:
+    """The samples of a mix in a layout, as a map-style dataset. For "padded", its `mix` is the unpacked one."""
+
+    def __init__(self, mix: Mix, layout: str | None, *, with_source: bool = False) -> None:
+        self._layout = Layout(mix._schedule, layout, with_source)
+        self._schedule = self._layout.schedule
+        self.mix = as_served(mix, self._layout)
+        self._watch = _ShuffleWatch([stage.start for stage in self._schedule.stages])
+
+    def _samples(self, positions: Sequence[int]) -> list[Batch]:
+        return _one_by_one(self._layout.read(self._schedule.plan(positions))) if len(positions) else []
+
+    def __len__(self) -> int:
+        return len(self._schedule)
+
+    def __getitem__(self, position: int) -> Batch:
+        return self._samples([position])[0]
+
+    def __getitems__(self, positions: Sequence[int]) -> list[Batch]:
+        """torch's DataLoader fetches a whole batch through this."""
+        self._watch.see(positions)
+        return self._samples(positions)
+
+
+class _ShuffleWatch:
+    """Warns once if stages are shuffled together. A dataset cannot see its sampler, only the positions asked for.
+
+    Positions that are read in order only rise, on any rank or worker, until the next epoch.
+    """
+
+    def __init__(self, stage_starts: Sequence[int]) -> None:
+        self._stage_starts = stage_starts
+        self._watching = len(stage_starts) > 1
+        self._last = -1
+        self._lowest: int | None = None
+
+    def see(self, positions: Sequence[int]) -> None:
+        if self._watching and not all(map(self._follows, positions)):
+            self._watching = False
+            log.warning(
+                "The mix has %d stages, but its samples are being read out of order, which shuffles the stages "
+                'together. Give the transformers Trainer train_sampling_strategy="sequential", or a DataLoader '
+                "shuffle=False.",
+                len(self._stage_starts),
+            )
+
+    def _follows(self, position: int) -> bool:
+        lowest = position if self._lowest is None else self._lowest
+        new_epoch = self._last >= self._stage_starts[-1] and position <= lowest
+        follows = position >= self._last or new_epoch
+        self._last, self._lowest = position, min(lowest, position)
+        return follows
+
+
 def schedule_of(mix: Mix) -> Schedule:
     return mix._schedule
+
+
+def as_served(mix: Mix, layout: Layout) -> Mix:
+    """The "padded" layout serves a mix unpacked. Every other serves the mix itself."""
+    return mix if layout.schedule is mix._schedule else mix._of(layout.schedule)
+
+
+def _one_by_one(batch: Batch) -> list[Batch]:
+    """The samples of some rows, which `collate` would stack again."""
+    return [dict(zip(batch, values)) for values in zip(*batch.values())]
 
 
 def _find(schedule: Schedule, file: str, record: int, limit: int) -> list[int]:

@@ -16,6 +16,17 @@ from tokenmill.core.arrays import Array, scramble
 
 _ONE, _HALF = 1 << 64, 1 << 63  # a share is a 64-bit binary fraction
 
+_ROUNDS = 8
+_SMALLEST_SIDE = 4  # a smaller grid has too few states to mix well
+_GOLDEN = 0x9E3779B97F4A7C15
+_BLOCKS_AT_ONCE = 32
+
+VERSION = 1
+_BLOCK_TOKENS = 1 << 21
+_LARGEST_GROUP, _FEWEST_GROUPS = 4096, 256
+# The columns of `Order._tables`, of which the first four are a Cutting.
+_WINDOWS, _WINDOW_LEN, _PER_WINDOW, _IS_SHARED, _FIRST_DRAW, _BASE = range(6)
+
 
 def _high_product(a: Array, b: Array) -> Array:
     """The upper 64 bits of a product of uint64, by halves that cannot overflow."""
@@ -85,12 +96,6 @@ class Blend:
         return count - 1
 
 
-_ROUNDS = 8
-_SMALLEST_SIDE = 4  # a smaller grid has too few states to mix well
-_GOLDEN = 0x9E3779B97F4A7C15
-BLOCKS_AT_ONCE = 32
-
-
 def subkey(keys: Array, numbers: Array | int) -> Array:
     """Hashed, not added, so that no two seeds give the same orders an epoch apart."""
     return scramble(keys ^ scramble(np.atleast_1d(numbers).astype(np.uint64) + np.uint64(_GOLDEN)))
@@ -124,7 +129,7 @@ def permute(values: Array, sizes: Array, keys: Array, inverse: bool = False) -> 
 
 def permute_blocks(values: Array, sizes: Array, keys: Array, block: int, inverse: bool = False) -> Array:
     """Shuffle blocks, and then the elements of a few blocks at a time, so that reads stay local."""
-    window = block * BLOCKS_AT_ONCE
+    window = block * _BLOCKS_AT_ONCE
 
     def within_windows(values: Array) -> Array:
         number, place = np.divmod(values, window)
@@ -142,13 +147,6 @@ def permute_blocks(values: Array, sizes: Array, keys: Array, block: int, inverse
     if inverse:
         return within_windows(whole_blocks((values - turn) % sizes))
     return (whole_blocks(within_windows(values)) + turn) % sizes
-
-
-VERSION = 1
-_BLOCK_TOKENS = 1 << 21
-_LARGEST_GROUP, _FEWEST_GROUPS = 4096, 256
-# The columns of `Order._tables`, of which the first four are a Cutting.
-_WINDOWS, _WINDOW_LEN, _PER_WINDOW, _IS_SHARED, _FIRST_DRAW, _BASE = range(6)
 
 
 class Cutting(NamedTuple):

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _WORTH_COMPILING = 100_000  # steps times datasets
 
+_MOST_DATASETS = 32766
+
 
 def _draw(weights: Array, limits: Array, first_step: float, datasets: Array, samples: Array) -> None:
     """Ties go to the lowest dataset. One that reaches its limit leaves the contest."""
@@ -66,10 +68,7 @@ def greedy(weights: Array, size: int, limits: Sequence[int] | None, first_step: 
     return datasets, samples
 
 
-_MOST_DATASETS = 32766
-
-
-class Overdrawn(TokenmillError, IndexError):
+class _Overdrawn(TokenmillError, IndexError):
     """A blend needs more samples than a dataset has. It is an IndexError too, as in the original."""
 
 
@@ -101,7 +100,7 @@ class BlendedDataset:
                 while not len(own := samples[-tail:][chosen[-tail:] == number]) and tail < len(chosen):
                     tail *= 16
                 if len(own) and own[-1] >= length:
-                    raise Overdrawn(
+                    raise _Overdrawn(
                         f"The blend draws {own[-1] + 1:,} samples from dataset {number}, which has {length:,}. "
                         "Raise mid_level_dataset_surplus."
                     )

@@ -25,6 +25,10 @@ from tokenmill.storage.disk import atomic_create
 
 log = logging.getLogger(__name__)
 
+_CHUNK = 1 << 15  # documents whose running sums stay in the processor's cache
+
+_INDICES = ("document_index", "sample_index", "shuffle_index")
+
 
 def content_hash(*arrays: Array) -> str:
     return "".join(xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).data) for array in arrays)
@@ -81,10 +85,7 @@ class Cached:
             self._load()
 
 
-_CHUNK = 1 << 15  # documents whose running sums stay in the processor's cache
-
-
-def build_indices(
+def _build_indices(
     lengths: Array,
     sequences: Array,
     length: int,
@@ -127,9 +128,6 @@ def build_indices(
     samples[done:], samples[0] = (len(pairs) - 1, max(int(pairs[-1, 1]) - extra, 0)), 0
     order = np.arange(count, dtype=np.uint32 if count < 2**32 - 2 else np.int64)
     return pairs[:, 0].copy(), samples, shuffled(order, whole)
-
-
-_INDICES = ("document_index", "sample_index", "shuffle_index")
 
 
 @lru_cache(1)
@@ -175,7 +173,7 @@ class GPTDataset:
         if not directory and dataset_path and not config.mock:
             directory = os.path.join(dataset_path, "cache", "GPTDataset_indices")
         key = content_hash(own, self.indices), settings
-        self._cached = Cached(directory, key, _INDICES, lambda: build_indices(own, self.indices, *settings))
+        self._cached = Cached(directory, key, _INDICES, lambda: _build_indices(own, self.indices, *settings))
 
     document_index = property(lambda self: self._cached.arrays[0])
     sample_index = property(lambda self: self._cached.arrays[1])

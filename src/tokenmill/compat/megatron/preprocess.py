@@ -12,7 +12,7 @@ from tokenmill.tokenizer.engines.preload import resolve_and_load
 
 _WIDEST_IN_16_BITS = 65499
 _SENTENCEPIECE = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
-TOKENIZER_TYPES = ("HuggingFaceTokenizer", "GPT2BPETokenizer", *_SENTENCEPIECE, "NullTokenizer")
+_TOKENIZER_TYPES = ("HuggingFaceTokenizer", "GPT2BPETokenizer", *_SENTENCEPIECE, "NullTokenizer")
 
 
 def _needed(args: Namespace, name: str) -> Any:
@@ -22,9 +22,9 @@ def _needed(args: Namespace, name: str) -> Any:
 
 
 def _tokenizer(args: Namespace, run: RunOptions) -> Tokenizer:
-    if args.tokenizer_type not in TOKENIZER_TYPES:
+    if args.tokenizer_type not in _TOKENIZER_TYPES:
         raise UsageError(
-            f"--tokenizer-type {args.tokenizer_type} is not supported. Use {', '.join(TOKENIZER_TYPES)}."
+            f"--tokenizer-type {args.tokenizer_type} is not supported. Use {', '.join(_TOKENIZER_TYPES)}."
         )
     if args.tokenizer_type == "NullTokenizer":
         return resolve("bytes")  # never asked to encode

@@ -19,8 +19,8 @@ from tokenmill.compat.megatron.config import Split
 from tokenmill.compat.megatron.gpt import causal_mask
 from tokenmill.errors import UsageError
 from tokenmill.options import flag
-from tokenmill.serve.layouts import Batch, View
-from tokenmill.serve.mix import Mix, schedule_of
+from tokenmill.serve.layouts import Batch
+from tokenmill.serve.mix import Mix, View, schedule_of
 from tokenmill.serve.schedule import Schedule
 from tokenmill.serve.steps import Ramp, parse_ramp
 from tokenmill.values import PathLike
@@ -36,8 +36,8 @@ _NEEDS_BOUNDARIES = (*_SENDS_BOUNDARIES, "reset_position_ids", "reset_attention_
 class MegatronView(View):
     """Megatron's sampler reads `split` to choose between its training and evaluation batch sizes."""
 
-    def __init__(self, schedule: Schedule, split: Split, with_mask: bool) -> None:
-        super().__init__(schedule, "megatron")
+    def __init__(self, mix: Mix, split: Split, with_mask: bool) -> None:
+        super().__init__(mix, "megatron")
         self.split, self._with_mask = split, with_mask
 
     def _samples(self, positions: Sequence[int]) -> list[Batch]:
@@ -194,14 +194,14 @@ def mix_provider(
     def view(given: Mix | PathLike, split: Split, size: int | None) -> View:
         # The training mix's own file, given again, can only mean its validation split.
         held_out = "val" if split is not Split.train and given == train else None
-        schedule = schedule_of(given if isinstance(given, Mix) else Mix.load(given, split=held_out))
-        if size and split is Split.train and schedule.stages[-1].epochs:
-            _check_length(schedule, size)
-        schedule = schedule.with_length(size) if size else schedule
+        mix = given if isinstance(given, Mix) else Mix.load(given, split=held_out)
+        if size and split is Split.train and schedule_of(mix).stages[-1].epochs:
+            _check_length(schedule_of(mix), size)
+        mix = mix.with_length(size) if size else mix
         flags = _running_args() if args is None else args
         if flags is not None:
-            _check_flags(schedule, split, flags)
-        return MegatronView(schedule, split, _expects_mask(schedule, flags))
+            _check_flags(schedule_of(mix), split, flags)
+        return MegatronView(mix, split, _expects_mask(schedule_of(mix), flags))
 
     def provide(sizes: Sequence[int | None], vp_stage: int | None = None) -> Splits:
         return tuple(

@@ -24,6 +24,17 @@ from tokenmill.values import PathLike
 
 log = logging.getLogger(__name__)
 
+# These flags shape each sample. They are copied, since `args` may not survive the trip to a loader's worker.
+_FLAGS = (
+    "cut_max_seqlen",
+    "no_cut_token",
+    "reset_attention_mask",
+    "reset_position_ids",
+    "neat_pack",
+    "is_pairwise_dataset",
+    "dataset_additional_keys",
+)
+
 
 def fit(source: int, target: int, budget: int) -> tuple[int, int]:
     """The lengths to keep. A side that takes under half of the budget is kept whole."""
@@ -57,18 +68,6 @@ def knapsacks(lengths: Mapping[int, int], capacity: int) -> Iterator[list[int]]:
             if not by_length[sizes[at]]:
                 del sizes[at]
         yield row
-
-
-# These flags shape each sample. They are copied, since `args` may not survive the trip to a loader's worker.
-_FLAGS = (
-    "cut_max_seqlen",
-    "no_cut_token",
-    "reset_attention_mask",
-    "reset_position_ids",
-    "neat_pack",
-    "is_pairwise_dataset",
-    "dataset_additional_keys",
-)
 
 
 def argument(args: Any, name: str) -> Any:
@@ -215,7 +214,7 @@ class DecoderPackedMTFDataset:
         return sample
 
 
-class IndexMap(Sequence[Any]):
+class _IndexMap(Sequence[Any]):
     """(dataset, sample) for each position, from two arrays."""
 
     def __init__(self, datasets: Any, samples: Any) -> None:
@@ -249,7 +248,7 @@ class BlendedMTFDataset:
         # Added one by one, since sum() rounds differently from Python 3.12 on. Reversed, so ties go to the last.
         shares = np.array(self.weights, np.float64)[::-1] / [*accumulate(self.weights)][-1]
         chosen, samples = greedy(shares, self.num_samples, lengths[::-1], first_step=0.0)
-        self.dataset_index_map = IndexMap(len(datasets) - 1 - chosen, samples)
+        self.dataset_index_map = _IndexMap(len(datasets) - 1 - chosen, samples)
 
     def __len__(self) -> int:
         return self.num_samples
@@ -259,7 +258,7 @@ class BlendedMTFDataset:
         return {"dataset_id": dataset, **self.datasets[dataset][sample]}
 
 
-def split_edges(splits_string: str, count: int) -> list[int]:
+def _split_edges(splits_string: str, count: int) -> list[int]:
     """Megatron's older rule, except that a split with no share never gets a record."""
     try:
         shares = [*map(float, splits_string.split("," if "," in splits_string else "/")), 0.0, 0.0][:3]
@@ -296,7 +295,7 @@ def build_blended_mtf_dataset(
     splits: list[list[Any]] = [[], [], []]
     for path in paths:
         count = len(next(iter(get_packed_indexed_dataset(path).values())))
-        ranges = pairwise(split_edges(splits_string, count))
+        ranges = pairwise(_split_edges(splits_string, count))
         for split, size, (first, last) in zip(Split, train_valid_test_num_samples, ranges):
             own = (split.name, path, np.arange(first, last), size, seq_length, pad, eos, seed)
             splits[split.value].append(DecoderPackedMTFDataset(*own, args=args) if last > first else None)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _MERGED = "merged.json"
 PRETRAINING = "GeneralPretrainHandler"
-HANDLERS = (
+_HANDLERS = (
     PRETRAINING,
     "AlpacaStyleInstructionHandler",
     "AlpacaStylePairwiseHandler",
@@ -134,9 +134,9 @@ def _merge(folder: str, prefix: str, keys: list[str]) -> dict[str, Any]:
 
 
 def _check(args: Namespace) -> None:
-    if args.handler_name not in HANDLERS:
+    if args.handler_name not in _HANDLERS:
         raise UsageError(
-            f"--handler-name {args.handler_name} is not supported. {choices(args.handler_name, HANDLERS)}"
+            f"--handler-name {args.handler_name} is not supported. {choices(args.handler_name, _HANDLERS)}"
         )
     if args.tokenizer_type != "PretrainedFromHF":
         raise UsageError("--tokenizer-type: only PretrainedFromHF is supported.")

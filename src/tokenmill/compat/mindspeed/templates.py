@@ -47,7 +47,7 @@ def _described(tool: dict[str, Any]) -> str:
     )
 
 
-def tool_text(source: str, qwen3: bool, damage: Counter[str]) -> str:
+def _tool_text(source: str, qwen3: bool, damage: Counter[str]) -> str:
     try:
         if not (tools := json.loads(source)):
             return ""
@@ -65,7 +65,7 @@ def tool_text(source: str, qwen3: bool, damage: Counter[str]) -> str:
         return ""
 
 
-def plain_call(content: str, damage: Counter[str]) -> dict[str, str]:
+def _plain_call(content: str, damage: Counter[str]) -> dict[str, str]:
     try:
         call = json.loads(content)
         return {"name": call["name"] + "", "arguments": _json(call["arguments"])}
@@ -74,7 +74,7 @@ def plain_call(content: str, damage: Counter[str]) -> dict[str, str]:
         return {"name": "", "arguments": ""}
 
 
-def qwen3_calls(content: str) -> str:
+def _qwen3_calls(content: str) -> str:
     found = re.search("<think>.*</think>", content, re.DOTALL)
     thought = found[0] if found else ""
     try:
@@ -96,7 +96,7 @@ _OPEN, _CLOSE = "<think>\n", "\n</think>\n\n"
 _THOUGHT = re.compile(f"{_OPEN}.*?{_CLOSE}", re.DOTALL)
 
 
-class RoleFormat(Struct, forbid_unknown_fields=True):
+class _RoleFormat(Struct, forbid_unknown_fields=True):
     slots: list[Slot] = []
     tool_format: str = "default"
 
@@ -105,14 +105,14 @@ class PromptTemplate(Struct, forbid_unknown_fields=True):
     """One entry of a templates.json."""
 
     name: str
-    format_user: RoleFormat | None = None
-    format_assistant: RoleFormat | None = None
-    format_system: RoleFormat | None = None
-    format_function: RoleFormat | None = None
-    format_observation: RoleFormat | None = None
-    format_tools: RoleFormat | None = None
-    format_separator: RoleFormat | None = None
-    format_prefix: RoleFormat | None = None
+    format_user: _RoleFormat | None = None
+    format_assistant: _RoleFormat | None = None
+    format_system: _RoleFormat | None = None
+    format_function: _RoleFormat | None = None
+    format_observation: _RoleFormat | None = None
+    format_tools: _RoleFormat | None = None
+    format_separator: _RoleFormat | None = None
+    format_prefix: _RoleFormat | None = None
     default_system: str = ""
     stop_words: list[str] = []
     replace_eos: bool = False
@@ -131,7 +131,7 @@ def _define(
     template = PromptTemplate(name, default_system=default, template_class=kind)
     template.stop_words, template.replace_eos = list(stop), bool(stop)
     for role, each in slots.items():
-        setattr(template, f"format_{role}", RoleFormat(each if isinstance(each, list) else [each]))
+        setattr(template, f"format_{role}", _RoleFormat(each if isinstance(each, list) else [each]))
     return template
 
 
@@ -148,7 +148,7 @@ def _built_in() -> list[PromptTemplate]:
     answer = f"{_CONTENT}{end}\n"
     responded = _headed(*chatml, tool=f"<tool_response>\n{_CONTENT}\n</tool_response>")
     qwen3 = _define("qwen3", (end,), kind="ReasoningTemplate", assistant=answer, function=answer, **responded)
-    qwen3.format_tools = RoleFormat(tool_format="qwen3")
+    qwen3.format_tools = _RoleFormat(tool_format="qwen3")
     task = "Below is an instruction that describes a task. "
     task += "Write a response that appropriately completes the request.\n\n"
     alpaca_user = f"### Instruction:\n{_CONTENT}\n\n### Response:\n"
@@ -223,7 +223,7 @@ class Renderer:
         return fragments
 
     def _check_tools(self) -> None:
-        style = (self._template.format_tools or RoleFormat()).tool_format
+        style = (self._template.format_tools or _RoleFormat()).tool_format
         if style not in ("default", "qwen", "qwen3"):
             raise UsageError(f"The tool_format {style!r} of {self._template.name} is not supported.")
 
@@ -240,7 +240,7 @@ class Renderer:
         if turn.role == "function":
             self._check_tools()
             qwen3 = self._template.qwen3_tools
-            values = {"content": qwen3_calls(content)} if qwen3 else plain_call(content, damage)
+            values = {"content": _qwen3_calls(content)} if qwen3 else _plain_call(content, damage)
         elif turn.role == "user" and not llama2:
             values["idx"] = str(number // 2)
             damage["idx_replaced"] |= "{{idx}}" in content
@@ -257,7 +257,7 @@ class Renderer:
         system = example.system or self._template.default_system
         if example.tools:
             self._check_tools()
-            system += tool_text(example.tools, self._template.qwen3_tools, damage)
+            system += _tool_text(example.tools, self._template.qwen3_tools, damage)
         # As in the original, tools that come to no text, such as "[]", still open a system block.
         block = system if system or example.tools else None
         messages = [self._message(number, turn, block, damage) for number, turn in enumerate(turns)]
