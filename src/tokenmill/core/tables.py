@@ -5,6 +5,7 @@ widened member by member. Any other mixture is all text, and so is a value that 
 """
 
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.core.arrays import Array, offsets_of
+
+log = logging.getLogger(__name__)
 
 # Each member of an object is a column of its own, so an object that is keyed by data must not become one.
 _MOST_MEMBERS, _DEEPEST = 256, 16
@@ -106,6 +109,27 @@ def kinds_in(name: str, kind: Any) -> Iterator[tuple[str, str]]:
     elif not pa.types.is_null(kind):
         words = {"string": "text", "bool": "true or false", "binary": "bytes", "date32[day]": "dates"}
         yield name, words.get(str(kind).removeprefix("large_"), str(kind))
+
+
+def _clashing(kinds: set[str]) -> list[str]:
+    """Numbers are all of one kind, unless a column needs both fractions and more digits than a float has."""
+    apart = {FRACTIONS, LONG_NUMBERS}
+    if apart <= kinds:
+        return sorted(kinds - {"numbers"})
+    return sorted({"numbers" if kind in apart else kind for kind in kinds})
+
+
+def warn_of_kinds(kinds: Iterable[tuple[str, str]], expected: Iterable[str] = ()) -> None:
+    """`kinds` pairs columns with what they were seen to hold. Each `expected` one should hold something."""
+    found: dict[str, set[str]] = {}
+    for name, kind in sorted(set(kinds)):
+        found.setdefault(name, set()).add(kind)
+    for name, seen in found.items():
+        if len(own := _clashing(seen)) > 1:
+            log.warning("The column %r has both %s, so all its values are text.", name, " and ".join(own))
+    for name in expected:
+        if name not in found:
+            log.warning("The column %r is null for every document. Check its field's name in --keep.", name)
 
 
 def _with_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
@@ -275,6 +299,23 @@ def joined(tables: Sequence[Any]) -> Any:
     """Tables end to end, in the types that they have in common."""
     schema = common_schema(map(schema_of, tables))
     return pa.concat_tables(conformed(table, schema) for table in tables).combine_chunks()
+
+
+def flags(values: Array) -> Any:
+    """A NumPy array of truth values as an Arrow one."""
+    return from_buffers(pa.bool_(), np.packbits(values, bitorder="little"), valid=np.ones(len(values), bool))
+
+
+def interleaved(chosen: Array, these: Any, others: Any) -> Any:
+    """The rows of `these` where `chosen` is true, and those of `others` elsewhere, each in its order.
+
+    A `take` with null indices would do for others that are null, but it reserves a mean value's room for each.
+    """
+    if chosen.all() or not chosen.any():
+        return these if chosen.all() else others
+    places = np.empty(len(chosen), np.int64)
+    places[chosen], places[~chosen] = np.arange(len(these)), np.arange(len(these), len(chosen))
+    return joined([these, others]).take(places)
 
 
 def packed(table: Any) -> Any:

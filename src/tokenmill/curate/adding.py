@@ -1,4 +1,4 @@
-"""The one way to add columns to a dataset, or to replace some: each shard's columns file is written again."""
+"""The one way to add columns to a dataset, or to replace some. Only the files of the groups that change are written."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -7,38 +7,106 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace as amend
 
-from tokenmill.core.schema import File
-from tokenmill.dataset.split import DatasetSplit, without_columns
+from tokenmill.columns.stored import StoredGroup
+from tokenmill.columns.writing import Change, GroupWriter, stage_hashes, with_files
+from tokenmill.core.schema import File, Shard
+from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import RunOptions
 from tokenmill.pipeline.base import Pipeline
-from tokenmill.pipeline.column_staging import stage_columns, with_published
 from tokenmill.pipeline.executors.base import Executor, Job
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.runner import run
 from tokenmill.pipeline.stage import Advance, Item, ListedStage, Stage
 from tokenmill.pipeline.states import Finding, State
 from tokenmill.pipeline.workspace import Workspace
+from tokenmill.shards.column_groups import (
+    BUILT_IN_COLUMNS,
+    COLUMNS,
+    KEEP,
+    Group,
+    holds_columns,
+    owners,
+    role_of,
+    without_columns,
+)
 from tokenmill.shards.files import check_bookkeeping
-from tokenmill.shards.manifest import BUILT_IN_COLUMNS, Column, Manifest, read_manifest
+from tokenmill.shards.manifest import Manifest, read_manifest
+from tokenmill.shards.reader import OwnShard, ShardRun
 from tokenmill.storage import open_folder
+from tokenmill.storage.checksums import check_files
 from tokenmill.storage.folder import Folder, unique
-
-# From a shard's number in `Dataset.all_shards` to a table with a row for each of its documents.
-# None leaves that shard as it is.
-ShardValues = Callable[[int], Any]
 
 
 class ColumnsPlan(Struct, frozen=True):
     id: str  # It is random. The values exist only in one process, so no other can resume the work.
-    columns: dict[str, Column]
     replace: bool
     sizes: list[int]  # For each shard, the bytes of its tokens.
 
 
 class _Given(NamedTuple):
     opened: Manifest  # As it was when the values were worked out.
-    values: ShardValues
+    changes: Sequence[Change]
+
+
+class _Rewrite:
+    """The files that some changes give a dataset. Its shards must be staged in order."""
+
+    def __init__(self, workspace: Workspace, manifest: Manifest, changes: Sequence[Change]) -> None:
+        self._workspace, self._old = workspace, manifest.groups
+        changed = {change.name: change.group for change in changes}
+        left = without_columns(self._old, owners(changed))
+        self.groups = {name: amend(group, legacy="") for name, group in left.items()} | changed
+        # A group that loses columns is written again without them. So is one that shares its file.
+        is_legacy = any(group.legacy for group in self._old.values())
+        self._changes = list(changes) + [
+            Change(name, group, lambda _: (), keep_others=True)
+            for name, group in self.groups.items()
+            if name not in changed and (group != self._old[name] or (name == KEEP and is_legacy))
+        ]
+        self._shards = [OwnShard(workspace.folder, shard, manifest.contents) for shard in manifest.shards]
+        self._writers: dict[tuple[str, str], GroupWriter] = {}
+        self._written = dict.fromkeys((shard.split for shard in self._shards), 0)  # Documents, by split.
+
+    def _writer(self, change: Change, split: str) -> GroupWriter:
+        if (change.name, split) not in self._writers:
+            old = None
+            if change.keep_others and change.name in self._old:
+                shards = ShardRun(shard for shard in self._shards if shard.split == split)
+                old = StoredGroup(shards, change.name, self._old[change.name])
+            self._writers[change.name, split] = GroupWriter(
+                change.group, change.rows(split), old, self._workspace.new_file, self._workspace.scratch
+            )
+        return self._writers[change.name, split]
+
+    def _outdated_files(self, change: Change, shard: Shard) -> list[File]:
+        """The files whose rows are to stay, but which cannot stay as they are."""
+        old = self._old.get(change.name)
+        if not (old and change.keep_others):
+            return []
+        loses = old.columns != change.group.columns or old.keys.keys() - change.group.keys.keys()
+        if not (loses or old.legacy or change.name == KEEP):
+            return []
+        roles = [role_of(change.name), *([COLUMNS] if old.legacy else [])]
+        return [shard.files[role] for role in roles if role in shard.files]
+
+    def stage(self, number: int) -> dict[str, File]:
+        """By role, a shard's new files."""
+        reader, staged = self._shards[number], {}
+        shard, first = reader.shard, self._written[reader.split]
+        self._written[shard.split] += shard.documents
+        for change in self._changes:
+            writer, role = self._writer(change, shard.split), role_of(change.name)
+            if writer.has_rows_before(first + shard.documents) or self._outdated_files(change, shard):
+                # Damage must not get a new checksum. Each page of a column file has its own.
+                check_files(self._workspace.folder, [shard.files["ends"]])
+                staged[role] = writer.write(reader, first)
+        return staged | (stage_hashes(reader, self._workspace.new_file) if staged else {})
+
+    def published(self, shard: Shard, staged: dict[str, File]) -> Shard:
+        emptied = {change.name for change in self._changes if not change.keep_others}
+        staying = {role_of(name) for name in self.groups if name not in emptied}
+        return with_files(shard, staged, (role for role in shard.files if holds_columns(role) and role not in staying))
 
 
 class _ColumnsStage(ListedStage[dict[str, File]]):
@@ -68,11 +136,11 @@ class AddColumns(Pipeline[Manifest]):
     plan: ColumnsPlan
     plan_type = ColumnsPlan
     resumable = False
-    given: _Given  # `add_columns` sets this. `status` does without it.
+    given: _Given  # `publish_columns` sets this. `status` does without it.
 
     def __init__(self, folder: Folder, plan: ColumnsPlan, options: RunOptions) -> None:
         super().__init__(folder, plan, options)
-        self._stage = _ColumnsStage(self.workspace, plan.sizes, self._stage_shard)
+        self._stage = _ColumnsStage(self.workspace, plan.sizes, lambda number: self._rewrite.stage(number))
         self._made: Manifest | None = None
 
     @property
@@ -84,9 +152,13 @@ class AddColumns(Pipeline[Manifest]):
         """It is first read under the lease, so columns that another process has just added are kept."""
         check_bookkeeping(self.output)
         manifest = read_manifest(self.output)
-        if manifest is None or without_columns(manifest) != without_columns(self.given.opened):
+        if manifest is None or manifest.document_files != self.given.opened.document_files:
             raise TokenmillError(f"{self.output.url} has changed since it was opened. Open it again.")
         return manifest
+
+    @cached_property
+    def _rewrite(self) -> _Rewrite:
+        return _Rewrite(self.workspace, self._current, self.given.changes)
 
     def obstacle(self, unfinished: Pipeline[Any] | None) -> Finding | None:
         where = self.output.url
@@ -96,7 +168,8 @@ class AddColumns(Pipeline[Manifest]):
                 f"{where} holds an unfinished {unfinished.name}, whose work would be lost. Finish it by running "
                 "its command again, or give it up by deleting .tokenmill/work there. Then add the columns.",
             )
-        taken = [name for name in self.plan.columns if name in self._current.columns]
+        new = owners({change.name: change.group for change in self.given.changes})
+        taken = [name for name in new if name in self._current.columns]
         if taken and not self.plan.replace:
             return Finding(
                 State.OTHER_RESULT,
@@ -105,26 +178,19 @@ class AddColumns(Pipeline[Manifest]):
             )
         return None
 
-    def _stage_shard(self, number: int) -> dict[str, File]:
-        if (table := self.given.values(number)) is None:
-            return {}
-        manifest = self._current
-        return stage_columns(
-            self.workspace, manifest.shards[number], manifest.contents, table.select(list(self.plan.columns))
-        )
-
     def publication(self) -> Publication:
-        old, shards, moves = self._current, [], dict[str, File]()
+        old, shards, moves, gone = self._current, [], dict[str, File](), list[str]()
         for shard, staged in zip(old.shards, self._stage.results()):
-            shards.append(new := with_published(shard, staged))
+            shards.append(new := self._rewrite.published(shard, staged))
+            gone += [file.path for role, file in shard.files.items() if role not in new.files]
             # A file with the same bytes stays, since a reader could not tell from the manifest that it had gone.
             moves |= {
                 file.path: new.files[role]
                 for role, file in staged.items()
                 if new.files[role] != shard.files.get(role)
             }
-        self._made = amend(old, shards=shards, columns=old.columns | self.plan.columns)
-        return Publication(moves, [], self._made)
+        self._made = old.with_columns(self._rewrite.groups, shards)
+        return Publication(moves, gone, self._made)
 
     def result(self) -> Manifest | None:
         return self._made
@@ -160,34 +226,22 @@ def writable_manifest(dataset: DatasetSplit) -> Manifest:
     return dataset.manifest
 
 
-def add_columns(
-    dataset: DatasetSplit,
-    made_by: str,
-    names: Sequence[str],
-    values: ShardValues,
-    *,
-    hold_numbers: Sequence[str] = (),
-    replace: bool = True,
-    quiet: bool = False,
-    stamp: str = "",
-    compared: dict[str, str] | None = None,
+def publish_columns(
+    dataset: DatasetSplit, changes: Sequence[Change], *, replace: bool = True, quiet: bool = False
 ) -> None:
-    """Publish the named columns for every split, all at once or not at all. `made_by` is the command's name.
+    """Publish some groups for every split, all at once or not at all.
 
-    `hold_numbers` names those whose values are documents' numbers, which regrouping makes wrong.
+    A column that another group has is taken from it, or refused without `replace`.
     """
     manifest = writable_manifest(dataset)
+    names = owners({change.name: change.group for change in changes})
     if built_in := [name for name in names if name.lower() in BUILT_IN_COLUMNS]:
         raise UsageError(
             f"Every dataset has its own column {built_in[0].lower()!r}, which cannot be replaced. "
             "Rename the new one, leave it out, or name it in --on if it is a key."
         )
     sizes = [shard.files["tokens"].size for shard in manifest.shards]
-    columns = {
-        name: Column(made_by, holds_numbers=name in hold_numbers, stamp=stamp, compared=compared or {})
-        for name in names
-    }
-    plan, options = ColumnsPlan(unique(), columns, replace, sizes), RunOptions(quiet=quiet)
+    plan, options = ColumnsPlan(unique(), replace, sizes), RunOptions(quiet=quiet)
     pipeline = AddColumns(open_folder(dataset.folder.url), plan, options)
-    pipeline.given = _Given(manifest, values)
+    pipeline.given = _Given(manifest, changes)
     run(pipeline, _ThisProcess(options))

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from tokenmill.columns.steady import steadily
 from tokenmill.core.arrays import Array, Documents, Fingerprint
 from tokenmill.core.paths import INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK
 from tokenmill.core.schema import Accounts, File, Input, load
@@ -25,16 +24,16 @@ from tokenmill.shards.bare import (
     other_losses,
     require_origins,
 )
+from tokenmill.shards.column_groups import owners
 from tokenmill.shards.foreign import open_foreign
 from tokenmill.shards.manifest import (
     BUILT_IN_COLUMNS,
-    COLUMNS,
-    HASHES,
-    Column,
     Contents,
+    Group,
     Manifest,
     combine,
     find_dataset,
+    retry_if_republished,
 )
 from tokenmill.shards.reader import OwnShard, ShardReader, ShardRun
 from tokenmill.storage import open_folder
@@ -195,34 +194,34 @@ class DatasetSplit:
         pivot = int(read.origins["pivot"][0])
         return Side(read.ids[:pivot], mask[:pivot]), Side(read.ids[pivot:], mask[pivot:])
 
-    def _latest(self) -> tuple[ShardRun, Mapping[str, Column]]:
-        """The stored shards and columns as they are now, since `annotate` may have run after this was opened."""
+    def _latest(self) -> tuple[Sequence[ShardReader], Mapping[str, Group]]:
+        """Every split's shards and the column groups as they are now, since columns may have been added."""
         if self.manifest is None or self.missing:
             return self.stored, {}
         folder, manifest = find_dataset(open_folder(self.folder.url))
         if manifest is None:
-            return self.stored, self.manifest.columns
-        if without_columns(manifest) != without_columns(self.manifest):
+            folder, manifest = self.folder, self.manifest
+        if manifest.document_files != self.manifest.document_files:
             raise TokenmillError(f"{self.path} has changed since it was opened. Open it again.")
-        return open_own(folder, manifest, self.split).shards, manifest.columns
+        return open_own(folder, manifest, self.split).all_shards, manifest.groups
 
     def column_reader(self, whole: bool = False) -> "Columns":
         """With `whole`, a view gives the columns of all the documents that it was chosen from."""
         from tokenmill.columns.reader import Columns
         from tokenmill.columns.views import ViewShard
 
-        shards, stored = self._latest()
-        if isinstance(view := self.shards[0], ViewShard) and not whole:
-            shards = ShardRun([view.over(shards)])
-        return Columns(self.path, shards, stored, [file.url for file in self.inputs])
+        all_shards, groups = self._latest()
+        shards, chosen = ShardRun(shard for shard in all_shards if shard.split == self.split), self.shards[0]
+        view = (chosen, chosen.numbers) if isinstance(chosen, ViewShard) and not whole else None
+        return Columns(self.path, shards, groups, [file.url for file in self.inputs], all_shards, view)
 
-    def _steadily(self, read: Callable[[], T]) -> T:
+    def _read_columns(self, read: Callable[[], T]) -> T:
         with explain_os_errors():
-            return steadily(self.folder.url, read) if self.manifest else read()
+            return retry_if_republished(self.folder.url, read) if self.manifest else read()
 
     @property
     def columns(self) -> list[str]:
-        return [*self._steadily(self._latest)[1], *BUILT_IN_COLUMNS]
+        return [*owners(self._read_columns(self._latest)[1]), *BUILT_IN_COLUMNS]
 
     def table(self, columns: str | Sequence[str] | None = None) -> Any:
 
@@ -230,7 +229,7 @@ class DatasetSplit:
             reader = self.column_reader()
             return reader.table(reader.names if columns is None else as_list(columns, "column"))
 
-        return self._steadily(read)
+        return self._read_columns(read)
 
     def where(self, condition: str) -> "DatasetSplit":
         return self.views([((text(condition, "A condition"),), ())])[0][()]
@@ -250,7 +249,7 @@ class DatasetSplit:
         found: list[dict[tuple[Any, ...], DatasetSplit]] = [{} for _ in choices]
         own = [((*self.conditions, *conditions), tuple(by)) for conditions, by in choices]
         with explain_os_errors():
-            for number, values, conditions, shard in self._steadily(
+            for number, values, conditions, shard in self._read_columns(
                 lambda: list(open_views(self.column_reader(whole=True), own, self.contents))
             ):
                 view = found[number][values] = DatasetSplit(
@@ -400,10 +399,7 @@ class DatasetSplit:
 
 
 def without_columns(manifest: Manifest) -> list[list[File]]:
-    return [
-        [file for role, file in shard.files.items() if role not in (COLUMNS, HASHES)]
-        for shard in manifest.shards
-    ]
+    return manifest.document_files
 
 
 def open_own(folder: Folder, manifest: Manifest, split: str = "train") -> DatasetSplit:

@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from tokenmill.core.paths import BUILT, MANIFEST
 from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.shards.bare import describe_loss
+from tokenmill.shards.column_groups import holds_columns
 from tokenmill.shards.files import check_bookkeeping, shard_files
 from tokenmill.shards.formats import find_format
-from tokenmill.shards.manifest import COLUMNS, HASHES
+from tokenmill.shards.manifest import HASHES
 from tokenmill.shards.reader import OwnShard, ShardReader
 from tokenmill.storage.output import checksum
 from tokenmill.values import PathLike
@@ -22,18 +24,19 @@ log = logging.getLogger(__name__)
 
 _THREADS = 4  # reading and hashing release the GIL
 _PROBLEMS_SHOWN = 20
-_ROWS_AT_A_TIME = 1 << 18
 
 
-def _check_columns(shard: OwnShard) -> None:
-    """Every column can be read, and the rows are those of this shard's documents."""
-    names = shard.column_schema().names
-    for first in range(0, shard.documents, _ROWS_AT_A_TIME):
-        last = min(first + _ROWS_AT_A_TIME, shard.documents)
-        if not np.array_equal(
-            shard.columns(first, last, names)["tokens"], np.diff(shard.offsets(first, last))
-        ):
-            raise shard.all_files()[-1].damaged("its rows are not those of its shard's documents")
+def _check_columns(shard: OwnShard, role: str) -> None:
+    """Every column of one file can be read, and its rows are those of this shard's documents."""
+    from tokenmill.shards.column_files import RowReader
+
+    file = shard.column_file(role)
+    assert file
+    reader = RowReader(file)
+    for first, last in pairwise(file.firsts.tolist()):
+        lengths = reader.read(first, last, file.schema.names)["tokens"]
+        if not np.array_equal(lengths, np.diff(shard.offsets(first, last))):
+            raise file.blob.damaged("its rows are not those of its shard's documents")
 
 
 def _check_shard(shard: ShardReader, dataset: DatasetSplit) -> None:
@@ -47,8 +50,8 @@ def _check_shard(shard: ShardReader, dataset: DatasetSplit) -> None:
         recorded = shard.reader.ends()
         if recorded is not None and not np.array_equal(recorded, shard.ends):
             raise tokens.damaged("its index disagrees with the document boundaries")
-        if COLUMNS in shard.shard.files:
-            _check_columns(shard)
+        for role in filter(holds_columns, shard.shard.files):
+            _check_columns(shard, role)
     measured, count = Fingerprint(), 0
     for batch in shard.batches():
         hashes, first = batch.hashes(), measured.documents

@@ -1,28 +1,38 @@
 """`tokenmill.json`: what a dataset holds. It is written last, and without it there is no dataset."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
-from functools import cache
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import force_setattr, replace
 
 from tokenmill.core.arrays import Fingerprint
 from tokenmill.core.paths import JOURNAL, MANIFEST
 from tokenmill.core.schema import Accounts, Count, Digest, File, Inside, Shard, digest, load, sealed
 from tokenmill.errors import TokenmillError
+from tokenmill.shards import legacy
+from tokenmill.shards.column_groups import BUILT_IN_COLUMNS as BUILT_IN_COLUMNS
+from tokenmill.shards.column_groups import COLUMNS as COLUMNS
+from tokenmill.shards.column_groups import DATASET as DATASET
+from tokenmill.shards.column_groups import GIVEN as GIVEN
+from tokenmill.shards.column_groups import KEEP as KEEP
+from tokenmill.shards.column_groups import Basis as Basis
+from tokenmill.shards.column_groups import Group as Group
+from tokenmill.shards.column_groups import GroupName, holds_columns
 from tokenmill.shards.formats import FORMATS
+from tokenmill.storage import open_folder
 from tokenmill.storage.folder import Folder
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer
 
-VERSION = 1
-BUILT_IN_COLUMNS = ("tokens", "file", "record")
-# The roles of a shard's two optional files. With each document's hash at hand, a view's fingerprint reads no token.
-COLUMNS, HASHES = "columns.parquet", "hashes"
+VERSION = 2
+# The role of a file that each shard with columns has. With it, a view's fingerprint reads no token.
+HASHES = "hashes"
 VAL_KEYS = "val_keys"  # The role of the file of group hashes, which chats and some texts have.
 _SUFFIXES = {re.escape(suffix) for format in FORMATS.values() for suffix in format.suffixes.values()}
 SHARD_NAME = re.compile(rf"(.+_)?(train|val)_\d{{5,}}({'|'.join(sorted(_SUFFIXES))})")
@@ -60,15 +70,7 @@ class Contents(Struct, frozen=True):
     fim: tuple[Count, Count, Count] | UnsetType = UNSET  # the markers of a prefix, a suffix and a middle
 
 
-class Column(Struct, frozen=True, omit_defaults=True):
-    made_by: str = "keep"  # Or the command that added it, such as annotate or dedup.
-    stale: str = ""  # What has happened to the documents since it was added, if that matters to it.
-    holds_numbers: bool = False  # Whether its values are numbers of documents, which a regrouping changes.
-    stamp: str = ""  # A hash of the datasets and settings that a curation worked it out from.
-    compared: dict[str, str] = {}  # The names of those datasets, each with its fingerprint at that time.
-
-
-class Manifest(Struct, frozen=True, omit_defaults=True):
+class Manifest(Struct, frozen=True, omit_defaults=True, dict=True):
     version: int
     contents: Contents
     fingerprint: Digest
@@ -76,7 +78,30 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     records: Accounts
     shards: list[Shard]
     versions: dict[str, str] = {}  # of the software that made it, which is no part of its identity
-    columns: dict[str, Column] = {}  # Those that are stored. A shard that lacks one has null for it.
+    groups: dict[GroupName, Group] = {}  # The stored columns.
+    legacy_columns: dict[str, legacy.Column] = field(default={}, name="columns")
+
+    def __post_init__(self) -> None:
+        if self.legacy_columns and not self.groups:
+            totals = _by_split(_fingerprints(self.shards))
+            splits = [Basis("", split, own.documents, str(own), "") for split, own in totals.items()]
+            force_setattr(self, "groups", legacy.groups_of(self.legacy_columns, splits))
+
+    @cached_property
+    def columns(self) -> dict[str, Group]:
+        """Each stored column that users see, with its group."""
+        return {name: group for group in self.groups.values() if not group.hidden for name in group.columns}
+
+    @property
+    def document_files(self) -> list[list[File]]:
+        """Each shard's files, less those that adding columns may change."""
+        return [
+            [file for role, file in shard.files.items() if role != HASHES and not holds_columns(role)]
+            for shard in self.shards
+        ]
+
+    def with_columns(self, groups: dict[str, Group], shards: list[Shard]) -> "Manifest":
+        return replace(self, version=VERSION, groups=groups, shards=shards, legacy_columns={})
 
     def dump(self) -> bytes:
         return msgspec.json.format(sealed(self)) + b"\n"
@@ -90,7 +115,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
     data, where = folder.find(MANIFEST), folder.path(MANIFEST)
     if data is None:
         return None
-    if (version := load(data, _Version, where).version) != VERSION:
+    if not legacy.FIRST_VERSION <= (version := load(data, _Version, where).version) <= VERSION:
         raise TokenmillError(
             f"{where} has format version {version}; this reads {VERSION}. Upgrade tokenmill."
         )
@@ -109,17 +134,25 @@ def merge_versions(tables: Iterable[dict[str, str]]) -> dict[str, str]:
     return {library: ", ".join(sorted(versions)) for library, versions in found.items()}
 
 
-def combine(shards: Iterable[tuple[str, Fingerprint]]) -> str:
-    """A dataset's fingerprint, from the split and the fingerprint of each of its shards, in order."""
+def _fingerprints(shards: Iterable[Shard]) -> list[tuple[str, Fingerprint]]:
+    return [(shard.split, Fingerprint.parse(shard.fingerprint, shard.documents)) for shard in shards]
+
+
+def _by_split(shards: Iterable[tuple[str, Fingerprint]]) -> dict[str, Fingerprint]:
     totals: dict[str, Fingerprint] = {}
     for split, own in shards:
         totals[split] = totals.get(split, Fingerprint()) + own
-    return digest(sorted((split, total.documents, str(total)) for split, total in totals.items()))
+    return totals
+
+
+def combine(shards: Iterable[tuple[str, Fingerprint]]) -> str:
+    """A dataset's fingerprint, from the split and the fingerprint of each of its shards, in order."""
+    return digest(sorted((split, total.documents, str(total)) for split, total in _by_split(shards).items()))
 
 
 def fingerprint(shards: Iterable[Shard]) -> str:
     """It covers the documents, their order and their splits, but not the format, the shards or the origins."""
-    return combine((shard.split, Fingerprint.parse(shard.fingerprint, shard.documents)) for shard in shards)
+    return combine(_fingerprints(shards))
 
 
 class Journal(Struct):
@@ -154,3 +187,28 @@ def find_dataset(folder: Folder) -> tuple[Folder, Manifest | None]:
     if (journal := folder.read_json(JOURNAL, Journal)) and journal.manifest:
         return _through(folder, journal), journal.manifest
     return folder, read_manifest(folder)  # Publishing may have ended since the first look.
+
+
+T = TypeVar("T")
+_ATTEMPTS = 20
+
+
+def retry_if_republished(url: str, read: Callable[[], T]) -> T:
+    """Read again if anything was published meanwhile, since some files were then newer than their manifest."""
+
+    def look() -> object:
+        folder, manifest = find_dataset(open_folder(url))
+        return manifest, folder.elsewhere
+
+    before = look()
+    for _ in range(_ATTEMPTS):
+        try:
+            result = read()
+        except (TokenmillError, OSError):
+            if (after := look()) == before:
+                raise
+        else:
+            if (after := look()) == before:
+                return result
+        before = after
+    raise TokenmillError(f"The columns of {url} keep changing. Try again when nothing is adding to them.")

@@ -5,7 +5,7 @@ It is read and never mapped, because touching the map of a file that was cut sho
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from tokenmill.core.arrays import ORIGIN, Array, Documents, Fingerprint, offsets
 from tokenmill.core.caching import owned_cache
 from tokenmill.core.schema import File, Shard
 from tokenmill.errors import TokenmillError
+from tokenmill.shards.column_groups import holds_columns
 from tokenmill.shards.formats import find_format
 from tokenmill.shards.formats.base import Reader
 from tokenmill.shards.manifest import COLUMNS, HASHES, VAL_KEYS, Contents
@@ -24,7 +25,7 @@ from tokenmill.storage.blob import Blob
 from tokenmill.storage.folder import Folder
 
 if TYPE_CHECKING:
-    from tokenmill.columns.files import ColumnFile
+    from tokenmill.shards.column_files import ColumnFile
 
 _BLOCK = 512  # ends, which fill one page
 _BLOCKS_KEPT = 4096  # over all shards
@@ -129,15 +130,17 @@ class ShardReader:
             return self.files[VAL_KEYS].read("<u8", 16 * first, 2 * (last - first)).reshape(-1, 2)
         return np.zeros((last - first, 2), np.uint64)
 
-    def column_schema(self) -> Any:
-        import pyarrow as pa
-
-        return pa.schema([])
+    def column_file(self, role: str) -> "ColumnFile | None":
+        return None
 
     def columns(self, first: int, last: int, names: Sequence[str]) -> Any:
-        """A table with a row for each document, and those of the named columns that this shard has."""
+        """A table with a row for each document, and those of the named kept columns that this shard has."""
         import pyarrow as pa
 
+        from tokenmill.shards.column_files import RowReader
+
+        if file := self.column_file(COLUMNS):
+            return RowReader(file).read(first, last, names)
         return pa.table({"tokens": np.diff(self.offsets(first, last))})
 
     def all_files(self) -> list[Blob]:
@@ -188,7 +191,9 @@ class ShardReader:
 class OwnShard(ShardReader):
     """A shard that tokenmill wrote, with its boundaries and origins beside it."""
 
-    def __init__(self, folder: Folder, shard: Shard, contents: Contents) -> None:
+    def __init__(self, folder: Folder, shard: Shard, contents: Contents, only: Collection[str] = ()) -> None:
+        """`only` names the roles to open, for a shard whose other files may be damaged."""
+        self._column_files: dict[str, ColumnFile] = {}
         self.shard, self._contents, self._folder = shard, contents, folder
         self._ends: Ends | None = None  # only boundaries and tracing need it
         self.split, self.tokens, self.first_input = shard.split, shard.tokens, shard.first_input
@@ -201,9 +206,10 @@ class OwnShard(ShardReader):
         self.files = {
             role: listed_blob(folder, file)
             for role, file in shard.files.items()
-            if role != COLUMNS and not (role == HASHES and file.path in folder.elsewhere)
+            if (role in only if only else not holds_columns(role))
+            and not (role == HASHES and file.path in folder.elsewhere)
         }
-        if self.files["ends"].size != 8 * shard.documents:
+        if "ends" in self.files and self.files["ends"].size != 8 * shard.documents:
             raise self.files["ends"].damaged(f"the manifest gives its shard {shard.documents:,} documents")
 
     @cached_property
@@ -251,23 +257,17 @@ class OwnShard(ShardReader):
         origins["input"] += self.first_input
         return origins
 
-    @cached_property
-    def _column_file(self) -> "ColumnFile":
-        from tokenmill.columns.files import ColumnFile
+    def column_file(self, role: str) -> "ColumnFile | None":
+        from tokenmill.shards.column_files import ColumnFile
 
-        return ColumnFile(listed_blob(self._folder, self.shard.files[COLUMNS]), self.documents)
-
-    def column_schema(self) -> Any:
-        return self._column_file.schema if COLUMNS in self.shard.files else super().column_schema()
-
-    def columns(self, first: int, last: int, names: Sequence[str]) -> Any:
-        if COLUMNS not in self.shard.files:
-            return super().columns(first, last, names)
-        return self._column_file.read(first, last, names)
+        if role in self.shard.files and role not in self._column_files:
+            blob = listed_blob(self._folder, self.shard.files[role])
+            self._column_files[role] = ColumnFile(blob, self.documents)
+        return self._column_files.get(role)
 
     def all_files(self) -> list[Blob]:
-        columns = self.shard.files.get(COLUMNS)
-        return super().all_files() + ([listed_blob(self._folder, columns)] if columns else [])
+        columns = (file for role, file in self.shard.files.items() if holds_columns(role))
+        return super().all_files() + [listed_blob(self._folder, file) for file in columns]
 
 
 class ShardRun(list[ShardReader]):

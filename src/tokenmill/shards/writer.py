@@ -17,7 +17,7 @@ from tokenmill.storage.folder import Folder, unique
 from tokenmill.storage.output import Output
 
 if TYPE_CHECKING:
-    from tokenmill.columns.files import ColumnWriter
+    from tokenmill.shards.column_files import ColumnWriter
 
 
 class _Draft:
@@ -39,7 +39,7 @@ class _Draft:
         return self._outputs[role]
 
     def _column_writer(self) -> "ColumnWriter":
-        from tokenmill.columns.files import ColumnWriter
+        from tokenmill.shards.column_files import ColumnWriter
 
         if self._columns is None:
             self._columns = ColumnWriter(self._open(COLUMNS), os.path.dirname(self._folder.draft(self._stem)))

@@ -1,0 +1,264 @@
+"""What becomes of added columns when `build` or `convert` publishes. Kept ones travel with their documents."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+import numpy as np
+from msgspec.structs import replace
+
+from tokenmill.builder.existing import Existing, find_existing
+from tokenmill.builder.plan import Plan, changed_settings
+from tokenmill.columns.freshness import name_from, path_from
+from tokenmill.core.arrays import Array
+from tokenmill.core.paths import INPUTS
+from tokenmill.core.schema import File, Input, Shard, digest, load
+from tokenmill.dataset.split import DatasetSplit
+from tokenmill.errors import TokenmillError
+from tokenmill.options import Arrangement
+from tokenmill.pipeline.workspace import Workspace
+from tokenmill.shards.column_groups import COLUMNS, KEEP, Group, holds_columns, owners, role_of, without_columns
+from tokenmill.shards.manifest import HASHES, Manifest
+from tokenmill.shards.reader import OwnShard, ShardReader, ShardRun
+from tokenmill.storage.checksums import damaged_files
+from tokenmill.storage.folder import Folder
+from tokenmill.values import plural
+
+if TYPE_CHECKING:
+    from tokenmill.columns.carrying import Join, Merged
+
+log = logging.getLogger(__name__)
+
+Placed = tuple[Shard, Shard]  # A shard as it lies now, and as it is to lie.
+# These change a document's ids or its mask, and leave its text alone.
+_ID_SETTINGS = {"tokenizer", "bos", "eos", "special_text", "train_on", "fim_tokens"}
+# These choose or place documents, and change none.
+_PLACING_SETTINGS = {"where", "sample", "keep", "val_by", "piece_size", *(f.name for f in fields(Arrangement))}
+
+
+def kept_groups(plan: Plan) -> dict[str, Group]:
+    """The record of the columns that travel with a plan's documents."""
+    return {KEEP: Group(KEEP, list(plan.columns), version=digest(plan.recipe.keep))} if plan.columns else {}
+
+
+def groups_of(dataset: DatasetSplit) -> dict[str, Group]:
+    return dataset.manifest.groups if dataset.manifest and not dataset.missing else {}
+
+
+def kept_in(datasets: Sequence[DatasetSplit]) -> list[str]:
+    """The columns that are kept ones in each of these datasets that has them."""
+    found = [pair for dataset in datasets for pair in owners(groups_of(dataset)).items()]
+    added = {column for column, group in found if group != KEEP}
+    return list(dict.fromkeys(column for column, _ in found if column not in added))
+
+
+def stored_kinds(shards: Iterable[ShardReader], role: str = COLUMNS) -> list[tuple[str, str]]:
+    """Each column in the shards' files of one group, with each kind of value that it has."""
+    from tokenmill.core.tables import kinds_in
+
+    files = filter(None, (shard.column_file(role) for shard in shards))
+    return [kind for file in files for field in file.schema for kind in kinds_in(field.name, field.type)]
+
+
+def with_added_columns(folder: Folder) -> Existing | None:
+    """The dataset in a folder, if it has columns that no build could make again."""
+    with suppress(TokenmillError):  # The runner names the damage, or mends it.
+        if (existing := find_existing(folder)) and existing.manifest.groups.keys() - {KEEP}:
+            return existing
+    return None
+
+
+def warn_of_overwriting(folder: Folder) -> None:
+    if existing := with_added_columns(folder):
+        names = ", ".join(column for column, name in owners(existing.manifest.groups).items() if name != KEEP)
+        log.warning("--overwrite loses the columns added to %s: %s. --update keeps them.", folder.url, names)
+
+
+def _moved_to(group: Group, before: str, after: str) -> Group:
+    """The record in a dataset at another path, from where the other datasets that it names lie elsewhere."""
+    rests_on = [
+        replace(basis, dataset=basis.dataset and name_from(after, path_from(before, basis.dataset)))
+        for basis in group.rests_on
+    ]
+    return replace(group, rests_on=rests_on, inherited=group.made_by != KEEP)
+
+
+def _same_inputs(old: Sequence[Input], new: Sequence[Input]) -> tuple[Array, Array]:
+    """For each old input, the number of the new one that takes its place. For each new one, whether it was edited."""
+    from tokenmill.columns.carrying import NO_INPUT
+
+    numbers, edited = np.full(len(old), NO_INPUT), np.ones(len(new), bool)
+    free: dict[Input, list[int]] = {}
+    for number, file in enumerate(new):
+        free.setdefault(file.identity, []).append(number)
+    for number, file in enumerate(old):
+        if same := free.get(file.identity):
+            numbers[number] = same.pop(0)
+            edited[numbers[number]] = False
+    by_url = {file.url: number for number, file in enumerate(new) if edited[number]}
+    for number in np.flatnonzero(numbers == NO_INPUT):
+        numbers[number] = by_url.get(old[number].url, NO_INPUT)
+    return numbers, edited
+
+
+def _readable(old: Existing, shard: Shard) -> OwnShard | None:
+    """As much of an old shard as carrying needs. Its other files may be what --update is mending."""
+    needed = {role: file for role, file in shard.files.items() if role in ("origins", HASHES) or holds_columns(role)}
+    if not any(map(holds_columns, needed)):
+        return None
+    damaged = damaged_files(old.folder, needed.values())
+    whole = replace(shard, files={role: file for role, file in shard.files.items() if file not in damaged})
+    only = ["origins", HASHES] if HASHES in whole.files else []  # Otherwise the tokens give the hashes.
+    is_usable = "origins" in whole.files and bool(only or not damaged_files(old.folder, whole.files.values()))
+    for file in damaged:
+        if not is_usable or file != shard.files.get(HASHES):
+            log.warning("%s is damaged, so its added columns are lost.", old.folder.path(file.path))
+    return OwnShard(old.folder, whole, old.manifest.contents, only) if is_usable else None
+
+
+class Carrier:
+    """Gives a new dataset the added columns of its inputs, and those of the dataset whose place it takes."""
+
+    def __init__(self, workspace: Workspace, plan: Plan, manifest: Manifest, shards: Sequence[Placed]) -> None:
+        self._workspace, self._plan, self._manifest = workspace, plan, manifest
+        self._groups = dict(manifest.groups)
+        self._placed = {final.files["ends"].path: (now, final) for now, final in shards}
+
+    def result(self) -> tuple[Manifest, list[Placed]]:
+        shards = [self._placed[shard.files["ends"].path][1] for shard in self._manifest.shards]
+        return self._manifest.with_columns(self._groups, shards), list(self._placed.values())
+
+    def _readers(self) -> dict[str, OwnShard]:
+        """The new dataset's shards as they lie now, by the path that their boundaries are to have."""
+        readers = {}
+        for shard in self._manifest.shards:
+            now, final = self._placed[path := shard.files["ends"].path]
+            readers[path] = OwnShard(self._workspace.folder, replace(final, files=now.files), self._manifest.contents)
+        return readers
+
+    def _add_files(self, path: str, staged: dict[str, File]) -> None:
+        from tokenmill.columns.writing import with_files
+
+        now, final = self._placed[path]
+        self._placed[path] = replace(now, files=now.files | staged), with_files(final, staged)
+
+    def _with_hashes(self, paths: Sequence[str]) -> ShardRun:
+        from tokenmill.columns.writing import stage_hashes
+
+        readers = self._readers()
+        for path in paths:
+            self._add_files(path, stage_hashes(readers[path], self._workspace.new_file))
+        return ShardRun(map(self._readers().__getitem__, paths))
+
+    def _write(self, join: "Join", paths: Sequence[str], shards: ShardRun, name: str, merged: "Merged") -> None:
+        from tokenmill.columns.writing import GroupWriter
+
+        rows, workspace = join.rows(*merged), self._workspace
+        writer = GroupWriter(merged.group, rows, None, workspace.new_file, workspace.scratch)
+        for path, shard, first in zip(paths, shards, shards.first_documents.tolist()):
+            # A legacy group with no file of its own would be looked for among the kept columns.
+            if writer.has_rows_before(first + shard.documents) or merged.group.legacy:
+                self._add_files(path, {role_of(name): writer.write(shard, first)})
+
+    def from_inputs(self, datasets: Sequence[DatasetSplit]) -> None:
+        """Bring the columns of the datasets that are converted."""
+        if not any(groups_of(dataset).keys() - {KEEP} for dataset in datasets):
+            versions = sorted({groups_of(d)[KEEP].version for d in datasets if groups_of(d)})
+            if versions:
+                self._groups[KEEP] = replace(self._groups[KEEP], version=" ".join(versions))
+            return
+        from tokenmill.columns.carrying import Join, Source, merged_groups
+        from tokenmill.core.tables import warn_of_kinds
+
+        sources, inputs, here = [], 0, self._workspace.folder.url
+        for dataset in datasets:
+            groups = {name: _moved_to(group, dataset.path, here) for name, group in groups_of(dataset).items()}
+            shards = ShardRun(dataset.all_shards if groups else [])
+            sources.append(Source(shards, groups, np.arange(inputs, inputs + len(dataset.inputs))))
+            inputs += len(dataset.inputs)
+        merged = merged_groups([source.groups for source in sources])
+        self._groups = {name: each.group for name, each in merged.items()}
+        merged.pop(KEEP, None)
+        shards = self._with_hashes(paths := list(self._readers()))
+        with closing(Join(sources, shards, np.zeros(inputs, bool), self._workspace.scratch)) as join:
+            for name, each in merged.items():
+                self._write(join, paths, shards, name, each)
+        if len(sources) > 1:
+            roles = [(source.shards, role_of(name)) for source in sources for name in source.groups]
+            kinds = (kind for shards, role in roles for kind in stored_kinds(shards, role))
+            kept = set(self._plan.columns)
+            warn_of_kinds(kind for kind in kinds if kind[0].partition(".")[0] not in kept)
+
+    def _own_groups(self, old: Existing) -> dict[str, Group]:
+        """The old dataset's groups that the new one does not get in another way."""
+        added = {name: group for name, group in old.manifest.groups.items() if name != KEEP}
+        if not self._plan.converts:
+            newly_kept = dict(self._plan.recipe.keep).keys() - dict(old.built.plan.recipe.keep).keys()
+            for name in sorted(newly_kept & owners(added).keys()):
+                log.warning("--keep %s replaces the column of that name that was added.", name)
+            return without_columns(added, newly_kept)
+        brought, own = owners(self._groups), {}
+        for name, group in added.items():
+            was_brought = group.inherited or (group.legacy and group.columns[0] in old.built.plan.carried)
+            if not was_brought:
+                own[name] = group
+                if both := [repr(column) for column in group.columns if column in brought and not group.hidden]:
+                    log.warning("%s keeps its own %s, and not those of its input.", old.folder.url, ", ".join(both))
+            elif name not in self._groups:
+                own |= without_columns({name: group}, brought)
+        return own
+
+    def from_replaced(self, old: Existing, inputs: Sequence[Input]) -> None:
+        """Keep the columns that were added to the dataset that is updated. `inputs` are the new dataset's."""
+        from tokenmill.columns.carrying import NO_INPUT, Join, Merged, Source
+
+        own = self._own_groups(old)
+        numbers, edited = _same_inputs(load(old.folder.read(INPUTS), list[Input], old.folder.path(INPUTS)), inputs)
+        if edited[numbers[numbers != NO_INPUT]].any():  # An edit may change a kept field, and leave the text.
+            unknown = dict.fromkeys(self._plan.columns, "")
+            own = {
+                name: replace(group, reads={c: unknown.get(c, version) for c, version in group.reads.items()})
+                for name, group in own.items()
+            }
+        others = {name: group for name, group in self._groups.items() if name not in own}
+        self._groups = without_columns(others, owners(own)) | own
+        # A shard that is used again has its files already.
+        old_paths = {shard.files["ends"].path for shard in old.manifest.shards}
+        reused = {now.files["ends"].path for now, _ in self._placed.values()} & old_paths
+        paths = [path for path in self._readers() if self._placed[path][0].files["ends"].path not in reused]
+        for path in self._placed:
+            self._drop_files(path, set(map(role_of, own)) if path in paths else set())
+        replaced = (shard for shard in old.manifest.shards if shard.files["ends"].path not in reused)
+        source = Source(ShardRun(filter(None, (_readable(old, s) for s in replaced))), old.manifest.groups, numbers)
+        changed = changed_settings(old.built.plan, self._plan).keys() - _PLACING_SETTINGS
+        same_text = bool(changed) and changed <= _ID_SETTINGS and not self._plan.converts
+        shards = self._with_hashes(paths)
+        with closing(Join([source], shards, edited, self._workspace.scratch, by_ids=not same_text)) as join:
+            for name, group in own.items():
+                follows = group.depends_on == "text" or not same_text
+                self._write(join, paths, shards, name, Merged(group, [name if follows else None]))
+        self._warn_of_lacking(own)
+
+    def _drop_files(self, path: str, also: set[str]) -> None:
+        """Leave out a shard's files of groups that are gone, and some others."""
+        from tokenmill.columns.writing import with_files
+
+        wanted = {COLUMNS, *map(role_of, self._groups)} - also
+        now, final = self._placed[path]
+        gone = [role for role in now.files if holds_columns(role) and role not in wanted]
+        self._placed[path] = with_files(now, {}, gone), with_files(final, {}, gone)
+
+    def _warn_of_lacking(self, groups: Mapping[str, Group]) -> None:
+        from tokenmill.columns.reader import Columns
+
+        columns = Columns(self._workspace.folder.url, ShardRun(self._readers().values()), self._groups, [])
+        for group in groups.values():
+            if group.hidden or not (count := columns.count_missing(first := group.columns[0])):
+                continue
+            names = ", ".join(map(repr, group.columns))
+            subject = f"column {names} is" if len(group.columns) == 1 else f"columns {names} are"
+            reason = columns.out_of_date(first)
+            problem = f"out of date: {reason}" if reason else f"missing for {plural(count, 'document')}"
+            log.warning("The %s %s. Run `%s`.", subject, problem, columns.mend(first))

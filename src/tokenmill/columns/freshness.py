@@ -1,0 +1,127 @@
+"""The one place that decides whether a column is out of date. It goes by the manifest's record alone."""
+
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tokenmill.core.arrays import Array, Fingerprint
+from tokenmill.errors import TokenmillError
+from tokenmill.secrecy import scrub
+from tokenmill.shards.column_groups import Basis, Group, owners
+from tokenmill.shards.manifest import read_manifest
+from tokenmill.shards.reader import OwnShard, ShardReader, ShardRun
+from tokenmill.storage import is_url, open_folder
+
+_HASHES_AT_A_TIME = 1 << 20
+
+
+def name_from(path: str, other: str) -> str:
+    """The other dataset's path from the folder that holds this one, so that the two can move together."""
+    parent = posixpath.dirname(path)
+    if other.startswith(f"{parent}/"):
+        return other.removeprefix(f"{parent}/")
+    return scrub(other) if is_url(path) or is_url(other) else posixpath.relpath(other, parent)
+
+
+def path_from(path: str, name: str) -> str:
+    if is_url(name):
+        return name
+    joined = posixpath.join(posixpath.dirname(path), name)
+    return joined if is_url(joined) else posixpath.normpath(joined)
+
+
+def version_of(group: Group) -> str:
+    """What `Group.reads` holds for each of a group's columns."""
+    return f"{group.made_by}:{group.version}"
+
+
+def _hashes(shard: ShardReader, documents: int) -> Iterator[Array]:
+    for first in range(0, documents, _HASHES_AT_A_TIME):
+        yield shard.hashes(first, min(first + _HASHES_AT_A_TIME, documents))
+
+
+def _fingerprint(shards: ShardRun, documents: int) -> str:
+    """That of the first documents. Whole shards have theirs in the manifest."""
+    total = Fingerprint()
+    for shard, _, last in shards.cut(0, documents):
+        if last == shard.documents:
+            total += shard.fingerprint
+        else:
+            total = sum(map(Fingerprint.of_hashes, _hashes(shard, last)), total)
+    return str(total)
+
+
+def _unordered(shards: ShardRun, documents: int) -> str:
+    """The sum of the first documents' hashes."""
+    total = np.zeros(2, np.uint64)
+    for shard, _, last in shards.cut(0, documents):
+        for hashes in _hashes(shard, last):
+            total += hashes.sum(axis=0, dtype=np.uint64)
+    return total.astype("<u8").tobytes().hex()
+
+
+def basis_of(shards: ShardRun, split: str, dataset: str = "") -> Basis:
+    """The record of a split's documents as they are now."""
+    count = shards.documents
+    return Basis(dataset, split, count, _fingerprint(shards, count), _unordered(shards, count))
+
+
+def _neighbour(path: str) -> list[ShardReader] | None:
+    """Only a dataset on a disk is looked at, so that reading a column needs no network. One that is gone is trusted."""
+    if is_url(path):
+        return None
+    folder = open_folder(path)
+    try:
+        manifest = read_manifest(folder)
+        return [OwnShard(folder, shard, manifest.contents) for shard in manifest.shards] if manifest else None
+    except TokenmillError:
+        return None
+
+
+class Freshness:
+    def __init__(self, path: str, shards: Sequence[ShardReader], groups: Mapping[str, Group]) -> None:
+        """`shards` are those of every split."""
+        self._path, self._shards, self._groups = path, shards, groups
+        self._changes: dict[Basis, tuple[bool, bool]] = {}
+
+    @cached_property
+    def _owners(self) -> dict[str, str]:
+        return owners(self._groups)
+
+    def _compare(self, basis: Basis) -> tuple[bool, bool]:
+        """Whether the split still begins with these documents, and whether they are in the same order too."""
+        shards = _neighbour(path_from(self._path, basis.dataset)) if basis.dataset else self._shards
+        if shards is None:
+            return True, True
+        split = ShardRun(shard for shard in shards if shard.split == basis.split)
+        if split.documents < basis.documents:
+            return False, False
+        if _fingerprint(split, basis.documents) == basis.fingerprint:
+            return True, True
+        return _unordered(split, basis.documents) == basis.unordered, False
+
+    def _changed_documents(self, group: Group, column: str) -> str:
+        if group.depends_on == "corpus" and not group.rests_on:
+            return "documents were merged in or changed after it was computed"
+        for basis in group.rests_on:
+            if basis not in self._changes:
+                self._changes[basis] = self._compare(basis)
+            same_documents, same_order = self._changes[basis]
+            whose = f" of {path_from(self._path, basis.dataset)}" if basis.dataset else ""
+            if not same_documents:
+                return f"documents{whose} that it rests on were dropped, changed or moved"
+            if not same_order and column in group.numbers:
+                return f"the documents{whose} have been given other numbers"
+        return ""
+
+    def out_of_date(self, column: str, readers: tuple[str, ...] = ()) -> str:
+        """Why a stored column's values no longer hold, or "" if they do. `readers` led to this column."""
+        group = self._groups[self._owners[column]]
+        for read, version in group.reads.items():
+            if read not in self._owners or version_of(self._groups[self._owners[read]]) != version:
+                return f"it was computed from the column {read!r}, which has changed"
+            if read not in readers and self.out_of_date(read, (*readers, read)):
+                return f"it was computed from the column {read!r}, which is out of date"
+        return self._changed_documents(group, column)

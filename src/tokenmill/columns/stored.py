@@ -1,0 +1,113 @@
+"""The rows of one column group, as its files hold them, over shards that are numbered as one run."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.core.arrays import Array
+from tokenmill.core.tables import common_schema, conformed, flags
+from tokenmill.shards import legacy
+from tokenmill.shards.column_files import ROW_GROUP_ROWS, ColumnFile, RowReader
+from tokenmill.shards.column_groups import COLUMNS, Group, key_column, role_of
+from tokenmill.shards.reader import ShardReader, ShardRun
+
+
+def uncovered_rows(group: Group, count: int) -> Any:
+    """The rows of documents that have no values."""
+    keys = {key_column(key): flags(np.zeros(count, bool)) for key in group.keys}
+    return pa.table({name: pa.nulls(count) for name in group.columns} | keys)
+
+
+class StoredGroup:
+    def __init__(self, shards: ShardRun, name: str, group: Group) -> None:
+        self.shards, self.name, self.group = shards, name, group
+        self._reader: RowReader | None = None  # Only one file is open at a time, so that memory stays flat.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reader": None}
+
+    def file(self, shard: ShardReader) -> ColumnFile | None:
+        """A shard with no file has no values."""
+        own = shard.column_file(role_of(self.name))
+        if own is None and self.group.legacy:
+            shared = shard.column_file(COLUMNS)
+            return shared if shared and self.group.columns[0] in shared.names else None
+        return own
+
+    @cached_property
+    def types(self) -> dict[str, Any]:
+        """Each column's type, over all shards."""
+        files = filter(None, map(self.file, self.shards))
+        found = {field.name: field.type for field in common_schema(file.schema for file in files)}
+        return {name: found.get(name, pa.null()) for name in self.group.columns}
+
+    def covers_all(self, key: str) -> bool:
+        """Whether the footers alone show that every document has this key."""
+        files = (self.file(shard) for shard in self.shards if shard.documents)
+        return all(file and file.is_all_true(key_column(key)) for file in files)
+
+    @cached_property
+    def is_complete(self) -> bool:
+        return all(map(self.covers_all, self.group.keys))
+
+    def boundaries(self, first: int, last: int) -> Array:
+        """Where the row groups between two documents start. Each holds a bounded number of bytes."""
+        found, start = [np.empty(0, np.int64)], first
+        for shard, low, high in self.shards.cut(first, last):
+            file = self.file(shard)
+            starts = file.firsts if file else np.arange(0, high, ROW_GROUP_ROWS)
+            found.append(starts[(low <= starts) & (starts < high)] + start - low)
+            start += high - low
+        return np.concatenate(found)
+
+    def ranges(self, first: int, last: int) -> Iterator[tuple[int, int]]:
+        return pairwise(sorted({first, *self.boundaries(first, last).tolist(), last}))
+
+    def _stored(self, file: ColumnFile, first: int, last: int, names: Sequence[str]) -> Any:
+        reader = self._reader
+        if reader is None or reader.file is not file:
+            reader = self._reader = RowReader(file)
+        return reader.read(first, last, names)
+
+    def values(self, names: Sequence[str], first: int, last: int) -> Any:
+        """Some columns as they are stored, whether or not their rows are covered."""
+        schema = pa.schema((name, self.types[name]) for name in names)
+        parts = []
+        for shard, low, high in self.shards.cut(first, last):
+            file = self.file(shard)
+            table = self._stored(file, low, high, names) if file else pa.table({"": pa.nulls(high - low)})
+            parts.append(conformed(table, schema))
+        return pa.concat_tables(parts or [schema.empty_table()])
+
+    def _covered_in(self, shard: ShardReader, key: str, first: int, last: int) -> Array:
+        file, name = self.file(shard), key_column(key)
+        if file and name in file.names:
+            return np.asarray(self._stored(file, first, last, [name])[name], bool)
+        if file and file is shard.column_file(COLUMNS) and self.group.legacy:
+            return legacy.covered_rows(self.group, key, self._stored(file, first, last, self.group.columns[:1]))
+        return np.zeros(last - first, bool)
+
+    def covered(self, key: str, first: int, last: int) -> Array:
+        parts = [self._covered_in(shard, key, low, high) for shard, low, high in self.shards.cut(first, last)]
+        return np.concatenate([np.empty(0, bool), *parts])
+
+    def present(self, first: int, last: int) -> Array:
+        """Which documents have every key."""
+        present = np.ones(last - first, bool)
+        if not self.is_complete:
+            for key in self.group.keys:
+                present &= self.covered(key, first, last)
+        return present
+
+    def rows(self, first: int, last: int, wanted: Group | None = None) -> Any:
+        """Every column, and one for each key. With `wanted`, they are that record's columns and keys."""
+        wanted = wanted or self.group
+        names = [name for name in wanted.columns if name in self.types]
+        stored = dict(zip(names, self.values(names, first, last).columns))
+        columns = {name: stored[name] if name in stored else pa.nulls(last - first) for name in wanted.columns}
+        keys = {key_column(key): flags(self.covered(key, first, last)) for key in wanted.keys}
+        return pa.table(columns | keys)
