@@ -52,6 +52,7 @@ def comparable(name, data, is_parquet):
         return data
     manifest = json.loads(data)
     del manifest["versions"], manifest["seal"]  # The seal covers the versions too.
+    manifest["version"] = 1  # The hashes are those of the first format, which differs only in its columns.
     if is_parquet:
         del manifest["fingerprint"]
         for shard in manifest["shards"]:

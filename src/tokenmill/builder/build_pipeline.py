@@ -12,6 +12,7 @@ from tokenmill.builder.arrange import limits
 from tokenmill.builder.arrange.candidates import Candidates, HeldDocuments
 from tokenmill.builder.arrange.limits import SettleStage
 from tokenmill.builder.arrange.write import WriteStage
+from tokenmill.builder.columns import warn_of_kept_kinds
 from tokenmill.builder.dataset_pipeline import DatasetPipeline, arranged, renamed
 from tokenmill.builder.encode.batch import RecordKind
 from tokenmill.builder.encode.parts import (
@@ -35,7 +36,6 @@ from tokenmill.builder.existing import Existing, find_existing, grown_record
 from tokenmill.builder.plan import Built, Plan, refusal
 from tokenmill.builder.planner import content_read, finder_for, plan_build
 from tokenmill.builder.request import Request
-from tokenmill.columns.kinds import stored_kinds, warn_of_kinds
 from tokenmill.core.paths import (
     DOCUMENTS,
     INPUTS,
@@ -219,8 +219,8 @@ class Build(DatasetPipeline):
         warn_of_repairs(self.output.url, accounts)
         warn_of_unused_fields(parts, self.encode.pieces.filters.named_fields)
         if self.plan.columns:
-            held = stored_kinds(self.grown.open().all_shards) if self.grown else []
-            warn_of_kinds(chain(held, *(receipt.kinds for _, receipt in parts)), self.plan.columns)
+            held = self.grown.open().all_shards if self.grown else []
+            warn_of_kept_kinds(held, chain(*(receipt.kinds for _, receipt in parts)), self.plan.columns)
         named = iter(kept)
         receipts = [
             with_stored_notes(self.workspace, replace(receipt, shards=[next(named) for _ in receipt.shards]))

@@ -19,7 +19,15 @@ from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
 from tokenmill.options import Arrangement
 from tokenmill.pipeline.workspace import Workspace
-from tokenmill.shards.column_groups import COLUMNS, KEEP, Group, holds_columns, owners, role_of, without_columns
+from tokenmill.shards.column_groups import (
+    COLUMNS,
+    KEEP,
+    Group,
+    holds_columns,
+    owners,
+    role_of,
+    without_columns,
+)
 from tokenmill.shards.manifest import HASHES, Manifest
 from tokenmill.shards.reader import OwnShard, ShardReader, ShardRun
 from tokenmill.storage.checksums import damaged_files
@@ -35,7 +43,14 @@ Placed = tuple[Shard, Shard]  # A shard as it lies now, and as it is to lie.
 # These change a document's ids or its mask, and leave its text alone.
 _ID_SETTINGS = {"tokenizer", "bos", "eos", "special_text", "train_on", "fim_tokens"}
 # These choose or place documents, and change none.
-_PLACING_SETTINGS = {"where", "sample", "keep", "val_by", "piece_size", *(f.name for f in fields(Arrangement))}
+_PLACING_SETTINGS = {
+    "where",
+    "sample",
+    "keep",
+    "val_by",
+    "piece_size",
+    *(f.name for f in fields(Arrangement)),
+}
 
 
 def kept_groups(plan: Plan) -> dict[str, Group]:
@@ -54,12 +69,20 @@ def kept_in(datasets: Sequence[DatasetSplit]) -> list[str]:
     return list(dict.fromkeys(column for column, _ in found if column not in added))
 
 
-def stored_kinds(shards: Iterable[ShardReader], role: str = COLUMNS) -> list[tuple[str, str]]:
+def _stored_kinds(shards: Iterable[ShardReader], role: str) -> list[tuple[str, str]]:
     """Each column in the shards' files of one group, with each kind of value that it has."""
     from tokenmill.core.tables import kinds_in
 
     files = filter(None, (shard.column_file(role) for shard in shards))
     return [kind for file in files for field in file.schema for kind in kinds_in(field.name, field.type)]
+
+
+def warn_of_kept_kinds(
+    shards: Iterable[ShardReader], new: Iterable[tuple[str, str]] = (), expected: Iterable[str] = ()
+) -> None:
+    from tokenmill.core.tables import warn_of_kinds
+
+    warn_of_kinds([*_stored_kinds(shards, COLUMNS), *new], expected)
 
 
 def with_added_columns(folder: Folder) -> Existing | None:
@@ -105,7 +128,9 @@ def _same_inputs(old: Sequence[Input], new: Sequence[Input]) -> tuple[Array, Arr
 
 def _readable(old: Existing, shard: Shard) -> OwnShard | None:
     """As much of an old shard as carrying needs. Its other files may be what --update is mending."""
-    needed = {role: file for role, file in shard.files.items() if role in ("origins", HASHES) or holds_columns(role)}
+    needed = {
+        role: file for role, file in shard.files.items() if role in ("origins", HASHES) or holds_columns(role)
+    }
     if not any(map(holds_columns, needed)):
         return None
     damaged = damaged_files(old.folder, needed.values())
@@ -121,13 +146,16 @@ def _readable(old: Existing, shard: Shard) -> OwnShard | None:
 class Carrier:
     """Gives a new dataset the added columns of its inputs, and those of the dataset whose place it takes."""
 
-    def __init__(self, workspace: Workspace, plan: Plan, manifest: Manifest, shards: Sequence[Placed]) -> None:
+    def __init__(
+        self, workspace: Workspace, plan: Plan, manifest: Manifest, shards: Sequence[Placed]
+    ) -> None:
         self._workspace, self._plan, self._manifest = workspace, plan, manifest
         self._groups = dict(manifest.groups)
         self._placed = {final.files["ends"].path: (now, final) for now, final in shards}
 
     def result(self) -> tuple[Manifest, list[Placed]]:
-        shards = [self._placed[shard.files["ends"].path][1] for shard in self._manifest.shards]
+        finals = {path: final for path, (_, final) in self._placed.items()}
+        shards = [finals.get(shard.files["ends"].path, shard) for shard in self._manifest.shards]
         return self._manifest.with_columns(self._groups, shards), list(self._placed.values())
 
     def _readers(self) -> dict[str, OwnShard]:
@@ -135,7 +163,9 @@ class Carrier:
         readers = {}
         for shard in self._manifest.shards:
             now, final = self._placed[path := shard.files["ends"].path]
-            readers[path] = OwnShard(self._workspace.folder, replace(final, files=now.files), self._manifest.contents)
+            readers[path] = OwnShard(
+                self._workspace.folder, replace(final, files=now.files), self._manifest.contents
+            )
         return readers
 
     def _add_files(self, path: str, staged: dict[str, File]) -> None:
@@ -152,7 +182,9 @@ class Carrier:
             self._add_files(path, stage_hashes(readers[path], self._workspace.new_file))
         return ShardRun(map(self._readers().__getitem__, paths))
 
-    def _write(self, join: "Join", paths: Sequence[str], shards: ShardRun, name: str, merged: "Merged") -> None:
+    def _write(
+        self, join: "Join", paths: Sequence[str], shards: ShardRun, name: str, merged: "Merged"
+    ) -> None:
         from tokenmill.columns.writing import GroupWriter
 
         rows, workspace = join.rows(*merged), self._workspace
@@ -174,7 +206,9 @@ class Carrier:
 
         sources, inputs, here = [], 0, self._workspace.folder.url
         for dataset in datasets:
-            groups = {name: _moved_to(group, dataset.path, here) for name, group in groups_of(dataset).items()}
+            groups = {
+                name: _moved_to(group, dataset.path, here) for name, group in groups_of(dataset).items()
+            }
             shards = ShardRun(dataset.all_shards if groups else [])
             sources.append(Source(shards, groups, np.arange(inputs, inputs + len(dataset.inputs))))
             inputs += len(dataset.inputs)
@@ -187,7 +221,7 @@ class Carrier:
                 self._write(join, paths, shards, name, each)
         if len(sources) > 1:
             roles = [(source.shards, role_of(name)) for source in sources for name in source.groups]
-            kinds = (kind for shards, role in roles for kind in stored_kinds(shards, role))
+            kinds = (kind for shards, role in roles for kind in _stored_kinds(shards, role))
             kept = set(self._plan.columns)
             warn_of_kinds(kind for kind in kinds if kind[0].partition(".")[0] not in kept)
 
@@ -204,8 +238,12 @@ class Carrier:
             was_brought = group.inherited or (group.legacy and group.columns[0] in old.built.plan.carried)
             if not was_brought:
                 own[name] = group
-                if both := [repr(column) for column in group.columns if column in brought and not group.hidden]:
-                    log.warning("%s keeps its own %s, and not those of its input.", old.folder.url, ", ".join(both))
+                if both := [
+                    repr(column) for column in group.columns if column in brought and not group.hidden
+                ]:
+                    log.warning(
+                        "%s keeps its own %s, and not those of its input.", old.folder.url, ", ".join(both)
+                    )
             elif name not in self._groups:
                 own |= without_columns({name: group}, brought)
         return own
@@ -215,7 +253,9 @@ class Carrier:
         from tokenmill.columns.carrying import NO_INPUT, Join, Merged, Source
 
         own = self._own_groups(old)
-        numbers, edited = _same_inputs(load(old.folder.read(INPUTS), list[Input], old.folder.path(INPUTS)), inputs)
+        numbers, edited = _same_inputs(
+            load(old.folder.read(INPUTS), list[Input], old.folder.path(INPUTS)), inputs
+        )
         if edited[numbers[numbers != NO_INPUT]].any():  # An edit may change a kept field, and leave the text.
             unknown = dict.fromkeys(self._plan.columns, "")
             own = {
@@ -231,7 +271,9 @@ class Carrier:
         for path in self._placed:
             self._drop_files(path, set(map(role_of, own)) if path in paths else set())
         replaced = (shard for shard in old.manifest.shards if shard.files["ends"].path not in reused)
-        source = Source(ShardRun(filter(None, (_readable(old, s) for s in replaced))), old.manifest.groups, numbers)
+        source = Source(
+            ShardRun(filter(None, (_readable(old, s) for s in replaced))), old.manifest.groups, numbers
+        )
         changed = changed_settings(old.built.plan, self._plan).keys() - _PLACING_SETTINGS
         same_text = bool(changed) and changed <= _ID_SETTINGS and not self._plan.converts
         shards = self._with_hashes(paths)

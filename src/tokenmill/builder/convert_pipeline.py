@@ -13,12 +13,11 @@ from msgspec.structs import replace
 from tokenmill.builder.arrange.candidates import Candidates, KeyedShard, Wanted
 from tokenmill.builder.arrange.prompt_groups import PromptGroupStage, refuse_lost_groups
 from tokenmill.builder.arrange.write import WriteStage
+from tokenmill.builder.columns import groups_of, kept_in, warn_of_kept_kinds
 from tokenmill.builder.dataset_pipeline import DatasetPipeline, arranged
 from tokenmill.builder.encode.preflight import announce, disk_needed
 from tokenmill.builder.existing import find_existing
 from tokenmill.builder.plan import Built, Plan, with_val_groups
-from tokenmill.builder.stored_columns import after_convert, in_any
-from tokenmill.columns.kinds import stored_kinds, warn_of_kinds
 from tokenmill.core.notes import Notes
 from tokenmill.core.paths import INPUTS, NOTES, RECEIPTS, REJECTED, TOKENIZER
 from tokenmill.core.schema import File, Input, Shard, digest, dump, total_accounts
@@ -30,9 +29,10 @@ from tokenmill.options import Arrangement, Foreign, Recipe, RunOptions, Selectio
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.stage import Advance, Item, ListedStage, Stage
 from tokenmill.pipeline.workspace import Workspace
+from tokenmill.shards import legacy
 from tokenmill.shards.files import check_bookkeeping
 from tokenmill.shards.formats import find_format
-from tokenmill.shards.manifest import VAL_KEYS, Column, Contents, TokenizerInfo, find_dataset, fingerprint
+from tokenmill.shards.manifest import VAL_KEYS, Contents, TokenizerInfo, find_dataset, fingerprint
 from tokenmill.shards.reader import ShardReader, ShardRun
 from tokenmill.storage import open_folder
 from tokenmill.storage.checksums import check_blob
@@ -117,6 +117,7 @@ def _records_width(dataset: DatasetSplit) -> bool:
 def as_input(dataset: DatasetSplit) -> Input:
     files = [file for shard in dataset.all_shards for file in shard.files.values()]
     manifest = dataset.manifest and replace(dataset.manifest, versions={})
+    manifest = dataset.manifest and legacy.as_stored(amend(dataset.manifest, versions={}))
     version = manifest or [dataset.contents, [(file.url, file.version) for file in files]]
     return Input(dataset.path, sum(file.size for file in files), digest(version))
 
@@ -175,10 +176,6 @@ class HashStage(ListedStage[File]):
         return [KeyedShard(shard, keys[n] if keys else None) for n, shard in enumerate(self.shards)]
 
 
-def _stored_columns(datasets: Sequence[DatasetSplit]) -> list[dict[str, Column]]:
-    return [d.manifest.columns if d.manifest and not d.missing else {} for d in datasets]
-
-
 def _open_checked(path: str, foreign: Foreign) -> DatasetSplit:
     # The check comes first, since a damaged manifest would put the blame on the files that it lists.
     folder, manifest = find_dataset(open_folder(path))
@@ -227,7 +224,7 @@ class Convert(DatasetPipeline):
         contents, inputs = _merged_contents(datasets, arrangement), list(map(as_input, datasets))
         recipe = Recipe(**vars(parse(Selection, given)))
         plan = Plan(recipe, arrangement, contents, inputs, converts=True, foreign=foreign)
-        plan = replace(plan, carried=after_convert(_stored_columns(datasets), plan.renumbers))
+        plan = replace(plan, carried=dict.fromkeys(kept_in(datasets), legacy.Column()))
         options = parse(RunOptions, given)
         pipeline = cls(folder, _with_groups_of(datasets, plan, folder, options.overwrite), options)
         pipeline.hash.datasets = datasets
@@ -236,6 +233,9 @@ class Convert(DatasetPipeline):
     @property
     def stages(self) -> list[Stage]:
         return [self.hash, *([self._group] if self._group else []), *self._write.with_earlier]
+
+    def converted(self) -> Sequence[DatasetSplit]:
+        return self.hash.datasets
 
     def input_files(self) -> list[str]:
         shards = (shard for dataset in self.hash.datasets for shard in dataset.all_shards)
@@ -256,10 +256,14 @@ class Convert(DatasetPipeline):
         recipe, datasets = self.plan.recipe, self.hash.datasets
         if not (recipe.where or recipe.sample):
             return None
-        from tokenmill.columns.reader import Columns
+        from tokenmill.columns.reader import Columns, MergedColumns
 
-        name, files = " + ".join(d.path for d in datasets), [file.url for d in datasets for file in d.inputs]
-        columns = Columns(name, ShardRun(self.hash.shards), in_any(_stored_columns(datasets)), files)
+        columns = MergedColumns(
+            [
+                Columns(d.path, ShardRun(d.all_shards), groups_of(d), [f.url for f in d.inputs])
+                for d in datasets
+            ]
+        )
         return Wanted(each_of(recipe.where), recipe.sample, columns)
 
     def check(self) -> None:
@@ -267,10 +271,9 @@ class Convert(DatasetPipeline):
             for dataset in self.hash.datasets:
                 refuse_lost_groups(dataset)
         if (wanted := self._wanted()) and wanted.conditions:
-            from tokenmill.columns.choosing import check_fresh
             from tokenmill.columns.where import Where
 
-            check_fresh(wanted.columns, Where(*wanted.conditions).fields)
+            wanted.columns.require(Where(*wanted.conditions))
         if self.plan.arrangement.shuffle and not self.options.quiet:
             shards = self.hash.shards
             announce(disk_needed(self.plan, sum(s.documents for s in shards), sum(s.tokens for s in shards)))
@@ -309,7 +312,7 @@ class Convert(DatasetPipeline):
         if self._write.keeps_fingerprint:
             self._check_fingerprint(staged)
         if self.plan.columns and len(datasets) > 1:
-            warn_of_kinds(stored_kinds(self.hash.shards))
+            warn_of_kept_kinds(self.hash.shards)
         extras: dict[str, Iterable[bytes]] = {
             INPUTS: [dump([file for dataset in datasets for file in dataset.inputs])],
             REJECTED: self._rejected(),

@@ -12,12 +12,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenmill.builder.arrange.write import WriteStage
-from tokenmill.builder.carrying import carry_columns, with_added_columns
+from tokenmill.builder.columns import Carrier, kept_groups, with_added_columns
 from tokenmill.builder.existing import Existing, check_replacement, find_existing
 from tokenmill.builder.plan import Built, Plan, refusal
-from tokenmill.builder.stored_columns import after_append
 from tokenmill.core.paths import BUILT, DOCUMENTS, INPUTS, LEFT_OUT, MANIFEST, NOTES, PENDING
-from tokenmill.core.schema import Accounts, File, Input, Shard, dump, files_of, load, sealed
+from tokenmill.core.schema import Accounts, File, Input, Shard, dump, files_of, load, sealed, total_accounts
 from tokenmill.dataset.notes import stored_left_out
 from tokenmill.dataset.split import DatasetSplit, open_own
 from tokenmill.errors import TokenmillError
@@ -106,6 +105,10 @@ class DatasetPipeline(Pipeline[DatasetSplit]):
             return Finding(State.UNEXPLAINED, lacking)
         return None
 
+    def converted(self) -> Sequence[DatasetSplit]:
+        """The inputs, if they are datasets."""
+        return []
+
     def input_files(self) -> Collection[str]:
         return stored_in(self.plan.inputs)
 
@@ -126,6 +129,9 @@ class DatasetPipeline(Pipeline[DatasetSplit]):
         return taken + [MANIFEST] * (MANIFEST in names_in(self.output, ""))
 
     def check_room(self) -> None:
+        vars(self).pop(
+            "grown", None
+        )  # This runs under the lease, and columns may have been added until then.
         ours, taken = recorded_files(self.output), self._names_taken()
         if self.grown:  # Its shards stay as they are.
             check_room(self.output, set(taken) - ours, (), self.input_files())
@@ -154,14 +160,14 @@ class DatasetPipeline(Pipeline[DatasetSplit]):
             )
         for warning in format.warnings(named):
             log.warning("%s", warning)
-        settings, columns = self.plan.settings, self.plan.columns
+        settings, columns = self.plan.settings, kept_groups(self.plan)
         if old:
-            columns = after_append(old.columns) if shards else old.columns
+            columns = old.groups  # The new shards have no files for added groups, so they lack those values.
             settings, accounts, versions = (
                 # These are as they were, but an older release stored their secrets too.
                 old.recipe
                 | {name: settings[name] for name in ("filter", "template_arg") if name in settings},
-                Accounts.total([old.records, accounts]),
+                total_accounts([old.records, accounts]),
                 [*versions, old.versions],
             )
         software = merge_versions([{"tokenmill": version_of("tokenmill")}, *versions])
@@ -188,11 +194,14 @@ class DatasetPipeline(Pipeline[DatasetSplit]):
 
         `others` are files that are already written: from each one's present path to its published form.
         """
+        carrier = Carrier(self.workspace, self.plan, manifest, list(shards))
+        carrier.from_inputs(self.converted())
         pending = self.output.read_json(PENDING, Pending)
-        if not (pending and pending.afresh) and (old := with_added_columns(self.output)):
+        if not (self.grown or (pending and pending.afresh)) and (old := with_added_columns(self.output)):
             listed = b"".join(extras[INPUTS])
-            extras, inputs = {**extras, INPUTS: [listed]}, load(listed, list[Input], INPUTS)
-            manifest, shards = carry_columns(self.workspace, old, self.plan, inputs, manifest, list(shards))
+            extras = {**extras, INPUTS: [listed]}
+            carrier.from_replaced(old, load(listed, list[Input], INPUTS))
+        manifest, shards = carrier.result()
         moves = {file.path: final.files[role] for now, final in shards for role, file in now.files.items()}
         moves |= others
         if left_out := self.left_out():
@@ -227,4 +236,4 @@ def arranged(write: WriteStage, before: Accounts) -> tuple[list[Shard], Accounts
     dropped = write.select.selected.dropped
     kept = replace(before, written=before.written - sum(dropped.values()))
     shards = [shard for shards in write.results() for shard in shards]
-    return shards, Accounts.total([kept, Accounts(dropped=dropped)])
+    return shards, total_accounts([kept, Accounts(dropped=dropped)])

@@ -37,7 +37,8 @@ class Existing(NamedTuple):
 
     @property
     def id(self) -> str:
-        return digest([self.manifest, self.built.plan.id])
+        """Adding columns leaves it as it is, so an append can wait behind that."""
+        return digest([self.manifest.document_files, self.manifest.records, self.built.plan.id])
 
     def open(self) -> DatasetSplit:
         return open_own(self.folder, self.manifest)

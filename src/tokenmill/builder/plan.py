@@ -22,7 +22,8 @@ from tokenmill.inputs.discover import kind_of
 from tokenmill.options import Arrangement, Foreign, Recipe, flag
 from tokenmill.pipeline.workspace import Pending
 from tokenmill.shards.formats import find_format
-from tokenmill.shards.manifest import Column, Contents, TokenizerInfo
+from tokenmill.shards.legacy import Column
+from tokenmill.shards.manifest import Contents, TokenizerInfo
 from tokenmill.storage import is_url
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.secrets import hide_recipe
@@ -48,7 +49,7 @@ class Plan(Struct, frozen=True, dict=True):
     names: list[str] = []  # The inputs as they were named.
     place: str = ""  # A hash of those names that stays the same if the inputs move together with the output.
     grows: str = ""  # With --append, the id of the dataset that the inputs are added to.
-    carried: dict[str, Column] = {}  # The columns of a conversion's result.
+    carried: dict[str, Column] = {}  # The kept columns of a conversion's result.
     val_groups: bool = False  # Whether --val goes by a group hash, which is stored with each document.
     conversion: "Plan | None" = None  # What made the first documents, if a converted dataset has grown.
 
@@ -80,9 +81,9 @@ class Plan(Struct, frozen=True, dict=True):
         return dict(sorted((given | resolved | {"format": contents.format, "dtype": contents.dtype}).items()))
 
     @property
-    def columns(self) -> dict[str, Column]:
-        """Those that are stored with the new documents."""
-        return self.carried or {name: Column() for name, _ in self.recipe.keep}
+    def columns(self) -> list[str]:
+        """The kept columns, which are stored with the new documents."""
+        return list(self.carried or dict(self.recipe.keep))
 
     @property
     def renumbers(self) -> bool:

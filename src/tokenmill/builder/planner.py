@@ -12,7 +12,7 @@ from itertools import islice
 from msgspec.structs import replace as amend
 
 from tokenmill.builder.arrange.limits import part_size
-from tokenmill.builder.carrying import warn_of_overwriting
+from tokenmill.builder.columns import warn_of_overwriting
 from tokenmill.builder.existing import find_existing, plan_append, tell_losses
 from tokenmill.builder.filter_loading import is_same_code, joint_version, load_filters
 from tokenmill.builder.plan import (

@@ -120,7 +120,9 @@ class Join:
         pairs = map(_pairs, _sorted_on_disk(chain(*sides), "key", 1 << _KEY_BITS, self._scratch))
         for table in _sorted_on_disk(pairs, "old", self._firsts[-1], self._scratch):
             old, new = np.asarray(table["old"]), np.asarray(table["new"])
-            for part in np.split(np.arange(len(old)), np.flatnonzero(np.diff(old // _DOCUMENTS_AT_A_TIME)) + 1):
+            for part in np.split(
+                np.arange(len(old)), np.flatnonzero(np.diff(old // _DOCUMENTS_AT_A_TIME)) + 1
+            ):
                 first = int(old[part[0]])
                 targets = np.zeros(old[part[-1]] + 1 - first, np.int64)
                 targets[old[part] - first] = new[part] + 1
@@ -149,7 +151,9 @@ def _pairs(identities: Any) -> Any:
     """The numbers of the old and new documents that are the same. Copies of one text are paired in order."""
     key, check, is_new, edited, record, number = map(np.asarray, identities.columns)
     order = np.lexsort((number, record, is_new, check, key))
-    key, check, is_new, edited, record, number = (a[order] for a in (key, check, is_new, edited, record, number))
+    key, check, is_new, edited, record, number = (
+        a[order] for a in (key, check, is_new, edited, record, number)
+    )
     # Each run of one identity has its old documents first, and then its new ones.
     starts_run = np.r_[True, (key[1:] != key[:-1]) | (check[1:] != check[:-1])]
     run, starts = starts_run.cumsum() - 1, np.flatnonzero(starts_run)

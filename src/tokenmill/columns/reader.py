@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from tokenmill.columns.freshness import Freshness, version_of
 from tokenmill.columns.stored import StoredGroup
 from tokenmill.columns.where import Where
-from tokenmill.core.arrays import Array
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.core.fields import MISSING, lookup
 from tokenmill.core.schema import digest
-from tokenmill.core.tables import interleaved, spelled
+from tokenmill.core.tables import common_schema, interleaved, spelled
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.secrecy import scrub
 from tokenmill.shards.bare import BareShard
@@ -181,11 +182,15 @@ class Columns:
                 starts.update(self._rows[group].boundaries(first, last).tolist())
             else:
                 low, high = self._numbers[[first, last - 1]].tolist()
-                starts.update(self._numbers.searchsorted(self._rows[group].boundaries(low, high + 1)).tolist())
+                starts.update(
+                    self._numbers.searchsorted(self._rows[group].boundaries(low, high + 1)).tolist()
+                )
         for start, stop in pairwise(sorted(starts)):
             yield from pairwise([*range(start, stop, step), stop])
 
-    def ranges(self, names: Sequence[str], first: int = 0, last: int | None = None) -> Iterator[tuple[int, int]]:
+    def ranges(
+        self, names: Sequence[str], first: int = 0, last: int | None = None
+    ) -> Iterator[tuple[int, int]]:
         """Ranges of documents whose values of these columns are few enough, and small enough, to hold."""
         columns = self._stored_among(names)
         step = min(AT_A_TIME, max(ROW_GROUP_BYTES // (_NUMBER_BYTES * len(names) or 1), 1))
@@ -244,7 +249,9 @@ class Columns:
 
     def state(self, names: Iterable[str]) -> str:
         """A hash of all that decides these columns' values, apart from the files."""
-        return digest([(each, self.stored[each], self.out_of_date(each)) for each in self._stored_among(names)])
+        return digest(
+            [(each, self.stored[each], self.out_of_date(each)) for each in self._stored_among(names)]
+        )
 
     def mend(self, name: str) -> str:
         """The command line that computes what a stored column lacks. Each key may need a command of its own."""
@@ -257,7 +264,9 @@ class Columns:
         commands = dict.fromkeys(keys[key] for key in lacking or keys)
         return " && ".join(commands).replace(DATASET, shlex.quote(scrub(self.path)))
 
-    def _refusal(self, where: Where | None, by: Sequence[str], lacking: Sequence[str]) -> MissingValues | None:
+    def _refusal(
+        self, where: Where | None, by: Sequence[str], lacking: Sequence[str]
+    ) -> MissingValues | None:
         """Count the documents whose answer, or whose cell, hangs on a missing value."""
         fields = list(where.fields) if where else []
         counts = dict.fromkeys(lacking, 0)
@@ -266,7 +275,10 @@ class Columns:
             unknown, chosen = np.zeros(last - first, bool), np.ones(last - first, bool)
             if where:
                 answers = where.answers(self.read(fields or ["tokens"], first, last))
-                unknown, chosen = np.asarray(answers.is_null(), bool), np.asarray(answers.fill_null(False), bool)
+                unknown, chosen = (
+                    np.asarray(answers.is_null(), bool),
+                    np.asarray(answers.fill_null(False), bool),
+                )
             for column in lacking:
                 needed = (unknown & (column in tested)) | (chosen & (column in grouped))
                 counts[column] += int((needed & ~self.present(column, first, last)).sum())
@@ -275,7 +287,9 @@ class Columns:
             return None
         subject, count = f"The column {column!r} of {self.path}", plural(counts[column], "document")
         if reason := self.out_of_date(column):
-            return MissingValues(f"{subject} is out of date for {count}: {reason}. Run `{self.mend(column)}`.")
+            return MissingValues(
+                f"{subject} is out of date for {count}: {reason}. Run `{self.mend(column)}`."
+            )
         return MissingValues(
             f"{subject} has no value for {count}. Run `{self.mend(column)}`. "
             f"To leave such documents out, add the condition `{column} != null`."
@@ -304,3 +318,38 @@ class Columns:
             if (np.asarray(answers.is_null(), bool) & ~self.present(column, first, last)).any():
                 self.require(where)
         return answers.fill_null(False)
+
+
+class MergedColumns:
+    """Tests conditions on several datasets whose documents are numbered as one run, as if they were merged."""
+
+    def __init__(self, parts: Sequence[Columns]) -> None:
+        self._firsts = offsets_of([part.documents for part in parts]).tolist()
+        self._parts = [self._with_all_columns(part, parts) for part in parts] if len(parts) > 1 else parts
+
+    @staticmethod
+    def _with_all_columns(part: Columns, parts: Sequence[Columns]) -> Columns:
+        """A column that only the others have gets a group with no files. So it is null if kept, or else missing."""
+        stored = [rows for each in parts for rows in each._rows.values() if not rows.group.hidden]
+        lacking = {
+            f"absent-{number}": replace(rows.group, columns=columns, depends_on="text", reads={}, rests_on=[])
+            for number, rows in enumerate(stored)
+            if (columns := [column for column in rows.group.columns if column not in part.stored])
+        }
+        whole = Columns(part.path, part.shards, {**part.groups, **lacking}, part.files)
+        common = common_schema(schema for rows in stored for schema in rows.schemas())
+        for rows in whole._rows.values():
+            rows.types = rows.types | {field.name: field.type for field in common if field.name in rows.types}
+        return whole
+
+    def require(self, where: Where) -> None:
+        for part in self._parts:
+            part.require(where)
+
+    def matches(self, where: Where, first: int, last: int) -> Any:
+        found = [
+            part.matches(where, max(first, start) - start, min(last, stop) - start)
+            for part, (start, stop) in zip(self._parts, pairwise(self._firsts))
+            if start < last and first < stop
+        ]
+        return pa.concat_arrays(found or [pa.nulls(0, pa.bool_())])

@@ -38,11 +38,16 @@ class StoredGroup:
             return shared if shared and self.group.columns[0] in shared.names else None
         return own
 
+    def schemas(self) -> Iterator[Any]:
+        """The group's columns in each file, for `common_schema`."""
+        own = set(self.group.columns)
+        for file in filter(None, map(self.file, self.shards)):
+            yield pa.schema(field for field in file.schema if field.name in own)
+
     @cached_property
     def types(self) -> dict[str, Any]:
         """Each column's type, over all shards."""
-        files = filter(None, map(self.file, self.shards))
-        found = {field.name: field.type for field in common_schema(file.schema for file in files)}
+        found = {field.name: field.type for field in common_schema(self.schemas())}
         return {name: found.get(name, pa.null()) for name in self.group.columns}
 
     def covers_all(self, key: str) -> bool:
@@ -88,7 +93,9 @@ class StoredGroup:
         if file and name in file.names:
             return np.asarray(self._stored(file, first, last, [name])[name], bool)
         if file and file is shard.column_file(COLUMNS) and self.group.legacy:
-            return legacy.covered_rows(self.group, key, self._stored(file, first, last, self.group.columns[:1]))
+            return legacy.covered_rows(
+                self.group, key, self._stored(file, first, last, self.group.columns[:1])
+            )
         return np.zeros(last - first, bool)
 
     def covered(self, key: str, first: int, last: int) -> Array:
@@ -108,6 +115,8 @@ class StoredGroup:
         wanted = wanted or self.group
         names = [name for name in wanted.columns if name in self.types]
         stored = dict(zip(names, self.values(names, first, last).columns))
-        columns = {name: stored[name] if name in stored else pa.nulls(last - first) for name in wanted.columns}
+        columns = {
+            name: stored[name] if name in stored else pa.nulls(last - first) for name in wanted.columns
+        }
         keys = {key_column(key): flags(self.covered(key, first, last)) for key in wanted.keys}
         return pa.table(columns | keys)

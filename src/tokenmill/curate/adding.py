@@ -106,7 +106,9 @@ class _Rewrite:
     def published(self, shard: Shard, staged: dict[str, File]) -> Shard:
         emptied = {change.name for change in self._changes if not change.keep_others}
         staying = {role_of(name) for name in self.groups if name not in emptied}
-        return with_files(shard, staged, (role for role in shard.files if holds_columns(role) and role not in staying))
+        return with_files(
+            shard, staged, (role for role in shard.files if holds_columns(role) and role not in staying)
+        )
 
 
 class _ColumnsStage(ListedStage[dict[str, File]]):
@@ -245,3 +247,23 @@ def publish_columns(
     pipeline = AddColumns(open_folder(dataset.folder.url), plan, options)
     pipeline.given = _Given(manifest, changes)
     run(pipeline, _ThisProcess(options))
+
+
+def add_columns(dataset: DatasetSplit, made_by: str, names: Sequence[str], values: Any, **given: Any) -> None:
+    """To be deleted, once nothing calls it."""
+    import numpy as np
+
+    from tokenmill.columns.writing import Rows
+
+    def rows(split: str) -> Any:
+        first = 0
+        for number, shard in enumerate(dataset.all_shards):
+            if shard.split == split:
+                if (table := values(number)) is not None:
+                    yield Rows(np.arange(first, first + shard.documents), table)
+                first += shard.documents
+
+    group = Group(made_by, list(names), keys={"given": f"tokenmill {made_by} {{dataset}}"}, version=unique())
+    group = amend(group, stamp=given.get('stamp', ''))
+    change = Change(f"{made_by}-{unique()[:8]}", group, rows)
+    publish_columns(dataset, [change], replace=given.get("replace", True), quiet=given.get("quiet", False))

@@ -22,7 +22,6 @@ from tokenmill.shards.bare import (
     describe_loss,
     lost_hidden_folder,
     other_losses,
-    require_origins,
 )
 from tokenmill.shards.column_groups import owners
 from tokenmill.shards.foreign import open_foreign
@@ -113,6 +112,15 @@ def trained_parts(tokenizer: "Tokenizer", document: Documents) -> dict[str, Any]
             shown = len(decoded)
         chats.append(parts)
     return {"loss_mask": document.mask.tolist(), "chats": chats}
+
+
+def _require_origins(url: str, choices: Sequence[tuple[Sequence[str], Sequence[str]]]) -> None:
+    """A view by `file` or `record` would choose by shards, and so choose other documents than in the original."""
+    from tokenmill.columns.where import Where
+
+    for conditions, by in choices:
+        if {"file", "record"} & {*by, *(name for each in conditions for name in Where(each).fields)}:
+            raise TokenmillError(describe_loss(url, ["origins, which are the columns 'file' and 'record'"]))
 
 
 class DatasetSplit:
@@ -245,7 +253,7 @@ class DatasetSplit:
 
         self._require_documents()
         if self.missing:
-            require_origins(self.path, choices)
+            _require_origins(self.path, choices)
         found: list[dict[tuple[Any, ...], DatasetSplit]] = [{} for _ in choices]
         own = [((*self.conditions, *conditions), tuple(by)) for conditions, by in choices]
         with explain_os_errors():

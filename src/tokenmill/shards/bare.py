@@ -43,15 +43,6 @@ def other_losses(manifest: Manifest) -> list[str]:
     return lost
 
 
-def require_origins(url: str, choices: Sequence[tuple[Sequence[str], Sequence[str]]]) -> None:
-    """A view by `file` or `record` would choose by shards, and so choose other documents than in the original."""
-    from tokenmill.columns.where import Where
-
-    for conditions, by in choices:
-        if {"file", "record"} & {*by, *(name for each in conditions for name in Where(each).fields)}:
-            raise TokenmillError(describe_loss(url, ["origins, which are the columns 'file' and 'record'"]))
-
-
 class BareShard(ForeignShard):
     """A document's origin is its shard and its number there, as in another tool's files."""
 

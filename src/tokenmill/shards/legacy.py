@@ -37,7 +37,7 @@ def _group(names: list[str], columns: Mapping[str, Column], splits: list[Basis])
         keys = {GIVEN: f"{command} --from TABLE --on KEY --fill"}
         return Group("annotate", names, keys=keys, legacy="non-null" if column.stale else "all")
     if column.made_by == "decontaminate":
-        keys = {UNRECORDED: f"{command} --against BENCHMARK --replace"}
+        keys = {UNRECORDED: f"{command} --benchmark BENCHMARK --replace"}
         # Stale marks may belong to an earlier text of their documents, so they get a key that none has.
         keys |= {"stale": keys[UNRECORDED]} if column.stale else {}
         return Group("decontaminate", names, keys=keys, legacy="all")

@@ -30,6 +30,8 @@ from tokenmill.storage.folder import Folder
 if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer
 
+def Column() -> Group:  # noqa: N802
+    return Group(KEEP, [])  # To be deleted, once nothing uses it.
 VERSION = 2
 # The role of a file that each shard with columns has. With it, a view's fingerprint reads no token.
 HASHES = "hashes"

@@ -21,7 +21,7 @@ from tokenmill.shards.reader import ShardReader
 from tokenmill.storage.blob import Blob
 
 if TYPE_CHECKING:
-    from tokenmill.columns.reader import Columns
+    from tokenmill.columns.reader import MergedColumns
 
 SPLITS = ("train", "val")
 # After the splits come the reasons to drop, by the names under which they are counted, in the order that they
@@ -132,7 +132,7 @@ class Wanted(NamedTuple):
 
     conditions: tuple[str, ...]
     sample: float | None
-    columns: "Columns"  # Those of all its shards.
+    columns: "MergedColumns"  # Those of all its shards.
 
 
 class Fates:
@@ -181,8 +181,8 @@ def _drop_unmatched(fates: Fates, wanted: Wanted) -> None:
     where = Where(*wanted.conditions)
     for first in range(0, len(fates.array), AT_A_TIME):
         last = min(first + AT_A_TIME, len(fates.array))
-        table = wanted.columns.read(where.fields or ["tokens"], fates.first + first, fates.first + last)
-        fates.array[first:last][~np.asarray(where.on_columns(table), bool)] = UNMATCHED
+        chosen = wanted.columns.matches(where, fates.first + first, fates.first + last)
+        fates.array[first:last][~np.asarray(chosen, bool)] = UNMATCHED
 
 
 def _drop_unsampled(fates: Fates, seed: int, share: float) -> None:

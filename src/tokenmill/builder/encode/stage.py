@@ -110,7 +110,7 @@ class EncodeStage(Stage):
     def load_engine(self) -> None:
         reader_of(kind_of(self.plan.inputs[0].url, self.plan.recipe.input_format))
         if self.plan.recipe.keep:  # Once here, and not in each worker.
-            import_module("tokenmill.columns.files")
+            import_module("tokenmill.shards.column_files")
         if any(file.url.startswith("hf://") for file in self.plan.inputs):
             import_module("tokenmill.storage.remote.hub")  # So that the workers share the files' addresses.
         self.pieces.kind.encoder()
