@@ -116,8 +116,7 @@ def _records_width(dataset: DatasetSplit) -> bool:
 
 def as_input(dataset: DatasetSplit) -> Input:
     files = [file for shard in dataset.all_shards for file in shard.files.values()]
-    manifest = dataset.manifest and replace(dataset.manifest, versions={})
-    manifest = dataset.manifest and legacy.as_stored(amend(dataset.manifest, versions={}))
+    manifest = dataset.manifest and legacy.as_stored(replace(dataset.manifest, versions={}))
     version = manifest or [dataset.contents, [(file.url, file.version) for file in files]]
     return Input(dataset.path, sum(file.size for file in files), digest(version))
 
