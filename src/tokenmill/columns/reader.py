@@ -261,6 +261,8 @@ class Columns:
         lacking = [
             key for key in keys if not all(self.covered(group, key, a, b).all() for a, b in self.ranges([]))
         ]
+        if self.groups[group].depends_on == "corpus":  # Its commands replace one another's values.
+            lacking = (list(keys) if self.out_of_date(column) else lacking or list(keys))[:1]
         commands = dict.fromkeys(keys[key] for key in lacking or keys)
         return " && ".join(commands).replace(DATASET, shlex.quote(scrub(self.path)))
 

@@ -27,7 +27,7 @@ class Column(Struct, frozen=True, omit_defaults=True):
     compared: dict[str, str] = {}
 
 
-def _group(names: list[str], columns: Mapping[str, Column], splits: list[Basis]) -> Group:
+def _group(names: list[str], columns: Mapping[str, Column], splits: list[Basis], fingerprint: str) -> Group:
     column = columns[names[0]]
     command = f"tokenmill {column.made_by} {DATASET}"
     if column.made_by == KEEP:
@@ -41,6 +41,7 @@ def _group(names: list[str], columns: Mapping[str, Column], splits: list[Basis])
         # Stale marks may belong to an earlier text of their documents, so they get a key that none has.
         keys |= {"stale": keys[UNRECORDED]} if column.stale else {}
         return Group("decontaminate", names, keys=keys, legacy="all")
+    own_name = next((name for name, each in column.compared.items() if each == fingerprint), "")
     numbers = [name for name in names if columns[name].holds_numbers]
     if any(columns[name].stale for name in numbers):  # A shuffle left the other columns valid.
         names, numbers = [name for name in names if name not in numbers] or names, []
@@ -49,21 +50,21 @@ def _group(names: list[str], columns: Mapping[str, Column], splits: list[Basis])
         names,
         "corpus",
         keys={UNRECORDED: command},
-        settings={"compared": column.compared},
+        settings={"compared": column.compared, "name": own_name},
         rests_on=[] if column.stale else splits,
         numbers=numbers,
         legacy="all",
     )
 
 
-def groups_of(columns: Mapping[str, Column], splits: list[Basis]) -> dict[str, Group]:
+def groups_of(columns: Mapping[str, Column], splits: list[Basis], fingerprint: str) -> dict[str, Group]:
     """The column groups of a version 1 manifest. `splits` describes its documents."""
     members: dict[str, list[str]] = {}
     for name, column in columns.items():
         # Nothing says which columns one `annotate` made together, so each is a group.
         group = f"annotate-{digest(name)[:8]}" if column.made_by == "annotate" else column.made_by
         members.setdefault(group, []).append(name)
-    return {group: _group(names, columns, splits) for group, names in members.items()}
+    return {group: _group(names, columns, splits, fingerprint) for group, names in members.items()}
 
 
 def covered_rows(group: Group, key: str, table: Any) -> Array:

@@ -87,7 +87,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True, dict=True):
         if self.legacy_columns and not self.groups:
             totals = _by_split(_fingerprints(self.shards))
             splits = [Basis("", split, own.documents, str(own), "") for split, own in totals.items()]
-            force_setattr(self, "groups", legacy.groups_of(self.legacy_columns, splits))
+            force_setattr(self, "groups", legacy.groups_of(self.legacy_columns, splits, self.fingerprint))
 
     @cached_property
     def columns(self) -> dict[str, Group]:
