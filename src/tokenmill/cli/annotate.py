@@ -2,7 +2,8 @@
 
 example:
   tokenmill annotate data/corpus --from scores.parquet --on id
-  tokenmill annotate data/corpus --from scores/ --on file,record --replace
+  tokenmill annotate data/corpus --from scores/ --on file,record --fill
+  tokenmill annotate data/corpus --from attributes/ --on id --keep quality=attributes.quality
   tokenmill annotate data/corpus --from scores.csv          # a row for each document, in order
 """
 
@@ -10,7 +11,7 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show_json, show_pairs
-from tokenmill.options import Recipe, RunOptions
+from tokenmill.options import Recipe, RunOptions, only
 from tokenmill.values import plural
 
 
@@ -35,11 +36,21 @@ def configure(parser: Parser) -> None:
         action="store_true",
         help="the rows follow the dataset's order, though --shuffle or --val made it unlike the inputs'",
     )
+    parser.add_argument(
+        "--keep",
+        metavar="[NAME=]FIELD,...",
+        action="append",
+        help="the fields to add, and their names as columns; repeatable (all fields)",
+    )
+    parser.add_argument(
+        "--fill",
+        action="store_true",
+        help="add values only for the documents that have none, and keep the rest",
+    )
     parser.add_argument("--replace", action="store_true", help="replace columns that the dataset already has")
     parser.add_argument("--split", metavar="NAME", help="the split that rows in order are for (train)")
     add_json(parser)
-    add_options(parser, Recipe, only=("header", "input_format", "encoding"))
-    add_options(parser, RunOptions, only=("quiet",))
+    add_options(parser, only(Recipe, "header", "input_format", "encoding"), only(RunOptions, "quiet"))
 
 
 def run(json: bool, on: list[str] | None, **options: Any) -> None:
@@ -49,12 +60,17 @@ def run(json: bool, on: list[str] | None, **options: Any) -> None:
     report = annotate(on=keys, **options)
     if json:
         return show_json(report)
-    show_pairs(
-        [
-            ("dataset", report["path"]),
-            ("added", ", ".join(f"{name} ({kind})" for name, kind in report["columns"].items())),
-            ("matched", f"{report['matched']:,} of {report['documents']:,} documents"),
-            ("unmatched", f"{report['unmatched_rows']:,} of {report['rows']:,} rows"),
-            ("repeated", plural(report["repeated_keys"], "key")),
-        ]
-    )
+    pairs = [
+        ("dataset", report["path"]),
+        ("added", ", ".join(f"{name} ({kind})" for name, kind in report["columns"].items())),
+        ("matched", f"{report['matched']:,} of {report['documents']:,} documents"),
+        ("unmatched", f"{report['unmatched_rows']:,} of {report['rows']:,} rows"),
+        ("repeated", plural(report["repeated_keys"], "key")),
+    ]
+    if report["shared_keys"]:
+        pairs.append(("shared", f"{plural(report['shared_keys'], 'key')}, by several documents each"))
+    if options["fill"]:
+        pairs.append(("filled", plural(report["filled"], "value")))
+    if options["replace"]:
+        pairs.append(("removed", f"{plural(report['removed'], 'value')}, for which the table has none"))
+    show_pairs(pairs)

@@ -6,9 +6,10 @@ example:
 """
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from json import dumps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -25,19 +26,21 @@ from tokenmill.cli.display import (
     show_summary,
     tally,
 )
-from tokenmill.dataset.notes import falls_under, noted_records, stored_left_out
-from tokenmill.dataset.split import DatasetSplit
+from tokenmill.columns.freshness import path_from
+from tokenmill.dataset.fim import fim_parts
+from tokenmill.dataset.notes import explain_unlisted, falls_under, noted_records, stored_left_out
+from tokenmill.dataset.split import DatasetSplit, decode, open_dataset, trained_parts
+from tokenmill.dataset.summary import marks, overview
 from tokenmill.dataset.wording import as_typed, shortened
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import Foreign
 from tokenmill.shards.bare import describe_loss
+from tokenmill.shards.column_groups import BUILT_IN_COLUMNS, Group
 from tokenmill.values import plural
 
-if TYPE_CHECKING:
-    from tokenmill.dataset.split import DatasetSplit
-    from tokenmill.shards.manifest import Column
-
 log = logging.getLogger(__name__)
+
+_BAR = 40  # characters, in the tallest bar of the histogram
 
 
 def _require_lists(dataset: DatasetSplit) -> None:
@@ -47,7 +50,7 @@ def _require_lists(dataset: DatasetSplit) -> None:
         raise TokenmillError(describe_loss(dataset.path, ["the lists of what its build left out"]))
 
 
-def show_left_out(dataset: DatasetSplit, json: bool) -> None:
+def _show_left_out(dataset: DatasetSplit, json: bool) -> None:
     _require_lists(dataset)
     files = stored_left_out(dataset.folder)
     for file, reason in files.items():
@@ -59,32 +62,28 @@ def show_left_out(dataset: DatasetSplit, json: bool) -> None:
         log.info("No file is listed as left out.")
 
 
-def show_noted(dataset: DatasetSplit, wanted: str, repaired: bool, json: bool) -> None:
+def _show_noted(dataset: DatasetSplit, wanted: str, repaired: bool, json: bool) -> None:
     """`wanted` is a reason, or empty for all. With `json`, each line is an object."""
     _require_lists(dataset)
     what = "repaired" if repaired else "dropped"
     counts = dataset.records.repaired if repaired else dataset.records.dropped
-    listed = 0
+    listed = Counter[str]()
     for each in noted_records(dataset.folder, wanted, repaired):
-        listed += 1
+        listed[each.reason] += 1
         if json:
             show_json(msgspec.to_builtins(each))
         else:
             show(f"{each.file}:{each.record}\t{each.reason}\t{' '.join(each.problem.split())}".rstrip())
-    counted = sum(count for reason, count in counts.items() if falls_under(reason, wanted))
+    counted = {reason: count for reason, count in counts.items() if falls_under(reason, wanted)}
     if wanted and not listed and not counted:
         raise UsageError(f"No record was {what} as {wanted!r}. Those {what} are: {tally(counts) or 'none'}.")
-    if listed < counted:
-        log.warning(
-            "Counted but not listed: %s. No lines are kept for duplicates, for what lies past --max-tokens, "
-            "or for what tokenmill 0.1.0 filtered out or repaired.",
-            plural(counted - listed, "record"),
-        )
+    if why := explain_unlisted(counted, listed):
+        log.warning("%s", why)
     elif not listed:
         log.info("No record was %s.", what)
 
 
-def show_marked(found: Mapping[str, Any]) -> None:
+def _show_marked(found: Mapping[str, Any]) -> None:
     if "stale" in found:
         return show(f"\nThe marks of dedup are out of date: {found['stale']}. Run it again.")
     share = found["marked"] / max(found["documents"], 1)
@@ -93,52 +92,40 @@ def show_marked(found: Mapping[str, Any]) -> None:
     )
 
 
-def _open_home(dataset: "DatasetSplit", column: "Column", place: str) -> "DatasetSplit":
-    """The split that a value of `duplicate_in` names, if its documents still have the numbers that they had."""
-    from tokenmill.columns.compared import path_from
-    from tokenmill.dataset.split import open_dataset
-
-    if column.stale:
-        raise TokenmillError(f"The marks are out of date: {column.stale}. Run `tokenmill dedup` again.")
+def _open_home(dataset: DatasetSplit, group: Group, place: str) -> DatasetSplit:
+    """The split that a value of `duplicate_in` names."""
     name, _, split = place.rpartition(":")
-    fingerprint = column.compared.get(name)
-    # A dataset knows itself by its fingerprint, so it may be renamed.
-    path = dataset.path if fingerprint == dataset.fingerprint else path_from(dataset.path, name)
-    if not fingerprint:
-        raise TokenmillError(f"{path} holds another tool's files. Inspect them with their --tokenizer.")
+    # A dataset may have been renamed since it was compared.
+    path = dataset.path if name == group.settings.get("name") else path_from(dataset.path, name)
     home = open_dataset(path, split)
-    if home.manifest is None or home.fingerprint != fingerprint:
-        raise TokenmillError(f"{path} has changed since it was compared. Run `tokenmill dedup` again.")
+    if home.manifest is None:
+        raise TokenmillError(f"{path} holds another tool's files. Inspect them with their --tokenizer.")
     return home
 
 
-def find_partner(dataset: "DatasetSplit", values: Mapping[str, Any]) -> dict[str, Any] | None:
+def _find_partner(dataset: DatasetSplit, values: Mapping[str, Any]) -> dict[str, Any] | None:
     """The kept document that one with these columns is a copy of, or why it cannot be shown."""
-    from tokenmill.dataset.summary import marks
-
-    column = marks(dataset, "duplicate_of", "dedup")
-    if (
-        not column
-        or not marks(dataset, "duplicate_in", "dedup")
-        or (number := values["duplicate_of"]) is None
-    ):
+    group = marks(dataset, "duplicate_of", "dedup")
+    if not group or not marks(dataset, "duplicate_in", "dedup") or values.get("duplicate") is False:
+        return None
+    columns = dataset.column_reader()
+    if reason := columns.out_of_date("duplicate_of"):
+        return {"unknown": f"The marks are out of date: {reason}. Run `{columns.mend('duplicate_of')}`."}
+    if (number := values["duplicate_of"]) is None:
         return None
     try:
-        home = _open_home(dataset, column, values["duplicate_in"])
+        home = _open_home(dataset, group, values["duplicate_in"])
     except TokenmillError as error:
         return {"unknown": str(error)}
     place = {"path": home.path, "split": home.split, "document": number}
     return place | home.origin(number)._asdict() | {"text": home.text(number)}
 
 
-def show_partner(partner: Mapping[str, Any]) -> None:
+def _show_partner(partner: Mapping[str, Any]) -> None:
     if "unknown" in partner:
         return show(f"\nThe document that it copies cannot be shown. {partner['unknown']}")
     show("\nIt copies document {document} of {path} [{split}], from {file}:{record}:\n".format(**partner))
     show(partner["text"])
-
-
-_BAR = 40
 
 
 def configure(parser: Parser) -> None:
@@ -183,14 +170,7 @@ def _show_request(title: str, request: Mapping[str, Any]) -> None:
     show_pairs(as_typed(request).items())
 
 
-def _show_document(dataset: "DatasetSplit", number: int, json: bool) -> None:
-    import msgspec
-
-    from tokenmill.dataset.fim import fim_parts
-    from tokenmill.dataset.notes import noted_records
-    from tokenmill.dataset.split import decode, trained_parts
-    from tokenmill.shards.manifest import BUILT_IN_COLUMNS
-
+def _show_document(dataset: DatasetSplit, number: int, json: bool) -> None:
     try:
         ids, origin = dataset[number].tolist(), dataset.origin(number)
     except IndexError as error:
@@ -210,7 +190,7 @@ def _show_document(dataset: "DatasetSplit", number: int, json: bool) -> None:
         from tokenmill.curate.decontaminate.leaks import leak_of
 
         leak = leak_of(dataset, row, columns)
-    partner = find_partner(dataset, columns)
+    partner = _find_partner(dataset, columns)
     if json:
         text = dataset.text(number) if decodes else None
         shown = {
@@ -239,13 +219,13 @@ def _show_document(dataset: "DatasetSplit", number: int, json: bool) -> None:
     if leak:
         show_leak(leak)
     if partner:
-        show_partner(partner)
+        _show_partner(partner)
     if repairs:
         show(f"\nLeft out of its record, or changed: {', '.join(repairs)}")
     show(f"\nids: {abridge(ids)}")
 
 
-def _show_breakdowns(dataset: "DatasetSplit", by: list[str], json: bool) -> None:
+def _show_breakdowns(dataset: DatasetSplit, by: list[str], json: bool) -> None:
     from tokenmill.columns.breakdown import breakdown
 
     columns = dataset.column_reader()
@@ -271,9 +251,6 @@ def run(
     json: bool,
     **options: Any,
 ) -> None:
-    from tokenmill.dataset.split import open_dataset
-    from tokenmill.dataset.summary import overview
-
     if sum(given is not None for given in (doc, dropped, repaired, by)) > 1:
         raise UsageError("Give only one of --doc, --dropped and --repaired, or else --by.")
     if where and (dropped is not None or repaired is not None):
@@ -282,9 +259,9 @@ def run(
         raise UsageError("--left-out lists files, so it cannot go with an option that chooses records.")
     dataset = open_dataset(**options)
     if left_out:
-        return show_left_out(dataset, json)
+        return _show_left_out(dataset, json)
     if dropped is not None or repaired is not None:
-        return show_noted(dataset, dropped or repaired or "", repaired is not None, json)
+        return _show_noted(dataset, dropped or repaired or "", repaired is not None, json)
     if not dataset.knows_documents and not dataset.missing:
         log.warning(
             "%s has no index, so each file is one document. --eos-id finds the real ones.", dataset.path
@@ -301,9 +278,13 @@ def run(
     show_summary(summary)
     if types := summary.get("column_types"):
         show("\nColumns:")
-        show_pairs(types.items())
+        gaps = {
+            name: ": {why}. Run `{mend}`.".format(**each)
+            for name, each in summary.get("incomplete_columns", {}).items()
+        }
+        show_pairs((name, kind + gaps.get(name, "")) for name, kind in types.items())
     if marked := summary.get("duplicates"):
-        show_marked(marked)
+        _show_marked(marked)
     if request := summary["request"]:
         _show_request(f"Made by {request['command']}", request)
         for number, addition in enumerate(request["appends"], 1):

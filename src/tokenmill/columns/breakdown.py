@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.columns.choosing import check_fresh, groupable
+from tokenmill.columns.choosing import groupable
 from tokenmill.columns.reader import Columns
 from tokenmill.columns.where.kernels import as_floats, is_number, is_text
 from tokenmill.columns.where.values import NOT_A_VALUE
@@ -20,7 +20,10 @@ from tokenmill.core.arrays import Array
 
 MOST_ROWS = 50
 _MOST_NUMBERS = 20  # A column with more distinct numbers is shown in bands.
-_BANDS, _SAMPLE, _CANDIDATES = 10, 100_000, 10_000
+_BANDS = 10
+_GLANCE = 100  # This many values are enough to show that most columns of text are not numbers.
+_SAMPLE = 100_000  # numbers, from which the edges of the bands are chosen
+_CANDIDATES, _CANDIDATE_BYTES = 10_000, 8 << 20  # The commonest values so far that are still being counted.
 _COMMONEST_FIRST = [("counts", "descending"), ("values", "ascending")]
 Rows = list[dict[str, Any]]
 
@@ -31,6 +34,8 @@ def _numbers(column: Any) -> Any:
         return as_floats(column)
     if not is_text(column.type):
         return None
+    if len(column) > _GLANCE and _numbers(column[:_GLANCE]) is None:
+        return None
     cells = pc.utf8_lower(pc.utf8_trim_whitespace(column))
     floats = as_floats(cells)
     others = cells.filter(floats.is_null()).drop_null()
@@ -40,34 +45,36 @@ def _numbers(column: Any) -> Any:
 def _commonest(column: Any, earlier: Any) -> Any:
     """A table of `values` and `counts`, which carries on from that of the earlier chunks."""
     counted = pa.Table.from_struct_array(pc.value_counts(column.drop_null()))
-    if is_text(column.type) and len(counted) > _CANDIDATES:
+    most = min(max(_CANDIDATE_BYTES * len(counted) // max(counted.nbytes, 1), 2 * MOST_ROWS), _CANDIDATES)
+    most = most if len(counted) else _CANDIDATES
+    if is_text(column.type) and len(counted) > most:
         # Of a column of ids, only the chunk's first values and the earlier candidates can stay, so the rest go now.
         may_stay = np.zeros(len(counted), bool)
-        may_stay[pc.select_k_unstable(counted, _CANDIDATES, _COMMONEST_FIRST).to_numpy()] = True
+        may_stay[pc.select_k_unstable(counted, most, _COMMONEST_FIRST).to_numpy()] = True
         if earlier is not None:
             may_stay |= np.asarray(pc.is_in(counted["values"], earlier["values"].combine_chunks()))
         counted = counted.filter(may_stay)
     if earlier is not None:
         summed = pa.concat_tables([earlier, counted]).group_by("values").aggregate([("counts", "sum")])
         counted = pa.table({"values": summed["values"], "counts": summed["counts_sum"]})
-    return counted.sort_by(_COMMONEST_FIRST).slice(0, _CANDIDATES)
+    return counted.take(pc.sort_indices(counted, _COMMONEST_FIRST)[:most])
 
 
 def _survey(columns: Columns, name: str) -> tuple[Any, Array | None]:
     """The commonest values, and an even sample of the column if it holds numbers."""
-    common, samples, stride = None, [], columns.shards.documents // _SAMPLE + 1
+    common, stride = None, columns.documents // _SAMPLE + 1
+    samples, is_numeric = list[Array](), True
     for _, table in columns.chunks([name]):
         column = groupable(table[name], name)
         # Counting distinct values is slow, and is of no use once they are sure to be shown in bands.
         if common is None or not is_number(column.type) or len(common) <= _MOST_NUMBERS:
             common = _commonest(column, common)
-        numbers = _numbers(column)
-        samples.append(None if numbers is None else numbers.drop_null().to_numpy()[::stride].copy())
+        if is_numeric and (numbers := _numbers(column)) is not None:
+            samples.append(numbers.drop_null().to_numpy()[::stride].copy())
+        else:
+            is_numeric = False
     assert common is not None
-    numeric = [sample for sample in samples if sample is not None]
-    return common["values"].combine_chunks(), np.concatenate(numeric) if len(numeric) == len(
-        samples
-    ) else None
+    return common["values"].combine_chunks(), np.concatenate(samples) if is_numeric else None
 
 
 def _edges(sample: Array) -> list[float]:
@@ -107,7 +114,7 @@ def breakdown(columns: Columns, name: str) -> Rows:
     """Rows with `documents`, `tokens`, and one of these: a `value`, which is None for the nulls; a band's `from`
     and `below`, which are None at an open end; or `other`, for the values beyond the commonest `MOST_ROWS`.
     """
-    check_fresh(columns, [name])
+    columns.require(None, [name])
     common, sample = _survey(columns, name)
     if sample is None:
         rows, place = _values(common[:MOST_ROWS])
@@ -126,7 +133,3 @@ def breakdown(columns: Columns, name: str) -> Rows:
         for row, count, size in zip(rows, documents.tolist(), tokens.tolist())
         if count
     ]
-
-
-def column_types(columns: Columns) -> dict[str, str]:
-    return {field.name: str(field.type) for field in columns.read(columns.names, 0, 0).schema}

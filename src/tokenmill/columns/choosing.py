@@ -8,16 +8,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.columns.compared import warn_of_changed
 from tokenmill.columns.reader import Columns
 from tokenmill.columns.where import Where
 from tokenmill.columns.where.kernels import plain
 from tokenmill.core.arrays import Array
-from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.errors import UsageError
+from tokenmill.shards.column_groups import Group
+from tokenmill.values import plural
 
 log = logging.getLogger(__name__)
 
-MOST_CELLS = 10_000
+_MOST_CELLS = 10_000
+_MARKS = ("duplicate", "duplicate_of", "duplicate_in")
 Values = tuple[Any, ...]  # One for each column of a request's `by`.
 Chosen = list[tuple[int, Array]]  # The first document of each chunk, and the places in it of the chosen ones.
 
@@ -37,24 +39,6 @@ class Choice(NamedTuple):
         return (*(where.fields if (where := self.where) else ()), *self.by)
 
 
-def check_fresh(columns: Columns, names: Sequence[str]) -> None:
-    """A column that was worked out from all documents is wrong, not just short, once they have changed."""
-    for name in dict.fromkeys(map(columns.column_with, names)):
-        if (column := columns.stored.get(name)) is None:
-            continue
-        if not column.stale:
-            warn_of_changed(columns.path, column)
-        elif column.made_by == "annotate":
-            log.warning(
-                "The column %r of %s is null for some documents: %s.", name, columns.path, column.stale
-            )
-        else:
-            raise TokenmillError(
-                f"The column {name!r} of {columns.path} is out of date: {column.stale}. "
-                f"Run `tokenmill {column.made_by}` again."
-            )
-
-
 def groupable(column: Any, name: str) -> Any:
     """The column in a form in which equal values hash alike."""
     if pa.types.is_nested(column.type):
@@ -63,36 +47,31 @@ def groupable(column: Any, name: str) -> Any:
     return pc.add(column, 0.0) if pa.types.is_floating(column.type) else column  # This makes 0.0 of -0.0.
 
 
-def _codes(column: Any, name: str) -> tuple[Array, list[Any]]:
-    """Each row's number among the column's distinct values, and those values."""
-    encoded = pc.dictionary_encode(groupable(column, name), null_encoding="encode").combine_chunks()
-    if len(encoded.dictionary) > MOST_CELLS:
-        raise too_many_cells([name])
-    return encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist()
-
-
-def too_many_cells(by: Sequence[str]) -> UsageError:
+def _too_many_cells(by: Sequence[str]) -> UsageError:
     return UsageError(
-        f"{' and '.join(by)} would make over {MOST_CELLS:,} cells. Group by a column with fewer values, "
+        f"{' and '.join(by)} would make over {_MOST_CELLS:,} cells. Group by a column with fewer values, "
         "or give each band its own where."
     )
 
 
+def _codes(column: Any, by: Sequence[str]) -> tuple[Array, list[Any]]:
+    """Each row's number among the column's distinct values, and those values."""
+    encoded = pc.dictionary_encode(column, null_encoding="encode").combine_chunks()
+    if len(encoded.dictionary) > _MOST_CELLS:
+        raise _too_many_cells(by)
+    return encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist()
+
+
 def _cells(table: Any, by: Sequence[str], places: Array) -> Iterator[tuple[Values, Array]]:
+    """The chosen rows of a chunk, for each combination of values that they have."""
     if len(places) < len(table):
         table = table.select([*dict.fromkeys(by)]).take(places)
-    cells: Array = np.zeros(len(places), np.int64)
-    keys: list[Values] = [()]
-    for name in by:
-        codes, values = _codes(table[name], name)
-        cells = cells * len(values) + codes
-        used = np.flatnonzero(np.bincount(cells))
-        if len(used) > MOST_CELLS:
-            raise too_many_cells(by)
-        keys = [(*keys[cell // len(values)], values[cell % len(values)]) for cell in used.tolist()]
-        renumbered = np.zeros(used[-1] + 1, np.int64)
-        renumbered[used] = np.arange(len(used))
-        cells = renumbered[cells]
+    cells, values = _codes(groupable(table[by[0]], by[0]), by[:1])
+    keys: list[Values] = [(value,) for value in values]
+    for name in by[1:]:
+        codes, values = _codes(groupable(table[name], name), [name])
+        cells, pairs = _codes(pa.chunked_array([cells * len(values) + codes]), by)
+        keys = [(*keys[pair // len(values)], values[pair % len(values)]) for pair in pairs]
     in_order = places[cells.astype(np.uint16).argsort(kind="stable")]  # NumPy sorts 16 bits in linear time.
     yield from zip(keys, np.split(in_order, np.bincount(cells).cumsum()[:-1]))
 
@@ -111,18 +90,91 @@ def _places(kept: Any) -> Array:
 def choose(columns: Columns, choices: Sequence[Choice]) -> list[dict[Values, Chosen]]:
     """For each choice, its cells. One without `by` has the single cell `()`, even if that is empty."""
     wheres = [choice.where for choice in choices]
+    for choice, where in zip(choices, wheres):
+        if choice.by:
+            columns.require(where, choice.by)
     found: list[dict[Values, Chosen]] = [{} if choice.by else {(): []} for choice in choices]
     names = [*dict.fromkeys(name for choice in choices for name in choice.fields)]
     for first, table in columns.chunks(names or ["tokens"]):
         known: dict[Any, Any] = {}  # Conditions often share comparisons, and each is made once.
         for choice, where, cells in zip(choices, wheres, found):
-            places = (
-                _places(where.on_columns(table, known)) if where else np.arange(len(table), dtype=np.uint32)
-            )
+            if where:
+                places = _places(columns.matches(where, first, first + len(table), table, known))
+            else:
+                places = np.arange(len(table), dtype=np.uint32)
             if len(places):
                 parts = _cells(table, choice.by, places) if choice.by else [((), places)]
                 for values, own in parts:
                     cells.setdefault(values, []).append((first, own))
-            if len(cells) > MOST_CELLS:
-                raise too_many_cells(choice.by)
+            if len(cells) > _MOST_CELLS:
+                raise _too_many_cells(choice.by)
     return found
+
+
+def place_of_split(marks: Group, split: str) -> str:
+    """What `duplicate_in` holds where the kept document is in this split of the same dataset."""
+    return f"{marks.settings.get('name')}:{split}"
+
+
+def _reads_marks_and_more(columns: Columns, choice: Choice) -> bool:
+    fields = where.fields if (where := choice.where) else ()
+    is_marked = all(name in columns.stored and columns.stored[name].made_by == "dedup" for name in _MARKS)
+    return is_marked and "duplicate" in fields and len(fields) > 1
+
+
+def count_lost_texts(
+    columns: Columns, choices: Sequence[Choice], found: Sequence[dict[Values, Chosen]]
+) -> list[int]:
+    """For each choice, the texts of which it has no copy only because `dedup` kept one that it leaves out.
+
+    `score >= 4 and not duplicate` loses a text whose kept copy scores 1, though its marked copy scores 5.
+    """
+    counts = [0] * len(choices)
+    wheres = {
+        n: Where(*each.conditions) for n, each in enumerate(choices) if _reads_marks_and_more(columns, each)
+    }
+    if not wheres:
+        return counts
+    names = [*dict.fromkeys(name for where in wheres.values() for name in (*where.fields, *_MARKS))]
+    here = place_of_split(columns.stored["duplicate_in"], columns.shards[0].split)
+    # Each copy stands for its text by the number of the document that was kept.
+    refused: dict[int, list[Array]] = {number: [] for number in wheres}
+    served: dict[int, list[Array]] = {number: [] for number in wheres}
+    for _, table in columns.chunks(names):
+        copies = table.filter(pc.equal(table["duplicate_in"].cast(pa.string()), here))
+        unmarked = copies.set_column(
+            names.index("duplicate"), "duplicate", pa.array(np.zeros(len(copies), bool))
+        )
+        known, known_unmarked = dict[Any, Any](), dict[Any, Any]()
+        for number, where in wheres.items() if len(copies) else ():
+            is_chosen = where.on_columns(copies, known)
+            is_refused = pc.and_not(where.on_columns(unmarked, known_unmarked), is_chosen)
+            served[number].append(copies["duplicate_of"].filter(is_chosen).to_numpy())
+            refused[number].append(copies["duplicate_of"].filter(is_refused).to_numpy())
+    for number in wheres:
+        if refused[number]:
+            chosen = [
+                first + places.astype(np.int64) for cell in found[number].values() for first, places in cell
+            ]
+            texts = np.unique(np.concatenate(refused[number]))
+            counts[number] = int((~np.isin(texts, np.concatenate(chosen + served[number]))).sum())
+    return counts
+
+
+def warn_of_lost_texts(path: str, choices: Sequence[Choice], counts: Sequence[int]) -> None:
+    if losing := [number for number, count in enumerate(counts) if count]:
+        worst = max(losing, key=counts.__getitem__)
+        others = f" So does each of {plural(len(losing) - 1, 'other view')}, for fewer." if losing[1:] else ""
+        log.warning(
+            "The view of %s where %s loses every copy of %s, because dedup kept a copy that the rest of the "
+            "condition leaves out.%s Run `tokenmill dedup --where` with the rest of the condition, or give it "
+            "--prefer COLUMN to keep the copy with the highest value.",
+            path,
+            " and ".join(choices[worst].conditions),
+            plural(counts[worst], "text"),
+            others,
+        )
+
+
+def check_fresh(columns: Columns, names: Sequence[str]) -> None:
+    columns.require(None, names)

@@ -1,24 +1,20 @@
 """Views: the documents that a condition chooses, listed once on each machine and read as if they were one shard.
 
-The file is named by all that decides it, appears whole or not at all, and is checked before it is used.
-Losing it costs only the time to make it again.
+The list is an entry of the cache, named by all that decides it. Losing it costs only the time to make it again.
 """
 
 import errno
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
 from tokenmill.columns.cautions import warn_of_text
-from tokenmill.columns.choosing import Choice, Values, check_fresh, choose
-from tokenmill.columns.lists import SEAL_BYTES, draft_path, list_path, making, map_sealed, remove_unused, seal
-from tokenmill.columns.reader import AT_A_TIME, Columns
+from tokenmill.columns.choosing import Choice, Chosen, Values, choose, count_lost_texts, warn_of_lost_texts
+from tokenmill.columns.reader import Columns
 from tokenmill.columns.where.syntax import equality
 from tokenmill.core.arrays import ORIGIN, Array, Fingerprint, cut_ranges
 from tokenmill.core.schema import digest
@@ -26,46 +22,54 @@ from tokenmill.errors import TokenmillError
 from tokenmill.shards.manifest import Contents
 from tokenmill.shards.reader import OwnShard, ShardReader, ShardRun
 from tokenmill.storage.blob import CheckedTogether
-from tokenmill.values import show_size
+from tokenmill.storage.cache import INDEXES, cached_index
 
+_VERSION = 3  # Raise this when an index, or the answer to a condition, changes.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
 _ARRAYS = ("starts", "ends", "numbers")
-Chosen = Sequence[tuple[int, Array]]
+_WORD = 8  # The bytes of each number in an index.
+_BLOCK = 1 << 16  # Facts about documents are read for this many stored ones at a time.
 
 
 class Cell(Struct):
     choice: int
     values: list[Any]
-    first: int  # Its first place in the file's arrays.
+    first: int  # Its first place in the index's arrays.
     documents: int
     tokens: int = 0
     fingerprint: str = ""
 
 
-class ViewRecipe(NamedTuple):
-    key: str
-    shards: ShardRun
-    step: int
-    choose: Callable[
-        [], Sequence[dict[Any, Any]]
-    ]  # It gives each choice's cells, in chunks of `step` documents.
+class _Footer(Struct):
+    cells: list[Cell]
+    lost_texts: list[int]  # for each choice
 
 
 class ViewIndex:
     """For each chosen document: where it `starts` among its dataset's tokens, where it `ends` among its cell's,
     and its number in the dataset. Serving reads only the first two.
 
-    The file holds those three arrays, the cells as JSON, the JSON's length and a checksum.
+    The file holds those three arrays, a footer that lists the cells, and the footer's length.
     """
 
-    def __init__(self, path: str, recipe: ViewRecipe) -> None:
-        self._recipe, self._map = recipe, map_sealed(path)
-        end = len(self._map) - SEAL_BYTES - 8
-        length = int.from_bytes(self._map[end : end + 8], "little")
-        self.cells = msgspec.msgpack.decode(self._map[end - length : end], type=list[Cell])
+    def __init__(self, key: str, columns: Columns, choices: Sequence[Choice]) -> None:
+        self._arguments = key, columns, choices
+        try:
+            self._map = cached_index(f"{key}.view", partial(_write, columns, choices))
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise TokenmillError(
+                f"The list of a view's documents cannot be written in {INDEXES.directory}: {error.strerror}. "
+                f"It takes {_WORD * len(_ARRAYS)} bytes for each. "
+                "Set TOKENMILL_CACHE to a local directory that has room and that you can write to."
+            ) from None
+        length = int.from_bytes(self._map[-_WORD:], "little")
+        footer = msgspec.msgpack.decode(self._map[-_WORD - length : -_WORD], type=_Footer)
+        self.cells, self.lost_texts = footer.cells, footer.lost_texts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return find_index, (self._recipe,)  # The file may be gone by then, or on another machine.
+        return ViewIndex, self._arguments  # The file may be gone by then, or on another machine.
 
     @cached_property
     def _arrays(self) -> Array:
@@ -76,83 +80,44 @@ class ViewIndex:
         return self._arrays[:, cell.first : cell.first + cell.documents]
 
 
-def _write(file: IO[bytes], shards: ShardRun, cells: list[Cell], chosen: Sequence[Chosen], step: int) -> None:
-    """It is written and not mapped, so that a full disk is an error and not a signal."""
+def _write_arrays(file: IO[bytes], shards: ShardRun, cells: Sequence[Cell], chosen: Sequence[Chosen]) -> None:
+    """Each chunk of documents is read once for all cells, whose tokens and fingerprints are added up on the way."""
     count = sum(cell.documents for cell in cells)
     by_chunk: dict[int, list[tuple[int, Array]]] = {}
     for number, own in enumerate(chosen):
         for first, places in own:
             by_chunk.setdefault(first, []).append((number, places))
-    prints = [Fingerprint()] * len(cells)
+    fingerprints = [Fingerprint()] * len(cells)
     for first, members in sorted(by_chunk.items()):
-        last = min(first + step, shards.documents)
+        last = first + max(int(places[-1]) for _, places in members) + 1
         offsets, hashes = shards.offsets(first, last), shards.hashes(first, last)
         lengths = np.diff(offsets)
         for number, narrow in members:
             cell, places = cells[number], narrow.astype(np.intp)
             ends = lengths.take(places).cumsum() + cell.tokens
-            for which, values in enumerate((offsets.take(places), ends, places + first)):
-                file.seek(8 * (which * count + cell.first + prints[number].documents))
+            written = cell.first + fingerprints[number].documents
+            for array, values in enumerate((offsets.take(places), ends, places + first)):
+                file.seek(_WORD * (array * count + written))
                 file.write(values.data)
             cell.tokens = int(ends[-1])
-            prints[number] += Fingerprint.of_hashes(hashes.take(places, axis=0))
-    for cell, own_print in zip(cells, prints):
-        cell.fingerprint = str(own_print)
-    listed = msgspec.msgpack.encode(cells, enc_hook=str)
-    file.seek(8 * len(_ARRAYS) * count)
-    file.write(listed + len(listed).to_bytes(8, "little"))
-    seal(file)
+            fingerprints[number] += Fingerprint.of_hashes(hashes.take(places, axis=0))
+    for cell, fingerprint in zip(cells, fingerprints):
+        cell.fingerprint = str(fingerprint)
+    file.seek(_WORD * len(_ARRAYS) * count)
 
 
-def _make(path: str, recipe: ViewRecipe) -> ViewIndex:
-    cells: list[Cell] = []
-    chosen, count = [], 0
-    for number, found in enumerate(recipe.choose()):
-        for values in sorted(found, key=lambda values: [(value is None, value) for value in values]):
-            cells.append(Cell(number, list(values), count, sum(len(places) for _, places in found[values])))
-            chosen.append(found[values])
+def _write(columns: Columns, choices: Sequence[Choice], file: IO[bytes]) -> None:
+    """The file is written and not mapped, so that a full disk is an error and not a signal."""
+    found = choose(columns, choices)
+    cells, chosen, count = list[Cell](), list[Chosen](), 0
+    for number, own in enumerate(found):
+        for values in sorted(own, key=lambda values: [(value is None, value) for value in values]):
+            cells.append(Cell(number, list(values), count, sum(len(places) for _, places in own[values])))
+            chosen.append(own[values])
             count += cells[-1].documents
-    draft, size = draft_path(path), 8 * len(_ARRAYS) * count
-    try:
-        with _explained(f"{show_size(size)} in {os.path.dirname(path)}"):
-            remove_unused(os.path.dirname(path), size)
-            with open(draft, "w+b") as file:
-                _write(file, recipe.shards, cells, chosen, recipe.step)
-            os.replace(draft, path)
-    finally:
-        with suppress(OSError):
-            os.unlink(draft)
-    return ViewIndex(path, recipe)
-
-
-@contextmanager
-def _explained(room: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        raise TokenmillError(
-            f"The list of a view's documents needs {room}: {error.strerror}. "
-            "Set TOKENMILL_VIEWS to a local directory that has room and that you can write to."
-        ) from None
-
-
-def find_index(recipe: ViewRecipe) -> ViewIndex:
-    """The first process to ask makes the index while the others wait, so that all map the same file."""
-    directory = os.environ.get("TOKENMILL_VIEWS")
-    with ExitStack() as held:
-        with _explained(f"a file in {directory or 'the temporary directory'}"):
-            path = list_path(f"{recipe.key}.view")
-            with suppress(FileNotFoundError):
-                return ViewIndex(path, recipe)
-            held.enter_context(making(path))
-        with suppress(FileNotFoundError):
-            return ViewIndex(path, recipe)
-        return _make(path, recipe)
-
-
-_BLOCK = 1 << 16  # Facts about documents are read for this many stored ones at a time.
+    _write_arrays(file, columns.shards, cells, chosen)
+    footer = msgspec.msgpack.encode(_Footer(cells, count_lost_texts(columns, choices, found)), enc_hook=str)
+    file.write(footer + len(footer).to_bytes(_WORD, "little"))
 
 
 class ViewShard(ShardReader):
@@ -223,34 +188,6 @@ class ViewShard(ShardReader):
         parts = [self.stored.hashes(low, high)[places] for low, high, places in self._blocks(first, last)]
         return np.concatenate(parts) if parts else np.empty((0, 2), np.uint64)
 
-    def column_schema(self) -> Any:
-        from tokenmill.core.tables import common_schema
-
-        return common_schema(shard.column_schema() for shard in self.stored)
-
-    def columns(self, first: int, last: int, names: Sequence[str]) -> Any:
-        import pyarrow as pa
-
-        from tokenmill.core.tables import conformed
-
-        known = self.column_schema()
-        if not (schema := pa.schema([known.field(name) for name in names if name in known.names])):
-            return super().columns(first, last, names)
-        tables = [schema.empty_table()]
-        for low, high, places in self._blocks(first, last):
-            parts = [
-                conformed(shard.columns(a, b, names), schema) for shard, a, b in self.stored.cut(low, high)
-            ]
-            tables.append(pa.concat_tables(parts).take(places))
-        return pa.concat_tables(tables)
-
-    def over(self, stored: ShardRun) -> "ViewShard":
-        """The same documents, read from a later opening of the same shards."""
-        return ViewShard(stored, self._index, self._cell, self._dtype.name)
-
-
-_VERSION = 2  # Raise this when an index, or the answer to a condition, changes.
-
 
 def _key(columns: Columns, choices: Sequence[Choice], contents: Contents) -> str:
     """It covers the files by content, so a copy of a dataset shares its views."""
@@ -262,7 +199,8 @@ def _key(columns: Columns, choices: Sequence[Choice], contents: Contents) -> str
         for shard in columns.shards
     ]
     # The contents say how another tool's files are cut into documents.
-    return digest([_VERSION, choices, contents, files, columns.files, origins])
+    state = columns.state(name for choice in choices for name in choice.fields)
+    return digest([_VERSION, choices, contents, files, columns.files, origins, state])
 
 
 def open_views(
@@ -270,10 +208,9 @@ def open_views(
 ) -> Iterator[tuple[int, Values, tuple[str, ...], ViewShard]]:
     """Each cell: the number of its choice, its values, the conditions that describe it, and its documents."""
     choices = [Choice(*each) for each in given]
-    check_fresh(columns, [name for choice in choices for name in choice.fields])
     warn_of_text(columns, (condition for choice in choices for condition in choice.conditions))
-    key = _key(columns, choices, contents)
-    index = find_index(ViewRecipe(key, columns.shards, AT_A_TIME, partial(choose, columns, choices)))
+    index = ViewIndex(_key(columns, choices, contents), columns, choices)
+    warn_of_lost_texts(columns.path, choices, index.lost_texts)
     for cell in index.cells:
         choice, values = choices[cell.choice], tuple[Any, ...](cell.values)
         conditions = (*choice.conditions, *map(equality, choice.by, values))

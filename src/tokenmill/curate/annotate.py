@@ -1,25 +1,43 @@
-"""`annotate`: adding a table's columns to a dataset, by key or by order."""
+"""`annotate`: adding a table's columns to a dataset, by key or by order.
+
+The table covers every document of the splits that it is for, and one that it has no row for gets null.
+What becomes of a column's old values is counted before anything is written.
+"""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+import shlex
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core.arrays import offsets_of
-from tokenmill.core.tables import common_schema, conformed, schema_of
-from tokenmill.curate.adding import add_columns, writable_manifest
-from tokenmill.curate.given_table import given_table
-from tokenmill.curate.joining import KeyMatch, match_keys
+from tokenmill.columns.reader import Columns
+from tokenmill.columns.writing import Change, Rows
+from tokenmill.core.arrays import Array
+from tokenmill.core.schema import digest
+from tokenmill.core.tables import common_type, joined
+from tokenmill.curate.adding import publish_columns, writable_manifest
+from tokenmill.curate.given_table import GivenTable
+from tokenmill.curate.joining import Join, Matches
 from tokenmill.dataset.dataset import Dataset, unwrapped
 from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.options import Recipe, parse
-from tokenmill.shards.manifest import BUILT_IN_COLUMNS
+from tokenmill.shards.column_groups import BUILT_IN_COLUMNS, DATASET, GIVEN, KEEP, Group, key_column, owners
+from tokenmill.storage import open_folder
 from tokenmill.values import PathLike, as_list, plural, switch
 
 log = logging.getLogger(__name__)
+
+_ORIGINS_AT_A_TIME = 1 << 20
+# For each split that the table is for, the new values of all its documents, in order and in batches.
+_NewValues = Mapping[str, Callable[[], Iterator[Any]]]
 
 
 def _splits(dataset: DatasetSplit) -> list[DatasetSplit]:
@@ -49,40 +67,171 @@ def _by_order(dataset: DatasetSplit, rows: int) -> list[DatasetSplit]:
 
 def _refuse_if_regrouped(splits: Sequence[DatasetSplit]) -> None:
     """A table that was made from the raw files has the right number of rows, and would be wrong unseen."""
-    origins = np.concatenate([split.shards.origins(0, len(split)) for split in splits])
-    files, records = (np.diff(origins[name].astype(np.int64)) for name in ("input", "record"))
-    if ((files < 0) | ((files == 0) & (records < 0))).any():
-        raise UsageError(
-            f"--shuffle or --val has put the documents of {splits[0].path} in another order than its inputs, so "
-            "rows that follow the inputs would land on the wrong documents. Name a key, such as --on file,record. "
-            "If the rows are in the dataset's own order, say so with --in-order."
-        )
+    before: Array | None = None
+    for split in splits:
+        for first in range(0, len(split), _ORIGINS_AT_A_TIME):
+            origins = split.shards.origins(first, min(first + _ORIGINS_AT_A_TIME, len(split)))
+            origins = origins if before is None else np.concatenate([before, origins])
+            files, records = (np.diff(origins[name].astype(np.int64)) for name in ("input", "record"))
+            if ((files < 0) | ((files == 0) & (records < 0))).any():
+                raise UsageError(
+                    f"--shuffle or --val has put the documents of {split.path} in another order than its inputs, "
+                    "so rows that follow the inputs would land on the wrong documents. Name a key, such as "
+                    "--on file,record. If the rows are in the dataset's own order, say so with --in-order."
+                )
+            before = origins[-1:]
 
 
-def _check_letter_case(dataset: DatasetSplit, names: Sequence[str]) -> None:
-    """SQL cannot tell `Score` from `score`, and a condition on the old name would go on reading the old values."""
-    stored = [name for name in dataset.columns if name not in BUILT_IN_COLUMNS]
-    spellings = {name.lower(): name for name in stored}
-    for name in names:
-        if name not in stored and (other := spellings.setdefault(name.lower(), name)) != name:
+def _check_names(columns: Columns, table: GivenTable, replace: bool, fill: bool) -> None:
+    spellings = {name.lower(): name for name in columns.stored}
+    for name in table.names:
+        if name.lower() in BUILT_IN_COLUMNS:
+            raise UsageError(
+                f"Every dataset has its own column {name.lower()!r}, which cannot be replaced. "
+                "Rename it or leave it out with --keep, or name it in --on if it is a key."
+            )
+        if name in columns.stored:
+            _check_taken(columns, table.schema.field(name), replace, fill)
+        # SQL cannot tell `Score` from `score`, and a condition on the old name would go on reading old values.
+        elif (other := spellings.setdefault(name.lower(), name)) != name:
             raise UsageError(
                 f"The table's column {name!r} differs only in letter case from the column {other!r}. "
-                "Spell the two alike if they are one column, or else rename one."
+                "Spell the two alike if they are one column, or else rename one with --keep."
             )
 
 
-def _by_key(splits: Sequence[DatasetSplit], table: Any, keys: Sequence[str]) -> KeyMatch:
-    parts = [split.table(keys) for split in splits]
-    schema = common_schema(map(schema_of, parts))
-    return match_keys(table, pa.concat_tables(conformed(part, schema) for part in parts), keys)
+def _check_taken(columns: Columns, field: Any, replace: bool, fill: bool) -> None:
+    name, old_type = field.name, columns.type_of(field.name)
+    if not replace and not fill:
+        example = f"NAME={name}"
+        if pa.types.is_struct(field.type):
+            example = f"{field.type[0].name}={name}.{field.type[0].name}"
+        raise TokenmillError(
+            f"{columns.path} already has a column {name!r}. Give --fill to add values only where it has none, "
+            f"or --replace to replace it. To add it under another name, give {shlex.join(['--keep', example])}. "
+            "If it is a key, name it in --on."
+        )
+    if fill and (group := columns.stored[name]).made_by != "annotate" and group != columns.groups.get(KEEP):
+        raise UsageError(
+            f"The column {name!r} is computed by `tokenmill {group.made_by}`. Run that to fill it."
+        )
+    widened = common_type(old_type, field.type)
+    if fill and widened == pa.string() and old_type not in (pa.string(), pa.large_string(), pa.null()):
+        raise UsageError(
+            f"The column {name!r} holds {old_type}, and the table has {field.type}, so --fill would turn its values "
+            "into text. Correct the table, or give all the values with --replace."
+        )
 
 
-def _shard_spans(dataset: DatasetSplit, splits: Sequence[DatasetSplit]) -> dict[int, slice]:
-    """By a shard's number, where its documents lie among those of the splits."""
-    shards = dataset.all_shards
-    numbers = [n for split in splits for n, shard in enumerate(shards) if shard.split == split.split]
-    firsts = offsets_of([shards[number].documents for number in numbers]).tolist()
-    return dict(zip(numbers, map(slice, firsts, firsts[1:])))
+def _keys_of(splits: Sequence[DatasetSplit], keys: Sequence[str]) -> Iterator[tuple[Any, Array | None]]:
+    """A file and a record name one document, unless a file of that name was read twice. Hashes then tell."""
+    inputs = splits[0].inputs
+    may_clash = {"file", "record"} <= set(keys) and len({each.url for each in inputs}) < len(inputs)
+    for split in splits:
+        for first, table in split.column_reader().chunks(keys):
+            if len(table):
+                yield table, split.shards.hashes(first, first + len(table))[:, 0] if may_clash else None
+
+
+def _by_split(splits: Sequence[DatasetSplit], source: Join | GivenTable) -> _NewValues:
+    """The source has a row for each document of these splits, end to end."""
+    values, first = {}, 0
+    for split in splits:
+        values[split.split] = partial(source.between, first, first + len(split))
+        first += len(split)
+    return values
+
+
+def _is_valid(column: Any) -> Array:
+    valid: Array = column.is_valid().to_numpy()
+    return valid
+
+
+class _Annotation(NamedTuple):
+    """New values for some columns, which all lie in one group so far, or are all new."""
+
+    splits: Mapping[str, DatasetSplit]
+    names: Sequence[str]
+    old_group: Group | None
+    new_values: _NewValues
+    fill: bool
+
+    def _batches(self, split: str, columns: Columns | None) -> Iterator[tuple[int, Any, Any]]:
+        """Each batch's first document, its new values, and its old values if there are `columns` to read them."""
+        first = 0
+        for batch in self.new_values[split]():
+            new, last = batch.select(self.names), first + len(batch)
+            if columns is None:
+                yield first, new, None
+            else:
+                for low, high in columns.ranges(self.names, first, last):
+                    yield low, new.slice(low - first, high - low), columns.read(self.names, low, high)
+            first = last
+
+    def count_changes(self) -> Counter[str]:
+        """How many values are `filled` in and `removed`, and how many covered documents' `nulls` get a value.
+
+        `empty` counts the values that were missing, and that the table leaves null.
+        """
+        counts = Counter[str]()
+        for split in self.new_values if self.old_group else ():
+            columns = self.splits[split].column_reader()
+            for first, new, old in self._batches(split, columns):
+                is_covered = columns.present(self.names[0], first, first + len(new))
+                for name in self.names:
+                    had, gets = _is_valid(old[name]), _is_valid(new[name])
+                    counts["filled"] += int((~had & gets).sum())
+                    counts["nulls"] += int((~had & gets & is_covered).sum())
+                    counts["empty"] += int((~gets & ~is_covered).sum())
+                    counts["removed"] += 0 if self.fill else int((had & ~gets).sum())
+        return counts
+
+    def rows(self, split: str) -> Iterator[Rows]:
+        if split in self.new_values:
+            columns = self.splits[split].column_reader() if self.old_group and self.fill else None
+            for first, new, old in self._batches(split, columns):
+                yield Rows(np.arange(first, first + len(new)), new if old is None else _filled(old, new))
+        elif self.old_group:  # A split that the table is not for keeps what it has.
+            columns = self.splits[split].column_reader()
+            for first, old in columns.chunks(self.names):
+                is_covered = pa.array(columns.present(self.names[0], first, first + len(old)))
+                yield Rows(
+                    np.arange(first, first + len(old)), old.append_column(key_column(GIVEN), is_covered)
+                )
+
+
+def _filled(old: Any, new: Any) -> Any:
+    """Each old value, or the new one where it is null."""
+    both, places = joined([old, new]), np.arange(len(old))
+    return pa.table(
+        {
+            name: both[name].take(np.where(_is_valid(old[name]), places, places + len(old)))
+            for name in old.column_names
+        }
+    )
+
+
+def _annotations(
+    dataset: DatasetSplit, names: Sequence[str], values: _NewValues, fill: bool
+) -> list[_Annotation]:
+    """Columns of different groups may cover different documents, so they stay in different groups."""
+    groups, splits = dataset.column_reader().groups, {split.split: split for split in _splits(dataset)}
+    owner_of = owners(groups)
+    by_owner: dict[str, list[str]] = {}
+    for name in names:
+        by_owner.setdefault(owner_of.get(name, ""), []).append(name)
+    return [_Annotation(splits, own, groups.get(owner), values, fill) for owner, own in by_owner.items()]
+
+
+def _mending_command(keys: Sequence[str], keep: Mapping[str, str], in_order: bool) -> str:
+    """The values of later documents are in a table that only the user knows."""
+    options = ["--on", ",".join(keys)] if keys else ["--in-order"] * in_order
+    if keep:
+        options += [
+            "--keep",
+            ",".join(name if name == field else f"{name}={field}" for name, field in keep.items()),
+        ]
+    return f"tokenmill annotate {DATASET} --from TABLE {shlex.join([*options, '--fill'])}"
 
 
 def annotate(
@@ -91,6 +240,8 @@ def annotate(
     on: str | Sequence[str] | None = None,
     replace: bool = False,
     *,
+    fill: bool = False,
+    keep: str | Sequence[str] | Mapping[str, str] | None = None,
     in_order: bool = False,
     split: str | None = None,
     header: str | Sequence[str] | None = None,
@@ -105,52 +256,79 @@ def annotate(
     document in order: of one split, or of the training split and then the validation split. If that is not
     the order of the inputs, `in_order=True` must say that the rows follow the dataset. `header` names the
     columns of a CSV file that has no header.
+
+    `keep` picks and renames the table's fields, as in `build`. For a column that the dataset already has,
+    `fill=True` adds values only where there are none, and `replace=True` replaces them all.
     """
     keys = [] if on is None else list(dict.fromkeys(as_list(on, "key column")))
-    replace, in_order = switch(replace, "replace"), switch(in_order, "in_order")
-    recipe = parse(Recipe, {"header": header, "input_format": input_format, "encoding": encoding})
+    replace, fill, in_order = switch(replace, "replace"), switch(fill, "fill"), switch(in_order, "in_order")
+    recipe = parse(
+        Recipe, {"header": header, "input_format": input_format, "encoding": encoding, "keep": keep}
+    )
+    if replace and fill:
+        raise UsageError("--fill keeps a column's old values, and --replace removes them. Give one of them.")
     if keys and in_order:
         raise UsageError("--on matches rows by a key, and --in-order by their place. Give one of them.")
     if split and (keys or isinstance(dataset, Dataset)):
         raise UsageError(
             "--split is for rows in order, with a dataset's path. Keys are matched in every split."
         )
-    with explain_os_errors():
+    with explain_os_errors(), ExitStack() as held:
         opened = (
             unwrapped(dataset) if isinstance(dataset, Dataset) else open_dataset(dataset, split or "train")
         )
         writable_manifest(opened)
-        given = given_table(table, keys, recipe)
-        _check_letter_case(opened, [name for name in given.column_names if name not in keys])
-        splits = _splits(opened) if keys else _by_order(opened, len(given))
-        if not keys and not in_order:
-            _refuse_if_regrouped(splits)
-        match = _by_key(splits, given, keys) if keys else KeyMatch(np.arange(len(given)))
-        # Taking from a column in many chunks would join them again for every shard.
-        values, spans = given.drop_columns(keys).combine_chunks(), _shard_spans(opened, splits)
+        given, columns = GivenTable(table, keys, dict(recipe.keep), recipe, held), opened.column_reader()
+        _check_names(columns, given, replace, fill)
+        documents = sum(shard.documents for shard in opened.all_shards)
+        if keys:
+            splits, scratch = _splits(opened), open_folder(held.enter_context(tempfile.TemporaryDirectory()))
+            join = Join(given, keys, columns.read(keys, 0, 0).schema, documents, scratch)
+            join.run(_keys_of(splits, keys))
+            values, matches = _by_split(splits, join), join.counts
+        else:
+            splits = _by_order(opened, given.rows)
+            if not in_order:
+                _refuse_if_regrouped(splits)
+            values, matches = _by_split(splits, given), Matches(given.rows)
 
-        def shard_values(number: int) -> Any:
-            if number not in spans:
-                return None
-            rows = match.rows[spans[number]]
-            return values.take(pa.array(rows, mask=rows < 0))
-
-        add_columns(opened, "annotate", values.column_names, shard_values, replace=replace, quiet=quiet)
-    documents, matched = sum(shard.documents for shard in opened.all_shards), int((match.rows >= 0).sum())
+        command = _mending_command(keys, dict(recipe.keep), in_order)
+        settings = {"table": given.hash, "on": keys}
+        changes, counts = [], Counter[str]()
+        for each in _annotations(opened, given.names, values, fill):
+            counts += (own := each.count_changes())
+            old_version = each.old_group.version if each.old_group else ""
+            # What was computed from a column stays valid only if no value that it read has changed, nor any null.
+            is_unchanged = each.old_group and fill and not own["nulls"]
+            version = old_version if is_unchanged else digest([settings, old_version])
+            group = Group(
+                "annotate", list(each.names), keys={GIVEN: command}, settings=settings, version=version
+            )
+            changes.append(Change(f"annotate-{digest(sorted(each.names))[:8]}", group, each.rows))
+        if counts["removed"]:
+            log.warning(
+                "--replace removes %s for which the table has none. --fill keeps the old values.",
+                plural(counts["removed"], "value"),
+            )
+        publish_columns(opened, changes, replace=replace or fill, quiet=quiet)
     oddities = {
-        "unmatched document": documents - matched,
-        "unmatched row": match.unmatched_rows,
-        "repeated key": match.repeated_keys,
+        # A table for --fill need have no rows for the documents that have values.
+        "unmatched document": 0
+        if fill and columns.stored.keys() >= {*given.names}
+        else documents - matches.matched,
+        "new null": counts["empty"] if fill else 0,
+        "unmatched row": matches.unmatched_rows,
+        "repeated key": matches.repeated_keys,
     }
     if found := [plural(count, noun) for noun, count in oddities.items() if count]:
         log.warning("The columns were added to %s, with %s.", opened.path, " and ".join(found))
     return {
         "path": opened.path,
-        "columns": {field.name: str(field.type) for field in values.schema},
-        "rows": len(given),
+        "columns": {name: str(given.schema.field(name).type) for name in given.names},
+        "rows": given.rows,
         "documents": documents,
-        "matched": matched,
-        "unmatched_documents": documents - matched,
-        "unmatched_rows": match.unmatched_rows,
-        "repeated_keys": match.repeated_keys,
+        "unmatched_documents": documents - matches.matched,
+        **asdict(matches),
+        "filled": counts["filled"],
+        "removed": counts["removed"],
     }

@@ -1,47 +1,63 @@
 """All that `inspect --json` says of a dataset. `report` shows the same figures."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.dataset.making import describe_request
 from tokenmill.dataset.split import DatasetSplit, length_statistics
 from tokenmill.shards.bare import BOUNDARIES, SIDES
-from tokenmill.shards.manifest import Column
+from tokenmill.shards.column_groups import Group
+from tokenmill.values import plural
+
+if TYPE_CHECKING:  # A dataset with no columns is inspected without importing Arrow.
+    from tokenmill.columns.reader import Columns
 
 
-def marks(dataset: DatasetSplit, name: str, command: str) -> Column | None:
-    """The column of this name, if that command made it. A record's own field may have the name too."""
-    column = dataset.manifest.columns.get(name) if dataset.manifest and not dataset.missing else None
-    return column if column and column.made_by == command else None
+def marks(dataset: DatasetSplit, name: str, command: str) -> Group | None:
+    """The group of this column, if that command made it. A record's own field may have the name too."""
+    group = dataset.manifest.columns.get(name) if dataset.manifest and not dataset.missing else None
+    return group if group and group.made_by == command else None
 
 
-def count_marked(dataset: DatasetSplit, name: str, command: str) -> dict[str, Any] | None:
+def why_missing(columns: "Columns", name: str) -> str:
+    """Why some of a column's values cannot be read. It is empty if all can."""
+    if reason := columns.out_of_date(name):
+        return reason
+    count = columns.count_missing(name)
+    return f"there is no value for {count:,} of {plural(columns.documents, 'document')}" if count else ""
+
+
+def _count_marked(dataset: DatasetSplit, name: str) -> dict[str, Any]:
     """How many documents of the open split are marked, or why that is not known."""
-    if (column := marks(dataset, name, command)) is None:
-        return None
-    if column.stale:
-        return {"stale": column.stale}
-    import pyarrow.compute as pc
-
-    chunks = dataset.column_reader().chunks([name])
-    marked = sum(pc.sum(table[name]).as_py() or 0 for _, table in chunks if len(table))
+    columns = dataset.column_reader()
+    if reason := why_missing(columns, name):
+        return {"stale": reason}
+    marked = sum(
+        chunk.true_count for _, table in columns.chunks([name]) if len(table) for chunk in table[name].chunks
+    )
     return {"split": dataset.split, "marked": marked, "documents": len(dataset)}
 
 
 def count_curated(dataset: DatasetSplit) -> dict[str, Any]:
     """The counts of `duplicates` and of `leaks`, each only if its command has been run."""
-    counts = {
-        "duplicates": count_marked(dataset, "duplicate", "dedup"),
-        "leaks": count_marked(dataset, "contaminated", "decontaminate"),
+    counted = {"duplicates": ("duplicate", "dedup"), "leaks": ("contaminated", "decontaminate")}
+    return {
+        key: _count_marked(dataset, name)
+        for key, (name, command) in counted.items()
+        if marks(dataset, name, command)
     }
-    return {name: found for name, found in counts.items() if found}
 
 
-def _column_types(dataset: DatasetSplit) -> dict[str, Any]:
+def _describe_columns(dataset: DatasetSplit) -> dict[str, Any]:
     if not (dataset.manifest and dataset.manifest.columns) or dataset.missing:
         return {}
-    from tokenmill.columns.breakdown import column_types
-
-    return {"column_types": column_types(dataset.column_reader())}
+    columns = dataset.column_reader()
+    types = {field.name: str(field.type) for field in columns.read(columns.names, 0, 0).schema}
+    incomplete = {
+        name: {"why": reason, "mend": columns.mend(name)}
+        for name in columns.stored
+        if (reason := why_missing(columns, name))
+    }
+    return {"column_types": types, **({"incomplete_columns": incomplete} if incomplete else {})}
 
 
 def overview(dataset: DatasetSplit) -> dict[str, Any]:
@@ -50,6 +66,6 @@ def overview(dataset: DatasetSplit) -> dict[str, Any]:
         **dataset.summary(),
         "lengths": length_statistics(dataset.lengths()) if measurable else None,
         "request": describe_request(dataset.folder) if dataset.manifest else None,
-        **_column_types(dataset),
+        **_describe_columns(dataset),
         **count_curated(dataset),
     }

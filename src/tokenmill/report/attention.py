@@ -1,14 +1,14 @@
 """What needs attention before a run. The limits here are rules of thumb, and docs/report.md lists them."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 from tokenmill.core.schema import Accounts
 from tokenmill.report.languages import LanguageCost
 from tokenmill.serve.source import some
-from tokenmill.serve.summary import MANY_EPOCHS
+from tokenmill.serve.summary import MANY_EPOCHS, MixWarning
 from tokenmill.values import plural
 
 _MANY_DROPPED = 0.05
@@ -17,11 +17,26 @@ _MUCH_PADDING = 0.20
 _DEAR, _TIMES_DEARER = 0.5, 2  # Tokens a byte, and as a multiple of the cheapest language's.
 _SMALLEST_VOCABULARY = 1000  # A smaller one spells everything out, in any language.
 _REASONS_NAMED = 3
-_REPEATS = re.compile(r" repeats: \S+ epochs\. | sources repeat over ")
+
+
+class Topic(Enum):
+    """What a concern is about. The value is its heading on the page."""
+
+    DROPPED = "Dropped"
+    LEFT_OUT = "Left out"
+    LEAKS = "Leaks"
+    DUPLICATES = "Duplicates"
+    TOKENIZER = "Tokenizer"
+    INCOMPLETE = "Incomplete"
+    NO_INDEX = "No index"
+    MIX = "Mix"
+    REPEATS = "Repeats"
+    PADDING = "Padding"
+    TOO_LONG = "Too long"
 
 
 class Concern(NamedTuple):
-    topic: str
+    topic: Topic
     text: str
     section: str  # The id of the page's section that says more.
 
@@ -35,42 +50,47 @@ def of_accounts(records: Accounts) -> Iterator[Concern]:
     dropped = sum(records.dropped.values())
     if dropped and (share := dropped / max(records.read, dropped)) >= _MANY_DROPPED:
         text = f"The build dropped {share:.1%} of the records that it read: {_commonest(records.dropped)}."
-        yield Concern("Dropped", text, "accounts")
+        yield Concern(Topic.DROPPED, text, "accounts")
     if lost := {
         reason: count for reason, count in records.repaired.items() if reason.endswith("_not_rendered")
     }:
         text = f"The chat template left content out: {_commonest(lost)}. Another --template may keep it."
-        yield Concern("Left out", text, "accounts")
+        yield Concern(Topic.LEFT_OUT, text, "accounts")
+
+
+class _Mark(NamedTuple):
+    topic: Topic
+    command: str
+    column: str
+    least_share: float  # A smaller share of marked documents is no concern.
+    of_one: str
+    of_several: str
+
+
+_MARKS = {
+    "leaks": _Mark(
+        Topic.LEAKS, "decontaminate", "contaminated", 0, "holds a benchmark's item", "hold a benchmark's item"
+    ),
+    "duplicates": _Mark(
+        Topic.DUPLICATES, "dedup", "duplicate", _MANY_DUPLICATES, "is a near-duplicate", "are near-duplicates"
+    ),
+}
 
 
 def of_marks(counts: Mapping[str, Any]) -> Iterator[Concern]:
     """`counts` has the `leaks` and the `duplicates` of `inspect --json`, where their commands have been run."""
-    for key, command, column, least, verbs in (
-        (
-            "leaks",
-            "decontaminate",
-            "contaminated",
-            0,
-            ("holds a benchmark's item", "hold a benchmark's item"),
-        ),
-        (
-            "duplicates",
-            "dedup",
-            "duplicate",
-            _MANY_DUPLICATES,
-            ("is a near-duplicate", "are near-duplicates"),
-        ),
-    ):
+    for key, mark in _MARKS.items():
         found = counts.get(key, {})
         if "stale" in found:
-            text = f"The marks of {command} are out of date: {found['stale']}. Run it again."
-            yield Concern(key.title(), text, key)
-        elif (marked := found.get("marked")) and (share := marked / found["documents"]) >= least:
-            amount = f"{marked:,} of {plural(found['documents'], 'document')}" + (
-                f" ({share:.1%})" if least else ""
-            )
-            text = f'{amount} {verbs[marked > 1]}. The condition "not {column}" leaves such documents out.'
-            yield Concern(key.title(), text, key)
+            text = f"The marks of {mark.command} are out of date: {found['stale']}. Run it again."
+            yield Concern(mark.topic, text, key)
+        elif (marked := found.get("marked")) and (share := marked / found["documents"]) >= mark.least_share:
+            amount = f"{marked:,} of {plural(found['documents'], 'document')}"
+            if mark.least_share:
+                amount += f" ({share:.1%})"
+            verb = mark.of_several if marked > 1 else mark.of_one
+            text = f'{amount} {verb}. The condition "not {mark.column}" leaves such documents out.'
+            yield Concern(mark.topic, text, key)
 
 
 def of_languages(costs: Sequence[LanguageCost], max_id: int) -> Iterator[Concern]:
@@ -84,22 +104,22 @@ def of_languages(costs: Sequence[LanguageCost], max_id: int) -> Iterator[Concern
     if dear := [cost for cost in costs if cost.tokens_a_byte >= limit]:
         named = some([f"{cost.name} ({cost.tokens_a_byte:.2f})" for cost in dear])
         against = "" if cheapest in dear else f", against {cheapest.tokens_a_byte:.2f} for {cheapest.name}"
-        yield Concern("Tokenizer", f"Unusually many tokens a byte go to {named}{against}.", "languages")
+        yield Concern(Topic.TOKENIZER, f"Unusually many tokens a byte go to {named}{against}.", "languages")
 
 
-def of_run(summary: Mapping[str, Any]) -> Iterator[Concern]:
+def of_run(summary: Mapping[str, Any], warnings: Sequence[MixWarning]) -> Iterator[Concern]:
     """The mix's own warnings, and what it allows without one."""
     # The mix warns of repeats only where no max_epochs allows them. One finding here names them all.
-    yield from (Concern("Mix", each, "sources") for each in summary["warnings"] if not _REPEATS.search(each))
+    yield from (Concern(Topic.MIX, each.text, "sources") for each in warnings if each.kind != "repeats")
     sources = sorted(summary["sources"], key=lambda row: -row["epochs"])
     if repeated := [row for row in sources if row["epochs"] > MANY_EPOCHS]:
         named = some([f"{row['name']} ({row['epochs']:,.1f} epochs)" for row in repeated])
-        yield Concern("Repeats", f"The run goes over {MANY_EPOCHS} epochs of {named}.", "sources")
+        yield Concern(Topic.REPEATS, f"The run goes over {MANY_EPOCHS} epochs of {named}.", "sources")
     if padded := [row for row in sources if 1 - row.get("fill", 1) >= _MUCH_PADDING]:
         named = some([f"{row['name']} ({1 - row['fill']:.1%})" for row in padded])
-        yield Concern("Padding", f"Padding takes much of the rows of {named}.", "padding")
+        yield Concern(Topic.PADDING, f"Padding takes much of the rows of {named}.", "padding")
     for loss in ("dropped", "truncated"):
         if named_losses := [f"{row['name']} ({row[loss]:,})" for row in sources if row.get(loss)]:
             yield Concern(
-                "Too long", f"Chats longer than a row are {loss} in {some(named_losses)}.", "padding"
+                Topic.TOO_LONG, f"Chats longer than a row are {loss} in {some(named_losses)}.", "padding"
             )

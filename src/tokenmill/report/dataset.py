@@ -9,13 +9,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.columns.breakdown import Rows, breakdown
+from tokenmill.columns.choosing import place_of_split
+from tokenmill.columns.reader import Columns
 from tokenmill.curate.decontaminate.leaks import leaks
 from tokenmill.dataset.notes import noted_records
 from tokenmill.dataset.split import DatasetSplit, Origin, length_of
-from tokenmill.dataset.summary import marks, overview
+from tokenmill.dataset.summary import marks, overview, why_missing
 from tokenmill.dataset.wording import label
 from tokenmill.errors import TokenmillError
 from tokenmill.report import attention
+from tokenmill.report.attention import Concern, Topic
 from tokenmill.report.charts import lengths_chart
 from tokenmill.report.excerpts import excerpt, near, passage, tokenizer_of
 from tokenmill.report.languages import language_costs, spread
@@ -23,6 +26,12 @@ from tokenmill.secrecy import scrub
 
 _MOST_CLUSTERS = 5
 _MOST_COPIES = 3  # that are named for each cluster
+_SAMPLES, _LEAKS = 6, 10
+_SAMPLE_TOKENS, _CLUSTER_TOKENS = 300, 80
+_NOTES_READ = 50_000  # A build may have noted many millions of records.
+# What a curation records beside its mark is shown with the clusters and the leaks.
+_CURATIONS, _MARKS = ("dedup", "decontaminate"), ("duplicate", "contaminated")
+_LONGEST_CATEGORY = 40  # characters
 
 
 def _largest(dataset: DatasetSplit) -> list[tuple[int, int]]:
@@ -39,13 +48,12 @@ def _largest(dataset: DatasetSplit) -> list[tuple[int, int]]:
 def _copies(dataset: DatasetSplit, kept: list[int]) -> dict[int, list[dict[str, Any]]]:
     """The first copies of each kept document that lie in the same split."""
     copies: dict[int, list[dict[str, Any]]] = {document: [] for document in kept}
-    column, names = marks(dataset, "duplicate_of", "dedup"), ["duplicate_of", "duplicate_in", "similarity"]
+    group, names = marks(dataset, "duplicate_of", "dedup"), ["duplicate_of", "duplicate_in", "similarity"]
     # The column counts among all stored documents, and a view has numbers of its own.
-    if not kept or not column or dataset.is_view or not all(marks(dataset, name, "dedup") for name in names):
+    if not kept or not group or dataset.is_view or not all(marks(dataset, name, "dedup") for name in names):
         return copies
-    homes = [f"{name}:{dataset.split}" for name, own in column.compared.items() if own == dataset.fingerprint]
     for first, table in dataset.column_reader().chunks(names):
-        is_here = pc.is_in(table["duplicate_in"], pa.array(homes, pa.string()))
+        is_here = pc.equal(table["duplicate_in"].cast(pa.string()), place_of_split(group, dataset.split))
         for document, found in copies.items():
             is_copy = pc.and_(is_here, pc.equal(table["duplicate_of"], document)).combine_chunks()
             for place in pc.indices_nonzero(is_copy)[: _MOST_COPIES - len(found)].to_pylist():
@@ -56,8 +64,8 @@ def _copies(dataset: DatasetSplit, kept: list[int]) -> dict[int, list[dict[str, 
     return copies
 
 
-def largest_clusters(dataset: DatasetSplit) -> list[dict[str, Any]]:
-    if not (column := marks(dataset, "copies", "dedup")) or column.stale:
+def _largest_clusters(dataset: DatasetSplit) -> list[dict[str, Any]]:
+    if not marks(dataset, "copies", "dedup") or why_missing(dataset.column_reader(), "copies"):
         return []
     largest = _largest(dataset)
     copies = _copies(dataset, [document for document, _ in largest])
@@ -67,12 +75,7 @@ def largest_clusters(dataset: DatasetSplit) -> list[dict[str, Any]]:
     ]
 
 
-# What a curation records beside its mark is shown with the clusters and the leaks.
-_CURATIONS, _MARKS = ("dedup", "decontaminate"), ("duplicate", "contaminated")
-_LONGEST_CATEGORY = 40  # characters
-
-
-class ColumnTable(NamedTuple):
+class _ColumnTable(NamedTuple):
     name: str
     rows: Rows
     problem: str = ""  # Why it has no rows.
@@ -86,12 +89,11 @@ def _members(field: Any) -> Iterator[str]:
         yield field.name
 
 
-def _names(dataset: DatasetSplit) -> Iterator[str]:
-    columns = dataset.column_reader()
-    for name, column in columns.stored.items():
-        if column.made_by not in _CURATIONS or name in _MARKS:
-            yield from _members(columns.schema.field(name))
-    if len(dataset.inputs) > 1:
+def _names(columns: Columns) -> Iterator[str]:
+    for name, group in columns.stored.items():
+        if group.made_by not in _CURATIONS or name in _MARKS:
+            yield from _members(pa.field(name, columns.type_of(name)))
+    if len(columns.files) > 1:
         yield "file"
 
 
@@ -114,20 +116,16 @@ def _labelled(name: str, row: dict[str, Any]) -> dict[str, Any]:
     return row | {"label": label(row)}
 
 
-def column_tables(dataset: DatasetSplit, with_text: bool) -> Iterator[ColumnTable]:
-    for name in _names(dataset):
+def _column_tables(dataset: DatasetSplit, with_text: bool) -> Iterator[_ColumnTable]:
+    columns = dataset.column_reader()
+    for name in _names(columns):
         try:
-            rows = breakdown(dataset.column_reader(), name)
+            rows = breakdown(columns, name)
         except TokenmillError as error:
-            yield ColumnTable(name, [], str(error))
+            yield _ColumnTable(name, [], str(error))
         else:
             rows = rows if with_text or name == "file" else _without_text(rows)
-            yield ColumnTable(name, [_labelled(name, row) for row in rows])
-
-
-_SAMPLES, _LEAKS = 6, 10
-_SAMPLE_TOKENS, _CLUSTER_TOKENS = 300, 80
-_NOTES_READ = 50_000  # A build may have noted many millions of records.
+            yield _ColumnTable(name, [_labelled(name, row) for row in rows])
 
 
 def _first_noted(dataset: DatasetSplit, repaired: bool) -> dict[str, Origin]:
@@ -162,9 +160,9 @@ def _splits(summary: dict[str, Any]) -> dict[str, dict[str, int]]:
 def describe_dataset(dataset: DatasetSplit, with_text: bool) -> dict[str, Any]:
     summary, is_readable = overview(dataset), len(dataset) > 0 and not dataset.missing
     tokenizer = tokenizer_of(dataset) if is_readable else None
-    tables = list(column_tables(dataset, with_text)) if is_readable else []
+    tables = list(_column_tables(dataset, with_text)) if is_readable else []
     costs = language_costs(dataset, {table.name: table.rows for table in tables}) if tokenizer else []
-    clusters = largest_clusters(dataset)
+    clusters = _largest_clusters(dataset)
     if with_text:
         for cluster in clusters:
             document = cluster["document"]
@@ -176,10 +174,10 @@ def describe_dataset(dataset: DatasetSplit, with_text: bool) -> dict[str, Any]:
         findings += attention.of_languages(costs, tokenizer.max_id)
     if dataset.missing:
         text = f"This copy has lost its hidden folder, and with it: {', '.join(dataset.missing)}."
-        findings.append(attention.Concern("Incomplete", text, "request"))
+        findings.append(Concern(Topic.INCOMPLETE, text, "request"))
     elif not dataset.knows_documents:
         text = "These files have no index, so each counts as one document. --eos-id finds the real ones."
-        findings.append(attention.Concern("No index", text, "lengths"))
+        findings.append(Concern(Topic.NO_INDEX, text, "lengths"))
     has_lengths = summary["lengths"] and len(dataset)
     first_leaks = islice(leaks(dataset), _LEAKS) if summary.get("leaks", {}).get("marked") else ()
     return {

@@ -11,6 +11,7 @@ from tokenmill.report.charts import COLOURS, shares_chart
 from tokenmill.report.excerpts import excerpt, near
 from tokenmill.serve.mix import Mix, schedule_of
 from tokenmill.serve.steps import GivenRamp
+from tokenmill.serve.summary import warnings_of
 from tokenmill.values import parse_count
 
 _OTHERS = len(COLOURS) - 1  # The last colour is for all the sources that have none of their own.
@@ -82,11 +83,17 @@ def describe_mix(
     summary, batch = mix.summary(global_batch), _batch(mix, step, global_batch, with_text)
     largest = sorted(summary["sources"], key=lambda row: -row["tokens"])
     colours = {source: n for n, source in enumerate(sorted(row["source"] for row in largest[:_OTHERS]))}
-    edges = [*(schedule_of(mix).tokens_before(stage["start"]) for stage in summary["stages"]), summary["tokens"]]
+    edges = [
+        *(schedule_of(mix).tokens_before(stage["start"]) for stage in summary["stages"]),
+        summary["tokens"],
+    ]
     return {
         "path": path,
         "summary": summary,
-        "findings": [*attention.of_run(summary), *_source_findings(mix, largest[:_MOST_CHECKED])],
+        "findings": [
+            *attention.of_run(summary, warnings_of(schedule_of(mix))),
+            *_source_findings(mix, largest[:_MOST_CHECKED]),
+        ],
         "checked": min(len(largest), _MOST_CHECKED),
         "colours": [colours.get(number, _OTHERS) for number in range(len(largest))],
         # Those with a colour come first, as in the chart.
