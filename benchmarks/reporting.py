@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 import tokenmill as tm
 from benchmarks.harness import TOKENMILL, Bench, table
 from benchmarks.views import made_up
+from tokenmill.columns.freshness import basis_of
 from tokenmill.core.paths import MANIFEST
 from tokenmill.core.schema import File
-from tokenmill.shards.manifest import COLUMNS, Column
+from tokenmill.shards.column_groups import COLUMNS, Group, key_column, role_of
 from tokenmill.storage.blob import checksum
 
 _DOCUMENTS = 10**7
@@ -34,17 +35,21 @@ def _marks(documents: int, home: str) -> dict[str, pa.Array]:
 
 
 def _add_marks(path: Path) -> None:
-    """Every shard lists the same file of columns, so writing it once marks them all."""
-    manifest, replace = tm.open(path)._split.manifest, msgspec.structs.replace
+    """Every shard lists the same file of marks, so writing it once marks them all."""
+    dataset, replace = tm.open(path)._split, msgspec.structs.replace
+    manifest, role = dataset.manifest, role_of("dedup")
     shard = manifest.shards[0]
-    name, marks = shard.files[COLUMNS].path, _marks(shard.documents, f"{path.name}:train")
-    stored = pq.read_table(path / name)
-    columns = pa.table(dict(zip(stored.column_names, stored.columns)) | marks)
-    pq.write_table(columns, path / name, row_group_size=1 << 17, write_page_checksum=True)
+    name = shard.files[COLUMNS].path.replace(COLUMNS, role)
+    marks = _marks(shard.documents, f"{path.name}:train")
+    covered = {key_column("marks"): np.ones(shard.documents, bool)}
+    pq.write_table(pa.table(marks | covered), path / name, row_group_size=1 << 17, write_page_checksum=True)
     written = (path / name).read_bytes()
-    shard = replace(shard, files=shard.files | {COLUMNS: File(name, len(written), checksum([written]))})
-    marked = dict.fromkeys(marks, Column("dedup", compared={path.name: manifest.fingerprint}))
-    manifest = replace(manifest, shards=[shard] * len(manifest.shards), columns=manifest.columns | marked)
+    shard = replace(shard, files=shard.files | {role: File(name, len(written), checksum([written]))})
+    basis = basis_of(dataset.shards, "train")
+    group = Group(
+        "dedup", list(marks), "corpus", {"marks": "tokenmill dedup"}, {"name": path.name}, rests_on=[basis]
+    )
+    manifest = manifest.with_columns(manifest.groups | {"dedup": group}, [shard] * len(manifest.shards))
     (path / MANIFEST).write_bytes(manifest.dump())
 
 

@@ -1,6 +1,6 @@
 """Opening views of a made-up dataset of tiny documents, and the memory that they take.
 
-`python -m benchmarks._split.views DOCUMENTS...` runs it alone, at other sizes.
+`python -m benchmarks.views DOCUMENTS...` runs it alone, at other sizes.
 """
 
 import multiprocessing
@@ -25,8 +25,9 @@ from benchmarks.harness import Bench, table
 from tokenmill.core.arrays import ORIGIN, Fingerprint
 from tokenmill.core.paths import MANIFEST
 from tokenmill.core.schema import Accounts, File
+from tokenmill.shards.column_groups import COLUMNS
 from tokenmill.shards.formats.megatron import write_index
-from tokenmill.shards.manifest import COLUMNS, HASHES, fingerprint
+from tokenmill.shards.manifest import HASHES, fingerprint
 from tokenmill.storage.blob import checksum
 
 _SHARD, _RANKS = 1_000_000, 4
@@ -48,7 +49,9 @@ def made_up(folder: Path, documents: int) -> Path:
     out, rng, replace = folder / "made-up", np.random.default_rng(0), msgspec.structs.replace
     (folder / "one.jsonl").write_text('{"text": "a", "score": 0.5, "topic": "t0", "cell": 0}\n')
     keep = ["score", "topic", "cell"]
-    built = tm.build(folder / "one.jsonl", out, tokenizer="bytes", keep=keep, quiet=True, overwrite=True)
+    built = tm.build(
+        folder / "one.jsonl", out, tokenizer="bytes", keep=keep, quiet=True, overwrite=True
+    )._split
     (shard,) = built.manifest.shards
     paths = {role: out / file.path for role, file in shard.files.items()}
     header = paths["tokens"].read_bytes()[: -2 * np.dtype(built.contents.dtype).itemsize]
@@ -118,7 +121,7 @@ def _memory(path: Path) -> Iterator[str]:
 
 def _measure(scratch: Path, sizes: Sequence[int]) -> None:
     lists = scratch / "lists"
-    os.environ["TOKENMILL_VIEWS"] = str(lists)
+    os.environ["TOKENMILL_CACHE"] = str(lists)
     memory = []
     for size in sizes:
         memory.append((f"{size:,}", *_memory(made_up(scratch, size))))

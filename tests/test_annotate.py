@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import random
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,7 +17,6 @@ from sample_data import write_jsonl
 import tokenmill as tm
 from tokenmill import cli
 from tokenmill.columns.reader import Columns
-from tokenmill.curate.adding import add_columns
 from tokenmill.pipeline import publishing
 
 RELEASED = Path(__file__).parent / "data/released/0.1.0"
@@ -56,8 +57,8 @@ def test_keys_are_matched_in_every_split_and_counted(out):
     assert counts == [2, 8, 2, 1]
     assert by_id(out, "score") == dict.fromkeys(range(10)) | {1: 1.5, 2: 2}
     assert "score" in opened.columns and tm.open(out).fingerprint == opened.fingerprint
-    changed = {name for name, data in results(out).items() if data != before[name]}
-    assert all(name.endswith(("columns.parquet", "tokenmill.json")) for name in changed)
+    changed = {name for name, data in results(out).items() if data != before.get(name, data)}
+    assert all(name.endswith("tokenmill.json") for name in changed)
     assert tm.verify(out)["ok"]
 
 
@@ -85,9 +86,9 @@ def test_rows_in_order_are_of_one_split_or_of_all(out):
         ({"code": [7], "s": [1]}, "code", "No row of the table matches"),
         ({"id": [None], "s": [1]}, "id", "No row of the table matches"),
         ({"id": [1], "tokens": [1]}, "id", "its own column 'tokens'"),
-        ({"id": [1], "code": [1]}, "id", "Give --replace"),
+        ({"id": [1], "code": [1]}, "id", "Give --fill .* or --replace"),
         ({"id": [1]}, "id", "no column to add"),
-        ({"ID": [1], "s": [1]}, "id", "The table has no column 'id'"),
+        ({"ID": [1], "s": [1]}, "id", "The table has no column 'id'.*--keep id=FIELD"),
         ({"url": [1], "s": [1]}, "url", "has no column 'url'"),
         ({"s": [1]}, None, "The table has 1 row, and"),
         ({"s": [1], "t": []}, None, "not a table"),
@@ -203,10 +204,11 @@ def test_a_dataset_of_the_last_release(tmp_path, name):
 
 
 def test_damage_gets_no_new_checksum(out):
-    path = min(out.glob(".tokenmill/documents/*.columns.parquet"))
-    path.write_bytes(path.read_bytes().replace(b"parquet-cpp", b"parquet-cpq"))
-    with pytest.raises(tm.TokenmillError, match="does not match its checksum"):
-        tm.annotate(out, {"s": list(range(10))}, in_order=True)
+    tm.annotate(out, {"s": ["needle"] * 10}, in_order=True)
+    path = min(out.glob(".tokenmill/documents/*.annotate-*.parquet"))
+    path.write_bytes(path.read_bytes().replace(b"needle", b"noodle"))
+    with pytest.raises(tm.TokenmillError, match="damaged"):
+        tm.annotate(out, {"s": ["other"] * 10}, in_order=True, fill=True)
 
 
 def test_an_unfinished_update_is_left_alone(tmp_path):
@@ -260,64 +262,86 @@ def test_a_dataset_opened_during_publishing_stays_usable(tmp_path, monkeypatch):
     assert opened[1]._split.split_fingerprint == opened[0]._split.split_fingerprint
 
 
-@pytest.mark.parametrize(
-    "options", [["--piece-size", 100], ["--shuffle", "--val", 0.3]], ids=["plain", "regrouped"]
-)
-def test_added_columns_survive_later_builds(tmp_path, capsys, options):
-    write_input(tmp_path / "in/a.jsonl", range(6))
-    write_input(tmp_path / "in/b.jsonl", range(6, 10))
-    out = build(tmp_path, *options)
-    tm.annotate(out, {"id": list(range(10)), "s": [10 * n for n in range(10)]}, on="id")
-    shards = tm.open(out)._split.all_shards
-    add_columns(
-        tm.open(out), "dedup", ["duplicate"], lambda n: pa.table({"duplicate": [False] * shards[n].documents})
-    )
-    before = results(out)
-    assert results(build(tmp_path, *options)) == results(build(tmp_path, *options, "--update")) == before
-
-    write_input(tmp_path / "in/0.jsonl", [20])
-    write_input(tmp_path / "in/b.jsonl", range(7, 10))
-    build(tmp_path, *options, "--update")
-    expected = {n: 10 * n for n in range(6)} | dict.fromkeys([7, 8, 9, 20])
-    assert by_id(out, "s") == expected and tm.verify(out)["ok"]
-    assert "4 documents" in tm.open(out)._split.manifest.columns["s"].stale
-    with pytest.raises(tm.TokenmillError, match="out of date"):
-        tm.open(out).where("not duplicate")
-
-    write_input(tmp_path / "in/c.jsonl", [30])
-    build(tmp_path, *options, "--append")
-    assert by_id(out, "s") == expected | {30: None} and tm.verify(out)["ok"]
-    tm.annotate(out, {"id": [30], "s": [1]}, on="id", replace=True)
-    assert not tm.open(out)._split.manifest.columns["s"].stale
-
-    capsys.readouterr()
-    build(tmp_path, *options, "--overwrite")
-    assert "--overwrite loses the columns" in capsys.readouterr().err
-    assert "s" not in tm.open(out).columns
-
-
-def test_an_update_that_mends_a_shard_keeps_its_added_columns(tmp_path):
-    write_input(tmp_path / "in/a.jsonl", range(3))
-    out = build(tmp_path)
-    tm.annotate(out, {"s": [5, 6, 7], "code": ["x", "y", "z"]}, replace=True)
-    next(out.glob("train_*")).unlink()
-    mended = tm.open(build(tmp_path, "--update"))
-    assert mended.table(["s", "code"]).to_pydict() == {"s": [5, 6, 7], "code": ["x", "y", "z"]}
-    assert not mended._split.manifest.columns["s"].stale and tm.verify(out)["ok"]
-
-
-def test_columns_added_to_a_converted_dataset_survive_its_update(out, tmp_path):
-    tm.annotate(out, {"id": [1], "theirs": [1]}, on="id")
-    copy = tm.convert(out, tmp_path / "copy", workers=1, quiet=True).path
-    tm.annotate(copy, {"id": list(range(10)), "s": list(range(10))}, on="id")
-    tm.annotate(out, {"id": [1], "theirs": [2]}, on="id", replace=True)
-    tm.convert(out, copy, shuffle=True, update=True, workers=1, quiet=True)
-    assert by_id(copy, "s") == {n: n for n in range(10)} and by_id(copy, "theirs")[1] == 2
-    assert tm.verify(copy)["ok"]
-
-
 def test_long_ids_beside_a_fraction_stay_distinct(out, tmp_path):
     values = [str(2**60), str(2**60 + 1), "0.5"]
     (tmp_path / "a.csv").write_text("".join(f"{n},{value}\n" for n, value in enumerate(values)))
     tm.annotate(out, tmp_path / "a.csv", on="id", header="id,other")
     assert [by_id(out, "other")[n] for n in range(3)] == values
+
+
+@pytest.mark.parametrize("form", ["memory", "jsonl", "parquet", "csv"])
+def test_keep_picks_and_renames_fields_and_keys(out, tmp_path, form):
+    rows = [{"doc": n, "meta": {"s": n / 2}, "tokens": 0} for n in (1, 2)]
+    given = table = pa.Table.from_pylist(rows)
+    if form == "jsonl":
+        given = write_jsonl(tmp_path / "a.jsonl", rows)
+    elif form == "parquet":
+        pq.write_table(table, given := tmp_path / "a.parquet")
+    elif form == "csv":
+        (given := tmp_path / "a.csv").write_text("doc,meta.s,tokens\n1,0.5,0\n2,1,0\n")
+    report = tm.annotate(out, given, on="id", keep={"id": "doc", "score": "meta.s"})
+    assert report["columns"] == {"score": "double"}
+    assert by_id(out, "score") == dict.fromkeys(range(10)) | {1: 0.5, 2: 1}
+    with pytest.raises(tm.UsageError, match=r"no field 'meta\.t'.*meta\.s"):
+        tm.annotate(out, given, on="id", keep="id=doc,t=meta.t")
+
+
+def test_fill_goes_by_column_and_by_split(out):
+    train, val = (tm.open(out, split).table("id")["id"].to_pylist() for split in ("train", "val"))
+    tm.annotate(out, {"a": train})
+    with pytest.raises(tm.TokenmillError, match=f"no value for {len(val)} document"):
+        tm.open(out, "val").where("a >= 0")
+    tm.annotate(out, {"a": val, "b": val, "code": ["x"] * len(val)}, split="val", fill=True)
+    assert by_id(out, "a") == {n: n for n in range(10)} and "x" not in by_id(out, "code").values()
+    assert len(tm.open(out).where("a >= 0 and code != 'x'")) == len(train)
+    with pytest.raises(tm.TokenmillError, match=r"'b' .* no value"):
+        tm.open(out).where("b >= 0")
+    with pytest.raises(tm.UsageError, match="turn its values into text"):
+        tm.annotate(out, {"id": [1], "a": ["failed"]}, on="id", fill=True)
+    with pytest.raises(tm.UsageError, match="Give one of them"):
+        tm.annotate(out, {"a": train}, fill=True, replace=True)
+
+
+@pytest.mark.parametrize("keys", [["id"], ["part"], ["part", "name"]])
+def test_a_join_in_many_partitions_equals_a_dict(tmp_path, monkeypatch, keys):
+    for name, value in {
+        "joining._HELD_BYTES": 4000,
+        "joining._FEWEST_DOCUMENTS": 1,
+        "given_table._BATCH_ROWS": 23,
+    }.items():
+        monkeypatch.setattr(f"tokenmill.curate.{name}", value)
+    monkeypatch.setattr("tokenmill.columns.reader.AT_A_TIME", 31)
+    records = [
+        {"text": f"text {n}", "id": n, "part": n % 7 or None, "name": f"n{n % 40}"} for n in range(500)
+    ]
+    source = write_jsonl(tmp_path / "a.jsonl", records[:400])
+    options = {"keep": "id,part,name", "val": 0.2, "shard_tokens": 900, "workers": 1, "quiet": True}
+    out = tm.build(source, tmp_path / "out", tokenizer="bytes", **options).path
+
+    def key(record):
+        return tuple(record[name] for name in keys)
+
+    rows = random.Random(0).choices(records, k=300)
+    table = {name: [row[name] for row in rows] for name in keys} | {"s": [str(key(row)) for row in rows]}
+    report = tm.annotate(out, table, on=keys)
+    given = Counter(key(row) for row in rows if None not in key(row))
+    wanted = Counter(key(record) for record in records[:400] if key(record) in given)
+    assert by_id(out, "s") == {
+        each["id"]: str(key(each)) if key(each) in given else None for each in records[:400]
+    }
+    assert (report["matched"], report["unmatched_rows"]) == (
+        wanted.total(),
+        300 - sum(map(given.get, wanted)),
+    )
+    for name, counts in {"repeated_keys": given, "shared_keys": wanted}.items():
+        assert report[name] == sum(count > 1 for count in counts.values())
+
+
+def test_a_csv_columns_type_goes_by_all_its_blocks(out, tmp_path, caplog):
+    lines = [f"{n},{n},{n},{'x' * 1000}" for n in range(1200)]
+    (tmp_path / "a.csv").write_text("\n".join(["id,a,b,pad", *lines, "9999,0.5,failed,x"]))
+    assert tm.annotate(out, tmp_path / "a.csv", on="id", keep="a,b")["columns"] == {
+        "a": "double",
+        "b": "string",
+    }
+    assert "'failed' is not a plain number" in caplog.text

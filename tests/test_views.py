@@ -2,7 +2,6 @@
 
 import errno
 import json
-import os
 import pickle
 import random
 import shutil
@@ -51,10 +50,9 @@ def build(folder, name, kind="text", **options):
 
 @pytest.fixture(autouse=True)
 def lists(tmp_path, monkeypatch):
-    monkeypatch.setenv("TOKENMILL_VIEWS", str(tmp_path / "lists"))
-    for module in ("columns", "views"):
-        monkeypatch.setattr(f"tokenmill.dataset.{module}.AT_A_TIME", 67)
-    return tmp_path / "lists"
+    monkeypatch.setenv("TOKENMILL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("tokenmill.columns.reader.AT_A_TIME", 67)
+    return tmp_path / "cache/indexes"
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +106,7 @@ def test_cells_that_were_kept_from_a_csv_file(tmp_path, caplog):
     for condition, lines in {"score > 3": [2], "ok": [2, 4], "score == ''": [4], "ok is null": []}.items():
         assert chosen(condition) == lines and not caplog.text
     assert chosen("score is null") == [] and "empty texts, which are not null" in caplog.text
-    assert chosen("score > votes") == [] and "10 comes before 9" in caplog.text
+    assert chosen("score > votes") == [2] and not caplog.text
     for by, value, name in ("ok", True, "a/True"), ("score", 3, "a/3.0"):
         mix = tm.Mix(tm.Source(dataset.path, name="a", by=by, weights={value: 1}), seq_len=2, samples=2)
         assert [each["name"] for each in mix.summary()["sources"]] == [name]
@@ -172,23 +170,24 @@ def test_no_room_for_the_list(whole, lists, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("tokenmill.columns.views._write", full)
-    with pytest.raises(TokenmillError, match=r"No space left.*TOKENMILL_VIEWS"):
+    with pytest.raises(TokenmillError, match=r"No space left.*TOKENMILL_CACHE"):
         whole.where("good")
     assert not list(lists.glob("*.view*"))
-    monkeypatch.setenv("TOKENMILL_VIEWS", f"{__file__}/lists")
-    with pytest.raises(TokenmillError, match="TOKENMILL_VIEWS"):
+    monkeypatch.setenv("TOKENMILL_CACHE", f"{__file__}/lists")
+    with pytest.raises(TokenmillError, match="TOKENMILL_CACHE"):
         whole.where("good")
 
 
-def test_old_lists_make_way(whole, lists, monkeypatch):
-    monkeypatch.setattr("tokenmill.columns.lists._KEPT_BYTES", 100)
+def test_a_view_outlives_its_list(whole, lists):
     view = whole.where("good")
-    expected, (old,) = ids(view), lists.glob("*.view")
-    (lists / "notes").write_text("mine")
-    for path in (old, lists / "notes"):
-        os.utime(path, (0, path.stat().st_mtime - 3600))
-    whole.where("not good")
-    assert (old.exists(), (lists / "notes").exists(), ids(view)) == (False, True, expected)
+    shutil.rmtree(lists)
+    assert ids(view) == ids(whole.where("good"))
+
+
+def test_two_columns_make_a_cell_for_each_pair_that_occurs(whole):
+    (cells,) = whole._split.views([((), ("lang", "id", "good"))])
+    assert set(cells) == {(each["lang"], each["id"], each["good"]) for each in records("text")}
+    assert all(view.table("id")["id"].to_pylist() == [key[1]] for key, view in list(cells.items())[::20])
 
 
 def inspect(dataset, *arguments):
