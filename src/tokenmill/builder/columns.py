@@ -108,6 +108,11 @@ def _moved_to(group: Group, before: str, after: str) -> Group:
     return replace(group, rests_on=rests_on, inherited=group.made_by != KEEP)
 
 
+def _doubting(group: Group, columns: Iterable[str]) -> Group:
+    """The record, once it is no longer known which version of some columns it read."""
+    return replace(group, reads=group.reads | {column: "" for column in columns if column in group.reads})
+
+
 def _same_inputs(old: Sequence[Input], new: Sequence[Input]) -> tuple[Array, Array]:
     """For each old input, the number of the new one that takes its place. For each new one, whether it was edited."""
     from tokenmill.columns.carrying import NO_INPUT
@@ -252,42 +257,54 @@ class Carrier:
         """Keep the columns that were added to the dataset that is updated. `inputs` are the new dataset's."""
         from tokenmill.columns.carrying import NO_INPUT, Join, Merged, Source
 
+        old_inputs = load(old.folder.read(INPUTS), list[Input], old.folder.path(INPUTS))
+        numbers, edited = _same_inputs(old_inputs, inputs)
         own = self._own_groups(old)
-        numbers, edited = _same_inputs(
-            load(old.folder.read(INPUTS), list[Input], old.folder.path(INPUTS)), inputs
-        )
         if edited[numbers[numbers != NO_INPUT]].any():  # An edit may change a kept field, and leave the text.
-            unknown = dict.fromkeys(self._plan.columns, "")
-            own = {
-                name: replace(group, reads={c: unknown.get(c, version) for c, version in group.reads.items()})
-                for name, group in own.items()
-            }
+            own = {name: _doubting(group, self._plan.columns) for name, group in own.items()}
         others = {name: group for name, group in self._groups.items() if name not in own}
         self._groups = without_columns(others, owners(own)) | own
+
         # A shard that is used again has its files already.
-        old_paths = {shard.files["ends"].path for shard in old.manifest.shards}
-        reused = {now.files["ends"].path for now, _ in self._placed.values()} & old_paths
-        paths = [path for path in self._readers() if self._placed[path][0].files["ends"].path not in reused]
-        for path in self._placed:
-            self._drop_files(path, set(map(role_of, own)) if path in paths else set())
-        replaced = (shard for shard in old.manifest.shards if shard.files["ends"].path not in reused)
-        source = Source(
-            ShardRun(filter(None, (_readable(old, s) for s in replaced))), old.manifest.groups, numbers
-        )
+        lying = {path: now.files["ends"].path for path, (now, _) in self._placed.items()}
+        reused = {shard.files["ends"].path for shard in old.manifest.shards}.intersection(lying.values())
+        paths = [path for path in self._readers() if lying[path] not in reused]
+        for path in self._readers():
+            self._drop_files(path, set() if lying[path] in reused else set(map(role_of, own)))
+        replaced = (_readable(old, s) for s in old.manifest.shards if s.files["ends"].path not in reused)
+        source = Source(ShardRun(filter(None, replaced)), old.manifest.groups, numbers)
+
         changed = changed_settings(old.built.plan, self._plan).keys() - _PLACING_SETTINGS
-        same_text = bool(changed) and changed <= _ID_SETTINGS and not self._plan.converts
+        retokenized = bool(changed) and changed <= _ID_SETTINGS and not self._plan.converts
+        was_kept = old.manifest.groups[KEEP].columns if KEEP in old.manifest.groups else []
+        kept = [column for column in self._plan.columns if column in was_kept]
         shards = self._with_hashes(paths)
-        with closing(Join([source], shards, edited, self._workspace.scratch, by_ids=not same_text)) as join:
+        with closing(Join([source], shards, edited, self._workspace.scratch, not retokenized, kept)) as join:
             for name, group in own.items():
-                follows = group.depends_on == "text" or not same_text
+                follows = group.depends_on == "text" or not retokenized
                 self._write(join, paths, shards, name, Merged(group, [name if follows else None]))
+        for name in others.keys() & self._groups.keys():
+            if others[name] != self._groups[name]:
+                self._trim(paths, shards, name)
         self._warn_of_lacking(own)
+
+    def _trim(self, paths: Sequence[str], shards: ShardRun, name: str) -> None:
+        """Write a group's files again without the columns that it lost, which other tools would still read."""
+        from tokenmill.columns.stored import StoredGroup
+        from tokenmill.columns.writing import GroupWriter
+
+        group, workspace = self._groups[name], self._workspace
+        writer = GroupWriter(group, (), StoredGroup(shards, name, group), workspace.new_file, workspace.scratch)
+        for path, shard, first in zip(paths, shards, shards.first_documents.tolist()):
+            self._add_files(path, {role_of(name): writer.write(shard, first)})
 
     def _drop_files(self, path: str, also: set[str]) -> None:
         """Leave out a shard's files of groups that are gone, and some others."""
         from tokenmill.columns.writing import with_files
 
-        wanted = {COLUMNS, *map(role_of, self._groups)} - also
+        wanted = set(map(role_of, self._groups)) - also
+        if any(group.legacy for group in self._groups.values()):
+            wanted.add(COLUMNS)
         now, final = self._placed[path]
         gone = [role for role in now.files if holds_columns(role) and role not in wanted]
         self._placed[path] = with_files(now, {}, gone), with_files(final, {}, gone)

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from tokenmill.columns.stored import StoredGroup
 from tokenmill.columns.writing import DOCUMENT, Rows, read_tables, write_table
-from tokenmill.core.arrays import Array, offsets_of, scramble
+from tokenmill.core.arrays import Array, hashes_of, offsets_of, scramble
 from tokenmill.core.schema import digest
 from tokenmill.core.tables import flags, joined
 from tokenmill.shards.column_groups import GIVEN, KEEP, Group, key_column
@@ -76,14 +77,21 @@ class Join:
     """Pairs the documents of some sources with those of the new shards."""
 
     def __init__(
-        self, sources: Sequence[Source], new: ShardRun, edited: Array, scratch: str, by_ids: bool = True
+        self,
+        sources: Sequence[Source],
+        new: ShardRun,
+        edited: Array,
+        scratch: str,
+        by_ids: bool = True,
+        kept: Sequence[str] = (),
     ) -> None:
         """`edited` says which new inputs have changed, so that their records may have other numbers.
 
-        Without `by_ids`, an unchanged input's records are known to have the same text under other ids.
+        There, the `kept` columns, which both sides have, tell copies of one text apart. Without `by_ids`,
+        an unchanged input's records are known to have the same text under other ids.
         """
         self._sources, self._new, self._edited = sources, new, edited
-        self._scratch, self._by_ids = scratch, by_ids
+        self._scratch, self._by_ids, self._kept = scratch, by_ids, Group(KEEP, list(kept))
         self._firsts = offsets_of([source.shards.documents for source in sources]).tolist()
         # For each document of the sources, its number among the new ones plus one, or 0 if it has none.
         self._targets = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
@@ -94,6 +102,7 @@ class Join:
         self._targets.close()
 
     def _identities(self, shards: ShardRun, renumbered: Array, before: int, is_new: bool) -> Iterator[Any]:
+        kept = StoredGroup(shards, KEEP, self._kept)
         for first in range(0, shards.documents, _DOCUMENTS_AT_A_TIME):
             last = min(first + _DOCUMENTS_AT_A_TIME, shards.documents)
             origins, hashes = shards.origins(first, last), shards.hashes(first, last)
@@ -104,6 +113,7 @@ class Join:
             table = {
                 "key": (scramble(place ^ content[:, 0]) >> (64 - _KEY_BITS)).astype(np.int64),
                 "check": scramble(place) + content[:, 1],  # With it, a key has too many bits to collide.
+                "fields": _field_hashes(kept, first, last) if edited.any() else np.zeros(len(edited), np.uint64),
                 "is_new": np.full(last - first, is_new),
                 "edited": edited,
                 "record": np.ascontiguousarray(origins["record"]),
@@ -147,23 +157,45 @@ class Join:
         return map(Rows.from_table, _sorted_on_disk(moved, DOCUMENT, self._new.documents, self._scratch))
 
 
+def _field_hashes(kept: StoredGroup, first: int, last: int) -> Array:
+    """A hash of each document's kept values. They are taken as text, since an update may widen their type."""
+    names = [name for name, kind in kept.types.items() if not pa.types.is_nested(kind)]
+    if not names:
+        return np.zeros(last - first, np.uint64)
+    parts = []
+    for low, high in kept.ranges(first, last):
+        columns = [column if pa.types.is_binary(column.type) else column.cast(pa.string()) for column in kept.values(names, low, high).columns]
+        texts = pc.binary_join_element_wise(*(column.cast(pa.binary()) for column in columns), b"\0", null_handling="replace")
+        parts.append(hashes_of(texts.to_pylist())[:, 0])
+    return np.concatenate(parts)
+
+
+class _Runs:
+    """Documents in runs of one identity. Each run has its old documents first, and then its new ones."""
+
+    def __init__(self, key: Array, check: Array, is_new: Array, record: Array, number: Array) -> None:
+        self.order = np.lexsort((number, record, is_new, check, key))
+        key, check, is_new = key[self.order], check[self.order], is_new[self.order]
+        starts_run = np.r_[True, (key[1:] != key[:-1]) | (check[1:] != check[:-1])]
+        run, starts = starts_run.cumsum() - 1, np.flatnonzero(starts_run)
+        # For each place in `order`: how far into its run it is, and how many old and new documents the run has.
+        self.rank = np.arange(len(run)) - starts[run]
+        self.olds = np.bincount(run[~is_new], minlength=len(starts))[run]
+        self.news = np.bincount(run[is_new], minlength=len(starts))[run]
+
+
 def _pairs(identities: Any) -> Any:
-    """The numbers of the old and new documents that are the same. Copies of one text are paired in order."""
-    key, check, is_new, edited, record, number = map(np.asarray, identities.columns)
-    order = np.lexsort((number, record, is_new, check, key))
-    key, check, is_new, edited, record, number = (
-        a[order] for a in (key, check, is_new, edited, record, number)
-    )
-    # Each run of one identity has its old documents first, and then its new ones.
-    starts_run = np.r_[True, (key[1:] != key[:-1]) | (check[1:] != check[:-1])]
-    run, starts = starts_run.cumsum() - 1, np.flatnonzero(starts_run)
-    news = np.bincount(run[is_new], minlength=len(starts))
-    olds = np.bincount(run[~is_new], minlength=len(starts))
-    rank = np.arange(len(run)) - starts[run]
-    old = np.flatnonzero(rank < np.minimum(olds, news)[run])
-    new = old + olds[run[old]]
+    """The numbers of the old and new documents that are the same. Copies that nothing tells apart pair in order."""
+    key, check, fields, is_new, edited, record, number = map(np.asarray, identities.columns)
+    runs = _Runs(key, check, is_new, record, number)
+    is_copy = np.zeros(len(key), bool)
+    is_copy[runs.order] = (runs.olds > 1) | (runs.news > 1)
+    if (is_copy & edited).any():
+        runs = _Runs(key, check + fields * (is_copy & edited), is_new, record, number)
+    places = np.flatnonzero(runs.rank < np.minimum(runs.olds, runs.news))
+    old, new = runs.order[places], runs.order[places + runs.olds[places]]
     # If an edit added or removed a copy, order alone cannot say which, unless it came after the others.
-    surplus = (news - olds)[run[old]]
+    surplus = (runs.news - runs.olds)[places]
     is_sure = ~edited[old] | (surplus == 0) | ((surplus > 0) & (record[old] == record[new]))
     return pa.table({"old": number[old[is_sure]], "new": number[new[is_sure]]})
 

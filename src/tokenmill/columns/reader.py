@@ -17,7 +17,7 @@ from tokenmill.columns.where import Where
 from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.core.fields import MISSING, lookup
 from tokenmill.core.schema import digest
-from tokenmill.core.tables import common_schema, interleaved, spelled
+from tokenmill.core.tables import column_of, common_schema, interleaved, joined, spelled
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.secrecy import scrub
 from tokenmill.shards.bare import BareShard
@@ -42,9 +42,12 @@ def _spells_objects(texts: Any) -> bool:
 
 
 def _inside_json(texts: Any, dotted: str) -> Any:
-    """A member of each object, as text, so that its type does not depend on which rows are read."""
+    """A member of each object. Unless all are lists it is text, so that it compares alike in any batch of rows."""
     found = (lookup(text, dotted) for text in texts.to_pylist())
-    return pa.array([None if each in (None, MISSING) else spelled(each) for each in found], pa.string())
+    values = [None if each in (None, MISSING) else each for each in found]
+    if {type(each) for each in values if each is not None} == {list}:
+        return column_of(values)
+    return pa.array([None if each is None else spelled(each) for each in values], pa.string())
 
 
 def _null_unless(present: Array, table: Any) -> Any:
@@ -205,7 +208,9 @@ class Columns:
             yield first, self.read(names, first, last)
 
     def table(self, names: Sequence[str]) -> Any:
-        return pa.concat_tables(table for _, table in self.chunks(names))
+        tables = [table for _, table in self.chunks(names)]
+        are_alike = all(table.schema == tables[0].schema for table in tables)  # Members of JSON text may not be.
+        return pa.concat_tables(tables) if are_alike else joined(tables)
 
     def read_group(self, group: str, first: int, last: int) -> Any:
         """A group's rows as they are stored, with a `key_column` for each of its keys."""
