@@ -20,9 +20,8 @@ from tokenmill.builder.stretches import SizeLimit
 from tokenmill.curate import corpus
 from tokenmill.curate.decontaminate import benchmarks
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
-from tokenmill.curate.decontaminate.index import ItemIndex
 from tokenmill.curate.decontaminate.leaks import leaks
-from tokenmill.curate.decontaminate.matching import find_matches
+from tokenmill.curate.decontaminate.matching import ItemIndex, find_matches
 from tokenmill.curate.words import words_of_texts
 
 QUESTION = "A farmer has 17 sheep, and all but 9 run away. How many are left in the field?"

@@ -12,7 +12,8 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json, show_pairs, show_status, show_table
-from tokenmill.options import WHERE_TO_RUN, Foreign, Recipe, RunOptions
+from tokenmill.curate.corpus import name_datasets
+from tokenmill.curate.decontaminate.running import OPTIONS, decontaminate_here
 from tokenmill.values import plural
 
 _COLUMNS = {
@@ -35,23 +36,8 @@ def configure(parser: Parser) -> None:
         required=True,
         help="any input that build reads; repeatable; may end with its own ,key=FIELD ,subset=NAME or ,split=NAME",
     )
-    parser.add_argument(
-        "--key", metavar="FIELD", action="append", help="a field that is part of an item; repeatable"
-    )
-    parser.add_argument(
-        "--hub-split", metavar="NAME", help="the split of a benchmark that has several (test)"
-    )
-    parser.add_argument(
-        "--text-unit", metavar="UNIT", help="a text file's item: line, paragraph or file (line)"
-    )
-    parser.add_argument("--replace", action="store_true", help="remove the marks of earlier runs")
-    parser.add_argument(
-        "--show", type=int, default=0, metavar="N", help="show so many matches in their context"
-    )
     add_json(parser)
-    add_options(parser, Recipe, only=("subset", "records_key", "header", "input_format", "encoding"))
-    add_options(parser, Foreign, leave_out=["input_format"])
-    add_options(parser, RunOptions, only=[*WHERE_TO_RUN, "overwrite"])
+    add_options(parser, *OPTIONS)
 
 
 def show_leak(leak: Mapping[str, Any]) -> None:
@@ -82,6 +68,10 @@ def _show_report(report: Mapping[str, Any]) -> None:
         show(
             f"{split['path']} [{split['split']}]: {split['marked']:,} of {split['documents']:,} documents marked"
         )
+        if split["unchecked"]:
+            show(
+                f"  {plural(split['unchecked'], 'document')} not checked against every benchmark. To check them: {split['to_check']}"
+            )
     for name, count in report["earlier_marks"].items():
         show(f"Kept {plural(count, 'mark')} from an earlier run with {name}. --replace would remove them.")
     for marks in report["marks"]:
@@ -91,11 +81,8 @@ def _show_report(report: Mapping[str, Any]) -> None:
     show(f"To leave them out: --where {shlex.quote(report['where'])}")
 
 
-def run(inputs: list[str], json: bool, **options: Any) -> None:
-    from tokenmill.curate.decontaminate.running import decontaminate_here
-    from tokenmill.curate.naming import name_datasets
-
-    result = decontaminate_here(name_datasets(inputs, "decontaminate"), options)
+def run(inputs: list[str], benchmark: list[str], json: bool, **options: Any) -> None:
+    result = decontaminate_here(name_datasets(inputs, "decontaminate"), benchmark, options)
     if json:
         return show_json(result)
     (_show_report if "benchmarks" in result else show_status)(result)

@@ -25,6 +25,7 @@ from tokenmill.shards.reader import ShardReader
 from tokenmill.values import PathLike, each_of, text
 
 if TYPE_CHECKING:
+    from tokenmill.columns.reader import Columns
     from tokenmill.curate.roles import RoleFinder
     from tokenmill.curate.words import WordFinder, Words
 
@@ -66,6 +67,10 @@ class Member(Struct, frozen=True):
     splits: list[str]  # Validation comes before training.
     version: str  # It changes with the shards, and not with the columns.
     is_target: bool  # Whether it gets the columns. Otherwise it is only read.
+
+    def open(self, split: str = "train") -> DatasetSplit:
+        """As it is now, with any columns that were published meanwhile."""
+        return open_dataset(self.path, split, **self.options)
 
 
 class MemberSplit(NamedTuple):
@@ -122,7 +127,7 @@ def open_splits(members: Iterable[Member]) -> list[MemberSplit]:
     splits = []
     for member in members:
         for name in member.splits:
-            dataset = open_dataset(member.path, name, **member.options)
+            dataset = member.open(name)
             if _version(dataset) != member.version:
                 raise TokenmillError(
                     f"{member.path} has changed since this work began. Run the command again."
@@ -252,8 +257,15 @@ class Corpus:
         self.splits, self.conditions = splits, conditions or [None] * len(splits)
         self.firsts = offsets_of([len(split) for split in splits])
         self._passing: dict[int, Array] = {}
+        self._columns: dict[int, Columns] = {}
         self._finders: dict[tuple[str, bool], WordFinder] = {}
         self._role_finders: dict[str, RoleFinder] = {}
+
+    def columns(self, split: int) -> "Columns":
+        """One reader serves a whole pass, since it keeps what it has learnt of each shard's files."""
+        if split not in self._columns:
+            self._columns[split] = self.splits[split].column_reader()
+        return self._columns[split]
 
     def finder(self, split: int, strict: bool = False) -> "WordFinder":
         """Datasets that share a vocabulary share its tables."""

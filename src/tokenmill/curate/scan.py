@@ -7,37 +7,39 @@ columns all at once. The report is written last, so the same command finishes wh
 import posixpath
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
-from typing import Any, ClassVar, Generic, TypeVar
+from functools import cached_property
+from itertools import chain
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 from msgspec import Struct
 from typing_extensions import Self
 
-from tokenmill.columns.compared import name_from
-from tokenmill.columns.reader import AT_A_TIME
+from tokenmill.columns.writing import Change, Rows, RowWriter, read_rows
 from tokenmill.core.arrays import Array
 from tokenmill.core.paths import JOURNAL, PENDING, curation_folder
 from tokenmill.core.schema import File, digest, sealed
-from tokenmill.curate.adding import add_columns
-from tokenmill.curate.corpus import Block, Corpus, Member, MemberSplit, open_splits
-from tokenmill.dataset.split import DatasetSplit, open_dataset
-from tokenmill.errors import TokenmillError
+from tokenmill.curate.adding import publish_columns
+from tokenmill.curate.corpus import Block, Corpus, CorpusStretch, Member, MemberSplit, open_splits
+from tokenmill.dataset.split import DatasetSplit
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import RunOptions
 from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.stage import Advance, Item, ListedStage
 from tokenmill.pipeline.workspace import Pending, Workspace
-from tokenmill.shards.manifest import COLUMNS, Column
+from tokenmill.shards.manifest import group_role
 from tokenmill.storage import open_folder
 from tokenmill.storage.checksums import check_blob
 
 Settings = TypeVar("Settings")
 Report = dict[str, Any]
 _REPORT = "report.json"
+_AT_A_TIME = 1 << 20  # Documents.
 _TOKEN_BYTES = 2  # Progress is counted in bytes, and most datasets have so many for a token.
 
 
@@ -59,6 +61,7 @@ class ScanPlan(Struct, Generic[Settings], frozen=True):
 class _Finished(Struct):
     plan: str
     report: Report
+    published: list[str] = []  # For each target, a hash of the columns that it was given.
 
 
 class StretchStage(ListedStage[list[File]]):
@@ -96,8 +99,8 @@ class StretchStage(ListedStage[list[File]]):
     def _needs_before(self, item: Item, count: int) -> bool:
         """Whether any of so many documents before a stretch is needed. The nearest usually settles it."""
         split, last = item.detail.split, item.detail.first
-        firsts = range(last - count, last, AT_A_TIME)
-        ranges = [(last - 1, last), *((first, min(first + AT_A_TIME, last)) for first in firsts)]
+        firsts = range(last - count, last, _AT_A_TIME)
+        ranges = [(last - 1, last), *((first, min(first + _AT_A_TIME, last)) for first in firsts)]
         return count > 0 and any(self.needed(split, *each).any() for each in ranges)
 
     def read(self, item: Item, advance: Advance, wanted: Array | None = None) -> Iterator[Block]:
@@ -111,6 +114,50 @@ class StretchStage(ListedStage[list[File]]):
             advance(done := min(_TOKEN_BYTES * block.tokens, left), block.tokens)
             left -= done
         advance(left, 0)
+
+
+class Scorer(Protocol):
+    """Gives each document some values that depend on it alone."""
+
+    def lacking(self, split: int, first: int, last: int) -> Array:
+        """For each document in a range of a split, whether it has no value yet."""
+
+    def __call__(self, block: Block) -> Any:
+        """A `pyarrow.Table` with a row for each document."""
+
+
+class ScoreStage(StretchStage):
+    """All the scorers share one pass, over the documents that any of them needs. Each leaves a file of rows."""
+
+    name, title = "scan", "Scanning"
+
+    def __init__(self, workspace: Workspace, corpus: Corpus, scorers: Sequence[Scorer]) -> None:
+        super().__init__(workspace, corpus)
+        self.scorers = scorers
+
+    def needed(self, split: int, first: int, last: int) -> Array:
+        lacking = np.logical_or.reduce([scorer.lacking(split, first, last) for scorer in self.scorers])
+        needed: Array = super().needed(split, first, last) & lacking
+        return needed
+
+    def wanted(self, stretch: CorpusStretch) -> Array | None:
+        """A subclass may read more documents than are needed."""
+        return None
+
+    def work(self, item: Item, advance: Advance) -> list[File]:
+        writers = [RowWriter(self.workspace.new_file()) for _ in self.scorers]
+        for block in self.read(item, advance, self.wanted(item.detail)):
+            documents = block.numbers - self.corpus.firsts[block.split]
+            for scorer, writer in zip(self.scorers, writers):
+                writer.write(Rows(documents, scorer(block)))
+        return [writer.finish() for writer in writers]
+
+    def rows(self, scorer: int, split: int) -> Iterator[Rows]:
+        """What one scorer gave the documents of a split that were read, in order."""
+        results = zip(self.corpus.stretches, self.results())
+        return read_rows(
+            self.workspace.folder, [files[scorer] for each, files in results if each.split == split]
+        )
 
 
 def _corpus_of(splits: Sequence[MemberSplit], where: str | None) -> Corpus:
@@ -138,22 +185,28 @@ class Scan(Pipeline[Report]):
 
     plan: ScanPlan[Any]
     column_names: ClassVar[tuple[str, ...]]
-    number_columns: ClassVar[tuple[str, ...]] = ()  # Those that say where a document lies.
 
     @classmethod
     def of(cls, members: list[Member], settings: Any, options: RunOptions, where: str | None = None) -> Self:
-        chosen = "" if where is None else _chosen_hash(_corpus_of(open_splits(members), where))
-        plan = ScanPlan(members, settings, where, chosen)
-        first = open_dataset(plan.targets[0].path, **plan.targets[0].options)
-        return cls(open_folder(home_of(first, cls.name)), plan, options)
+        targets, chosen = [member.open() for member in members if member.is_target], ""
+        if where is not None:
+            if foreign := [dataset.path for dataset in targets if not dataset.manifest]:
+                raise UsageError(
+                    f"{foreign[0]} holds another tool's files, which cannot record what --where left unread. "
+                    "Make a dataset of them with `tokenmill convert`, or leave out --where."
+                )
+            chosen = _chosen_hash(_corpus_of(open_splits(members), where))
+        return cls(
+            open_folder(home_of(targets[0], cls.name)), ScanPlan(members, settings, where, chosen), options
+        )
 
     @abstractmethod
-    def values(self, split: int, first: int, last: int) -> Any:
-        """A `pyarrow.Table` of the columns for documents `first` to `last - 1` of one of `splits`."""
+    def changes(self, target: Member) -> list[Change]:
+        """The column groups that a dataset gets. For another tool's files, the first has a row for every document."""
 
     @abstractmethod
     def report(self) -> Report:
-        """What was found, as JSON can hold it. It is asked for once every stage is done."""
+        """What was found, as JSON can hold it. It is asked for once the columns are published."""
 
     @cached_property
     def splits(self) -> list[MemberSplit]:
@@ -163,25 +216,12 @@ class Scan(Pipeline[Report]):
     def corpus(self) -> Corpus:
         return _corpus_of(self.splits, self.plan.where)
 
-    def _open(self, member: Member) -> DatasetSplit:
-        return next(split.dataset for split in self.splits if split.member is member)
-
-    def _stored_columns(self, member: Member) -> dict[str, Column]:
-        """They are read anew, since this or another process may have published meanwhile."""
-        manifest = open_dataset(member.path, **member.options).manifest
-        return manifest.columns if manifest else {}
-
-    def _stamp(self, target: Member) -> str:
-        """It stands for the plan in a manifest, and so does not depend on where the datasets lie."""
-        members = [
-            ("" if each is target else name_from(target.path, each.path), each.version, each.is_target)
-            for each in self.plan.members
-        ]
-        return digest([members, self.plan.settings, self.plan.chosen])
+    def split_number(self, member: Member, name: str) -> int:
+        return [(each.member, each.dataset.split) for each in self.splits].index((member, name))
 
     def check_limits(self) -> None:
         for target in self.plan.targets:
-            if not (dataset := self._open(target)).manifest:
+            if not (manifest := (dataset := target.open()).manifest):
                 continue
             pending = dataset.folder.read_json(PENDING, Pending)
             if pending and pending.pipeline != "columns":
@@ -189,74 +229,59 @@ class Scan(Pipeline[Report]):
                     f"{target.path} holds an unfinished {pending.pipeline}. Finish it by running its command "
                     f"again, or give it up by deleting .tokenmill/work there. Then run {self.name}."
                 )
-            for name, column in self._stored_columns(target).items():
-                if name in self.column_names and column.made_by != self.name and not self.options.overwrite:
+            for name, group in manifest.columns.items():
+                if name in self.column_names and group.made_by != self.name and not self.options.overwrite:
                     raise TokenmillError(
-                        f"{target.path} already has a column {name!r}, which {column.made_by} made. "
+                        f"{target.path} already has a column {name!r}, which {group.made_by} made. "
                         "Give --overwrite to replace it."
                     )
 
-    def _shard_values(self, target: Member, number: int) -> Any:
-        shards = self._open(target).all_shards
-        name = shards[number].split
-        split = next(
-            n for n, each in enumerate(self.splits) if (each.member, each.dataset.split) == (target, name)
-        )
-        first = sum(shard.documents for shard in shards[:number] if shard.split == name)
-        return self.values(split, first, first + shards[number].documents)
-
-    def _add_columns(self, target: Member) -> None:
-        compared = {}
-        if self.number_columns:
-            for member in self.plan.members:
-                dataset = self._open(member)
-                compared[name_from(target.path, member.path)] = (
-                    dataset.fingerprint if dataset.manifest else ""
-                )
-        add_columns(
-            self._open(target),
-            self.name,
-            self.column_names,
-            partial(self._shard_values, target),
-            hold_numbers=self.number_columns,
-            quiet=True,
-            stamp=self._stamp(target),
-            compared=compared,
-        )
-
-    def _write_marks(self, split: int) -> dict[str, str]:
+    def _write_marks(self, split: int, change: Change) -> dict[str, str]:
         """Another tool's files have no place for columns, so theirs go in a Parquet file for `annotate`."""
-        dataset = self.splits[split].dataset
+        member, dataset = self.splits[split]
         workspace, name = Workspace(open_folder(home_of(dataset, self.name)), ""), f"{dataset.split}.parquet"
-        output = workspace.new_file()
-        with pq.ParquetWriter(output, self.values(split, 0, 0).schema) as writer:
-            for first in range(0, len(dataset), AT_A_TIME):
-                writer.write_table(self.values(split, first, min(first + AT_A_TIME, len(dataset))))
+        tables = (rows.table.select(list(self.column_names)) for rows in change.rows(dataset.split))
+        output, first = workspace.new_file(), next(tables)
+        with pq.ParquetWriter(output, first.schema.with_metadata({"version": member.version})) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table)
         workspace.folder.move(output.finish().path, name)
         return {"path": dataset.path, "split": dataset.split, "file": workspace.folder.path(name)}
+
+    def open_marks(self, split: int) -> Any:
+        """The `ParquetFile` that a run wrote for a split of another tool's files, unless they have changed since."""
+        member, dataset = self.splits[split]
+        if not (data := open_folder(home_of(dataset, self.name)).find(f"{dataset.split}.parquet")):
+            return None
+        marks = pq.ParquetFile(pa.BufferReader(data))
+        return (
+            marks if (marks.schema_arrow.metadata or {}).get(b"version") == member.version.encode() else None
+        )
 
     def publication(self) -> Publication:
         self.check_limits()
         marks = []
         for target in self.plan.targets:
-            if self._open(target).manifest:
-                self._add_columns(target)
+            changes = self.changes(target)
+            if (dataset := target.open()).manifest:
+                publish_columns(dataset, changes, quiet=True)
             else:
                 marks += [
-                    self._write_marks(n) for n, split in enumerate(self.splits) if split.member is target
+                    self._write_marks(self.split_number(target, name), changes[0]) for name in target.splits
                 ]
-        finished = _Finished(self.plan.id, msgspec.to_builtins(self.report()) | {"marks": marks})
+        report = msgspec.to_builtins(self.report()) | {"marks": marks}
+        finished = _Finished(self.plan.id, report, list(map(self._published, self.plan.targets)))
         return Publication({}, [], markers={_REPORT: sealed(finished).decode()})
 
-    def _is_published(self, target: Member) -> bool:
-        dataset = open_dataset(target.path, **target.options)
-        if dataset.manifest is None:
-            home = open_folder(home_of(dataset, self.name))
-            return all(f"{split}.parquet" in home.sizes("") for split in target.splits)
-        columns = [dataset.manifest.columns.get(name, Column()) for name in self.column_names]
-        is_current = all(column.stamp == self._stamp(target) and not column.stale for column in columns)
-        has_files = all(COLUMNS in shard.files for shard in dataset.manifest.shards)
-        return is_current and has_files and dataset.folder.find(JOURNAL) is None
+    def _published(self, target: Member) -> str:
+        """A hash of the columns that this command has given a dataset, as they are now."""
+        dataset = target.open()
+        if (manifest := dataset.manifest) is None:
+            sizes = open_folder(home_of(dataset, self.name)).sizes("")
+            return digest([sizes.get(f"{split}.parquet") for split in target.splits])
+        groups = {name: group for name, group in manifest.groups.items() if group.made_by == self.name}
+        files = [shard.files.get(group_role(name)) for shard in manifest.shards for name in groups]
+        return digest([groups, files, dataset.folder.find(JOURNAL) is None])
 
     def result(self) -> Report | None:
         """The report. Its `marks` lists the Parquet files that were written for other tools' shards."""
@@ -264,6 +289,8 @@ class Scan(Pipeline[Report]):
             finished = self.output.read_json(_REPORT, _Finished)
         except TokenmillError:  # A damaged report is made again.
             return None
-        if finished and finished.plan == self.plan.id and all(map(self._is_published, self.plan.targets)):
-            return finished.report
-        return None
+        if not finished or finished.plan != self.plan.id:
+            return None
+        return (
+            finished.report if finished.published == list(map(self._published, self.plan.targets)) else None
+        )

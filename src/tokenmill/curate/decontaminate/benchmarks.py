@@ -1,19 +1,24 @@
-"""Reading benchmarks: the text of each item, with the file and line that it came from."""
+"""Reading benchmarks: the text of each item, the file and line that it came from, and the ways to look for it."""
 
+import os
 import re
+import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from tokenmill.core.fields import MISSING, lookup
-from tokenmill.core.schema import Input
+from tokenmill.core.schema import Input, digest
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.inputs import Reading, read_blocks, unit_name
+from tokenmill.inputs import FORMATS, Reading, read_blocks, unit_name
 from tokenmill.inputs.base import Row
 from tokenmill.inputs.discover import Finder, check_header, kind_of
-from tokenmill.options import Recipe
+from tokenmill.options import Recipe, flag
+from tokenmill.storage import is_url
 from tokenmill.storage.secrets import hide
 from tokenmill.storage.sources import open_inputs
 
@@ -22,6 +27,12 @@ _OWN_OPTION = re.compile(r",(key|subset|split)=([^,]*)")
 _WHOLE_REPOSITORY = re.compile(r"hf://datasets/[^/]+/[^/@]+(@(refs/\w+/\w+|[^/]+))?/?")
 _SPEAKER, _SAID = {"role", "from"}, ("content", "value")
 _FIELDS_NAMED = 40
+_KEY_DIGITS = 12
+_DEFAULTS = {"text_unit": "line", "encoding": "utf-8"}
+MANY = 5  # Text that so many items of a benchmark share does not count.
+FEW = 3  # Nor does text that so many share, if they are most of the benchmark.
+_MOST_COMBINED = 4  # Keys. Each one doubles the size of the index.
+_OWN_LABEL = re.compile(r"^[ \t]*[(\[]?(?:[A-Za-z]|\d{1,2}|[ivx]{2,4})[.):\]][ \t]", re.MULTILINE)
 
 
 class Benchmark(Struct):
@@ -32,6 +43,12 @@ class Benchmark(Struct):
     without_text: int  # Records that have nothing under any of the keys.
     # For each item, the strings under each key. It is empty for an item that is one string.
     fields: list[list[list[str]]] = []
+    arguments: str = ""  # What reads it again on a command line, from any folder.
+
+    @property
+    def coverage_key(self) -> str:
+        """A hash of how it is read, and one of its items. Either alone shows it to be one that was used before."""
+        return f"{digest(self.arguments)[:_KEY_DIGITS]}-{digest([self.texts, self.fields])[:_KEY_DIGITS]}"
 
 
 class _Record(NamedTuple):
@@ -142,6 +159,20 @@ def _require(keys: Sequence[str], read: Sequence[tuple[Benchmark, str]]) -> None
             raise UsageError(f"No record has the --key {key!r}. {fields}")
 
 
+def _is_delimited(file: Input, recipe: Recipe) -> bool:
+    return FORMATS[kind_of(file.url, recipe.input_format).format].module == "csv"
+
+
+def _arguments(source: str, own: Sequence[tuple[str, str]], options: dict[str, Any]) -> str:
+    """The options are those that apply to this benchmark. Any that has its default is left out."""
+    place = source if is_url(source) else os.path.abspath(source)
+    words = ["--benchmark", place + "".join(f",{option}={value}" for option, value in own)]
+    for name, value in options.items():
+        if value and value != _DEFAULTS.get(name):
+            words += [flag(name), value if isinstance(value, str) else ",".join(value)]
+    return shlex.join(words)
+
+
 def read_benchmarks(sources: Sequence[str], keys: Sequence[str], recipe: Recipe) -> list[Benchmark]:
     """Each benchmark takes those of the keys that it has, unless it names its own, as in `FILE,key=prompt`."""
     benchmarks, sharing, has_splits, has_subsets = [], [], False, False
@@ -151,14 +182,23 @@ def read_benchmarks(sources: Sequence[str], keys: Sequence[str], recipe: Recipe)
         own_keys = [value for option, value in options if option == "key"]
         files, by_split = _files(source, recipe, dict(options))
         listed += files
-        has_splits, has_subsets = (
-            has_splits or by_split,
-            has_subsets or bool(_WHOLE_REPOSITORY.fullmatch(source)),
-        )
+        is_repository = bool(_WHOLE_REPOSITORY.fullmatch(source))
+        has_splits, has_subsets = has_splits or by_split, has_subsets or is_repository
         name = source + "".join(f",{option}={value}" for option, value in options)
         read = _read(name, _records(files, recipe, own_keys or keys), own_keys or keys)
         _require(own_keys, [read])
-        benchmarks.append(read[0])
+        benchmarks.append(benchmark := read[0])
+        applying = {
+            "key": benchmark.keys if keys and not own_keys else None,
+            "subset": recipe.subset if is_repository else None,
+            "hub_split": recipe.hub_split if by_split else None,
+            "header": recipe.header if any(_is_delimited(file, recipe) for file in files) else None,
+            **{
+                name: getattr(recipe, name)
+                for name in ("records_key", "input_format", "encoding", "text_unit")
+            },
+        }
+        benchmark.arguments = _arguments(source, options, applying)
         if not own_keys:
             sharing.append(read)
     check_header(listed, recipe)
@@ -168,3 +208,43 @@ def read_benchmarks(sources: Sequence[str], keys: Sequence[str], recipe: Recipe)
             "--subset and --hub-split choose among the files of an hf://datasets/OWNER/NAME input."
         )
     return benchmarks
+
+
+class KeyChoice(NamedTuple):
+    """A benchmark's items under some of its keys."""
+
+    numbers: list[int]  # The items' numbers in the benchmark.
+    strings: list[list[str]]
+
+
+def pieces_of(strings: list[str]) -> list[str]:
+    """The parts of an item that a document may put labels between. The benchmark's own labels are left out."""
+    return [piece for string in strings for piece in _OWN_LABEL.split(string) if piece.strip()]
+
+
+def _fewer_keys(count: int) -> Iterator[tuple[int, ...]]:
+    if count > _MOST_COMBINED:
+        yield from (tuple(range(size)) for size in range(count - 1, 1, -1))
+    for size in range(count - 1 if count <= _MOST_COMBINED else 1, 0, -1):
+        yield from combinations(range(count), size)
+
+
+def readings_of(benchmark: Benchmark) -> Iterator[KeyChoice]:
+    """The ways in which items are looked for: under all their keys together, and then under each choice of fewer.
+
+    So whatever some keys find is still found when another is added.
+    """
+    texts = benchmark.texts
+    fields = [own or [[text]] for own, text in zip(benchmark.fields or [[]] * len(texts), texts)]
+    yield KeyChoice(list(range(len(texts))), [[each for key in own for each in key] for own in fields])
+    distinct = {text: number for number, text in enumerate(texts)}.values()
+    for keys in _fewer_keys(max(map(len, fields), default=1)):
+        strings = [tuple(each for key in keys if key < len(own) for each in own[key]) for own in fields]
+        # Stock choices, such as "true, false, neither", and an instruction tell of no item in particular.
+        stock = {
+            said
+            for said, count in Counter(strings[number] for number in distinct).items()
+            if (count >= MANY and 0 not in keys) or (count >= FEW and 2 * count > len(distinct))
+        }
+        numbers = [number for number, said in enumerate(strings) if said and said not in stock]
+        yield KeyChoice(numbers, [list(strings[number]) for number in numbers])

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.core.arrays import Array
 from tokenmill.dataset.split import DatasetSplit, decode
 
 COMMAND = "decontaminate"
@@ -69,10 +71,10 @@ def leak_of(dataset: DatasetSplit, document: int, columns: Mapping[str, Any]) ->
     )
 
 
-def leaks_in(dataset: DatasetSplit, first: int, table: Any) -> Iterator[Leak]:
-    """The leaks in a table of the columns, whose first row is that of the document `first`."""
+def leaks_in(dataset: DatasetSplit, documents: Array, table: Any) -> Iterator[Leak]:
+    """The leaks in some documents' rows of the columns."""
     for place in pc.indices_nonzero(table["contaminated"].combine_chunks()).to_numpy():
-        if leak := leak_of(dataset, first + int(place), table.slice(place, 1).to_pylist()[0]):
+        if leak := leak_of(dataset, int(documents[place]), table.slice(place, 1).to_pylist()[0]):
             yield leak
 
 
@@ -80,4 +82,4 @@ def leaks(dataset: DatasetSplit) -> Iterator[Leak]:
     """Every leak that `decontaminate` marked in a split or a view, in order."""
     if set(SCHEMA.names) <= set(dataset.columns):
         for first, table in dataset.column_reader().chunks(SCHEMA.names):
-            yield from leaks_in(dataset, first, table)
+            yield from leaks_in(dataset, np.arange(first, first + len(table)), table)

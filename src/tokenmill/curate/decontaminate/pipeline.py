@@ -1,31 +1,33 @@
-"""The `decontaminate` pipeline. Its plan holds the items, so a task on another machine reads no benchmark."""
+"""The `decontaminate` pipeline: a scan whose one scorer finds benchmarks' items.
 
-import logging
+Each benchmark is a coverage key, so a document is read only for the benchmarks that it was not checked against.
+The plan holds the items, so a task on another machine reads no benchmark.
+"""
+
 from collections import Counter
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from msgspec import Struct
 
-from tokenmill.columns.reader import AT_A_TIME
-from tokenmill.core.arrays import Array
+from tokenmill.columns.reader import Columns
+from tokenmill.columns.writing import Change, Rows
+from tokenmill.core.arrays import Array, offsets_of
+from tokenmill.core.schema import digest
 from tokenmill.core.tables import column_of, conformed, from_buffers
+from tokenmill.curate.corpus import Block, Corpus, CorpusStretch, Member
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
-from tokenmill.curate.decontaminate.index import GRAM
 from tokenmill.curate.decontaminate.leaks import COMMAND, SCHEMA, Leak, abridged, leaks_in
-from tokenmill.curate.decontaminate.matching import MATCH
-from tokenmill.curate.decontaminate.scanning import ScanStage, best_of_each
-from tokenmill.curate.pipeline import Curation, CurationPlan, Report, home_of
+from tokenmill.curate.decontaminate.matching import GRAM, ItemIndex, best_of_each, find_matches
+from tokenmill.curate.scan import Report, Scan, ScanPlan, ScoreStage
 from tokenmill.errors import TokenmillError
-from tokenmill.storage import open_folder
+from tokenmill.pipeline.workspace import Workspace
+from tokenmill.shards.manifest import DATASET, Group, key_column
 from tokenmill.values import plural
-
-log = logging.getLogger(__name__)
 
 
 class LeakSettings(Struct, frozen=True):
@@ -38,21 +40,139 @@ def _column(numbers: Array) -> Any:
     return from_buffers(kind, np.ascontiguousarray(numbers), valid=np.ones(len(numbers), bool))
 
 
-class Decontaminate(Curation):
+def _spread(table: Any, places: Array, count: int) -> Any:
+    """The columns of `count` documents, of which those at some places have the table's marks."""
+    rows = np.full(count, -1)
+    rows[places] = np.arange(len(places))
+    marked = from_buffers(pa.int64(), rows, valid=rows >= 0)
+    return pa.Table.from_arrays([marked.is_valid(), *table.take(marked).columns[1:]], schema=SCHEMA)
+
+
+def _marked(table: Any) -> Array:
+    """The places of the rows that have a mark."""
+    places = pc.indices_nonzero(table["benchmark_item"].is_valid().combine_chunks())
+    return np.asarray(places.to_numpy(), np.int64)
+
+
+def _same_items(key: str, other: str) -> bool:
+    return key.partition("-")[2] == other.partition("-")[2]
+
+
+def _stands_for(key: str, earlier: str) -> bool:
+    """A benchmark takes the place of one that has since been moved or edited, which no command could read again."""
+    return _same_items(key, earlier) or key.partition("-")[0] == earlier.partition("-")[0]
+
+
+class _LeakScorer:
+    """Beside its columns it gives `items`, which lists all that a document holds, for the report."""
+
+    def __init__(self, corpus: Corpus, settings: LeakSettings) -> None:
+        self._corpus, self._settings = corpus, settings
+
+    @cached_property
+    def index(self) -> ItemIndex:
+        return ItemIndex(self._settings.benchmarks)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return [benchmark.coverage_key for benchmark in self._settings.benchmarks]
+
+    def earlier(self, split: int) -> Columns | None:
+        """The columns of a split, if they have results of earlier runs that are to stay."""
+        if self._settings.replace or not self._corpus.splits[split].manifest:
+            return None
+        columns = self._corpus.columns(split)
+        return columns if COMMAND in columns.groups else None
+
+    def lacking(self, split: int, first: int, last: int) -> Array:
+        if not (columns := self.earlier(split)):
+            return np.ones(last - first, bool)
+        lacking = np.zeros(last - first, bool)
+        for key in self.keys:
+            if key not in columns.groups[COMMAND].keys:
+                return np.ones(last - first, bool)
+            lacking |= ~columns.covered(COMMAND, key, first, last)
+        return lacking
+
+    def _matches(self, block: Block) -> Array:
+        matches = find_matches(self.index, block.words(), block.in_text_order.offsets)
+        if block.dataset.contents.fim:
+            # A match that crosses a cut is bounded by the first and the last of its tokens as they are stored.
+            places, offsets = block.text_order
+            for match in matches:
+                own = places[offsets[match["document"]] :][match["start"] : match["end"]]
+                first = block.offsets[match["document"]]
+                match["start"], match["end"] = own.min() - first, own.max() + 1 - first
+        return matches
+
+    def _marks(self, matches: Array) -> Any:
+        """The columns, with a row for each match."""
+        places = map(self.index.places.__getitem__, matches["item"].tolist())
+        named = [(self._settings.benchmarks[owner], number) for owner, number in places]
+        origins = column_of([benchmark.origins[number] for benchmark, number in named], [pa.string()])
+        names = column_of([benchmark.name for benchmark, _ in named], [pa.string()])
+        texts = column_of([abridged(benchmark.texts[number]) for benchmark, number in named], [pa.string()])
+        numbers = [_column(matches[name]) for name in ("share", "start", "end")]
+        details = pa.StructArray.from_arrays([names, texts, *numbers], fields=list(SCHEMA.types[2]))
+        return pa.Table.from_arrays([origins.is_valid(), origins, details], schema=SCHEMA)
+
+    def __call__(self, block: Block) -> Any:
+        matches = self._matches(block)
+        best = best_of_each(matches)
+        counts = np.bincount(matches["document"], minlength=len(block))
+        items = matches["item"][matches["document"].argsort(kind="stable")]
+        lists = pa.LargeListArray.from_arrays(_column(offsets_of(counts)), _column(items))
+        return _spread(self._marks(best), best["document"], len(block)).append_column("items", lists)
+
+
+class _LeakStage(ScoreStage):
+    def __init__(self, workspace: Workspace, corpus: Corpus, settings: LeakSettings) -> None:
+        self.scorer = _LeakScorer(corpus, settings)
+        super().__init__(workspace, corpus, [self.scorer])
+
+    def prepare(self) -> None:
+        assert self.scorer.index.places
+        for split in range(len(self.corpus.splits)):
+            self.corpus.finder(split)
+
+    def wanted(self, stretch: CorpusStretch) -> Array:
+        """The few that are marked are read again, so that the report counts what the whole dataset holds."""
+        wanted = self.scorer.lacking(stretch.split, stretch.first, stretch.last)
+        if not wanted.all() and (columns := self.scorer.earlier(stretch.split)):
+            for first, last in columns.group_ranges(COMMAND, stretch.first, stretch.last):
+                wanted[_marked(_stored(columns, first, last)) + first - stretch.first] = True
+        return wanted
+
+
+def _stored(columns: Columns, first: int, last: int) -> Any:
+    return conformed(columns.read_group(COMMAND, first, last), SCHEMA)
+
+
+def _over(earlier: Any, found: Any) -> Any:
+    """A document keeps its earlier mark, unless this run gives it one."""
+    is_kept = pc.and_not(earlier["benchmark_item"].is_valid(), found["contaminated"])
+    columns = [pc.if_else(is_kept, earlier[name], found[name]) for name in SCHEMA.names]
+    return pa.Table.from_arrays(columns, schema=SCHEMA)
+
+
+class Decontaminate(Scan):
     name = COMMAND
-    plan: CurationPlan[LeakSettings]
-    plan_type = CurationPlan[LeakSettings]
+    plan: ScanPlan[LeakSettings]
+    plan_type = ScanPlan[LeakSettings]
     column_names = tuple(SCHEMA.names)
 
     @cached_property
-    def stages(self) -> list[ScanStage]:
-        return [ScanStage(self.workspace, self.corpus, self.plan.settings.benchmarks)]
+    def stages(self) -> list[_LeakStage]:
+        return [_LeakStage(self.workspace, self.corpus, self.plan.settings)]
+
+    @property
+    def _scorer(self) -> _LeakScorer:
+        return self.stages[0].scorer
 
     @cached_property
     def _checked(self) -> list[int]:
         """For each benchmark, how many items are long enough."""
-        index = self.stages[0].index
-        return index.totals(np.arange(len(index.places)))
+        return self._scorer.index.totals(np.arange(len(self._scorer.index.places)))
 
     def check(self) -> None:
         for benchmark, checked in zip(self.plan.settings.benchmarks, self._checked):
@@ -62,96 +182,111 @@ class Decontaminate(Curation):
                     f"that a check needs. The first is {abridged(benchmark.texts[0])!r}. "
                     "Check --key, or give a second one, such as the choices or the answer."
                 )
-        if self.plan.settings.replace:
-            return
-        for target in self.plan.targets:
-            if (column := self._stored_columns(target).get("contaminated")) and column.stale:
-                log.warning(
-                    "%s has documents that earlier runs did not see. They are checked against only the "
-                    "benchmarks that are given now, so give every one that matters.",
-                    target.path,
-                )
 
-    def _found(self, split: int, first: int, last: int) -> Any:
-        """The columns for what this run found."""
-        scan, before = self.stages[0], int(self.corpus.firsts[split]) + first
-        parts = [best_of_each(rows, rows["document"]) for rows in scan.matches(before, before + last - first)]
-        matches = np.concatenate([np.empty(0, MATCH), *parts])
-        items, which = np.unique(matches["item"], return_inverse=True)
-        places = map(scan.index.places.__getitem__, items.tolist())
-        named = [(self.plan.settings.benchmarks[owner], number) for owner, number in places]
-        origins, names, texts = (
-            column_of(strings, [pa.string()]).take(_column(which))
-            for strings in (
-                [benchmark.origins[number] for benchmark, number in named],
-                [benchmark.name for benchmark, _ in named],
-                [abridged(benchmark.texts[number]) for benchmark, number in named],
-            )
-        )
-        numbers = [_column(matches[name]) for name in ("share", "start", "end")]
-        details = pa.StructArray.from_arrays([names, texts, *numbers], fields=list(SCHEMA.types[2]))
-        rows = np.full(last - first, -1)
-        rows[matches["document"] - before] = np.arange(len(matches))
-        marked = from_buffers(pa.int64(), rows, valid=rows >= 0)
-        return pa.Table.from_arrays(
-            [marked.is_valid(), origins.take(marked), details.take(marked)], schema=SCHEMA
-        )
+    def changes(self, target: Member) -> list[Change]:
+        manifest, settings, keys = target.open().manifest, self.plan.settings, self._scorer.keys
+        stored = manifest.groups.get(COMMAND) if manifest and not settings.replace else None
+        earlier, version = (stored.keys, stored.version) if stored else ({}, "")
+        others = [other for other in earlier if not any(_stands_for(key, other) for key in keys)]
+        commands = {other: earlier[other] for other in others}
+        for key, benchmark in zip(keys, settings.benchmarks):
+            commands[key] = f"tokenmill {COMMAND} {DATASET} {benchmark.arguments}"
+        # Only new items can change a value that a document already has.
+        if new := [key for key in keys if not any(_same_items(key, other) for other in earlier)]:
+            version = digest([version, sorted(key.partition("-")[2] for key in new)])
+        group = Group(COMMAND, list(SCHEMA.names), keys=commands, version=version)
+        return [Change(COMMAND, group, partial(self._rows, target, others), keep_others=stored is not None)]
 
-    def _stored(self, split: int, first: int, last: int) -> Any:
-        """The columns as they are stored now, or None if no run has made them for these documents."""
-        member, dataset = self.splits[split]
-        if dataset.manifest:
-            reader = dataset.column_reader()
-            is_ours = all(
-                name in reader.stored and reader.stored[name].made_by == COMMAND for name in SCHEMA.names
-            )
-            return conformed(reader.read(SCHEMA.names, first, last), SCHEMA) if is_ours else None
-        data = open_folder(home_of(dataset, COMMAND)).find(f"{dataset.split}.parquet")
-        if not data or first == last:
-            return None
-        marks = pq.ParquetFile(pa.BufferReader(data))
-        is_ours = (marks.schema_arrow.metadata or {}).get(b"version") == member.version.encode()
-        return marks.read_row_group(first // AT_A_TIME) if is_ours else None
+    def _rows(self, target: Member, others: Sequence[str], name: str) -> Iterator[Rows]:
+        """The documents that were read keep their earlier marks, and their coverage by the `others`."""
+        split = self.split_number(target, name)
+        found, dataset = self.stages[0].rows(0, split), self.corpus.splits[split]
+        if not self.plan.settings.replace and not dataset.manifest:
+            yield from self._over_marks_file(split, found)
+        elif self.plan.settings.replace or COMMAND not in (columns := dataset.column_reader()).groups:
+            yield from (Rows(documents, table.select(SCHEMA.names)) for documents, table in found)
+        else:
+            for documents, table in found:
+                for first, last in columns.group_ranges(COMMAND, int(documents[0]), int(documents[-1]) + 1):
+                    low, high = documents.searchsorted([first, last]).tolist()
+                    stored = columns.read_group(COMMAND, first, last).take(
+                        _column(documents[low:high] - first)
+                    )
+                    merged = _over(conformed(stored, SCHEMA), table.slice(low, high - low))
+                    for key in map(key_column, others):
+                        merged = merged.append_column(key, stored[key])
+                    if low < high:
+                        yield Rows(documents[low:high], merged)
 
-    def values(self, split: int, first: int, last: int) -> Any:
-        table = self._found(split, first, last)
-        if not self.plan.settings.replace and (earlier := self._stored(split, first, last)) is not None:
-            is_kept = pc.and_not(earlier["benchmark_item"].is_valid(), table["contaminated"])
-            columns = [pc.if_else(is_kept, earlier[name], table[name]) for name in SCHEMA.names]
-            table = pa.Table.from_arrays(columns, schema=SCHEMA)
-        return table.replace_schema_metadata({"version": self.splits[split].member.version})
+    def _over_marks_file(self, split: int, found: Iterator[Rows]) -> Iterator[Rows]:
+        earlier = [
+            Rows(np.empty(0, np.int64), _spread(SCHEMA.empty_table(), np.empty(0, int), 0)),
+            *self._marks(split),
+        ]
+        numbers = np.concatenate([rows.documents for rows in earlier])
+        marks = pa.concat_tables(rows.table for rows in earlier).combine_chunks()
+        for documents, table in found:
+            low, high = numbers.searchsorted([documents[0], documents[-1] + 1]).tolist()
+            own = _spread(marks.slice(low, high - low), numbers[low:high] - documents[0], len(documents))
+            yield Rows(documents, _over(own, table))
 
-    def _chunks(self, split: int) -> Iterator[tuple[int, Any]]:
-        count = len(self.splits[split].dataset)
-        for first in range(0, count, AT_A_TIME):
-            yield first, self._stored(split, first, min(first + AT_A_TIME, count))
+    def _marks(self, split: int) -> Iterator[Rows]:
+        """The published rows of a split's marked documents."""
+        tables: Iterator[Any] = iter(())
+        if (dataset := self.corpus.splits[split]).manifest:
+            columns = dataset.column_reader()
+            tables = (_stored(columns, *each) for each in columns.group_ranges(COMMAND))
+        elif file := self.open_marks(split):
+            tables = (conformed(file.read_row_group(number), SCHEMA) for number in range(file.num_row_groups))
+        first = 0
+        for table in tables:
+            if len(places := _marked(table)):
+                yield Rows(first + places, table.take(_column(places)))
+            first += len(table)
 
     def leaks(self) -> Iterator[Leak]:
         """The published leaks of this plan's benchmarks, in order."""
-        names = column_of([benchmark.name for benchmark in self.plan.settings.benchmarks])
-        for number, split in enumerate(self.splits):
-            for first, table in self._chunks(number):
-                is_ours = pc.is_in(pc.struct_field(table["benchmark_match"], "benchmark"), names)
-                yield from leaks_in(split.dataset, first, table.set_column(0, SCHEMA.field(0), is_ours))
+        names = {benchmark.name for benchmark in self.plan.settings.benchmarks}
+        for split, dataset in enumerate(self.corpus.splits):
+            for documents, table in self._marks(split):
+                yield from (
+                    leak for leak in leaks_in(dataset, documents, table) if leak["benchmark"] in names
+                )
 
-    def _split_report(self, split: int, earlier: Counter[str]) -> Report:
-        """Marks that only an earlier run made are added to `earlier`, by benchmark."""
-        dataset, marked = self.splits[split].dataset, 0
-        for first, table in self._chunks(split):
-            marked += len(table) - table["benchmark_item"].null_count
-            is_kept = pc.and_not(
-                table["contaminated"], self._found(split, first, first + len(table))["contaminated"]
+    def _split_report(self, split: int, found: Array, marked: Array, earlier: Counter[str]) -> Report:
+        """It adds to what is counted over all splits: the items found, and the marks by benchmark."""
+        dataset, owners, read = self.corpus.splits[split], self._scorer.index.owners, 0
+        for documents, table in self.stages[0].rows(0, split):
+            lists = table["items"].combine_chunks()
+            items, holders = lists.flatten().to_numpy(), pc.list_parent_indices(lists).to_numpy()
+            found[items] = True
+            marked += np.bincount(
+                np.unique(holders * len(marked) + owners[items]) % len(marked), minlength=len(marked)
             )
-            earlier.update(pc.struct_field(table["benchmark_match"].filter(is_kept), "benchmark").to_pylist())
-        return {"path": dataset.path, "split": dataset.split, "documents": len(dataset), "marked": marked}
+            earlier.subtract(_benchmarks_in(table))
+            read += len(documents)
+        count = 0
+        for documents, table in self._marks(split):
+            earlier.update(_benchmarks_in(table))
+            count += len(documents)
+        columns = dataset.column_reader() if dataset.manifest else None
+        unchecked = columns.count_missing("contaminated") if columns else 0
+        return {
+            "path": dataset.path,
+            "split": dataset.split,
+            "documents": len(dataset),
+            "read": read,
+            "marked": count,
+            "unchecked": unchecked,
+            "to_check": columns.mend("contaminated") if columns and unchecked else None,
+        }
 
     def report(self) -> Report:
-        scan, benchmarks, earlier = self.stages[0], self.plan.settings.benchmarks, Counter[str]()
-        marked = np.zeros(len(benchmarks), np.int64)
-        for rows in scan.matches(0, int(self.corpus.firsts[-1])):
-            marked += np.bincount(scan.index.owners[rows["item"]], minlength=len(benchmarks))
-        found = scan.index.totals(scan.items_found())
-        splits = [self._split_report(split, earlier) for split in range(len(self.splits))]
+        index, benchmarks, where = self._scorer.index, self.plan.settings.benchmarks, self.plan.where
+        is_found, marked = np.zeros(len(index.places), bool), np.zeros(len(benchmarks), np.int64)
+        earlier = Counter[str]()
+        splits = [self._split_report(split, is_found, marked, earlier) for split in range(len(self.splits))]
+        found = index.totals(np.flatnonzero(is_found))
         return {
             "benchmarks": [
                 {
@@ -166,8 +301,16 @@ class Decontaminate(Curation):
                 for number, benchmark in enumerate(benchmarks)
             ],
             "datasets": splits,
-            "documents": sum(split["documents"] for split in splits),
-            "marked": sum(split["marked"] for split in splits),
-            "earlier_marks": dict(earlier),
-            "where": "not contaminated",
+            **{
+                name: sum(split[name] for split in splits)
+                for name in ("documents", "read", "marked", "unchecked")
+            },
+            "earlier_marks": dict(+earlier),
+            "where": "not contaminated" if where is None else f"({where}) and not contaminated",
         }
+
+
+def _benchmarks_in(table: Any) -> list[str]:
+    """The benchmark that each mark names."""
+    names: list[str] = pc.struct_field(table["benchmark_match"], "benchmark").drop_null().to_pylist()
+    return names
