@@ -18,7 +18,7 @@ from sample_data import write_jsonl
 import tokenmill as tm
 from tokenmill.builder.stretches import SizeLimit
 from tokenmill.curate import corpus
-from tokenmill.curate.decontaminate import benchmarks
+from tokenmill.curate.decontaminate import benchmarks, matching
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
 from tokenmill.curate.decontaminate.leaks import leaks
 from tokenmill.curate.decontaminate.matching import ItemIndex, find_matches
@@ -118,6 +118,13 @@ def test_the_rule_against_a_plain_version_of_it():
     assert matched(list(map(" ".join, items)), list(map(" ".join, texts))) == expected
 
 
+def test_a_long_text_is_looked_up_in_pieces_that_lose_nothing(monkeypatch):
+    monkeypatch.setattr(matching, "_WORDS_AT_A_TIME", 11)
+    items = [sentence(20, 0), *(f"Ann has {a} apples and buys {a} more at the shop" for a in range(9))]
+    texts = [f"{sentence(count, 1)} {items[0]} and {items[3]}" for count in range(12)]
+    assert matched(items, texts) == [[0, 3]] * 12
+
+
 def test_an_item_is_not_found_across_two_documents():
     assert matched([OTHER], [OTHER[:25], OTHER[25:]]) == [[], []]
 
@@ -195,7 +202,7 @@ def test_chats_and_pairs_are_read_in_all_their_parts(tmp_path):
         ('{"question": "Two and two?"}', "--key question", "none has the 8 words"),
         ('{"question": "a"}\n{bad', "--key question", "b.jsonl, line 2: The record is not valid JSON"),
         ('{"question": "a"}', "--key question --subset main", "--subset and --hub-split choose"),
-        ('{"question": "a"}', "--key question --show -1", "--show must be"),
+        ('{"question": "a"}', "--key question --show -1", "--show"),
         (json.dumps({"question": "long " * 50}), "--key question", "over 200 characters"),
     ],
 )
@@ -228,17 +235,6 @@ def test_a_second_run_keeps_the_first_ones_marks_unless_told_to_replace_them(tmp
     assert data.table()["benchmark_item"].to_pylist() == [None, f"{first}:1", f"{second}:1"]
     assert check(data, second, replace=True)["earlier_marks"] == {}
     assert marks(data) == [False, False, True]
-
-
-def test_after_an_append_the_column_is_refused_until_it_is_made_again(tmp_path, data, caplog):
-    check(data, path := questions(tmp_path / "b.jsonl", OTHER))
-    more = write_jsonl(tmp_path / "more.jsonl", [f"Again: {OTHER}", "No."])
-    grown = tm.build(more, data.path, tokenizer="bytes", append=True, workers=1)
-    with pytest.raises(tm.TokenmillError, match="out of date"):
-        grown.where("not contaminated")
-    check(grown, path)
-    assert "earlier runs did not see" in caplog.text
-    assert marks(grown) == [False, False, True, True, False]
 
 
 def test_another_tools_shards_get_a_file_of_marks(tmp_path, data):

@@ -69,9 +69,8 @@ def _show_report(report: Mapping[str, Any]) -> None:
             f"{split['path']} [{split['split']}]: {split['marked']:,} of {split['documents']:,} documents marked"
         )
         if split["unchecked"]:
-            show(
-                f"  {plural(split['unchecked'], 'document')} not checked against every benchmark. To check them: {split['to_check']}"
-            )
+            count = plural(split["unchecked"], "document")
+            show(f"  {count} not yet checked against every benchmark. To check them: {split['to_check']}")
     for name, count in report["earlier_marks"].items():
         show(f"Kept {plural(count, 'mark')} from an earlier run with {name}. --replace would remove them.")
     for marks in report["marks"]:

@@ -32,7 +32,7 @@ from tokenmill.pipeline.base import Pipeline
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.stage import Advance, Item, ListedStage
 from tokenmill.pipeline.workspace import Pending, Workspace
-from tokenmill.shards.manifest import group_role
+from tokenmill.shards.column_groups import role_of
 from tokenmill.storage import open_folder
 from tokenmill.storage.checksums import check_blob
 
@@ -280,7 +280,7 @@ class Scan(Pipeline[Report]):
             sizes = open_folder(home_of(dataset, self.name)).sizes("")
             return digest([sizes.get(f"{split}.parquet") for split in target.splits])
         groups = {name: group for name, group in manifest.groups.items() if group.made_by == self.name}
-        files = [shard.files.get(group_role(name)) for shard in manifest.shards for name in groups]
+        files = [shard.files.get(role_of(name)) for shard in manifest.shards for name in groups]
         return digest([groups, files, dataset.folder.find(JOURNAL) is None])
 
     def result(self) -> Report | None:

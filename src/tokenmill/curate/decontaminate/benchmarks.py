@@ -14,8 +14,8 @@ from msgspec import Struct
 from tokenmill.core.fields import MISSING, lookup
 from tokenmill.core.schema import Input, digest
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.inputs import FORMATS, Reading, read_blocks, unit_name
-from tokenmill.inputs.base import Row
+from tokenmill.inputs import FORMATS, read_blocks, unit_name
+from tokenmill.inputs.base import Reading, Row
 from tokenmill.inputs.discover import Finder, check_header, kind_of
 from tokenmill.options import Recipe, flag
 from tokenmill.storage import is_url

@@ -4,6 +4,7 @@ Each benchmark is a coverage key, so a document is read only for the benchmarks 
 The plan holds the items, so a task on another machine reads no benchmark.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
@@ -26,8 +27,11 @@ from tokenmill.curate.decontaminate.matching import GRAM, ItemIndex, best_of_eac
 from tokenmill.curate.scan import Report, Scan, ScanPlan, ScoreStage
 from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.workspace import Workspace
-from tokenmill.shards.manifest import DATASET, Group, key_column
+from tokenmill.shards.column_groups import DATASET, Group, key_column
+from tokenmill.shards.legacy import UNRECORDED
 from tokenmill.values import plural
+
+log = logging.getLogger(__name__)
 
 
 class LeakSettings(Struct, frozen=True):
@@ -183,9 +187,31 @@ class Decontaminate(Scan):
                     "Check --key, or give a second one, such as the choices or the answer."
                 )
 
+    def _redoes_unrecorded(self, target: Member, stored: Group) -> bool:
+        """Whether this run takes the place of one by an earlier release, which did not record its benchmarks.
+
+        It does if that run has documents to catch up with, and every benchmark that a mark names is given again.
+        """
+        if UNRECORDED not in stored.keys or not stored.legacy or self.plan.where is not None:
+            return False
+        splits = [self.split_number(target, name) for name in target.splits]
+        if not any(self.corpus.columns(split).count_missing("contaminated") for split in splits):
+            return False
+        named = {
+            name for split in splits for rows in self._marks(split) for name in _benchmarks_in(rows.table)
+        }
+        return named <= {benchmark.name for benchmark in self.plan.settings.benchmarks}
+
     def changes(self, target: Member) -> list[Change]:
         manifest, settings, keys = target.open().manifest, self.plan.settings, self._scorer.keys
         stored = manifest.groups.get(COMMAND) if manifest and not settings.replace else None
+        if stored and self._redoes_unrecorded(target, stored):
+            log.warning(
+                "%s has documents that earlier runs did not see, and those runs did not record their benchmarks. "
+                "Run this again with any other that matters.",
+                target.path,
+            )
+            stored = None
         earlier, version = (stored.keys, stored.version) if stored else ({}, "")
         others = [other for other in earlier if not any(_stands_for(key, other) for key in keys)]
         commands = {other: earlier[other] for other in others}
@@ -194,41 +220,44 @@ class Decontaminate(Scan):
         # Only new items can change a value that a document already has.
         if new := [key for key in keys if not any(_same_items(key, other) for other in earlier)]:
             version = digest([version, sorted(key.partition("-")[2] for key in new)])
-        group = Group(COMMAND, list(SCHEMA.names), keys=commands, version=version)
-        return [Change(COMMAND, group, partial(self._rows, target, others), keep_others=stored is not None)]
+        group = Group(COMMAND, list(SCHEMA.names), keys=dict(sorted(commands.items())), version=version)
+        if stored:
+            return [Change(COMMAND, group, partial(self._over_columns, target, others), keep_others=True)]
+        has_marks_file = not manifest and not settings.replace
+        return [
+            Change(COMMAND, group, partial(self._over_marks_file if has_marks_file else self._found, target))
+        ]
 
-    def _rows(self, target: Member, others: Sequence[str], name: str) -> Iterator[Rows]:
+    def _found(self, target: Member, split: str) -> Iterator[Rows]:
+        return self.stages[0].rows(0, self.split_number(target, split))
+
+    def _over_columns(self, target: Member, others: Sequence[str], split: str) -> Iterator[Rows]:
         """The documents that were read keep their earlier marks, and their coverage by the `others`."""
-        split = self.split_number(target, name)
-        found, dataset = self.stages[0].rows(0, split), self.corpus.splits[split]
-        if not self.plan.settings.replace and not dataset.manifest:
-            yield from self._over_marks_file(split, found)
-        elif self.plan.settings.replace or COMMAND not in (columns := dataset.column_reader()).groups:
-            yield from (Rows(documents, table.select(SCHEMA.names)) for documents, table in found)
-        else:
-            for documents, table in found:
-                for first, last in columns.group_ranges(COMMAND, int(documents[0]), int(documents[-1]) + 1):
-                    low, high = documents.searchsorted([first, last]).tolist()
-                    stored = columns.read_group(COMMAND, first, last).take(
-                        _column(documents[low:high] - first)
-                    )
-                    merged = _over(conformed(stored, SCHEMA), table.slice(low, high - low))
+        columns = target.open(split).column_reader()
+        for rows in self._found(target, split):
+            for first, last in columns.group_ranges(
+                COMMAND, int(rows.documents[0]), int(rows.documents[-1]) + 1
+            ):
+                documents, found = rows.part(*rows.documents.searchsorted([first, last]).tolist())
+                if len(documents):
+                    stored = columns.read_group(COMMAND, first, last).take(_column(documents - first))
+                    merged = _over(conformed(stored, SCHEMA), found)
                     for key in map(key_column, others):
                         merged = merged.append_column(key, stored[key])
-                    if low < high:
-                        yield Rows(documents[low:high], merged)
+                    yield Rows(documents, merged)
 
-    def _over_marks_file(self, split: int, found: Iterator[Rows]) -> Iterator[Rows]:
-        earlier = [
-            Rows(np.empty(0, np.int64), _spread(SCHEMA.empty_table(), np.empty(0, int), 0)),
-            *self._marks(split),
-        ]
+    def _over_marks_file(self, target: Member, split: str) -> Iterator[Rows]:
+        """Another tool's files have no coverage, so all their documents were read."""
+        if not (earlier := list(self._marks(self.split_number(target, split)))):
+            yield from self._found(target, split)
+            return
         numbers = np.concatenate([rows.documents for rows in earlier])
-        marks = pa.concat_tables(rows.table for rows in earlier).combine_chunks()
-        for documents, table in found:
-            low, high = numbers.searchsorted([documents[0], documents[-1] + 1]).tolist()
-            own = _spread(marks.slice(low, high - low), numbers[low:high] - documents[0], len(documents))
-            yield Rows(documents, _over(own, table))
+        marks = Rows(numbers, pa.concat_tables(rows.table for rows in earlier).combine_chunks())
+        for documents, found in self._found(target, split):
+            own = marks.part(*numbers.searchsorted([documents[0], documents[-1] + 1]).tolist())
+            yield Rows(
+                documents, _over(_spread(own.table, own.documents - documents[0], len(documents)), found)
+            )
 
     def _marks(self, split: int) -> Iterator[Rows]:
         """The published rows of a split's marked documents."""
@@ -260,9 +289,8 @@ class Decontaminate(Scan):
             lists = table["items"].combine_chunks()
             items, holders = lists.flatten().to_numpy(), pc.list_parent_indices(lists).to_numpy()
             found[items] = True
-            marked += np.bincount(
-                np.unique(holders * len(marked) + owners[items]) % len(marked), minlength=len(marked)
-            )
+            for owner in np.unique(owners[items]).tolist():
+                marked[owner] += len(np.unique(holders[owners[items] == owner]))
             earlier.subtract(_benchmarks_in(table))
             read += len(documents)
         count = 0
