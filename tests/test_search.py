@@ -163,7 +163,7 @@ def test_positions_are_the_samples_that_hold_the_match(tmp_path):
     assert sorted(match.record - 1 for match in matches) == [n for n in range(25) if n % 3 < 2]
     for match in matches:
         assert match.positions == [at for at, row in enumerate(rows) if ord(match.phrase[0]) in row]
-        assert match.phrase in mix.samples[match.source].dataset.text(match.document)
+        assert match.phrase in mix._schedule.samples[match.source].dataset.text(match.document)
     assert {0, 1, 4} <= {len(match.positions) for match in matches}
     view = dataset.where("cell = 1")
     assert [(match.document, match.record) for match in tm.search(view, ["AAA", "EEE"])] == [(1, 5)]
