@@ -1,55 +1,46 @@
-"""The typed keywords of `build` and `convert` are the declared options, and type checkers see them."""
+"""The Python functions' keywords are the declared options, and type checkers see them."""
 
 import inspect
 import re
+import runpy
 import subprocess
 import sys
-from dataclasses import fields
-from typing import Literal, get_args, get_origin, get_type_hints
+from pathlib import Path
 
 import pytest
 
 import tokenmill as tm
-from tokenmill.options import (
-    Arrangement,
-    BuildKeywords,
-    ConvertKeywords,
-    Foreign,
-    Recipe,
-    RunOptions,
-    Selection,
-)
+from tokenmill import keywords
+from tokenmill.options import Arrangement, Foreign, Recipe, RunOptions, Selection, declarations
 
-INTERFACES = pytest.mark.parametrize(
-    ("function", "keywords", "groups"),
+
+@pytest.mark.parametrize(
+    ("function", "groups"),
     [
-        (tm.build, BuildKeywords, (Recipe, Arrangement, RunOptions)),
-        (tm.convert, ConvertKeywords, (Selection, Foreign, Arrangement, RunOptions)),
+        (tm.build, (Recipe, Arrangement, RunOptions)),
+        (tm.convert, (Selection, Foreign, Arrangement, RunOptions)),
     ],
     ids=["build", "convert"],
 )
-
-
-def parsers(groups):
-    return {option.name: option.metadata["parse"] for group in groups for option in fields(group)}
-
-
-@INTERFACES
-def test_every_option_is_a_keyword_in_the_signature(function, keywords, groups):
-    options = parsers(groups).keys() - ({"append"} if function is tm.convert else set())  # It refuses that.
-    # These two change the type of the result, so the overloads name them.
-    assert get_type_hints(keywords).keys() == options - {"detach", "task"}
+def test_every_option_is_a_keyword_in_the_signature(function, groups):
     parameters = inspect.signature(function).parameters
     named = {name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
-    assert named - {"config", "dry_run"} == options
+    assert named - {"config", "dry_run", "append"} == declarations(*groups).keys() - {"append"}
+    assert "engine: Literal['auto', 'fastokens', 'gigatoken', 'reference']" in str(
+        inspect.signature(function)
+    )
 
 
-@INTERFACES
-def test_a_literal_lists_exactly_the_options_choices(function, keywords, groups):
-    declared = {name: set(parse.known) for name, parse in parsers(groups).items() if hasattr(parse, "known")}
-    hints = get_type_hints(keywords)
-    typed = {name: set(get_args(hint)) for name, hint in hints.items() if get_origin(hint) is Literal}
-    assert typed == declared != {}
+def test_an_unknown_keyword_is_refused_with_the_nearest():
+    with pytest.raises(tm.UsageError, match=r"no option 'shufle'. Did you mean 'shuffle'"):
+        tm.build("in", "out", shufle=True)
+
+
+def test_the_keywords_for_type_checkers_are_current():
+    tool = runpy.run_path(str(Path(__file__).parents[1] / "tools/keywords.py"))
+    assert Path(keywords.__file__).read_text() == tool["source"](tool["declared_types"]()), (
+        "Run tools/keywords.py."
+    )
 
 
 def test_mypy_knows_the_result_and_catches_a_misspelt_keyword(tmp_path):

@@ -7,8 +7,6 @@ from inspect import Parameter, signature
 from typing import Any, NamedTuple, TypeVar
 
 from tokenmill.errors import UsageError, choices
-from tokenmill.keywords import BuildKeywords as BuildKeywords
-from tokenmill.keywords import ConvertKeywords as ConvertKeywords
 from tokenmill.values import (
     ValueParser,
     accepted_by,

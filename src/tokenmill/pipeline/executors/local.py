@@ -168,20 +168,6 @@ def call_in_worker(label: str, function: Callable[[], T]) -> T:
     return map_in_workers(label, lambda _: function(), [None], workers=1)[0]
 
 
-class OwnThread(Pool):
-    def __enter__(self) -> Self:
-        return self
-
-    def submit(self, label: str, request: Any, then: Callable[[Any], None] | None = None) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.set_result(self._work(request, self.tell))
-        return future
-
-
-def start_pool(size: int, work: Callable[[Any, Tell], Any]) -> Pool:
-    return Pool(size, work) if _can_fork(size) else OwnThread(1, work)
-
-
 _WORKERS_ONE_READER_FEEDS = 8
 _DEALING_COST = 1.15  # Dealing an item takes this much longer than doing it whole.
 _DEALT_ITEM_MIN = 2 << 20
