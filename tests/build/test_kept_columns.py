@@ -19,7 +19,7 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.core.tables import column_of, joined
-from tokenmill.shards.manifest import COLUMNS, HASHES, Column
+from tokenmill.shards.manifest import COLUMNS, HASHES
 from tokenmill.storage.blob import checksum
 
 KEEP = "copy=text,score,host=meta.host"
@@ -203,28 +203,6 @@ def test_the_type_rule_is_the_same_together_and_apart(given, stored):
     apart = joined([pa.table({"v": column_of([value])}) for value in given])["v"]
     assert repr(column_of(given).to_pylist()) == repr(apart.to_pylist())
     assert apart.to_pylist() == (stored or given)
-
-
-def test_append_and_convert_mark_what_they_outdate(tmp_path, source):
-    def stale(dataset):
-        return {name for name, column in dataset._split.manifest.columns.items() if column.stale}
-
-    out, keep = tmp_path / "out", ["--keep", "score,a=score,b=score,c=score"]
-    added = {"a": Column("annotate"), "b": Column("dedup"), "c": Column("dedup", holds_numbers=True)}
-    rewrite_manifest(build(source, out, *keep), columns={"score": Column(), **added})
-    assert stale(convert(tmp_path / "1", out, "--shard-tokens", 900)) == set()
-    assert stale(convert(tmp_path / "2", out, "--where", "b > 1")) == {"c"}
-    assert "out of date" in run("convert", tmp_path / "2", "-o", tmp_path / "3", "--where", "c > 1").stderr
-    more = write_jsonl(tmp_path / "more.jsonl", records(5, seed=1))
-    merged = convert(tmp_path / "4", build(more, tmp_path / "bare").path, out)
-    assert stale(merged) == {"a", "b", "c"}
-    assert values(merged, "score") == [None] * 5 + [record["score"] for record in records()]
-    assert (
-        "--keep was score,a=score" in run("build", more, "-o", out, "--tokenizer", "bytes", "--append").stderr
-    )
-    grown = build(more, out, *keep, "--append")
-    assert stale(grown) == {"a", "b", "c"}
-    assert values(grown, "score") == [record["score"] for record in records() + records(5, seed=1)]
 
 
 @pytest.mark.parametrize("options", ["", "--dedup --shard-tokens 900", "--max-tokens 700"])

@@ -95,10 +95,6 @@ class Accounts(Struct, frozen=True):
     # How many unknown tokens the records became, if any. Each such record is also among the repaired.
     unknown_tokens: Count | UnsetType = UNSET
 
-    @staticmethod
-    def total(parts: Iterable["Accounts"]) -> "Accounts":
-        return total_accounts(parts)
-
 
 def total_accounts(parts: Iterable[Accounts]) -> Accounts:
     read = written = unknown = 0
