@@ -20,7 +20,7 @@ from tokenmill.dataset.dataset import Dataset, unwrapped
 from tokenmill.dataset.fim import text_order
 from tokenmill.dataset.split import DatasetSplit, decode, open_dataset
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.shards.manifest import Contents, document_files
+from tokenmill.shards.manifest import Contents
 from tokenmill.shards.reader import ShardReader
 from tokenmill.values import PathLike, each_of, text
 
@@ -82,7 +82,7 @@ class MemberSplit(NamedTuple):
 
 def _version(dataset: DatasetSplit) -> str:
     if dataset.manifest:
-        return digest(document_files(dataset.manifest))
+        return digest(dataset.manifest.document_files)
     files = [
         (blob.url, blob.size, blob.version) for shard in dataset.all_shards for blob in shard.all_files()
     ]
