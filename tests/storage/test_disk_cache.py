@@ -34,6 +34,13 @@ def test_a_damaged_entry_is_made_again(tmp_path, damage):
     assert entry.read_bytes() == whole
 
 
+def test_making_an_entry_may_need_others():
+    def write(file):  # Among so many, some share its lock.
+        file.writelines(cached_index(f"inner{n}", lambda inner: inner.write(b"a")) for n in range(300))
+
+    assert cached_index("outer", write) == b"a" * 300
+
+
 def test_a_failed_write_leaves_nothing():
     with pytest.raises(ZeroDivisionError):
         cached_index("key", lambda file: file.write(b"abc") / 0)

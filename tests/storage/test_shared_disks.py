@@ -74,7 +74,6 @@ def test_a_lock_excludes_on_a_disk_without_flock(tmp_path, monkeypatch, number):
 def test_downloads_the_cache_and_views_need_no_flock(tmp_path, monkeypatch, cached):
     write_jsonl(tmp_path / "in.jsonl", texts(20, 0))
     dataset = tm.build(tmp_path / "in.jsonl", tmp_path / "out", tokenizer="bytes", workers=1)
-    monkeypatch.setenv("TOKENMILL_VIEWS", str(tmp_path / "lists"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     refused, (file, data) = refuse_flock(monkeypatch, tmp_path, errno.ENOSYS), cached
     assert file.head(1000) == data
@@ -82,7 +81,7 @@ def test_downloads_the_cache_and_views_need_no_flock(tmp_path, monkeypatch, cach
         assert download.read() == data
     assert dataset.where("record >= 15").text(0) in texts(20, 0)[14:16]
     users = {os.path.basename(os.path.dirname(path)) for path in refused}
-    assert users == {"blocks", "lists", f"tokenmill-{os.getuid()}"}
+    assert users == {"blocks", "indexes", f"tokenmill-{os.getuid()}"}
 
 
 def test_machines_that_share_tmpdir_have_their_own_download_slots(tmp_path, monkeypatch):

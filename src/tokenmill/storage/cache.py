@@ -8,8 +8,9 @@ recently used entries are removed. A tokenizer is loaded before NumPy, so this m
 import mmap
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import IO, TypeVar
 
@@ -46,6 +47,7 @@ class CacheSection:
         """An entry that was used within `in_use_seconds` is kept even if the section is over its limit."""
         self.name, self.limit, self._in_use_seconds = name, limit, in_use_seconds
         self._room: dict[str, int] = {}  # By directory, what this process may add before it trims again.
+        self._holds_lock = ContextVar("holds_lock", default=False)
 
     @property
     def directory(self) -> str:
@@ -70,11 +72,24 @@ class CacheSection:
         """The first process to ask makes the entry while the others wait, so that all read the same file."""
         with suppress(FileNotFoundError):
             return self.find(key, read)
-        os.makedirs(directory := self.directory, exist_ok=True)
-        with locked(f"{directory}/{xxhash.xxh3_64_intdigest(key.encode()) % _LOCKS}.lock"):
+        with self._locked(key):
             with suppress(FileNotFoundError):
                 return self.find(key, read)
             return again_if_stale(partial(self.make, key, read, write))
+
+    @contextmanager
+    def _locked(self, key: str) -> Iterator[None]:
+        """Making one entry may need another. That takes no second lock, which could be the same as the first."""
+        if self._holds_lock.get():
+            yield
+            return
+        os.makedirs(directory := self.directory, exist_ok=True)
+        with locked(f"{directory}/{xxhash.xxh3_64_intdigest(key.encode()) % _LOCKS}.lock"):
+            before = self._holds_lock.set(True)
+            try:
+                yield
+            finally:
+                self._holds_lock.reset(before)
 
     def make(self, key: str, read: Callable[[IO[bytes]], T], write: Write) -> T:
         """The entry is read before it gets its name, since another process may then remove it at once."""

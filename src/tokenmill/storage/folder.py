@@ -12,9 +12,7 @@ from typing import TypeVar
 
 from tokenmill.core.schema import File, check_seal, load
 from tokenmill.storage.blob import Blob, LocalBlob
-from tokenmill.storage.disk import again_if_stale as again_if_stale
-from tokenmill.storage.disk import locked as locked
-from tokenmill.storage.disk import private_temporary as private_temporary
+from tokenmill.storage.disk import again_if_stale
 from tokenmill.storage.disk import unique as unique
 
 T = TypeVar("T")

@@ -11,8 +11,7 @@ from typing import Any, BinaryIO, cast
 
 from tokenmill.core.schema import Input
 from tokenmill.errors import TokenmillError
-from tokenmill.storage import Listing as Listing
-from tokenmill.storage import is_url, locate
+from tokenmill.storage import Listing, is_url, locate
 from tokenmill.storage.blob import local_version
 from tokenmill.storage.remote import transport
 from tokenmill.storage.tar import MemberStream, list_members, unpacked
