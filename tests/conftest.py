@@ -92,12 +92,6 @@ def build_in_this_process(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def keep_views_apart(tmp_path_factory):
-    """The lists of views' documents would otherwise stay in the user's own temporary directory."""
-    os.environ["TOKENMILL_VIEWS"] = str(tmp_path_factory.mktemp("views"))
-
-
-@pytest.fixture(autouse=True, scope="session")
 def keep_the_cache_apart(tmp_path_factory):
     """What an earlier run left in the user's own cache must not decide a test."""
     os.environ["TOKENMILL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
