@@ -70,6 +70,9 @@ def test_a_converted_dataset_grows(tmp_path):
     assert len(tm.convert("a", "c", where="score >= 3", workers=1)) == 12
     with pytest.raises(tm.TokenmillError, match="would lose"):
         tm.convert("a", "c", where="score >= 2", update=True, workers=1)
+    with pytest.raises(tm.TokenmillError, match="would undo"):
+        build([a, b, c], "c", update=True)
+    assert len(build([a, b, c], "c", update=True, drop_missing=True)) == 30
 
 
 @pytest.mark.parametrize(

@@ -250,6 +250,11 @@ def tell_losses(
     files: Sequence[Input], matches: Sequence[int | None], existing: Existing, options: RunOptions
 ) -> None:
     """Say how many documents would go with the inputs that are gone, and refuse an --update that would lose them."""
+    if options.update and existing.built.plan.conversion and not options.drop_missing:
+        raise TokenmillError(
+            f"The first documents of {existing.folder.url} were made by convert, whose work --update would undo. "
+            "--append keeps them and adds what is new. To build from these inputs alone, add --drop-missing."
+        )
     old, listed = existing.built.plan.inputs, {file.url for file in files}
     grown = bool(existing.built.appends)
     # An edited file is simply redone. But a dataset that grows may have had several files of one name.
