@@ -221,12 +221,15 @@ def test_what_rests_on_the_corpus_goes_out_of_date_with_it():
     assert "other numbers" in out_of_date(convert(out, "renumbered", shuffle=True))
 
 
-def test_a_column_goes_out_of_date_with_another_dataset_or_column_that_it_read():
+def test_a_column_goes_out_of_date_with_another_dataset_or_column_that_it_read(caplog):
     write("in/a.jsonl", range(4))
     out, other = build(), build(out="other")
     mark(out, reads=["g"], others=[other])
     copy = convert(out, "elsewhere/copy")
     assert not out_of_date(out) and not out_of_date(copy)
+    write("in/b.jsonl", [4])
+    build(out="other", append=True)
+    assert len(tm.open(out).where("not m")) == 4 and f"{other} has changed since" in caplog.text
     give(out, TENFOLD, "g")
     assert "'g', which has changed" in out_of_date(out)
     build(out="other", text_key="clean", update=True)

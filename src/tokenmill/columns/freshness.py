@@ -1,7 +1,10 @@
 """The one place that decides whether a column is out of date. It goes by the manifest's record alone."""
 
+import logging
 import posixpath
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -9,10 +12,13 @@ import numpy as np
 from tokenmill.core.arrays import Array, Fingerprint
 from tokenmill.errors import TokenmillError
 from tokenmill.secrecy import scrub
+from tokenmill.shards import legacy
 from tokenmill.shards.column_groups import Basis, Group, owners
-from tokenmill.shards.manifest import read_manifest
+from tokenmill.shards.manifest import HASHES, Manifest, read_manifest
 from tokenmill.shards.reader import OwnShard, ShardReader, ShardRun
 from tokenmill.storage import is_url, open_folder
+
+log = logging.getLogger(__name__)
 
 _HASHES_AT_A_TIME = 1 << 20
 
@@ -68,22 +74,18 @@ def basis_of(shards: ShardRun, split: str, dataset: str = "") -> Basis:
     return Basis(dataset, split, count, _fingerprint(shards, count), _unordered(shards, count))
 
 
-def _neighbour(path: str) -> list[ShardReader] | None:
+def _neighbour(path: str) -> Manifest | None:
     """Only a dataset on a disk is looked at, so that reading a column needs no network. One that is gone is trusted."""
-    if is_url(path):
-        return None
-    folder = open_folder(path)
-    try:
-        manifest = read_manifest(folder)
-        return [OwnShard(folder, shard, manifest.contents) for shard in manifest.shards] if manifest else None
-    except TokenmillError:
-        return None
+    with suppress(TokenmillError):
+        return None if is_url(path) else read_manifest(open_folder(path))
+    return None
 
 
 class Freshness:
     def __init__(self, path: str, shards: Sequence[ShardReader], groups: Mapping[str, Group]) -> None:
         """`shards` are those of every split."""
         self._path, self._shards, self._groups = path, shards, groups
+        self._warned: set[str] = set()
         self._changes: dict[Basis, tuple[bool, bool]] = {}
 
     @cached_property
@@ -92,9 +94,14 @@ class Freshness:
 
     def _compare(self, basis: Basis) -> tuple[bool, bool]:
         """Whether the split still begins with these documents, and whether they are in the same order too."""
-        shards = _neighbour(path_from(self._path, basis.dataset)) if basis.dataset else self._shards
-        if shards is None:
-            return True, True
+        shards = self._shards
+        if basis.dataset:
+            path = path_from(self._path, basis.dataset)
+            if (manifest := _neighbour(path)) is None:
+                return True, True
+            # Its other files may be gone, and they are not needed unless a shard has no hashes.
+            folder, contents = open_folder(path), manifest.contents
+            shards = [OwnShard(folder, s, contents, {HASHES} & s.files.keys()) for s in manifest.shards]
         split = ShardRun(shard for shard in shards if shard.split == basis.split)
         if split.documents < basis.documents:
             return False, False
@@ -125,3 +132,19 @@ class Freshness:
             if read not in readers and self.out_of_date(read, (*readers, read)):
                 return f"it was computed from the column {read!r}, which is out of date"
         return self._changed_documents(group, column)
+
+    def warn_of_growth(self, column: str) -> None:
+        """Another dataset's new documents change no old value, but they were not compared with these."""
+        group = self._groups[self._owners[column]]
+        counts = Counter[str]()
+        for basis in group.rests_on:
+            counts[basis.dataset] += basis.documents
+        fingerprints = legacy.compared_datasets(group)
+        for name in sorted({*counts, *fingerprints} - {"", *self._warned}):
+            self._warned.add(name)
+            if (manifest := _neighbour(other := path_from(self._path, name))) is None:
+                continue
+            has_grown = name in counts and sum(shard.documents for shard in manifest.shards) > counts[name]
+            if has_grown or fingerprints.get(name, manifest.fingerprint) != manifest.fingerprint:
+                message = "%s has changed since %s was compared with it. Run `tokenmill %s` again."
+                log.warning(message, other, self._path, group.made_by)

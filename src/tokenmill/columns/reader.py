@@ -304,7 +304,11 @@ class Columns:
 
     def require(self, where: Where | None, by: Sequence[str] = ()) -> None:
         """Refuse a condition that hangs on a missing value, or a grouping of documents that lack theirs."""
-        lacking = list(filter(self._may_lack, self._stored_among([*(where.fields if where else ()), *by])))
+        columns = self._stored_among([*(where.fields if where else ()), *by])
+        for column in columns:
+            if not self.out_of_date(column):
+                self._freshness.warn_of_growth(column)
+        lacking = list(filter(self._may_lack, columns))
         if lacking and (refusal := self._refusal(where, by, lacking)):
             raise refusal
 

@@ -17,6 +17,7 @@ from tokenmill.shards.column_groups import DATASET, GIVEN, KEEP, Basis, Group
 
 FIRST_VERSION = 1
 UNRECORDED = "unrecorded"  # The coverage key of a run whose settings were not stored.
+_ONLY_GREW = ("documents were appended later", "several datasets were merged later")
 
 
 class Column(Struct, frozen=True, omit_defaults=True):
@@ -38,9 +39,10 @@ def _group(names: list[str], columns: Mapping[str, Column], splits: list[Basis],
         return Group("annotate", names, keys=keys, legacy="non-null" if column.stale else "all")
     if column.made_by == "decontaminate":
         keys = {UNRECORDED: f"{command} --benchmark BENCHMARK --replace"}
-        # Stale marks may belong to an earlier text of their documents, so they get a key that none has.
-        keys |= {"stale": keys[UNRECORDED]} if column.stale else {}
-        return Group("decontaminate", names, keys=keys, legacy="all")
+        if column.stale not in ("", *_ONLY_GREW):
+            # These marks may belong to an earlier text of their documents, so they need a key that none has.
+            keys["changed"] = keys[UNRECORDED]
+        return Group("decontaminate", names, keys=keys, legacy="non-null")
     own_name = next((name for name, each in column.compared.items() if each == fingerprint), "")
     numbers = [name for name in names if columns[name].holds_numbers]
     if any(columns[name].stale for name in numbers):  # A shuffle left the other columns valid.
@@ -65,6 +67,12 @@ def groups_of(columns: Mapping[str, Column], splits: list[Basis], fingerprint: s
         group = f"annotate-{digest(name)[:8]}" if column.made_by == "annotate" else column.made_by
         members.setdefault(group, []).append(name)
     return {group: _group(names, columns, splits, fingerprint) for group, names in members.items()}
+
+
+def compared_datasets(group: Group) -> dict[str, str]:
+    """The other datasets that a version 1 `dedup` read, by name, with their fingerprints at that time."""
+    compared = group.settings.get("compared", {}) if UNRECORDED in group.keys else {}
+    return {name: known for name, known in compared.items() if known and name != group.settings["name"]}
 
 
 def covered_rows(group: Group, key: str, table: Any) -> Array:
