@@ -23,8 +23,6 @@ from tokenmill.secrecy import scrub
 from tokenmill.shards.bare import BareShard
 from tokenmill.shards.column_files import ROW_GROUP_BYTES, ROW_GROUP_ROWS
 from tokenmill.shards.column_groups import BUILT_IN_COLUMNS, DATASET, Group, owners
-from tokenmill.shards.column_groups import key_column as key_column
-from tokenmill.shards.manifest import retry_if_republished as retry_if_republished
 from tokenmill.shards.reader import ShardReader, ShardRun
 from tokenmill.values import plural
 
@@ -302,12 +300,15 @@ class Columns:
             f"To leave such documents out, add the condition `{column} != null`."
         )
 
+    def warn_of_growth(self, names: Iterable[str]) -> None:
+        for column in self._stored_among(names):
+            if not self.out_of_date(column):
+                self._freshness.warn_of_growth(column)
+
     def require(self, where: Where | None, by: Sequence[str] = ()) -> None:
         """Refuse a condition that hangs on a missing value, or a grouping of documents that lack theirs."""
         columns = self._stored_among([*(where.fields if where else ()), *by])
-        for column in columns:
-            if not self.out_of_date(column):
-                self._freshness.warn_of_growth(column)
+        self.warn_of_growth(columns)
         lacking = list(filter(self._may_lack, columns))
         if lacking and (refusal := self._refusal(where, by, lacking)):
             raise refusal

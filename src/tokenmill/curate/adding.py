@@ -14,7 +14,7 @@ from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import RunOptions
 from tokenmill.pipeline.base import Pipeline
-from tokenmill.pipeline.executors.base import Executor, Job
+from tokenmill.pipeline.executors.local import InProcessExecutor
 from tokenmill.pipeline.publishing import Publication
 from tokenmill.pipeline.runner import run
 from tokenmill.pipeline.stage import Advance, Item, ListedStage, Stage
@@ -35,7 +35,8 @@ from tokenmill.shards.manifest import Manifest, read_manifest
 from tokenmill.shards.reader import OwnShard, ShardRun
 from tokenmill.storage import open_folder
 from tokenmill.storage.checksums import check_files
-from tokenmill.storage.folder import Folder, unique
+from tokenmill.storage.disk import unique
+from tokenmill.storage.folder import Folder
 
 
 class ColumnsPlan(Struct, frozen=True):
@@ -198,16 +199,6 @@ class AddColumns(Pipeline[Manifest]):
         return self._made
 
 
-class _ThisProcess(Executor):
-    """Arrow has started threads by now, which a fork would lose."""
-
-    remote = False
-
-    def run_items(self, job: Job, stage: Stage, items: Sequence[Item], advance: Advance) -> None:
-        for item in items:
-            stage.accept(stage.run(item, advance))
-
-
 def writable_manifest(dataset: DatasetSplit) -> Manifest:
     """Refuse a dataset that cannot take columns. Call this before any costly work on their values."""
     if dataset.conditions:
@@ -246,7 +237,7 @@ def publish_columns(
     plan, options = ColumnsPlan(unique(), replace, sizes), RunOptions(quiet=quiet)
     pipeline = AddColumns(open_folder(dataset.folder.url), plan, options)
     pipeline.given = _Given(manifest, changes)
-    run(pipeline, _ThisProcess(options))
+    run(pipeline, InProcessExecutor(options))
 
 
 def add_columns(dataset: DatasetSplit, made_by: str, names: Sequence[str], values: Any, **given: Any) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Array, Documents, Fingerprint
 from tokenmill.core.paths import INPUTS, MANIFEST, REJECTED, TOKENIZER, WORK
-from tokenmill.core.schema import Accounts, File, Input, load
+from tokenmill.core.schema import Accounts, Input, load
 from tokenmill.dataset.notes import count_left_out, stored_left_out
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.options import Foreign, check_names, parse
@@ -23,12 +23,10 @@ from tokenmill.shards.bare import (
     lost_hidden_folder,
     other_losses,
 )
-from tokenmill.shards.column_groups import owners
+from tokenmill.shards.column_groups import BUILT_IN_COLUMNS, Group, owners
 from tokenmill.shards.foreign import open_foreign
 from tokenmill.shards.manifest import (
-    BUILT_IN_COLUMNS,
     Contents,
-    Group,
     Manifest,
     combine,
     find_dataset,
@@ -404,10 +402,6 @@ class DatasetSplit:
             **self._fim_figures(),
             **self.report,
         }
-
-
-def without_columns(manifest: Manifest) -> list[list[File]]:
-    return manifest.document_files
 
 
 def open_own(folder: Folder, manifest: Manifest, split: str = "train") -> DatasetSplit:

@@ -17,7 +17,7 @@ from tokenmill.shards.files import check_bookkeeping, shard_files
 from tokenmill.shards.formats import find_format
 from tokenmill.shards.manifest import HASHES
 from tokenmill.shards.reader import OwnShard, ShardReader
-from tokenmill.storage.output import checksum
+from tokenmill.storage.checksums import check_blob
 from tokenmill.values import PathLike
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ def _check_columns(shard: OwnShard, role: str) -> None:
 def _check_shard(shard: ShardReader, dataset: DatasetSplit) -> None:
     tokens, tokenizer = shard.files["tokens"], dataset.contents.tokenizer
     for blob in shard.all_files():
-        if blob.checksum is not None and checksum(blob.chunks()) != blob.checksum:
-            raise blob.damaged("its checksum is not the one in the manifest")
+        if blob.checksum is not None:
+            check_blob(blob)
     if dataset.missing:  # The checksums vouch for all that is left.
         return
     if isinstance(shard, OwnShard):

@@ -45,8 +45,6 @@ def _group(names: list[str], columns: Mapping[str, Column], splits: list[Basis],
         return Group("decontaminate", names, keys=keys, legacy="non-null")
     own_name = next((name for name, each in column.compared.items() if each == fingerprint), "")
     numbers = [name for name in names if columns[name].holds_numbers]
-    if any(columns[name].stale for name in numbers):  # A shuffle left the other columns valid.
-        names, numbers = [name for name in names if name not in numbers] or names, []
     return Group(
         column.made_by,
         names,
@@ -65,6 +63,8 @@ def groups_of(columns: Mapping[str, Column], splits: list[Basis], fingerprint: s
     for name, column in columns.items():
         # Nothing says which columns one `annotate` made together, so each is a group.
         group = f"annotate-{digest(name)[:8]}" if column.made_by == "annotate" else column.made_by
+        if column.holds_numbers and column.stale:  # A shuffle left the command's other columns valid.
+            group += "-numbers"
         members.setdefault(group, []).append(name)
     return {group: _group(names, columns, splits, fingerprint) for group, names in members.items()}
 

@@ -17,12 +17,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.shards import legacy
 from tokenmill.shards.column_groups import BUILT_IN_COLUMNS as BUILT_IN_COLUMNS
 from tokenmill.shards.column_groups import COLUMNS as COLUMNS
-from tokenmill.shards.column_groups import DATASET as DATASET
-from tokenmill.shards.column_groups import GIVEN as GIVEN
-from tokenmill.shards.column_groups import KEEP as KEEP
-from tokenmill.shards.column_groups import Basis as Basis
-from tokenmill.shards.column_groups import Group as Group
-from tokenmill.shards.column_groups import GroupName, holds_columns
+from tokenmill.shards.column_groups import KEEP, Basis, Group, GroupName, holds_columns
 from tokenmill.shards.formats import FORMATS
 from tokenmill.storage import open_folder
 from tokenmill.storage.folder import Folder
@@ -30,7 +25,7 @@ from tokenmill.storage.folder import Folder
 if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer
 
-def Column() -> Group:  # noqa: N802
+def Column() -> Group:
     return Group(KEEP, [])  # To be deleted, once nothing uses it.
 VERSION = 2
 # The role of a file that each shard with columns has. With it, a view's fingerprint reads no token.

@@ -17,10 +17,10 @@ from tokenmill.core.arrays import ORIGIN, Array, Documents, Fingerprint, offsets
 from tokenmill.core.caching import owned_cache
 from tokenmill.core.schema import File, Shard
 from tokenmill.errors import TokenmillError
-from tokenmill.shards.column_groups import holds_columns
+from tokenmill.shards.column_groups import COLUMNS, holds_columns
 from tokenmill.shards.formats import find_format
 from tokenmill.shards.formats.base import Reader
-from tokenmill.shards.manifest import COLUMNS, HASHES, VAL_KEYS, Contents
+from tokenmill.shards.manifest import HASHES, VAL_KEYS, Contents
 from tokenmill.storage.blob import Blob
 from tokenmill.storage.folder import Folder
 

@@ -10,10 +10,12 @@ from tokenmill.core.arrays import Documents, Fingerprint
 from tokenmill.core.paths import STAGED
 from tokenmill.core.schema import Shard
 from tokenmill.errors import TokenmillError
+from tokenmill.shards.column_groups import COLUMNS
 from tokenmill.shards.formats import find_format
 from tokenmill.shards.formats.base import Target
-from tokenmill.shards.manifest import COLUMNS, HASHES, VAL_KEYS, Contents
-from tokenmill.storage.folder import Folder, unique
+from tokenmill.shards.manifest import HASHES, VAL_KEYS, Contents
+from tokenmill.storage.disk import unique
+from tokenmill.storage.folder import Folder
 from tokenmill.storage.output import Output
 
 if TYPE_CHECKING:
