@@ -3,6 +3,7 @@
 import json
 import random
 import resource
+import shutil
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
@@ -80,6 +81,38 @@ def rates(bench: Bench) -> None:
         )
     header = ("Run", "MB", "CPU s", "MB a CPU second", "Speed", "Largest process, MB", "Marked")
     table("Marking near-duplicates", header, rows)
+    _appending(bench, prose, scratch)
+
+
+def _seconds(*arguments: object) -> float:
+    """The CPU seconds of one `dedup` on one worker."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    call([*TOKENMILL, "dedup", *arguments, "--workers", 1])
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def _appending(bench: Bench, prose: Path, scratch: Path) -> None:
+    """Start-up is the time of a run on a dataset of one document."""
+    old, new, marked, grown, tiny = (scratch / name for name in ("old", "new", "marked", "grown", "tiny"))
+    with open(prose, "rb") as lines, open(f"{old}.jsonl", "wb") as olds, open(f"{new}.jsonl", "wb") as news:
+        for number, line in enumerate(lines):
+            (olds if number % 11 else news).write(line)
+    append = [*TOKENMILL, "build", "--tokenizer", "gpt2", "--append"]
+    call([*append, f"{old}.jsonl", "-o", marked])
+    call([*TOKENMILL, "dedup", marked])
+    call([*append, f"{new}.jsonl", "-o", marked])
+    _build([_NOTICE], tiny)
+    runs = []
+    for _ in range(bench.rounds):
+        shutil.rmtree(grown, ignore_errors=True)
+        shutil.copytree(marked, grown)
+        runs.append((_seconds(tiny, "--overwrite"), _seconds(grown), _seconds(grown, "--overwrite")))
+    start_up, again, full = map(statistics.median, zip(*runs))
+    share = (again - start_up) / (full - start_up)
+    header = ("Start-up, CPU s", "After the append", "A full run", "Share, without start-up")
+    row = [f"{start_up:.2f}", f"{again:.2f}", f"{full:.2f}", f"{share:.0%}"]
+    table("Marking near-duplicates after an append of 10%", header, [row])
 
 
 def _edited_pairs(changed: float, rng: random.Random) -> Iterable[str]:

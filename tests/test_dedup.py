@@ -16,8 +16,9 @@ from run_command import run
 from sample_data import write_jsonl
 
 import tokenmill as tm
+from tokenmill.builder.stretches import SizeLimit
 from tokenmill.curate import corpus
-from tokenmill.curate.dedup import stages
+from tokenmill.curate.dedup import minhash, stages
 
 COLUMNS = ["duplicate", "duplicate_of", "duplicate_in", "similarity", "copies"]
 ALPHABETS = {
@@ -63,7 +64,7 @@ def column(dataset, name="duplicate_of"):
 
 
 def cut_into_stretches(monkeypatch, documents):
-    monkeypatch.setattr(corpus, "_stretch_limits", lambda *totals: (documents, 1 << 30))
+    monkeypatch.setattr(corpus, "SCAN_DOCUMENTS", SizeLimit(1, documents, documents))
 
 
 @pytest.fixture
@@ -168,7 +169,7 @@ def test_the_same_columns_on_any_number_of_workers(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("ending", "count", "most_compared"), [("", 30_000, 0), (" page {}", 3_000, 6)])
 def test_a_big_cluster_costs_linear_work(tmp_path, monkeypatch, ending, count, most_compared):
     cut_into_stretches(monkeypatch, count // 10)
-    similarities, read_rows_at = stages.similarities, stages.read_rows_at
+    similarities, read_rows_at = minhash.similarities, stages.read_rows_at
     pairs, rows = multiprocessing.Value("q"), multiprocessing.Value("q")  # The work is done in a fork.
 
     def compare(sets, ones, others):
@@ -176,10 +177,10 @@ def test_a_big_cluster_costs_linear_work(tmp_path, monkeypatch, ending, count, m
         return similarities(sets, ones, others)
 
     def read(blob, dtype, places):
-        rows.value += len(places) * (dtype == stages.CONFIRMED)
+        rows.value += len(places) * ("partners" in (dtype.names or ()))
         return read_rows_at(blob, dtype, places)
 
-    monkeypatch.setattr(stages, "similarities", compare)
+    monkeypatch.setattr(minhash, "similarities", compare)
     monkeypatch.setattr(stages, "read_rows_at", read)
     text = prose(0, 60 if ending else 8) + ending
     dedup(dataset := build(tmp_path, [text.format(number) for number in range(count)]))
@@ -284,20 +285,6 @@ def test_the_printed_commands_attach_the_marks_of_both_splits(tmp_path):
     assert marks == [[False], [False, True]]
 
 
-def test_after_an_append_the_columns_are_refused_until_they_are_made_again(tmp_path, data, caplog):
-    dedup(data)
-    more = write_jsonl(tmp_path / "more.jsonl", [prose(1), prose(2)])
-    grown = tm.build(more, data.path, tokenizer="bytes", append=True, workers=1)
-    assert caplog.text.count("out of date") == 1 and "'similarity', 'copies' are" in caplog.text
-    for condition in ("not duplicate", "copies > 1"):
-        with pytest.raises(tm.TokenmillError, match="out of date"):
-            grown.where(condition)
-    assert "out of date" in run("inspect", grown.path).stdout
-    assert "out of date" in run("inspect", grown.path, "--doc", 2).stdout
-    dedup(grown)
-    assert column(grown, "copies") == [3, 2, 0, 0, 1, 1, 0, 1]
-
-
 def test_a_change_to_the_other_dataset_is_noticed(tmp_path, data, caplog):
     dedup(data, against=(held := build(tmp_path, [prose(1)], "held")))
     tm.build(
@@ -305,7 +292,6 @@ def test_a_change_to_the_other_dataset_is_noticed(tmp_path, data, caplog):
     )
     tm.open(data.path).where("not duplicate")
     assert "has changed since" in caplog.text
-    assert "has changed since" in run("inspect", data.path, "--doc", 1).stdout
     assert dedup(data, against=held.path)["duplicates"] == 4
 
 
@@ -335,6 +321,10 @@ def test_the_function_works_through_a_new_process(data):
         ("--threshold nan", "--threshold"),
         ("--by crawl", "crawl"),
         ("--by copies", "dedup writes that column"),
+        ("--prefer copies", "dedup writes that column"),
+        ("--where duplicate", "dedup writes that column"),
+        ("--prefer score", "no column 'score'"),
+        ("--where score>1", "no column 'score'"),
         ("--against DATA", "named twice"),
         ("--against DATA/absent", "absent"),
         ("--tokenizer bytes", "Leave out --tokenizer"),

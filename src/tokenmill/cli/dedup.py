@@ -4,6 +4,7 @@ example:
   tokenmill dedup data/web
   tokenmill dedup data/web data/code --against data/eval --threshold 0.7
   tokenmill dedup data/web --by crawl
+  tokenmill dedup data/web --where 'language == "en"' --prefer score
 """
 
 import shlex
@@ -12,8 +13,8 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json, show_pairs, show_status
-from tokenmill.curate.dedup.request import dedup_here, make_request
-from tokenmill.options import WHERE_TO_RUN, Foreign, RunOptions, flag
+from tokenmill.curate.dedup.request import OPTIONS, dedup_here, make_request
+from tokenmill.options import flag
 from tokenmill.values import plural
 
 
@@ -26,26 +27,8 @@ def configure(parser: Parser) -> None:
         metavar="DATASET",
         help="also mark copies of this, which is only read; repeatable",
     )
-    parser.add_argument(
-        "--threshold",
-        default=0.8,
-        metavar="SHARE",
-        help="the least share of word 5-grams that copies have in common (0.8)",
-    )
-    parser.add_argument(
-        "--by",
-        action="append",
-        metavar="COLUMN",
-        help="compare only documents with the same value; repeatable",
-    )
-    parser.add_argument(
-        "--overwrite",
-        action="store_true",
-        help="start afresh, and replace any other columns with these names",
-    )
     add_json(parser)
-    add_options(parser, Foreign)
-    add_options(parser, RunOptions, only=WHERE_TO_RUN)
+    add_options(parser, *OPTIONS)
 
 
 def _part(count: int, total: int, noun: str) -> str:
@@ -63,6 +46,8 @@ def _show_split(row: Mapping[str, Any]) -> None:
         pairs.append(("largest", f"a cluster of {row['largest_cluster']:,} documents"))
     if row["without_words"]:
         pairs.append(("not compared", f"{plural(row['without_words'], 'document')} without words"))
+    if row["not_chosen"]:
+        pairs.append(("not compared", f"{plural(row['not_chosen'], 'document')} outside --where"))
     show_pairs(pairs)
 
 
@@ -80,12 +65,10 @@ def _show_marks(marks: list[Mapping[str, str]], foreign: Mapping[str, Any]) -> N
 def run(
     inputs: list[str],
     against: list[str] | None,
-    threshold: str,
-    by: list[str] | None,
     json: bool,
     **options: Any,
 ) -> None:
-    request = make_request(inputs, against, threshold, by, options)
+    request = make_request(inputs, against, options)
     report = dedup_here(request)
     if json:
         return show_json(report)
@@ -93,5 +76,7 @@ def run(
         return show_status(report)
     for row in report["splits"]:
         _show_split(row)
+    if report["settled"]:
+        show(f"\n{plural(report['settled'], 'document')} kept the marks of an earlier run. --overwrite starts afresh.")
     _show_marks(report["marks"], request.foreign)
     show(f"\nTo leave them out: --where {shlex.quote(report['where'])}")

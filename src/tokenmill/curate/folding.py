@@ -179,15 +179,22 @@ def _is_digit(data: Array) -> Array:
 
 def _find_signs(data: Array, starts: Array) -> tuple[Array, Array]:
     """Where the signs are, and the word after each. Full stops are left out, and `--` is one dash."""
-    places = np.flatnonzero(data - np.uint8(1) < LAST_CODE)
+    # Listing the words and the signs together is twice as fast as a search for each sign among the words.
+    is_listed = data - np.uint8(1) < LAST_CODE
+    is_listed[starts] = True
+    listed = np.flatnonzero(is_listed)
+    places_in_list = np.flatnonzero(data.take(listed) <= LAST_CODE)
+    places = listed.take(places_in_list)
+
     codes, before = data.take(places), data.take(places - 1)
     ends_at_digit = _is_digit(data[1:].take(places))
     begins_number = (before <= LAST_CODE) & (before != POINT)
     is_decimal = ends_at_digit & (_is_digit(before) | begins_number)
     is_full_stop = (codes == POINT) & ~is_decimal
     is_repeat = (codes == _DASH) & (before == _DASH) & ~ends_at_digit
-    places = places.compress(~(is_full_stop | is_repeat))
-    return places, starts.searchsorted(places)
+    kept = np.flatnonzero(~(is_full_stop | is_repeat))
+    words_before = places_in_list.take(kept) - kept
+    return places.take(kept), words_before
 
 
 def _find_gaps(places: Array, next_words: Array, bounds: Array, first_words: Array) -> _Gaps:

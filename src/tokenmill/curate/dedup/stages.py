@@ -1,148 +1,90 @@
-"""The stages that find near-duplicates. Documents are numbered in the order in which they are to be kept.
+"""From signatures to marks: band the sketches, match equal bands, confirm the pairs, and resolve which are kept.
 
-Documents with the very same words are set aside first and share the fate of the earliest, so a million copies
-cost no comparison. In each bucket of equal bands, a document is paired with only the first few and the few just
-before it, so boilerplate costs linear time too.
+Documents are kept in the order of their *priority*, lowest first, and then of their numbers. "Earlier" below means
+earlier in that order. Those with the very same words are set aside first and share the fate of the earliest, so a
+million copies cost no comparison. In each bucket of equal bands, a document is paired with only the first few and
+the few just before it, so boilerplate costs linear time too.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.core.arrays import Array, Documents, scramble
+from tokenmill.core.arrays import Array, cut_by_size, first_equal
 from tokenmill.core.schema import File
-from tokenmill.curate.corpus import Corpus, CorpusStretch
-from tokenmill.curate.dedup import sketches
-from tokenmill.curate.dedup.shingles import MOST_SETS, Shingles, as_sets, shingles_of, similarities
-from tokenmill.curate.pipeline import StretchStage
-from tokenmill.dataset.fim import text_order
+from tokenmill.curate.corpus import CorpusStretch
+from tokenmill.curate.dedup import minhash
+from tokenmill.curate.dedup.signatures import SignStage
+from tokenmill.curate.scan import StretchStage
 from tokenmill.pipeline.spill import read_partition, read_rows_at, write_partitions
 from tokenmill.pipeline.stage import Advance, Item
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage.blob import Blob
 
 NONE = -1
+SETTLED = -np.inf  # The priority of a document that this run cannot mark: it is of --against, or has a verdict.
 _NEIGHBOURS = 2  # From each end of a bucket.
 _MOST_PARTNERS = 6  # The candidates of one document that are compared in full.
-_TOKENS_COMPARED = 1 << 21  # At a time.
+_TOKENS_COMPARED, _PAIRS_WEIGHED, _DOCUMENTS_BANDED = 1 << 21, 1 << 16, 1 << 12  # At a time.
+_LEAST_PAIR_TOKENS = 2 * _TOKENS_COMPARED // minhash.MOST_SETS  # So that a batch has few enough documents.
+_SIEVE_SPARE_BITS, _MOST_SIEVE_BITS = 4, 25
 
-# `same` is an earlier document with the very same words. The sketch has the lowest byte of each bin.
-SIGNED = np.dtype([("digest", "<u8"), ("same", "<i8"), ("tokens", "<i8"), ("sketch", "u1", sketches.BINS)])
-BANDED = np.dtype([("key", "<u8"), ("digest", "<u8"), ("document", "<i8")])
-PAIR = np.dtype([("document", "<i8"), ("partner", "<i8")])
-CONFIRMED = np.dtype(
+# `partner` is the kept document that this one copies. One that fails --where is given no verdict, and an old one
+# has that of an earlier run.
+VERDICT = np.dtype([("partner", "<i8"), ("similarity", "<f8"), ("is_given", "?"), ("is_old", "?"), ("has_words", "?")])
+_MARK = np.dtype([("partner", "<i8"), ("similarity", "<f8")])
+_PAIR = np.dtype([("document", "<i8"), ("partner", "<i8"), ("partner_priority", "<f8")])
+# `same` is an earlier document with the very same words.
+_CONFIRMED = np.dtype(
     [("same", "<i8"), ("partners", "<i8", _MOST_PARTNERS), ("similarities", "<f8", _MOST_PARTNERS)]
 )
-VERDICT = np.dtype([("partner", "<i8"), ("similarity", "<f8")])
-COUNT = np.dtype([("document", "<i8"), ("copies", "<i8")])
+_COUNT = np.dtype([("document", "<i8"), ("copies", "<i8")])
+_NUMBER = np.dtype("<i8")
 
-Mark = tuple[int, float]  # A partner and its similarity.
+_Mark = tuple[int, float]  # A partner and its similarity.
+
+
+class Standing(NamedTuple):
+    """What the columns and the options say about each document of a stretch."""
+
+    verdicts: Array  # Those of an earlier run. The other documents are kept so far.
+    priorities: Array
+    groups: Array  # Only documents with the same hash here are compared.
 
 
 class Comparison(NamedTuple):
-    corpus: Corpus
     threshold: float
-    protected: int  # So many documents come first and are never marked: those of --against.
-    by: tuple[str, ...]  # Only documents with the same values in these columns are compared.
+    has_preference: bool  # Whether any priority is other than 0 or SETTLED.
+    standing: Callable[[CorpusStretch], Standing]
+    unsettled: Callable[[CorpusStretch], Array]  # Which documents this run gives a verdict.
 
-    def shingles(self, split: int, documents: Documents) -> Shingles:
-        if (dataset := self.corpus.splits[split]).contents.fim:
-            places, offsets = text_order(dataset, documents)
-            documents = Documents(documents.ids[places], offsets, documents.origins)
-        return shingles_of(documents, self.corpus.finder(split, strict=True), self.corpus.role_finder(split))
+    @property
+    def band_row(self) -> np.dtype:
+        """These rows are most of what is spilled, so they are as narrow as they can be."""
+        priority = "<f8" if self.has_preference else "<f4"
+        return np.dtype([("key", "<u8"), ("document", "<i8"), ("digest", "<u4"), ("priority", priority)])
 
 
-class _ByStretch(StretchStage):
-    def __init__(self, workspace: Workspace, comparison: Comparison) -> None:
-        super().__init__(workspace, comparison.corpus)
-        self.comparison, self.count = comparison, len(comparison.corpus.stretches)
+class _Sieve:
+    """A set of hashes that also lets a few others through. One look-up is many times faster than a search."""
 
-    @cached_property
-    def blobs(self) -> list[tuple[Blob, ...]]:
-        """For each of the files that an item writes, those of all items."""
-        return list(
-            zip(*([self.workspace.folder.recorded(file) for file in files] for files in self.results()))
-        )
+    def __init__(self, count: int) -> None:
+        bits = min(count.bit_length() + _SIEVE_SPARE_BITS, _MOST_SIEVE_BITS)
+        self._holds, self._shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
 
-    def rows_of(self, dtype: np.dtype, documents: Array) -> Array:
-        """Where an item's first file has a row for each document: the rows of some, by their sorted numbers."""
-        firsts = self.corpus.stretch_firsts
-        cuts = documents.searchsorted(firsts).tolist()
-        parts = [np.empty(0, dtype)]
-        for blob, first, (low, high) in zip(self.blobs[0], firsts.tolist(), pairwise(cuts)):
-            if low < high:
-                parts.append(read_rows_at(blob, dtype, documents[low:high] - first))
-        return np.concatenate(parts)
+    def add(self, hashes: Array) -> None:
+        self._holds[(hashes >> self._shift).view(np.int64)] = True
+
+    def passes(self, hashes: Array) -> Array:
+        return self._holds.take((hashes >> self._shift).view(np.int64))
 
 
 def _numbers(stretch: CorpusStretch) -> Array:
     return np.arange(stretch.last - stretch.first) + stretch.number
-
-
-class SignStage(_ByStretch):
-    name, title = "sign", "Signing"
-
-    def prepare(self) -> None:
-        for split in range(len(self.corpus.splits)):
-            self.corpus.finder(split, strict=True)
-            self.corpus.role_finder(split)
-
-    def _groups(self, stretch: CorpusStretch) -> Array:
-        if not self.comparison.by:
-            return np.zeros(stretch.last - stretch.first, np.uint64)
-        from tokenmill.curate.dedup.groups import group_hashes
-
-        return group_hashes(
-            self.corpus.splits[stretch.split], self.comparison.by, stretch.first, stretch.last
-        )
-
-    def _sign(self, stretch: CorpusStretch, advance: Advance) -> tuple[Array, Array, Array]:
-        """For each document: its row, the keys of its bands, and whether it has any words."""
-        count, rows = stretch.last - stretch.first, sketches.band_rows(self.comparison.threshold)
-        signed, has_words = np.zeros(count, SIGNED), np.zeros(count, bool)
-        keys = np.empty((count, sketches.BINS // rows), np.uint64)
-        for first, documents in self.corpus.checked_blocks(stretch):
-            own = slice(first, first + len(documents))
-            shingles = self.comparison.shingles(stretch.split, documents)
-            sketch = sketches.sketches_of(shingles if documents.mask is None else shingles.without_history())
-            has_words[own] = np.diff(shingles.offsets) > 0
-            signed["digest"][own] = shingles.sums()
-            signed["sketch"][own] = sketch.astype(np.uint8)
-            signed["tokens"][own] = documents.lengths
-            keys[own] = sketches.band_keys(sketch, rows)
-            advance(2 * len(documents.ids), len(documents.ids))
-        keys += self._groups(stretch)[:, None]
-        signed["digest"] = scramble(signed["digest"] + keys[:, 0])
-        return signed, keys, has_words
-
-    def work(self, item: Item, advance: Advance) -> list[File]:
-        numbers = _numbers(item.detail)
-        signed, keys, has_words = self._sign(item.detail, advance)
-        _, earliest, which = np.unique(signed["digest"], return_index=True, return_inverse=True)
-        originals = numbers[earliest[which]]
-        is_copy = originals < numbers
-        signed["same"] = np.where(is_copy & has_words, originals, NONE)
-        distinct = np.flatnonzero(has_words & ~is_copy)
-        banded = np.empty((len(distinct), keys.shape[1]), BANDED)
-        banded["key"] = keys[distinct]
-        banded["digest"] = signed["digest"][distinct, None]
-        banded["document"] = numbers[distinct, None]
-        partitions = banded["key"].reshape(-1) % np.uint64(self.count)
-        new_file = self.workspace.new_file
-        return [
-            new_file().write_all([signed]),
-            write_partitions(new_file(), banded.reshape(-1), partitions, self.count),
-            new_file().write_all([np.array([np.count_nonzero(~has_words)], "<i8")]),
-        ]
-
-    def without_words(self, split: int) -> int:
-        """Such documents are compared with nothing."""
-        counts = zip(self.corpus.stretches, self.blobs[2])
-        return sum(int(blob.read("<i8", 0, 1)[0]) for stretch, blob in counts if stretch.split == split)
 
 
 def _run_starts(*columns: Array) -> Array:
@@ -158,120 +100,211 @@ def _ranks(*columns: Array) -> Array:
     return np.arange(len(columns[0])) - _run_starts(*columns)
 
 
-def _candidates(rows: Array) -> Iterator[tuple[Array, Array]]:
-    """Documents, each with an earlier one that shares a band. `rows` are in the order of their documents."""
+class _ByStretch(StretchStage):
+    def __init__(self, workspace: Workspace, sign: SignStage, comparison: Comparison) -> None:
+        super().__init__(workspace, sign.corpus)
+        self.sign, self.comparison, self.count = sign, comparison, len(sign.corpus.stretches)
+
+    @cached_property
+    def blobs(self) -> list[tuple[Blob, ...]]:
+        """For each of the files that an item writes, those of all items."""
+        by_item = ([self.workspace.folder.recorded(file) for file in files] for files in self.results())
+        return list(zip(*by_item))
+
+    def rows_of(self, dtype: np.dtype, documents: Array, file: int = 0) -> Array:
+        """From a file that has a row for each document: the rows of some, by their sorted numbers."""
+        firsts = self.corpus.stretch_firsts
+        cuts = documents.searchsorted(firsts).tolist()
+        parts = [np.empty(0, dtype)]
+        for blob, first, (low, high) in zip(self.blobs[file], firsts.tolist(), pairwise(cuts)):
+            if low < high:
+                parts.append(read_rows_at(blob, dtype, documents[low:high] - first))
+        return np.concatenate(parts)
+
+
+class BandStage(_ByStretch):
+    """A stretch leaves its verdicts so far, its exact copies, and a row for each band of its other documents."""
+
+    name, title = "band", "Banding"
+    SAME, BANDS = 1, 2
+
+    def _keys(self, signatures: Array) -> Array:
+        return minhash.band_keys(signatures["sketch"], self.comparison.threshold)
+
+    @cached_property
+    def _unsettled_keys(self) -> _Sieve | None:
+        """A settled document matters only where it shares one. None if they are too many to hold."""
+        unsettled = [(stretch, self.comparison.unsettled(stretch)) for stretch in self.corpus.stretches]
+        count = sum(int(chosen.sum()) for _, chosen in unsettled) * minhash.band_count(self.comparison.threshold)
+        if count > 1 << _MOST_SIEVE_BITS:
+            return None
+        sieve = _Sieve(count)
+        for stretch, chosen in unsettled:
+            sieve.add(self._keys(self.sign.signatures(_numbers(stretch)[chosen])))
+        return sieve
+
+    def _band_rows(self, signatures: Array, numbers: Array, priorities: Array, groups: Array) -> Array:
+        keys = self._keys(signatures)
+        is_wanted = np.ones(keys.shape, bool)
+        if (is_settled := priorities == SETTLED).any() and self._unsettled_keys:
+            is_wanted = self._unsettled_keys.passes(keys) | ~is_settled[:, None]
+        counts = np.count_nonzero(is_wanted, axis=1)
+        rows = np.empty(counts.sum(), self.comparison.band_row)
+        rows["key"] = (keys + groups[:, None])[is_wanted]
+        rows["document"] = numbers.repeat(counts)
+        rows["digest"] = (signatures["digest"] >> np.uint64(32)).repeat(counts)
+        rows["priority"] = priorities.repeat(counts)
+        return rows
+
+    def work(self, item: Item, advance: Advance) -> list[File]:
+        numbers = _numbers(item.detail)
+        signatures = self.sign.signatures(numbers)
+        verdicts, priorities, groups = self.comparison.standing(item.detail)
+        verdicts["has_words"] = signatures["tokens"] > 0
+        compared = np.flatnonzero(verdicts["is_given"] & verdicts["has_words"] & (verdicts["partner"] == NONE))
+        compared = compared[priorities[compared].argsort(kind="stable")]
+
+        originals = compared[first_equal(np.column_stack([signatures["digest"], groups])[compared])]
+        is_copy = (originals != compared) & (priorities[compared] != SETTLED)
+        same = np.full(len(numbers), NONE, _NUMBER)
+        same[compared[is_copy]] = numbers[originals[is_copy]]
+
+        distinct = compared[originals == compared]
+        batches = np.array_split(distinct, 1 + len(distinct) // _DOCUMENTS_BANDED)
+        rows = np.concatenate(
+            [self._band_rows(signatures.take(at), numbers[at], priorities[at], groups[at]) for at in batches]
+        )
+        advance(item.size, 0)
+        new_file = self.workspace.new_file
+        return [
+            new_file().write_all([verdicts]),
+            new_file().write_all([same]),
+            write_partitions(new_file(), rows, rows["key"] % np.uint64(self.count), self.count),
+        ]
+
+
+def _pairs(later: Array, earlier: Array) -> Array:
+    """From the band rows of both sides. A settled document needs no partner."""
+    is_open = later["priority"] != SETTLED
+    pairs = np.empty(np.count_nonzero(is_open), _PAIR)
+    pairs["document"] = later["document"][is_open]
+    pairs["partner"], pairs["partner_priority"] = earlier["document"][is_open], earlier["priority"][is_open]
+    return pairs
+
+
+def _candidates(rows: Array) -> Iterator[Array]:
+    """Pairs of documents that share a band."""
     keys = np.sort(rows["key"])
-    if not len(shared := keys[1:][keys[1:] == keys[:-1]]):
-        return
-    rows = rows[shared.take(shared.searchsorted(rows["key"]), mode="clip") == rows["key"]]
-    rows = rows[np.lexsort((rows["digest"], rows["key"]))]
-    firsts = _run_starts(rows["key"], rows["digest"])
-    is_copy = firsts < np.arange(len(rows))
-    yield rows["document"][is_copy], rows["document"][firsts[is_copy]]
+    shared = keys[1:][keys[1:] == keys[:-1]]
+    sieve = _Sieve(len(shared))
+    sieve.add(shared)
+    rows = rows.compress(sieve.passes(rows["key"]))
+    rows = rows.take(rows["priority"].argsort(kind="stable"))  # Later sorts keep this order within a bucket.
+
+    # Exact copies from different stretches meet here, and only the earliest stays in the bucket.
+    originals = first_equal(np.column_stack([rows["key"], rows["digest"]]))
+    is_copy = originals != np.arange(len(rows))
+    yield _pairs(rows[is_copy], rows[originals[is_copy]])
+
     rows = rows[~is_copy]
-    rows = rows[np.lexsort((rows["document"], rows["key"]))]
-    documents, places, firsts = rows["document"], np.arange(len(rows)), _run_starts(rows["key"])
+    rows = rows.take(rows["key"].argsort(kind="stable"))
+    bucket_starts, places = _run_starts(rows["key"]), np.arange(len(rows))
+    ranks = places - bucket_starts
     for step in range(_NEIGHBOURS):
-        later = places - firsts > step
-        yield documents[later], documents[firsts[later] + step]
-        far = places - firsts - step > _NEIGHBOURS
-        yield documents[far], documents[places[far] - step - 1]
+        after_first = ranks > step
+        yield _pairs(rows[after_first], rows[bucket_starts[after_first] + step])
+        far_from_first = ranks - step > _NEIGHBOURS
+        yield _pairs(rows[far_from_first], rows[places[far_from_first] - step - 1])
 
 
-def _distinct_pairs(documents: Array, partners: Array) -> Array:
-    order = np.lexsort((partners, documents))
-    pairs = np.empty(len(order), PAIR)
-    pairs["document"], pairs["partner"] = documents[order], partners[order]
+def _distinct(pairs: Array) -> Array:
+    """By document, and for each with its earliest partners first."""
+    pairs = pairs.take(np.lexsort((pairs["partner"], pairs["partner_priority"], pairs["document"])))
     return pairs[_ranks(pairs["document"], pairs["partner"]) == 0]
 
 
 class MatchStage(_ByStretch):
-    """There are as many partitions of the band keys as there are stretches."""
+    """An item is a partition of the band keys. There are as many as there are stretches."""
 
     name, title = "match", "Matching"
 
-    def __init__(self, sign: SignStage) -> None:
-        super().__init__(sign.workspace, sign.comparison)
-        self.sign = sign
+    def __init__(self, band: BandStage) -> None:
+        super().__init__(band.workspace, band.sign, band.comparison)
+        self.band = band
 
     def work(self, item: Item, advance: Advance) -> list[File]:
-        found = [
-            (np.empty(0, np.int64),) * 2,
-            *_candidates(read_partition(self.sign.blobs[1], BANDED, item.number)),
-        ]
-        pairs = _distinct_pairs(*map(np.concatenate, zip(*found)))
-        pairs = pairs[pairs["document"] >= self.comparison.protected]
+        rows = read_partition(self.band.blobs[BandStage.BANDS], self.comparison.band_row, item.number)
+        pairs = _distinct(np.concatenate(list(_candidates(rows))))
         advance(item.size, 0)
-        return [
-            write_partitions(
-                self.workspace.new_file(), pairs, self.corpus.stretch_of(pairs["document"]), self.count
-            )
-        ]
+        stretches = self.corpus.stretch_of(pairs["document"])
+        return [write_partitions(self.workspace.new_file(), pairs, stretches, self.count)]
 
 
 class ConfirmStage(_ByStretch):
+    """A stretch reads its likeliest pairs, and keeps those whose true similarity reaches the threshold."""
+
     name, title = "confirm", "Confirming"
 
     def __init__(self, match: MatchStage) -> None:
-        super().__init__(match.workspace, match.comparison)
+        super().__init__(match.workspace, match.sign, match.comparison)
         self.match = match
 
     def prepare(self) -> None:
-        self.match.sign.prepare()
+        self.sign.prepare()
 
-    def _true_similarities(self, pairs: Array, tokens: Array) -> Array:
+    def _signatures(self, documents: Array) -> Array:
+        distinct, places = np.unique(documents, return_inverse=True)
+        return self.sign.signatures(distinct).take(places)
+
+    def _likeliest(self, documents: Array, estimates: Array) -> Array:
+        """The places of the pairs that are worth reading."""
+        likely = np.flatnonzero(estimates >= minhash.least_estimate(self.comparison.threshold))
+        # The earliest are the likeliest to have been kept, so they come before those that look more alike.
+        promise = estimates[likely] + (_ranks(documents[likely]) < _NEIGHBOURS)
+        likely = likely[np.lexsort((-promise, documents[likely]))]
+        return np.sort(likely[_ranks(documents[likely]) < _MOST_PARTNERS])
+
+    def _similarities(self, pairs: Array, tokens: Array) -> Array:
         found = np.empty(len(pairs))
-        batch = (tokens + 2 * _TOKENS_COMPARED // MOST_SETS + 1).cumsum() // _TOKENS_COMPARED
-        for low, high in pairwise([*np.flatnonzero(np.diff(batch, prepend=-1)).tolist(), len(pairs)]):
-            wanted, places = np.unique(
-                np.r_[pairs["document"][low:high], pairs["partner"][low:high]], return_inverse=True
-            )
-            fetched = self.corpus.fetch(wanted)
-            sets = Shingles.joined(
-                [as_sets(self.comparison.shingles(split, block)) for split, block in fetched]
-            )
-            found[low:high] = similarities(sets, *places.reshape(2, -1))
+        for low, high in cut_by_size(np.maximum(tokens, _LEAST_PAIR_TOKENS), _TOKENS_COMPARED):
+            both_sides = np.concatenate([pairs["document"][low:high], pairs["partner"][low:high]])
+            wanted, places = np.unique(both_sides, return_inverse=True)
+            shingles = map(minhash.shingles_of, self.corpus.fetch(wanted))
+            sets = minhash.Shingles.joined(list(map(minhash.as_sets, shingles)))
+            found[low:high] = minhash.similarities(sets, *places.reshape(2, -1))
         return found
 
-    def _likeliest(self, pairs: Array, own: Array, before: int, confirmed: Array) -> tuple[Array, Array]:
-        """The pairs that are worth reading, with their sizes in tokens. Exact copies are entered as such instead."""
-        partners, which = np.unique(pairs["partner"], return_inverse=True)
-        theirs = self.match.sign.rows_of(SIGNED, partners).take(which)
-        ours = own.take(pairs["document"] - before)
+    def _confirm(self, pairs: Array, confirmed: Array, first: int) -> None:
+        """Enter what is found in `confirmed`, whose rows begin with document `first`."""
+        ours, theirs = self._signatures(pairs["document"]), self._signatures(pairs["partner"])
         is_copy = ours["digest"] == theirs["digest"]
-        confirmed["same"][pairs["document"][is_copy] - before] = pairs["partner"][is_copy]
-        estimates = np.count_nonzero(ours["sketch"] == theirs["sketch"], axis=1) / sketches.BINS
-        likely = np.flatnonzero(~is_copy & (estimates >= sketches.least_estimate(self.comparison.threshold)))
-        # The earliest are the likeliest to have been kept, so they come before those that look more alike.
-        is_early = _ranks(pairs["document"][likely]) < _NEIGHBOURS
-        likely = likely[np.lexsort((-estimates[likely] - is_early, pairs["document"][likely]))]
-        chosen = np.sort(likely[_ranks(pairs["document"][likely]) < _MOST_PARTNERS])
-        return pairs[chosen], ours["tokens"][chosen] + theirs["tokens"][chosen]
+        confirmed["same"][pairs["document"][is_copy] - first] = pairs["partner"][is_copy]
+
+        estimates = np.count_nonzero(ours["sketch"] == theirs["sketch"], axis=1) / minhash.BINS
+        chosen = self._likeliest(pairs["document"], np.where(is_copy, -np.inf, estimates))
+        pairs = pairs[chosen]
+        similarities = self._similarities(pairs, ours["tokens"][chosen] + theirs["tokens"][chosen])
+        is_alike = similarities >= self.comparison.threshold
+        documents = pairs["document"][is_alike]
+        places = documents - first, _ranks(documents)
+        confirmed["partners"][places] = pairs["partner"][is_alike]
+        confirmed["similarities"][places] = similarities[is_alike]
 
     def work(self, item: Item, advance: Advance) -> list[File]:
-        stretch = item.detail
-        own = self.match.sign.rows_of(SIGNED, _numbers(stretch))
-        confirmed = np.zeros(len(own), CONFIRMED)
+        numbers = _numbers(item.detail)
+        confirmed = np.zeros(len(numbers), _CONFIRMED)
         confirmed["partners"] = NONE
-        confirmed["same"] = own["same"] if stretch.number >= self.comparison.protected else NONE
-        proposed = read_partition(self.match.blobs[0], PAIR, item.number)
-        proposed = _distinct_pairs(proposed["document"], proposed["partner"])
+        confirmed["same"] = self.match.band.rows_of(_NUMBER, numbers, BandStage.SAME)
+        proposed = _distinct(read_partition(self.match.blobs[0], _PAIR, item.number))
         # A document's pairs stay together, and memory stays bounded.
-        cuts = np.unique(proposed["document"].searchsorted(proposed["document"][:: 1 << 16]))
-        for candidates in np.split(proposed, cuts[1:]):
-            pairs, tokens = self._likeliest(candidates, own, stretch.number, confirmed)
-            found = self._true_similarities(pairs, tokens)
-            pairs, found = (
-                pairs[found >= self.comparison.threshold],
-                found[found >= self.comparison.threshold],
-            )
-            places = pairs["document"] - stretch.number, _ranks(pairs["document"])
-            confirmed["partners"][places], confirmed["similarities"][places] = pairs["partner"], found
+        cuts = np.unique(proposed["document"].searchsorted(proposed["document"][::_PAIRS_WEIGHED]))
+        for pairs in np.split(proposed, cuts[1:]):
+            self._confirm(pairs, confirmed, item.detail.number)
         advance(item.size, 0)
         return [self.workspace.new_file().write_all([confirmed])]
 
 
-def _mark(same: int, partners: list[Mark], marks: dict[int, Mark | None]) -> tuple[Mark | None, int]:
+def _mark(same: int, partners: list[_Mark], marks: dict[int, _Mark | None]) -> tuple[_Mark | None, int]:
     """A document's mark and NONE, or else the earlier document whose fate must be known first."""
     if same != NONE:
         return (marks[same] or (same, 1.0), NONE) if same in marks else (None, same)
@@ -293,16 +326,16 @@ class ResolveStage(_ByStretch):
     name, title = "resolve", "Resolving"
 
     def __init__(self, confirm: ConfirmStage) -> None:
-        super().__init__(confirm.workspace, confirm.comparison)
+        super().__init__(confirm.workspace, confirm.sign, confirm.comparison)
         self.confirm = confirm
 
-    def _marks(self, documents: Array) -> dict[int, Mark | None]:
+    def _marks(self, documents: Array) -> dict[int, _Mark | None]:
         """The fates of some documents, and of the earlier ones that they depend on. None means kept."""
-        marks: dict[int, Mark | None] = {}
-        links: dict[int, tuple[int, list[Mark]]] = {}
+        marks: dict[int, _Mark | None] = {}
+        links: dict[int, tuple[int, list[_Mark]]] = {}
         waiting = defaultdict[int, list[int]](list)
         while len(documents):
-            rows, ready, unread = self.confirm.rows_of(CONFIRMED, documents), documents.tolist(), set[int]()
+            rows, ready, unread = self.confirm.rows_of(_CONFIRMED, documents), documents.tolist(), set[int]()
             columns = (rows[name].tolist() for name in ("same", "partners", "similarities"))
             for number, same, partners, alike in zip(ready, *columns):
                 links[number] = same, [pair for pair in zip(partners, alike) if pair[0] != NONE]
@@ -321,13 +354,13 @@ class ResolveStage(_ByStretch):
 
     def work(self, item: Item, advance: Advance) -> list[File]:
         own = _numbers(item.detail)
-        rows = self.confirm.rows_of(CONFIRMED, own)
+        rows = self.confirm.rows_of(_CONFIRMED, own)
         is_linked = (rows["same"] != NONE) | (rows["partners"][:, 0] != NONE)
-        marks, verdicts = self._marks(own[is_linked]), np.zeros(len(own), VERDICT)
-        verdicts["partner"] = NONE
-        verdicts[is_linked] = [marks[number] or (NONE, 0.0) for number in own[is_linked].tolist()]
+        marks, verdicts = self._marks(own[is_linked]), self.confirm.match.band.rows_of(VERDICT, own)
+        found = np.array([marks[number] or (NONE, 0.0) for number in own[is_linked].tolist()], _MARK)
+        verdicts["partner"][is_linked], verdicts["similarity"][is_linked] = found["partner"], found["similarity"]
         partners, copies = np.unique(verdicts["partner"][verdicts["partner"] != NONE], return_counts=True)
-        counts = np.empty(len(partners), COUNT)
+        counts = np.empty(len(partners), _COUNT)
         counts["document"], counts["copies"] = partners, copies
         advance(item.size, 0)
         new_file = self.workspace.new_file
@@ -336,12 +369,9 @@ class ResolveStage(_ByStretch):
             write_partitions(new_file(), counts, self.corpus.stretch_of(partners), self.count),
         ]
 
-    def verdicts(self, first: int, last: int) -> tuple[Array, Array]:
-        """For a range of the corpus: each document's verdict, and how many documents are marked as its copies."""
-        copies = np.zeros(last - first, np.int64)
-        low, high = self.corpus.stretch_of(np.array([first, last - 1])).tolist()
-        for stretch in range(low, high + 1):
-            counts = read_partition(self.blobs[1], COUNT, stretch)
-            counts = counts[(counts["document"] >= first) & (counts["document"] < last)]
-            np.add.at(copies, counts["document"] - first, counts["copies"])
-        return self.rows_of(VERDICT, np.arange(first, last)), copies
+    def verdicts(self, stretch: int) -> tuple[Array, Array]:
+        """For each document of a stretch: its verdict, and how many documents are marked as its copies."""
+        numbers = _numbers(self.corpus.stretches[stretch])
+        copies, counts = np.zeros(len(numbers), np.int64), read_partition(self.blobs[1], _COUNT, stretch)
+        np.add.at(copies, counts["document"] - numbers[0], counts["copies"])
+        return self.rows_of(VERDICT, numbers), copies

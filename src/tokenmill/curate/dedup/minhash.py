@@ -1,0 +1,245 @@
+"""A document as the set of its word 5-grams, the true similarity of two such sets, and their MinHash sketches.
+
+Sketches propose the pairs that are worth comparing. Each shingle is thrown into one of 128 bins, and a bin keeps
+its least. That takes one pass, where 128 separate hash functions take 128. A short document throws its shingles
+again in later rounds, and a later round never displaces an earlier one, so documents of any lengths compare.
+This is the "fast similarity sketching" of Dahlgaard, Knudsen and Thorup.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.core.arrays import Array, Documents, gather, offsets_of, scramble
+from tokenmill.curate.corpus import Block
+from tokenmill.curate.roles import Role, sides_of
+from tokenmill.curate.words import grams
+
+_SIZE = 5
+_ODD = np.uint64(0xBF58476D1CE4E5B9)
+_KEPT_BITS = np.uint64(46)  # To compare many sets in one sort, the higher bits say whose a shingle is.
+_KEPT_MASK = (np.uint64(1) << _KEPT_BITS) - np.uint64(1)
+MOST_SETS = 1 << 64 - int(_KEPT_BITS)
+_AT_A_TIME = 1 << 20  # Shingles. Larger sets are compared in parts.
+
+BINS = 128
+_THROWS = 640  # After so many, fewer than one bin in a hundred is empty.
+# A throw is 32 bits. The highest choose its bin, where it is ranked by its round and then by its lowest bits.
+_BIN_SHIFT, _ROUND_SHIFT = np.uint32(25), 22
+_RANK_MASK = np.uint32((1 << _ROUND_SHIFT) - 1)
+_ROUND_FACTORS = scramble(np.arange(1, _THROWS + 1, dtype=np.uint64)).astype(np.uint32) | np.uint32(1)
+_ROUND_TAGS = np.arange(_THROWS, dtype=np.uint32) << np.uint32(_ROUND_SHIFT)
+# Later rounds are thrown several at once, so a document has had one of these counts of rounds.
+_ROUND_STEPS = sorted({round(count) for count in np.geomspace(1, _THROWS, 40).tolist()})
+_THROWS_AT_A_TIME = 1 << 16  # So many stay in the processor's cache.
+_EMPTY = np.iinfo(np.uint32).max
+_MOST_BAND_ROWS = 16
+_LEAST_CHANCE = 0.9  # That a pair at the very threshold is proposed.
+
+# Two chats must be alike in each of the first four parts, so a long one that they share hides no other.
+_ANSWER, _PROMPT, _HISTORY, _REJECTED, _SYSTEM, _MARKUP = range(6)
+_PARTS, _PART_BITS, _PART_MASK = 4, np.uint64(2), np.uint64(3)
+_OWN_PARTS = {Role.MARKUP: _MARKUP, Role.SYSTEM: _SYSTEM, Role.UNSURE: _HISTORY}
+_PART_OF_ROLE = np.array([_OWN_PARTS.get(role, _PROMPT) for role in Role], np.uint8)
+
+
+class Shingles(NamedTuple):
+    """Hashes of each document's 5-grams. The lowest bits say which part of a chat each is from."""
+
+    values: Array
+    offsets: Array
+
+    @classmethod
+    def joined(cls, parts: Sequence["Shingles"]) -> "Shingles":
+        counts = np.concatenate([np.diff(part.offsets) for part in parts])
+        return cls(np.concatenate([part.values for part in parts]), offsets_of(counts))
+
+    def sums(self) -> Array:
+        """For each document, a number that is the same if its shingles are."""
+        sums, has_any = np.zeros(len(self.offsets) - 1, np.uint64), np.diff(self.offsets) > 0
+        sums[has_any] = np.add.reduceat(self.values, self.offsets[:-1][has_any])
+        return sums
+
+    def without_history(self) -> "Shingles":
+        """A long history would make all turns of a chat candidates, which would crowd out the true copies."""
+        kept = np.flatnonzero(self.values & _PART_MASK != _HISTORY)
+        return Shingles(self.values[kept], kept.searchsorted(self.offsets))
+
+    def owners(self) -> Array:
+        return np.repeat(np.arange(len(self.offsets) - 1, dtype=np.uint64), np.diff(self.offsets))
+
+
+def _of_words(hashes: Array, offsets: Array, part: int) -> Shingles:
+    """A text of fewer than five words is one shingle."""
+    words = np.diff(offsets)
+    if (short := (words > 0) & (words < _SIZE)).any():
+        hashes = np.insert(hashes, np.repeat(offsets[1:][short], _SIZE - words[short]), 0)
+        offsets = offsets_of(words := np.where(short, _SIZE, words))
+    counts = np.maximum(words - _SIZE + 1, 0)
+    values = gather(grams(hashes, _SIZE), offsets[:-1], offsets[:-1] + counts)
+    values *= _ODD
+    values ^= values >> np.uint64(31)
+    values <<= _PART_BITS
+    if part:
+        values |= np.uint64(part) & _PART_MASK
+    return Shingles(values, offsets_of(counts))
+
+
+def _history_ends(roles: Array, parts: Array, sides: Array) -> Array:
+    """On each side of each chat, where the last message before the first trained token begins."""
+    side_starts, side_stops = sides[:-1], sides[1:]
+    answer_tokens = np.append(np.flatnonzero(parts == _ANSWER), len(parts))
+    first_answers = np.minimum(answer_tokens[answer_tokens.searchsorted(side_starts)], side_stops)
+    is_asked = (roles == Role.USER) | (roles == Role.TOOL)
+    message_starts = np.append(0, np.flatnonzero(is_asked[1:] & ~is_asked[:-1]) + 1)
+    answered = np.maximum(message_starts.searchsorted(first_answers) - 1, 0)
+    return np.maximum(message_starts[answered], side_starts)
+
+
+def _parts(chats: Documents, roles: Array, mask: Array) -> Array:
+    """For each token, the part that it is compared in, or _SYSTEM or _MARKUP."""
+    parts = _PART_OF_ROLE.take(roles)
+    parts[(roles == Role.ASSISTANT) & mask] = _ANSWER
+    sides = sides_of(chats)
+    parts[_before(_history_ends(roles, parts, sides), sides) & (parts == _PROMPT)] = _HISTORY
+    if (pivots := chats.origins["pivot"]).any():
+        parts[~_before(chats.offsets[:-1] + pivots, chats.offsets) & (parts == _ANSWER)] = _REJECTED
+    return parts
+
+
+def _before(cuts: Array, offsets: Array) -> Array:
+    """For each token of some texts, whether it lies before its text's cut."""
+    lengths = np.column_stack([cuts - offsets[:-1], offsets[1:] - cuts])
+    return np.tile([True, False], len(cuts)).repeat(lengths.reshape(-1))
+
+
+def shingles_of(block: Block) -> Shingles:
+    documents = block.documents if block.dataset.contents.masked else None
+    if documents is None or documents.mask is None or block.roles is None:
+        words = block.words(strict=True)
+        return _of_words(words.hashes, words.offsets, _ANSWER)
+    parts = _parts(documents, block.roles, documents.mask)
+    runs = np.union1d(documents.offsets, np.flatnonzero(parts[1:] != parts[:-1]) + 1)
+    words = block.corpus.finder(block.split, strict=True)(documents.ids, runs)
+    part_of_word = np.repeat(parts[runs[:-1]], np.diff(words.offsets))
+    bounds = words.offsets[runs.searchsorted(documents.offsets)]
+
+    def of_part(part: int) -> Shingles:
+        chosen = np.flatnonzero(part_of_word == part)
+        return _of_words(words.hashes[chosen], chosen.searchsorted(bounds), part)
+
+    compared = list(map(of_part, range(_PARTS)))
+    owners = np.concatenate([each.owners() for each in compared])
+    # The system prompt changes every hash, so chats that differ in it have nothing in common.
+    salts = of_part(_SYSTEM).sums() << _PART_BITS
+    values = np.concatenate([each.values for each in compared]) ^ salts[owners]
+    return Shingles(
+        values[owners.argsort(kind="stable")], np.sum([each.offsets for each in compared], axis=0)
+    )
+
+
+def as_sets(shingles: Shingles) -> Shingles:
+    """Each document's distinct shingles, cut to the bits that are compared. There are at most MOST_SETS."""
+    tagged = shingles.owners()
+    tagged <<= _KEPT_BITS
+    tagged |= shingles.values & _KEPT_MASK
+    tagged.sort()
+    is_first = np.ones(len(tagged), bool)
+    is_first[1:] = tagged[1:] != tagged[:-1]
+    tagged = tagged[is_first]
+    least_tags = np.arange(len(shingles.offsets) - 1, dtype=np.uint64) << _KEPT_BITS
+    offsets = np.append(tagged.searchsorted(least_tags), len(tagged))
+    tagged &= _KEPT_MASK
+    return Shingles(tagged, offsets)
+
+
+def _overlaps(sets: Shingles, members: Array) -> Array:
+    """For each part of each pair: how many shingles are in both sets, and how many the two have together."""
+    starts, stops = sets.offsets[members], sets.offsets[members + 1]
+    pair_numbers = np.repeat(np.arange(len(members), dtype=np.uint64) // np.uint64(2), stops - starts)
+    tagged = gather(sets.values, starts, stops) | pair_numbers << _KEPT_BITS
+    tagged.sort()
+    is_shared = tagged[1:] == tagged[:-1]
+    parts = ((tagged >> _KEPT_BITS) << _PART_BITS | tagged & _PART_MASK).view(np.int64)
+    count = _PARTS * len(members) // 2
+    return np.stack([np.bincount(parts[1:][is_shared], minlength=count), np.bincount(parts, minlength=count)])
+
+
+def _sliced(sets: Shingles) -> Iterator[Shingles]:
+    """Large sets are compared in one range of hashes after another."""
+    count = 1 + len(sets.values) // (2 * _AT_A_TIME)
+    if count == 1:
+        yield sets
+        return
+    width = int(_KEPT_MASK) // count + 1
+    for low in range(0, count * width, width):
+        chosen = np.flatnonzero((sets.values >= low) & (sets.values < low + width))
+        yield Shingles(sets.values.take(chosen), chosen.searchsorted(sets.offsets))
+
+
+def similarities(sets: Shingles, ones: Array, others: Array) -> Array:
+    """The Jaccard index of each pair of sets. For chats it is the lowest of their parts'."""
+    members = np.column_stack([ones, others]).reshape(-1)
+    both, together = np.sum([_overlaps(each, members) for each in _sliced(sets)], axis=0)
+    either = together - both
+    return np.where(either > 0, both / np.maximum(either, 1), 1.0).reshape(-1, _PARTS).min(axis=1)
+
+
+def _throw(bins: Array, values: Array, first_bins: Array, rounds: slice) -> None:
+    """`first_bins` says for each value where the bins of its document begin."""
+    throws = values * _ROUND_FACTORS[rounds, None]
+    places = (throws >> _BIN_SHIFT).astype(np.intp)
+    places += first_bins
+    throws &= _RANK_MASK
+    if rounds.start:
+        throws |= _ROUND_TAGS[rounds, None]
+    np.minimum.at(bins, places.reshape(-1), throws.reshape(-1))
+
+
+def sketches_of(shingles: Shingles) -> Array:
+    """For each document, the lowest 16 bits of each bin."""
+    counts = np.diff(shingles.offsets)
+    bins, first_bins = np.full(len(counts) * BINS, _EMPTY, np.uint32), np.arange(len(counts)) * BINS
+    values = (shingles.values >> np.uint64(32)).astype(np.uint32)
+    for low in range(0, len(values), _THROWS_AT_A_TIME):
+        counts_here = np.diff(shingles.offsets.clip(low, low + _THROWS_AT_A_TIME))
+        _throw(bins, values[low : low + _THROWS_AT_A_TIME], first_bins.repeat(counts_here), slice(0, 1))
+
+    # With the shortest documents first, those that need more rounds are always the first so many.
+    short = np.flatnonzero((counts > 0) & (counts < _THROWS))
+    short = short[counts[short].argsort(kind="stable")]
+    values = gather(values, shingles.offsets[short], shingles.offsets[short + 1])
+    first_bins, ends = first_bins[short].repeat(counts[short]), offsets_of(counts[short])
+    for done, until in pairwise(_ROUND_STEPS):
+        end = ends[counts[short].searchsorted(_THROWS / done)]
+        for low in range(0, end, step := _THROWS_AT_A_TIME // (until - done)):
+            own = slice(low, min(low + step, end))
+            _throw(bins, values[own], first_bins[own], slice(done, until))
+    return bins.astype(np.uint16).reshape(-1, BINS)
+
+
+def _band_rows(threshold: float) -> int:
+    """The more bins a band has, the fewer unlike pairs it proposes."""
+    chances = {rows: 1 - (1 - threshold**rows) ** (BINS // rows) for rows in range(1, _MOST_BAND_ROWS + 1)}
+    return max((rows for rows, chance in chances.items() if chance >= _LEAST_CHANCE), default=1)
+
+
+def band_count(threshold: float) -> int:
+    return BINS // _band_rows(threshold)
+
+
+def band_keys(sketches: Array, threshold: float) -> Array:
+    """For each document, a hash of each band. Different bands never give the same."""
+    bands, rows = band_count(threshold), _band_rows(threshold)
+    factors = scramble(np.arange(1, bands * rows + 1, dtype=np.uint64)).reshape(bands, rows) | np.uint64(1)
+    sums = np.einsum("dbr,br->db", sketches[:, : bands * rows].reshape(-1, bands, rows), factors)
+    return scramble(sums + factors.sum(axis=1))
+
+
+def least_estimate(threshold: float) -> float:
+    """The share of equal bins under which a pair is too unlikely to reach the threshold to be read."""
+    deviation = math.sqrt(threshold * (1 - threshold) / BINS)
+    return threshold - 3 * deviation - 2 / BINS

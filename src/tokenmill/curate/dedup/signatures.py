@@ -1,0 +1,157 @@
+"""Each document's signature: all that is needed to find its likely copies without reading it again.
+
+Signatures stay in the command's folder between runs, in files that are named after a shard's content and a range
+of its documents. So a run reads only the documents that no file covers, whatever its settings.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from tokenmill.core.arrays import Array
+from tokenmill.core.schema import File, digest
+from tokenmill.curate.corpus import Block, Corpus
+from tokenmill.curate.dedup import minhash
+from tokenmill.curate.roles import headers_of
+from tokenmill.curate.scan import StretchStage
+from tokenmill.errors import TokenmillError
+from tokenmill.pipeline.spill import read_rows_at
+from tokenmill.pipeline.stage import Advance, Item
+from tokenmill.pipeline.workspace import Workspace
+from tokenmill.storage.blob import Blob
+from tokenmill.storage.checksums import check_blob
+
+METHOD = 3  # Raise this when signatures, marks or staged files change, so that old work is not reused.
+_FOLDER = "signatures"
+# `digest` is the same for documents with the very same shingles. A document without words has 0 `tokens`.
+SIGNATURE = np.dtype([("digest", "<u8"), ("tokens", "<i8"), ("sketch", "<u2", minhash.BINS)])
+
+
+class _Run(Struct, frozen=True):
+    """A file of signatures, and the corpus numbers of the documents that it covers."""
+
+    file: File
+    first: int
+
+    @property
+    def last(self) -> int:
+        return self.first + self.file.size // SIGNATURE.itemsize
+
+
+def _sign(block: Block) -> Array:
+    shingles, signatures = minhash.shingles_of(block), np.empty(len(block), SIGNATURE)
+    signatures["digest"] = shingles.sums()
+    signatures["tokens"] = np.diff(block.offsets) * (np.diff(shingles.offsets) > 0)
+    is_chat = block.dataset.contents.masked
+    signatures["sketch"] = minhash.sketches_of(shingles.without_history() if is_chat else shingles)
+    return signatures
+
+
+class SignStage(StretchStage):
+    """A stretch's receipt lists the runs that cover it, both those that it found and those that it wrote."""
+
+    name, title, receipt_type = "sign", "Signing", list[_Run]  # type: ignore[assignment]
+
+    def __init__(self, workspace: Workspace, corpus: Corpus, afresh: bool) -> None:
+        super().__init__(workspace, corpus)
+        self._afresh, self._folder = afresh, workspace.folder
+
+    def files(self, receipt: list[Any]) -> list[File]:
+        return [run.file for run in receipt]
+
+    def prepare(self) -> None:
+        for split in range(len(self.corpus.splits)):
+            self.corpus.finder(split, strict=True)
+            self.corpus.role_finder(split)
+
+    @cached_property
+    def _shards(self) -> list[tuple[str, int, int]]:
+        """For each shard: a hash of all that its signatures depend on, and the corpus numbers that bound it."""
+        shards, seen, first = [], Counter[str](), 0
+        for dataset in self.corpus.splits:
+            headers = sorted(headers_of(dataset, self.corpus.splits).items()) if dataset.contents.masked else []
+            for shard in dataset.shards:
+                if dataset.manifest:
+                    content = str(shard.fingerprint)
+                else:
+                    content = digest([(blob.url, blob.size, blob.version) for blob in shard.all_files()])
+                key = digest([METHOD, dataset.contents, headers, content])
+                seen[key] += 1  # Equal shards get files of their own, so that no two items write the same.
+                shards.append((f"{key}-{seen[key]}", first, first + shard.documents))
+                first += shard.documents
+        return shards
+
+    @cached_property
+    def _stored(self) -> dict[str, list[_Run]]:
+        """By shard. A file's name is the shard's key, the number there of its first document, and its checksum."""
+        firsts, stored = {key: first for key, first, _ in self._shards}, defaultdict(list)
+        for name, size in self._folder.sizes(_FOLDER).items():
+            with suppress(ValueError, KeyError):
+                key, place, checksum = name.split(".")
+                stored[key].append(_Run(File(f"{_FOLDER}/{name}", size, checksum), firsts[key] + int(place)))
+        return stored
+
+    def _whole_runs(self, key: str, first: int, last: int) -> Iterator[_Run]:
+        for run in self._stored.get(key, ()):
+            if run.first < last and first < run.last and not self._afresh:
+                with suppress(TokenmillError, FileNotFoundError):  # Its documents are signed again.
+                    check_blob(self._folder.recorded(run.file))
+                    yield run
+
+    def _store(self, key: str, place: int, signatures: Array) -> File:
+        staged = self.workspace.new_file().write_all([signatures])
+        self._folder.move(staged.path, path := f"{_FOLDER}/{key}.{place}.{staged.checksum}")
+        return File(path, staged.size, staged.checksum)
+
+    def work(self, item: Item, advance: Advance) -> list[Any]:
+        first = item.detail.number
+        last = first + item.detail.last - item.detail.first
+        shards = [(key, low, high) for key, low, high in self._shards if low < last and first < high]
+        runs = [run for key, _, _ in shards for run in self._whole_runs(key, first, last)]
+        is_unsigned = np.ones(last - first, bool)
+        for run in runs:
+            is_unsigned[max(run.first - first, 0) : run.last - first] = False
+
+        signatures = np.empty(last - first, SIGNATURE)
+        for block in self.read(item, advance, is_unsigned):
+            signatures[block.numbers - first] = _sign(block)
+
+        for key, low, high in shards:
+            start = max(low - first, 0)
+            edges = np.diff(is_unsigned[start : high - first], prepend=False, append=False)
+            for begin, end in (start + np.flatnonzero(edges)).reshape(-1, 2).tolist():
+                runs.append(_Run(self._store(key, first + begin - low, signatures[begin:end]), first + begin))
+        return runs
+
+    @cached_property
+    def _runs(self) -> list[_Run]:
+        """In order. A run that lies within an earlier one is left out."""
+        found: set[Any] = {run for receipt in self.results() for run in receipt}
+        runs: list[_Run] = []
+        for run in sorted(found, key=lambda run: (run.first, -run.last)):
+            if not runs or run.last > runs[-1].last:
+                runs.append(run)
+        return runs
+
+    @cached_property
+    def _blobs(self) -> list[Blob]:
+        return [self._folder.recorded(run.file) for run in self._runs]
+
+    def signatures(self, numbers: Array) -> Array:
+        """Those of some documents, by their sorted numbers in the corpus."""
+        cuts = [*numbers.searchsorted([run.first for run in self._runs]).tolist(), len(numbers)]
+        parts = [np.empty(0, SIGNATURE)]
+        for run, blob, (low, high) in zip(self._runs, self._blobs, pairwise(cuts)):
+            if low < high:
+                parts.append(read_rows_at(blob, SIGNATURE, numbers[low:high] - run.first))
+        return np.concatenate(parts)
+
+    def unused_files(self) -> list[str]:
+        stored = {f"{_FOLDER}/{name}" for name in self._folder.sizes(_FOLDER)}
+        return sorted(stored - {run.file.path for run in self._runs})
