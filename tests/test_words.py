@@ -26,3 +26,17 @@ def test_pieces_give_the_words_of_the_whole(monkeypatch, strict):
         assert cut.offsets.tolist() == whole.offsets.tolist()
         assert cut.token_of(every).tolist() == whole.token_of(every).tolist()
         assert cut.last_token_of(every).tolist() == whole.last_token_of(every).tolist()
+
+
+def test_cached_tables_give_the_same_words(monkeypatch):
+    tokenizer, ids = resolve("bytes"), np.frombuffer("Él dit: 2 + 2".encode(), np.uint8)
+
+    def hashes():
+        finders = (words.WordFinder(tokenizer, strict) for strict in (False, True))
+        return [finder(ids, np.array([0, len(ids)])).hashes.tolist() for finder in finders]
+
+    expected = hashes()
+    monkeypatch.setattr(words, "_LEAST_CACHED_TOKENS", 0)
+    assert hashes() == expected
+    monkeypatch.delattr(words, "token_bytes")
+    assert hashes() == expected and expected[0] != expected[1]

@@ -20,6 +20,8 @@ from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.curate.spelling import Strings
 
 GAP = "\0"
+# Folded vocabularies and signatures are stored under it. Raise the number whenever a word's hash changes.
+RULES_VERSION = f"1 {unicodedata.unidata_version}"
 
 # The order of the signs matters, since each kind is a range of codes.
 _POINT = "."  # It counts as a decimal point only.

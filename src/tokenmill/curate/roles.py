@@ -9,15 +9,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
-from tokenmill.chat.forms import FittedTemplate
 from tokenmill.chat.messages import BadChat, Chat, Message
-from tokenmill.chat.template import CLOSE as GENERATION_CLOSE
-from tokenmill.chat.template import OPEN as GENERATION_OPEN
-from tokenmill.chat.template import Template
 from tokenmill.core.arrays import Array, Documents
 from tokenmill.core.paths import BUILT
 from tokenmill.curate.spelling import Strings, token_bytes
@@ -167,7 +164,14 @@ def _probes() -> Iterator[Chat]:
         yield Chat(messages, [True] * len(messages), listed)
 
 
-def _leads(template: FittedTemplate, tokenizer: Tokenizer, spellings: list[bytes]) -> Iterator[Lead]:
+def _leads(source: str, variables: dict[str, Any], tokenizer: Tokenizer, spellings: list[bytes]) -> Iterator[Lead]:
+    # Jinja is slow to import, and plain text does without it.
+    from tokenmill.chat.forms import FittedTemplate
+    from tokenmill.chat.template import CLOSE as GENERATION_CLOSE
+    from tokenmill.chat.template import OPEN as GENERATION_OPEN
+    from tokenmill.chat.template import Template
+
+    template = FittedTemplate(Template(source, variables))
     for chat in _probes():
         with suppress(BadChat):  # The dataset has no chat of a shape that its template refuses.
             text = (
@@ -231,9 +235,7 @@ def headers_of(dataset: DatasetSplit, others: Sequence[DatasetSplit] = ()) -> di
         tokens = {"bos_token": plan.recipe.bos_token, "eos_token": plan.recipe.eos_token}
         variables = tokenizer.named_tokens | {name: token for name, token in tokens.items() if token}
         for source in plan.templates.values():
-            with suppress(
-                TokenmillError
-            ):  # A template that does not run is not the one that made these chats.
-                template = FittedTemplate(Template(source, variables))
-                headers |= _headers(list(_leads(template, tokenizer, spellings)))
+            # A template that does not run is not the one that made these chats.
+            with suppress(TokenmillError):
+                headers |= _headers(list(_leads(source, variables, tokenizer, spellings)))
     return headers

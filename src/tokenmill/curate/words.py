@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import xxhash
 
 from tokenmill.core.arrays import Array, offsets_of
-from tokenmill.curate.folding import GAP, LAST_CODE, POINT, Folding, add_signs, fold, fold_strictly
+from tokenmill.curate.folding import GAP, LAST_CODE, POINT, RULES_VERSION, Folding, add_signs, fold, fold_strictly
 from tokenmill.curate.spelling import Strings, stray_id, token_bytes
+from tokenmill.storage.cache import TokenizerEntry
 from tokenmill.tokenizer import Tokenizer
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -19,6 +21,7 @@ _STEP = 8  # Words are read so many bytes at a time.
 _MASKS = np.array([(1 << 8 * length) - 1 for length in range(_STEP + 1)], np.uint64)
 _PIECE_TOKENS = 1 << 20  # Folding takes about 40 bytes a token, so longer runs are folded in pieces.
 _CONTEXT = 3  # Near a cut, so many words may lack a part of themselves or of the signs beside them.
+_LEAST_CACHED_TOKENS = 10_000  # A smaller vocabulary is folded too quickly to be worth a file.
 # A token's traits: it holds a part of a character, it holds no word or part of one, or it begins with a gap.
 _PARTIAL, _BLANK, _AFTER_GAP = 1, 2, 4
 _folding = cache(Folding)  # What is learnt of a character serves every text and tokenizer.
@@ -102,7 +105,8 @@ def _find_words(folded: Strings, tokens: Array, offsets: Array, strict: bool = F
     edges = np.flatnonzero(in_word[1:] != in_word[:-1])
     bounds = folded.offsets[tokens.searchsorted(offsets)]
     # A word ends with its text, even where no gap follows.
-    if len(cuts := np.unique(bounds[in_word[bounds] & in_word[bounds + 1]])):
+    is_distinct = np.diff(bounds, prepend=-1) > 0
+    if len(cuts := bounds[is_distinct & in_word[bounds] & in_word[bounds + 1]]):
         edges = np.insert(edges, edges.searchsorted(cuts).repeat(2), cuts.repeat(2))
     starts, stops = np.ascontiguousarray(edges[::2]), edges[1::2]
     hashes = _hashes(data, starts, stops - starts)
@@ -129,18 +133,38 @@ def _traits(folded: Strings, is_partial: Array) -> Array:
     return np.where(is_partial, _PARTIAL, is_blank * _BLANK + is_after_gap * _AFTER_GAP).astype(np.uint8)
 
 
+def _tables(tokenizer: Tokenizer, folding: Folding) -> list[Array]:
+    """Each token's traits, and the data and offsets of its spelling and of its folded form."""
+    spellings = token_bytes(tokenizer)
+    for number in tokenizer.special_tokens.values():
+        spellings[number] = GAP.encode()
+    folded = folding(spelled := Strings.of(spellings))
+    is_partial = ~np.fromiter(map(_is_whole, spellings), bool, len(spellings))
+    return [_traits(folded, is_partial), *spelled, *folded]
+
+
+def _cached_tables(tokenizer: Tokenizer, rule: Callable[[str], str]) -> list[Array]:
+    if tokenizer.max_id < _LEAST_CACHED_TOKENS:
+        return _tables(tokenizer, _folding(rule))
+
+    def make() -> bytes:
+        tables = _tables(tokenizer, _folding(rule))
+        return msgspec.msgpack.encode([(table.dtype.str, table.tobytes()) for table in tables])
+
+    sources = [RULES_VERSION, rule.__name__, tokenizer.hash, tokenizer.special_tokens]
+    stored = TokenizerEntry("words", msgspec.json.encode(sources)).find_or(make)
+    return [np.frombuffer(data, dtype) for dtype, data in msgspec.msgpack.decode(stored)]
+
+
 class WordFinder:
     """Most tokens are folded once, here. Those that hold a part of a character are folded where they occur."""
 
     def __init__(self, tokenizer: Tokenizer, strict: bool = False) -> None:
         """With `strict`, a word's accents and the signs beside it are part of its hash."""
-        self._strict = strict
-        spellings = token_bytes(tokenizer)
-        for number in tokenizer.special_tokens.values():
-            spellings[number] = GAP.encode()
-        self._fold, self._spelled = _folding(fold_strictly if strict else fold), Strings.of(spellings)
-        self._folded = self._fold(self._spelled)
-        self._traits = _traits(self._folded, ~np.fromiter(map(_is_whole, spellings), bool, len(spellings)))
+        rule = fold_strictly if strict else fold
+        self._strict, self._fold = strict, _folding(rule)
+        self._traits, *tables = _cached_tables(tokenizer, rule)
+        self._spelled, self._folded = Strings(*tables[:2]), Strings(*tables[2:])
         self.continues = self._spelled.begin_inside_a_character()
 
     def __call__(self, ids: Array, offsets: Array) -> Words:

@@ -18,6 +18,7 @@ from tokenmill.core.arrays import Array
 from tokenmill.core.schema import File, digest
 from tokenmill.curate.corpus import Block, Corpus
 from tokenmill.curate.dedup import minhash
+from tokenmill.curate.folding import RULES_VERSION
 from tokenmill.curate.roles import headers_of
 from tokenmill.curate.scan import StretchStage
 from tokenmill.errors import TokenmillError
@@ -81,7 +82,7 @@ class SignStage(StretchStage):
                     content = str(shard.fingerprint)
                 else:
                     content = digest([(blob.url, blob.size, blob.version) for blob in shard.all_files()])
-                key = digest([METHOD, dataset.contents, headers, content])
+                key = digest([METHOD, RULES_VERSION, dataset.contents, headers, content])
                 seen[key] += 1  # Equal shards get files of their own, so that no two items write the same.
                 shards.append((f"{key}-{seen[key]}", first, first + shard.documents))
                 first += shard.documents

@@ -297,7 +297,7 @@ class ConfirmStage(_ByStretch):
         confirmed["same"] = self.match.band.rows_of(_NUMBER, numbers, BandStage.SAME)
         proposed = _distinct(read_partition(self.match.blobs[0], _PAIR, item.number))
         # A document's pairs stay together, and memory stays bounded.
-        cuts = np.unique(proposed["document"].searchsorted(proposed["document"][::_PAIRS_WEIGHED]))
+        cuts = proposed["document"].searchsorted(proposed["document"][::_PAIRS_WEIGHED])
         for pairs in np.split(proposed, cuts[1:]):
             self._confirm(pairs, confirmed, item.detail.number)
         advance(item.size, 0)
