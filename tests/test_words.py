@@ -8,7 +8,27 @@ import pytest
 from tokenmill.curate import words
 from tokenmill.tokenizer import resolve
 
-PARTS = ["word", "x", "3", "2.5", " ", " ", "  ", "\n", "-", "--", "(", ")", "!", ".", "é", "日本", "😀", "a" * 90, "+" * 70]
+PARTS = [
+    "word",
+    "x",
+    "3",
+    "2.5",
+    " ",
+    " ",
+    "  ",
+    "\n",
+    "-",
+    "--",
+    "(",
+    ")",
+    "!",
+    ".",
+    "é",
+    "日本",
+    "😀",
+    "a" * 90,
+    "+" * 70,
+]
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -77,6 +77,8 @@ def run(
     for row in report["splits"]:
         _show_split(row)
     if report["settled"]:
-        show(f"\n{plural(report['settled'], 'document')} kept the marks of an earlier run. --overwrite starts afresh.")
+        show(
+            f"\n{plural(report['settled'], 'document')} kept the marks of an earlier run. --overwrite starts afresh."
+        )
     _show_marks(report["marks"], request.foreign)
     show(f"\nTo leave them out: --where {shlex.quote(report['where'])}")

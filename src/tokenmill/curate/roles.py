@@ -164,7 +164,9 @@ def _probes() -> Iterator[Chat]:
         yield Chat(messages, [True] * len(messages), listed)
 
 
-def _leads(source: str, variables: dict[str, Any], tokenizer: Tokenizer, spellings: list[bytes]) -> Iterator[Lead]:
+def _leads(
+    source: str, variables: dict[str, Any], tokenizer: Tokenizer, spellings: list[bytes]
+) -> Iterator[Lead]:
     # Jinja is slow to import, and plain text does without it.
     from tokenmill.chat.forms import FittedTemplate
     from tokenmill.chat.template import CLOSE as GENERATION_CLOSE

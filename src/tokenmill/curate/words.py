@@ -9,7 +9,16 @@ import numpy as np
 import xxhash
 
 from tokenmill.core.arrays import Array, offsets_of
-from tokenmill.curate.folding import GAP, LAST_CODE, POINT, RULES_VERSION, Folding, add_signs, fold, fold_strictly
+from tokenmill.curate.folding import (
+    GAP,
+    LAST_CODE,
+    POINT,
+    RULES_VERSION,
+    Folding,
+    add_signs,
+    fold,
+    fold_strictly,
+)
 from tokenmill.curate.spelling import Strings, stray_id, token_bytes
 from tokenmill.storage.cache import TokenizerEntry
 from tokenmill.tokenizer import Tokenizer

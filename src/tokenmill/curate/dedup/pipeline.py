@@ -91,7 +91,9 @@ def _as_numbers(column: Any, name: str) -> Any:
     try:
         return column.cast(pa.float64(), safe=False)
     except pa.ArrowException:
-        raise UsageError(f"--prefer needs numbers, dates or text, and {name!r} holds {column.type}.") from None
+        raise UsageError(
+            f"--prefer needs numbers, dates or text, and {name!r} holds {column.type}."
+        ) from None
 
 
 def _booleans(values: Array, valid: Array) -> Any:
@@ -118,7 +120,11 @@ class Dedup(Scan):
     def planned(cls, members: list[Member], asked: DedupOptions, options: RunOptions) -> "Dedup":
         where = None if asked.where is None else Where(asked.where)
         preferred = [] if asked.prefer is None else [asked.prefer]
-        for option, names in ("--by", asked.by), ("--prefer", preferred), ("--where", where.fields if where else ()):
+        for option, names in (
+            ("--by", asked.by),
+            ("--prefer", preferred),
+            ("--where", where.fields if where else ()),
+        ):
             if own := [name for name in names if name in _COLUMNS]:
                 raise UsageError(f"{option} cannot read {own[0]!r}, since dedup writes that column.")
         states = []
@@ -224,7 +230,9 @@ class Dedup(Scan):
             if self.splits[stretch.split].member.is_target:
                 column = plain(self._read(stretch, name))
                 if not _is_text(column.type) and column.null_count < len(column):
-                    raise UsageError(f"--prefer {name} holds text in one dataset and {column.type} in another.")
+                    raise UsageError(
+                        f"--prefer {name} holds text in one dataset and {column.type} in another."
+                    )
                 texts = pa.chunked_array([texts, *column.cast(pa.string()).chunks]).unique().drop_null()
                 if len(texts) > _MOST_PREFERRED_TEXTS:
                     raise UsageError(
@@ -340,7 +348,9 @@ class Dedup(Scan):
                 yield stretch, *self._resolve.verdicts(number)
 
     def _rows(self, target: Member, split_name: str) -> Iterator[Rows]:
-        names = Strings.of([b"", *(name.encode(errors="backslashreplace") for name in self._split_names(target))])
+        names = Strings.of(
+            [b"", *(name.encode(errors="backslashreplace") for name in self._split_names(target))]
+        )
         for stretch, verdicts, copies in self._verdicts(self.split_number(target, split_name)):
             is_marked, is_given = verdicts["partner"] != NONE, verdicts["is_given"]
             homes = self._split_of(verdicts["partner"])
@@ -354,7 +364,9 @@ class Dedup(Scan):
             ]
             table = pa.Table.from_arrays(columns, list(_COLUMNS))
             if self.plan.where is not None:
-                table = table.append_column(key_column(_COMPARED), _booleans(is_given, np.ones_like(is_given)))
+                table = table.append_column(
+                    key_column(_COMPARED), _booleans(is_given, np.ones_like(is_given))
+                )
             yield Rows(np.arange(stretch.first, stretch.last), table)
 
     def changes(self, target: Member) -> list[Change]:
@@ -382,7 +394,9 @@ class Dedup(Scan):
             )
             largest = max(largest, int(copies.max()) + 1)
             homes += np.bincount(self._split_of(verdicts["partner"][is_marked]), minlength=len(homes))
-        kept_in = [self._place(home) | {"duplicates": count} for home, count in enumerate(homes.tolist()) if count]
+        kept_in = [
+            self._place(home) | {"duplicates": count} for home, count in enumerate(homes.tolist()) if count
+        ]
         counts.update(documents=len(dataset), tokens=dataset.num_tokens)
         totals = {name: counts[name] for name in _TOTALS}
         return {**self._place(split), **totals, "largest_cluster": largest, "kept_in": kept_in}

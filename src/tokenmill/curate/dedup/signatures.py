@@ -76,7 +76,9 @@ class SignStage(StretchStage):
         """For each shard: a hash of all that its signatures depend on, and the corpus numbers that bound it."""
         shards, seen, first = [], Counter[str](), 0
         for dataset in self.corpus.splits:
-            headers = sorted(headers_of(dataset, self.corpus.splits).items()) if dataset.contents.masked else []
+            headers = (
+                sorted(headers_of(dataset, self.corpus.splits).items()) if dataset.contents.masked else []
+            )
             for shard in dataset.shards:
                 if dataset.manifest:
                     content = str(shard.fingerprint)

@@ -26,7 +26,9 @@ from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage.blob import Blob
 
 NONE = -1
-SETTLED = -np.inf  # The priority of a document that this run cannot mark: it is of --against, or has a verdict.
+SETTLED = (
+    -np.inf
+)  # The priority of a document that this run cannot mark: it is of --against, or has a verdict.
 _NEIGHBOURS = 2  # From each end of a bucket.
 _MOST_PARTNERS = 6  # The candidates of one document that are compared in full.
 _TOKENS_COMPARED, _PAIRS_WEIGHED, _DOCUMENTS_BANDED = 1 << 21, 1 << 16, 1 << 12  # At a time.
@@ -35,7 +37,9 @@ _SIEVE_SPARE_BITS, _MOST_SIEVE_BITS = 4, 25
 
 # `partner` is the kept document that this one copies. One that fails --where is given no verdict, and an old one
 # has that of an earlier run.
-VERDICT = np.dtype([("partner", "<i8"), ("similarity", "<f8"), ("is_given", "?"), ("is_old", "?"), ("has_words", "?")])
+VERDICT = np.dtype(
+    [("partner", "<i8"), ("similarity", "<f8"), ("is_given", "?"), ("is_old", "?"), ("has_words", "?")]
+)
 _MARK = np.dtype([("partner", "<i8"), ("similarity", "<f8")])
 _PAIR = np.dtype([("document", "<i8"), ("partner", "<i8"), ("partner_priority", "<f8")])
 # `same` is an earlier document with the very same words.
@@ -135,7 +139,9 @@ class BandStage(_ByStretch):
     def _unsettled_keys(self) -> _Sieve | None:
         """A settled document matters only where it shares one. None if they are too many to hold."""
         unsettled = [(stretch, self.comparison.unsettled(stretch)) for stretch in self.corpus.stretches]
-        count = sum(int(chosen.sum()) for _, chosen in unsettled) * minhash.band_count(self.comparison.threshold)
+        count = sum(int(chosen.sum()) for _, chosen in unsettled) * minhash.band_count(
+            self.comparison.threshold
+        )
         if count > 1 << _MOST_SIEVE_BITS:
             return None
         sieve = _Sieve(count)
@@ -161,7 +167,9 @@ class BandStage(_ByStretch):
         signatures = self.sign.signatures(numbers)
         verdicts, priorities, groups = self.comparison.standing(item.detail)
         verdicts["has_words"] = signatures["tokens"] > 0
-        compared = np.flatnonzero(verdicts["is_given"] & verdicts["has_words"] & (verdicts["partner"] == NONE))
+        compared = np.flatnonzero(
+            verdicts["is_given"] & verdicts["has_words"] & (verdicts["partner"] == NONE)
+        )
         compared = compared[priorities[compared].argsort(kind="stable")]
 
         originals = compared[first_equal(np.column_stack([signatures["digest"], groups])[compared])]
@@ -358,7 +366,10 @@ class ResolveStage(_ByStretch):
         is_linked = (rows["same"] != NONE) | (rows["partners"][:, 0] != NONE)
         marks, verdicts = self._marks(own[is_linked]), self.confirm.match.band.rows_of(VERDICT, own)
         found = np.array([marks[number] or (NONE, 0.0) for number in own[is_linked].tolist()], _MARK)
-        verdicts["partner"][is_linked], verdicts["similarity"][is_linked] = found["partner"], found["similarity"]
+        verdicts["partner"][is_linked], verdicts["similarity"][is_linked] = (
+            found["partner"],
+            found["similarity"],
+        )
         partners, copies = np.unique(verdicts["partner"][verdicts["partner"] != NONE], return_counts=True)
         counts = np.empty(len(partners), _COUNT)
         counts["document"], counts["copies"] = partners, copies
