@@ -1,1 +1,27 @@
-"""Near-duplicates: sign each document, match signatures, confirm the pairs, and resolve which are kept."""
+"""Near-duplicates: sign each document, match the signatures, confirm the pairs, and resolve which are kept."""
+
+from dataclasses import dataclass
+
+from tokenmill.errors import UsageError
+from tokenmill.options import option
+from tokenmill.values import comma_list, fraction, text
+
+_LOWEST_THRESHOLD = 0.2  # Under it, the bands would miss many pairs or propose nearly all.
+
+
+@dataclass(frozen=True)
+class DedupOptions:
+    """What to compare, and which copy to keep"""
+
+    threshold: float = option(
+        0.8, "SHARE", fraction, "the least share of word 5-grams that copies have in common (0.8)"
+    )
+    where: str | None = option(None, "COND", text, "compare only the documents that pass this condition")
+    by: tuple[str, ...] = option(
+        (), "COLUMN", comma_list, "compare only documents with the same value", repeatable=True
+    )
+    prefer: str | None = option(None, "COLUMN", text, "keep the copy with the highest value")
+
+    def __post_init__(self) -> None:
+        if self.threshold < _LOWEST_THRESHOLD:
+            raise UsageError(f"--threshold must be from {_LOWEST_THRESHOLD} to 1. The usual value is 0.8.")

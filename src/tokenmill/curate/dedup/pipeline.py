@@ -14,16 +14,16 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from tokenmill.columns.choosing import groupable
-from tokenmill.columns.where.kernels import plain
 from tokenmill.columns.freshness import basis_of, name_from
 from tokenmill.columns.where import Where
+from tokenmill.columns.where.kernels import plain
 from tokenmill.columns.writing import Change, Rows
 from tokenmill.core.arrays import Array, hashes_of, scramble
 from tokenmill.core.paths import PENDING
 from tokenmill.core.schema import digest, load
 from tokenmill.core.tables import from_buffers, spelled
 from tokenmill.curate.corpus import Corpus, CorpusStretch, Member, open_splits
-from tokenmill.curate.dedup.request import DedupOptions
+from tokenmill.curate.dedup import DedupOptions
 from tokenmill.curate.dedup.signatures import METHOD, SignStage
 from tokenmill.curate.dedup.stages import (
     NONE,
@@ -41,8 +41,8 @@ from tokenmill.curate.spelling import Strings
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import RunOptions, flag
 from tokenmill.pipeline.publishing import Publication
-from tokenmill.pipeline.workspace import Pending
 from tokenmill.pipeline.stage import Stage
+from tokenmill.pipeline.workspace import Pending
 from tokenmill.secrecy import scrub
 from tokenmill.shards.column_groups import DATASET, Basis, Group, key_column
 from tokenmill.shards.legacy import UNRECORDED

@@ -1,38 +1,16 @@
-"""`tokenmill.dedup` and its options. Nothing heavy is imported until the work begins."""
+"""`tokenmill.dedup`. Nothing heavy is imported until the work begins."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from typing_extensions import Unpack
 
 from tokenmill.curate.corpus import Named, OneDataset, find_members, name_datasets
+from tokenmill.curate.dedup import DedupOptions
 from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.keywords import DedupKeywords
-from tokenmill.options import WHERE_TO_RUN, Foreign, RunOptions, only, option, parse, takes
+from tokenmill.options import WHERE_TO_RUN, Foreign, RunOptions, only, parse, takes
 from tokenmill.pipeline.executors import process
-from tokenmill.values import comma_list, fraction, text
-
-_LOWEST_THRESHOLD = 0.2  # Under it, the bands would miss many pairs or propose nearly all.
-
-
-@dataclass(frozen=True)
-class DedupOptions:
-    """What to compare, and which copy to keep"""
-
-    threshold: float = option(
-        0.8, "SHARE", fraction, "the least share of word 5-grams that copies have in common (0.8)"
-    )
-    where: str | None = option(None, "COND", text, "compare only the documents that pass this condition")
-    by: tuple[str, ...] = option(
-        (), "COLUMN", comma_list, "compare only documents with the same value", repeatable=True
-    )
-    prefer: str | None = option(None, "COLUMN", text, "keep the copy with the highest value")
-
-    def __post_init__(self) -> None:
-        if self.threshold < _LOWEST_THRESHOLD:
-            raise UsageError(f"--threshold must be from {_LOWEST_THRESHOLD} to 1. The usual value is 0.8.")
-
 
 OPTIONS = (DedupOptions, Foreign, only(RunOptions, *WHERE_TO_RUN, "overwrite"))
 
