@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ from tokenmill.values import PathLike, as_list, plural, switch
 
 log = logging.getLogger(__name__)
 
-_ORIGINS_AT_A_TIME = 1 << 20
+_AT_A_TIME = 1 << 17  # documents
 # For each split that the table is for, the new values of all its documents, in order and in batches.
 _NewValues = Mapping[str, Callable[[], Iterator[Any]]]
 
@@ -69,8 +70,8 @@ def _refuse_if_regrouped(splits: Sequence[DatasetSplit]) -> None:
     """A table that was made from the raw files has the right number of rows, and would be wrong unseen."""
     before: Array | None = None
     for split in splits:
-        for first in range(0, len(split), _ORIGINS_AT_A_TIME):
-            origins = split.shards.origins(first, min(first + _ORIGINS_AT_A_TIME, len(split)))
+        for first in range(0, len(split), _AT_A_TIME):
+            origins = split.shards.origins(first, min(first + _AT_A_TIME, len(split)))
             origins = origins if before is None else np.concatenate([before, origins])
             files, records = (np.diff(origins[name].astype(np.int64)) for name in ("input", "record"))
             if ((files < 0) | ((files == 0) & (records < 0))).any():
@@ -128,9 +129,10 @@ def _keys_of(splits: Sequence[DatasetSplit], keys: Sequence[str]) -> Iterator[tu
     inputs = splits[0].inputs
     may_clash = {"file", "record"} <= set(keys) and len({each.url for each in inputs}) < len(inputs)
     for split in splits:
-        for first, table in split.column_reader().chunks(keys):
-            if len(table):
-                yield table, split.shards.hashes(first, first + len(table))[:, 0] if may_clash else None
+        for start, chunk in split.column_reader().chunks(keys):
+            for first, last in pairwise([*range(0, len(chunk), _AT_A_TIME), len(chunk)]):
+                hashes = split.shards.hashes(start + first, start + last)[:, 0] if may_clash else None
+                yield chunk.slice(first, last - first), hashes
 
 
 def _by_split(splits: Sequence[DatasetSplit], source: Join | GivenTable) -> _NewValues:
