@@ -174,7 +174,3 @@ def warn_of_lost_texts(path: str, choices: Sequence[Choice], counts: Sequence[in
             plural(counts[worst], "text"),
             others,
         )
-
-
-def check_fresh(columns: Columns, names: Sequence[str]) -> None:
-    columns.require(None, names)

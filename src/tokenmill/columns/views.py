@@ -209,6 +209,7 @@ def open_views(
     """Each cell: the number of its choice, its values, the conditions that describe it, and its documents."""
     choices = [Choice(*each) for each in given]
     warn_of_text(columns, (condition for choice in choices for condition in choice.conditions))
+    columns.warn_of_growth(name for choice in choices for name in choice.fields)
     index = ViewIndex(_key(columns, choices, contents), columns, choices)
     warn_of_lost_texts(columns.path, choices, index.lost_texts)
     for cell in index.cells:
