@@ -180,7 +180,7 @@ class Samples(ABC):
     cutting: Cutting
     identity: str  # It covers everything that decides what each sample holds.
     figures: Mapping[str, Any]  # For the mix's summary.
-    is_plain = False  # Whether its ranges are just `Ranges.of_windows`.
+    is_plain = False  # Whether its ranges are just `Ranges.of_windows`, with no padding.
 
     @abstractmethod
     def ranges(self, samples: Array) -> Ranges:
@@ -241,9 +241,10 @@ class BatchReader:
         for number, samples in sources.items():
             self._first_of_source[number] = self._first_tokens[first_shards[id(samples.dataset.stored)]]
             self._is_plain[number] = samples.is_plain
+        self._are_all_plain = all(samples.is_plain for samples in sources.values())
 
     def _ranges(self, sources: Array, samples: Array) -> Ranges:
-        """In the order of the samples. Plain windows need no call for each source, and a mix may have thousands."""
+        """Plain windows need no call for each source, and a mix may have thousands."""
         is_served = sources != NO_SOURCE
         is_plain = is_served & self._is_plain[sources]
         if is_plain.all():
@@ -255,27 +256,28 @@ class BatchReader:
             own = self._sources[source].ranges(samples[chosen])
             parts.append(own._replace(samples=chosen[own.samples]))
         every = Ranges(*map(np.concatenate, zip(*parts)))
-        order = every.samples.argsort(kind="stable")
-        order = order[every.lengths[order] > 0]  # An empty document may lie past the last token.
-        return Ranges(*(column[order] for column in every))
+        has_tokens = every.lengths > 0  # An empty document may lie past the last token.
+        return Ranges(*(column[has_tokens] for column in every))
 
     def plan(self, sources: Array, samples: Array, batch_size: int) -> Iterable[BatchPlan]:
         """A plan for each `batch_size` samples. Many batches cost little more to plan than one."""
         ranges = self._ranges(sources, samples)
-        places = ranges.samples % batch_size * (self._sides * (self._seq_len + 1)) + ranges.offsets
+        batches, within = np.divmod(ranges.samples, batch_size)
+        places = within * (self._sides * (self._seq_len + 1)) + ranges.offsets
         starts = ranges.starts + self._first_of_source[sources[ranges.samples]]
-        edges = ranges.samples.searchsorted(np.arange(0, len(sources) + 1, batch_size)).tolist()
-        for first, (low, high) in zip(range(0, len(sources), batch_size), pairwise(edges)):
-            own = slice(first, first + batch_size)
-            reads = zip(
-                places[low:high].tolist(), starts[low:high].tolist(), ranges.lengths[low:high].tolist()
-            )
-            yield BatchPlan(self._seq_len, sources[own].tolist(), samples[own].tolist(), list(reads))
+        order = np.lexsort((starts, batches))  # A batch then goes through each file once, from front to back.
+        reads = np.array([places, starts, ranges.lengths])[:, order]
+        edges = batches[order].searchsorted(np.arange(len(sources) // batch_size + 1)).tolist()
+        for number, (low, high) in enumerate(pairwise(edges)):
+            own = slice(number * batch_size, (number + 1) * batch_size)
+            own_reads = list(zip(*reads[:, low:high].tolist()))
+            yield BatchPlan(self._seq_len, sources[own].tolist(), samples[own].tolist(), own_reads)
 
     def fill(self, plan: BatchPlan, rows: Rows) -> None:
         with CheckedTogether():
             self._read(plan.reads, rows)
-            self._mark(plan.sources, plan.samples, rows)
+            if rows.starts is not None or not self._are_all_plain or NO_SOURCE in plan.sources:
+                self._mark(plan.sources, plan.samples, rows)
 
     def _read(self, reads: list[tuple[int, int, int]], rows: Rows) -> None:
         firsts, id_bytes, direct = self._first_tokens, rows.ids.itemsize, []
