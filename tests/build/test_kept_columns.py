@@ -19,7 +19,8 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.core.tables import column_of, joined
-from tokenmill.shards.manifest import COLUMNS, HASHES
+from tokenmill.shards.column_groups import COLUMNS
+from tokenmill.shards.manifest import HASHES
 from tokenmill.storage.blob import checksum
 
 KEEP = "copy=text,score,host=meta.host"

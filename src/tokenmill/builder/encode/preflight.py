@@ -26,7 +26,7 @@ from tokenmill.inputs.base import Block, Reading
 from tokenmill.inputs.discover import kind_of
 from tokenmill.inputs.jsonl import JsonLines
 from tokenmill.pipeline.executors.local import call_in_worker, map_in_workers, usable_cores
-from tokenmill.shards.manifest import BUILT_IN_COLUMNS
+from tokenmill.shards.column_groups import BUILT_IN_COLUMNS
 from tokenmill.storage import is_url
 from tokenmill.storage.sources import open_input
 from tokenmill.tokenizer import Tokenizer
