@@ -220,7 +220,7 @@ class Decontaminate(Scan):
         # Only new items can change a value that a document already has.
         if new := [key for key in keys if not any(_same_items(key, other) for other in earlier)]:
             version = digest([version, sorted(key.partition("-")[2] for key in new)])
-        group = Group(COMMAND, list(SCHEMA.names), keys=dict(sorted(commands.items())), version=version)
+        group = Group(COMMAND, list(SCHEMA.names), keys=commands, version=version)
         if stored:
             return [Change(COMMAND, group, partial(self._over_columns, target, others), keep_others=True)]
         has_marks_file = not manifest and not settings.replace
