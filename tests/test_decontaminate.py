@@ -224,7 +224,7 @@ def test_a_match_is_shown_in_its_context_even_once_the_benchmark_is_gone(tmp_pat
     assert in_context in run("inspect", data.path, "--doc", 1).stdout
     assert "of an item" not in run("inspect", data.path, "--doc", 0).stdout
     shuffled = tm.convert(data.path, tmp_path / "shuffled", shuffle=True, workers=1)
-    assert {leak["item_text"] for leak in leaks(shuffled)} == {QUESTION, OTHER}
+    assert {leak["item_text"] for leak in leaks(shuffled._split)} == {QUESTION, OTHER}
 
 
 def test_a_second_run_keeps_the_first_ones_marks_unless_told_to_replace_them(tmp_path, data):

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 from run_command import run
@@ -102,3 +104,13 @@ def test_where_leaves_the_other_documents_unchecked(tmp_path):
     assert len(data.where(report["where"])) == 2
     mend(data.path)
     assert marks(data) == [False, True] * 4
+
+
+def test_marks_of_an_earlier_release_are_not_taken_over_by_another_benchmark(tmp_path):
+    released = Path(__file__).parent / "data/released/0.1.0-splits"
+    data = tm.open(shutil.copytree(released / "web", tmp_path / "web"))
+    before = marks(data)
+    assert check(data, path := questions(tmp_path / "b.jsonl", OTHER))["unchecked"] == 0
+    assert marks(data) == before
+    merged = tm.convert([data.path, build(tmp_path, [OTHER]).path], tmp_path / "merged", workers=1)
+    assert check(merged, path)["unchecked"] == 1

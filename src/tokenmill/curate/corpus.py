@@ -175,9 +175,6 @@ class Block:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __iter__(self) -> Iterator[Any]:  # OLD
-        return iter((self.split, self.documents))
-
     def _by_token(self, read: Callable[[int, int], Any]) -> Array:
         parts = []
         for run in _runs(self.starts[1:] - self.stops[:-1] > _NEAR_TOKENS):
@@ -366,12 +363,3 @@ class Corpus:
         block_of = offsets_of(lengths + _DOCUMENT_COST)[:-1] // tokens
         for run in _runs((np.diff(block_of) > 0) | (lengths[1:] > tokens)):
             yield Block(self, split, shard, places[run], numbers[run], bounds[run])
-
-    def checked_blocks(self, stretch: CorpusStretch) -> Iterator[tuple[int, Documents]]:  # OLD
-        from tokenmill.storage.checksums import check_blob
-
-        for shard, low, _ in self.splits[stretch.split].shards.cut(stretch.first, stretch.last):
-            if low == 0:
-                for blob in shard.files.values():
-                    check_blob(blob)
-        return ((int(block.numbers[0]) - stretch.number, block.documents) for block in self.blocks(stretch))
