@@ -1,4 +1,4 @@
-"""The functions' keywords, for type checkers. tools/keywords.py writes this file from the declared options."""
+"""The functions' keywords, for type checkers. tools/keywords.py writes them from the options."""
 
 from collections.abc import Sequence
 from typing import Literal, TypedDict
@@ -86,6 +86,7 @@ class ConvertKeywords(TypedDict, total=False):
     engine: Literal["auto", "fastokens", "gigatoken", "reference"]
     max_bad: Quantity
     update: bool
+    append: bool
     overwrite: bool
     drop_missing: bool
     keep_pieces: bool
@@ -93,20 +94,36 @@ class ConvertKeywords(TypedDict, total=False):
 
 
 class DecontaminateKeywords(TypedDict, total=False):
+    key: str | Sequence[str] | None
+    hub_split: str | None
+    text_unit: Literal["file", "line", "paragraph"]
+    where: str | None
+    replace: bool
+    show: Quantity
+    subset: str | None
+    records_key: str | None
+    header: str | Sequence[str] | None
+    input_format: str | None
+    encoding: str
     dtype: str | type | None
     tokenizer: PathLike | None
     eos_id: Quantity | None
-    input_format: str | None
     workers: Quantity | None
     executor: str
     jobs: Quantity | None
     max_running: Quantity | None
     slurm: Pairs | None
+    detach: bool
+    task: str | tuple[int, int] | None
     overwrite: bool
     quiet: bool
 
 
 class DedupKeywords(TypedDict, total=False):
+    threshold: Quantity
+    where: str | None
+    by: str | Sequence[str] | None
+    prefer: str | None
     dtype: str | type | None
     tokenizer: PathLike | None
     eos_id: Quantity | None

@@ -35,7 +35,6 @@ from tokenmill.values import (
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
-Pairs = Mapping[str, Any] | list[str] | str | None
 
 
 def flag(name: str) -> str:
@@ -319,11 +318,3 @@ class _Spelled(str):
     """A type that a signature shows without quotes."""
 
     __repr__ = str.__str__
-
-
-def show_keywords(function: Callable[..., Any], keywords: type) -> None:
-    declared = signature(function)
-    named = [each for each in declared.parameters.values() if each.kind is not each.VAR_KEYWORD]
-    for name, annotation in keywords.__annotations__.items():
-        named.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
-    function.__signature__ = declared.replace(parameters=named)  # type: ignore[attr-defined]

@@ -15,9 +15,8 @@ import pytest
 from sample_data import texts, write_jsonl
 
 import tokenmill as tm
-from tokenmill.columns import lists
+from tokenmill.storage import cache, open_folder
 from tokenmill.storage import folder as folder_module
-from tokenmill.storage import open_folder
 from tokenmill.storage.disk import locked
 from tokenmill.storage.lease import Lease, current_holder
 from tokenmill.storage.remote import folder as remote_folder
@@ -124,12 +123,10 @@ def test_a_handle_that_stays_stale_is_an_error(tmp_path, monkeypatch):
         open_folder(tmp_path).find("file")
 
 
-def test_a_block_or_list_that_another_machine_replaces_is_read_again(tmp_path, monkeypatch, cached):
+def test_a_block_or_index_that_another_machine_replaces_is_read_again(tmp_path, monkeypatch, cached):
     file, data = cached
     monkeypatch.setattr(os, "preadv", stale(os.preadv, 1))
     assert file.read(np.uint8, 10, 20).tobytes() == data[10:30]
-    with open(tmp_path / "list", "w+b") as made:
-        made.write(data)
-        lists.seal(made)
-    monkeypatch.setattr(lists, "open", stale(open, 1), raising=False)
-    assert lists.map_sealed(str(tmp_path / "list"))[:1000] == data
+    cache.cached_index("index", lambda made: made.write(data))
+    monkeypatch.setattr(cache, "open", stale(open, 1), raising=False)
+    assert cache.cached_index("index", lambda _: pytest.fail("It was made again.")) == data

@@ -1,7 +1,6 @@
 """Arguments that several commands share, and flags made from the option classes."""
 
 import argparse
-from collections.abc import Container
 from typing import Any, NoReturn
 
 from tokenmill.errors import UsageError, choices
@@ -48,15 +47,10 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}\nSee `{self.prog} --help`.")
 
 
-def add_options(
-    parser: Parser, *groups: Options, leave_out: Container[str] = (), only: Container[str] = ()
-) -> None:
+def add_options(parser: Parser, *groups: Options) -> None:
     """Add a flag for each option. One that is not given is left out, since its group supplies the default."""
-    for part in map(as_part, groups):
-        kept = [
-            each for each in part.options if each.name not in leave_out and (not only or each.name in only)
-        ]
-        _add_section(parser, part._replace(options=tuple(kept)))
+    for group in groups:
+        _add_section(parser, as_part(group))
 
 
 def _add_section(parser: Parser, part: Part) -> None:

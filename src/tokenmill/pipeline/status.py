@@ -3,9 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Raw, Struct
-
 from tokenmill.core.paths import BUILT, LEASES, PENDING, PUBLISHED, WORK, curation_folder
+from tokenmill.dataset.making import Built
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.options import RunOptions
 from tokenmill.pipeline.base import PIPELINES, restore
@@ -19,16 +18,6 @@ from tokenmill.storage.lease import all_holders, still_running
 from tokenmill.values import PathLike
 
 Status = dict[str, Any]
-
-
-class _PlanOutline(Struct):
-    pieces: list[Raw] = []
-
-
-class _BuiltOutline(Struct):
-    """The one part of a dataset's record of its making that `status` shows."""
-
-    plan: _PlanOutline
 
 
 def _tallies(folder: Folder, pending: Pending) -> dict[str, Tally]:
@@ -71,7 +60,7 @@ def status(output: PathLike) -> Status:
         folder = _work_folder(output)
         pending, manifest = folder.read_json(PENDING, Pending), read_manifest(folder)
         if not pending and (manifest or folder.find(PUBLISHED) is not None):
-            built = folder.read_json(BUILT, _BuiltOutline)
+            built = folder.read_json(BUILT, Built)
             pieces = len(built.plan.pieces) if built else 0
             return {
                 "path": folder.url,

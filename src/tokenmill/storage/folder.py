@@ -12,8 +12,7 @@ from typing import TypeVar
 
 from tokenmill.core.schema import File, check_seal, load
 from tokenmill.storage.blob import Blob, LocalBlob
-from tokenmill.storage.disk import again_if_stale
-from tokenmill.storage.disk import unique as unique
+from tokenmill.storage.disk import again_if_stale, unique
 
 T = TypeVar("T")
 

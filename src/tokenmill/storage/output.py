@@ -9,8 +9,7 @@ import numpy as np
 import xxhash
 
 from tokenmill.core.schema import File
-from tokenmill.storage.blob import LocalBlob
-from tokenmill.storage.blob import checksum as checksum
+from tokenmill.storage.blob import LocalBlob, checksum
 from tokenmill.storage.folder import Folder
 
 _SENT_AT_ONCE = 8 << 20
