@@ -41,10 +41,10 @@ def refuse_flock(monkeypatch, directory, number):
 def stale(call, times):
     failures = [OSError(errno.ESTALE, "Stale file handle")] * times
 
-    def attempt(*arguments):
+    def attempt(*arguments, **keywords):
         if failures:
             raise failures.pop()
-        return call(*arguments)
+        return call(*arguments, **keywords)
 
     return attempt
 
