@@ -29,7 +29,7 @@ _RESULTS = {
     "Span": "serve/mix.py",
 }
 # Where a base class or a set of keywords is defined, if that is not beside its user.
-_SHARED = ["options.py"]
+_SHARED = ["keywords.py"]
 
 
 @cache
