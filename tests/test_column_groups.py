@@ -250,7 +250,7 @@ def test_verify_checks_a_group_s_files():
     give(out := build(), TENFOLD)
     path = next(Path(out).glob(".tokenmill/documents/*group-s*"))
     path.write_bytes(path.read_bytes().replace(b"parquet-cpp", b"parquet-cpq"))
-    with pytest.raises(tm.TokenmillError, match="group-s.parquet is damaged"):
+    with pytest.raises(tm.TokenmillError, match=r"group-s\.parquet is damaged"):
         tm.verify(out)
 
 

@@ -126,7 +126,7 @@ def _same_inputs(old: Sequence[Input], new: Sequence[Input]) -> tuple[Array, Arr
             numbers[number] = same.pop(0)
             edited[numbers[number]] = False
     by_url = {file.url: number for number, file in enumerate(new) if edited[number]}
-    for number in np.flatnonzero(numbers == NO_INPUT):
+    for number in np.flatnonzero(numbers == NO_INPUT).tolist():
         numbers[number] = by_url.get(old[number].url, NO_INPUT)
     return numbers, edited
 
@@ -294,7 +294,9 @@ class Carrier:
         from tokenmill.columns.writing import GroupWriter
 
         group, workspace = self._groups[name], self._workspace
-        writer = GroupWriter(group, (), StoredGroup(shards, name, group), workspace.new_file, workspace.scratch)
+        writer = GroupWriter(
+            group, (), StoredGroup(shards, name, group), workspace.new_file, workspace.scratch
+        )
         for path, shard, first in zip(paths, shards, shards.first_documents.tolist()):
             self._add_files(path, {role_of(name): writer.write(shard, first)})
 

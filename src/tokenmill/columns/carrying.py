@@ -113,7 +113,9 @@ class Join:
             table = {
                 "key": (scramble(place ^ content[:, 0]) >> (64 - _KEY_BITS)).astype(np.int64),
                 "check": scramble(place) + content[:, 1],  # With it, a key has too many bits to collide.
-                "fields": _field_hashes(kept, first, last) if edited.any() else np.zeros(len(edited), np.uint64),
+                "fields": _field_hashes(kept, first, last)
+                if edited.any()
+                else np.zeros(len(edited), np.uint64),
                 "is_new": np.full(last - first, is_new),
                 "edited": edited,
                 "record": np.ascontiguousarray(origins["record"]),
@@ -157,6 +159,10 @@ class Join:
         return map(Rows.from_table, _sorted_on_disk(moved, DOCUMENT, self._new.documents, self._scratch))
 
 
+def _as_bytes(column: Any) -> Any:
+    return column if pa.types.is_binary(column.type) else column.cast(pa.string()).cast(pa.binary())
+
+
 def _field_hashes(kept: StoredGroup, first: int, last: int) -> Array:
     """A hash of each document's kept values. They are taken as text, since an update may widen their type."""
     names = [name for name, kind in kept.types.items() if not pa.types.is_nested(kind)]
@@ -164,8 +170,8 @@ def _field_hashes(kept: StoredGroup, first: int, last: int) -> Array:
         return np.zeros(last - first, np.uint64)
     parts = []
     for low, high in kept.ranges(first, last):
-        columns = [column if pa.types.is_binary(column.type) else column.cast(pa.string()) for column in kept.values(names, low, high).columns]
-        texts = pc.binary_join_element_wise(*(column.cast(pa.binary()) for column in columns), b"\0", null_handling="replace")
+        columns = map(_as_bytes, kept.values(names, low, high).columns)
+        texts = pc.binary_join_element_wise(*columns, b"\0", null_handling="replace")
         parts.append(hashes_of(texts.to_pylist())[:, 0])
     return np.concatenate(parts)
 

@@ -17,7 +17,7 @@ from tokenmill.columns.where import Where
 from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.core.fields import MISSING, lookup
 from tokenmill.core.schema import digest
-from tokenmill.core.tables import column_of, common_schema, interleaved, joined, spelled
+from tokenmill.core.tables import column_of, common_schema, flags, interleaved, joined, spelled
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.secrecy import scrub
 from tokenmill.shards.bare import BareShard
@@ -53,7 +53,7 @@ def _null_unless(present: Array, table: Any) -> Any:
         return table
     lacking = len(present) - int(present.sum())
     nulls = pa.Table.from_arrays([pa.nulls(lacking, kind) for kind in table.schema.types], table.column_names)
-    return interleaved(present, table.filter(present), nulls)
+    return interleaved(present, table.filter(flags(present)), nulls)
 
 
 class Columns:
@@ -76,7 +76,8 @@ class Columns:
         `view` is the shard that stands for some chosen documents, with their numbers in `shards`.
         """
         self.path, self.groups, self.files = path, groups, files
-        self.shards, self._numbers = (ShardRun([view[0]]), view[1]) if view else (shards, None)
+        self.shards = ShardRun([view[0]]) if view else shards
+        self._numbers: Array | None = view[1] if view else None
         self.documents = self.shards.documents
         self._owners = owners(groups)
         self.stored = {column: groups[name] for column, name in self._owners.items()}
@@ -207,7 +208,9 @@ class Columns:
 
     def table(self, names: Sequence[str]) -> Any:
         tables = [table for _, table in self.chunks(names)]
-        are_alike = all(table.schema == tables[0].schema for table in tables)  # Members of JSON text may not be.
+        are_alike = all(
+            table.schema == tables[0].schema for table in tables
+        )  # Members of JSON text may not be.
         return pa.concat_tables(tables) if are_alike else joined(tables)
 
     def read_group(self, group: str, first: int, last: int) -> Any:
@@ -287,9 +290,9 @@ class Columns:
             for column in lacking:
                 needed = (unknown & (column in tested)) | (chosen & (column in grouped))
                 counts[column] += int((needed & ~self.present(column, first, last)).sum())
-        column = next((column for column in lacking if counts[column]), None)
-        if column is None:
+        if not any(counts.values()):
             return None
+        column = next(column for column in lacking if counts[column])
         subject, count = f"The column {column!r} of {self.path}", plural(counts[column], "document")
         if reason := self.out_of_date(column):
             return MissingValues(

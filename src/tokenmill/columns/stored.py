@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.arrays import Array
-from tokenmill.core.tables import common_schema, conformed, flags
+from tokenmill.core.tables import common_schema, conformed, flags, numbers_of
 from tokenmill.shards import legacy
 from tokenmill.shards.column_files import ROW_GROUP_ROWS, ColumnFile, RowReader
 from tokenmill.shards.column_groups import COLUMNS, Group, key_column, role_of
@@ -91,7 +91,7 @@ class StoredGroup:
     def _covered_in(self, shard: ShardReader, key: str, first: int, last: int) -> Array:
         file, name = self.file(shard), key_column(key)
         if file and name in file.names:
-            return np.asarray(self._stored(file, first, last, [name])[name], bool)
+            return numbers_of(self._stored(file, first, last, [name])[name], "bool")
         if file and file is shard.column_file(COLUMNS) and self.group.legacy:
             return legacy.covered_rows(
                 self.group, key, self._stored(file, first, last, self.group.columns[:1])

@@ -11,10 +11,9 @@ from msgspec.structs import replace
 from tokenmill.columns.stored import StoredGroup, uncovered_rows
 from tokenmill.core.arrays import Array, Fingerprint
 from tokenmill.core.schema import File, Shard
-from tokenmill.core.tables import flags, from_buffers, interleaved, packed, unpacked
+from tokenmill.core.tables import flags, from_buffers, interleaved, numbers_of, packed, unpacked
 from tokenmill.shards.column_files import ROW_GROUP_BYTES, ROW_GROUP_ROWS, ColumnWriter
-from tokenmill.shards.column_groups import Group
-from tokenmill.shards.column_groups import key_column as key_column
+from tokenmill.shards.column_groups import Group, key_column
 from tokenmill.shards.manifest import HASHES
 from tokenmill.shards.reader import OwnShard, ShardReader
 from tokenmill.storage.blob import BlobFile
@@ -43,7 +42,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def from_table(cls, table: Any) -> "Rows":
-        return cls(np.asarray(table[DOCUMENT]), table.drop_columns([DOCUMENT]))
+        return cls(numbers_of(table[DOCUMENT], "int64"), table.drop_columns([DOCUMENT]))
 
 
 class Change(NamedTuple):

@@ -306,6 +306,15 @@ def flags(values: Array) -> Any:
     return from_buffers(pa.bool_(), np.packbits(values, bitorder="little"), valid=np.ones(len(values), bool))
 
 
+def numbers_of(column: Any, dtype: str) -> Array:
+    """A column without nulls, as a NumPy type. Arrow's own conversion imports pandas, as `pa.array` does."""
+    if pa.types.is_boolean(column.type):
+        column = column.cast(pa.uint8())
+    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+    parts = [np.frombuffer(each.buffers()[1], dtype)[each.offset :][: len(each)] for each in chunks if len(each)]
+    return np.concatenate([np.empty(0, dtype), *parts])
+
+
 def interleaved(chosen: Array, these: Any, others: Any) -> Any:
     """The rows of `these` where `chosen` is true, and those of `others` elsewhere, each in its order.
 
@@ -315,7 +324,7 @@ def interleaved(chosen: Array, these: Any, others: Any) -> Any:
         return these if chosen.all() else others
     places = np.empty(len(chosen), np.int64)
     places[chosen], places[~chosen] = np.arange(len(these)), np.arange(len(these), len(chosen))
-    return joined([these, others]).take(places)
+    return joined([these, others]).take(from_buffers(pa.int64(), places, valid=np.ones(len(places), bool)))
 
 
 def packed(table: Any) -> Any:

@@ -24,7 +24,6 @@ from tokenmill.shards.column_groups import (
     BUILT_IN_COLUMNS,
     COLUMNS,
     KEEP,
-    Group,
     holds_columns,
     owners,
     role_of,
@@ -238,23 +237,3 @@ def publish_columns(
     pipeline = AddColumns(open_folder(dataset.folder.url), plan, options)
     pipeline.given = _Given(manifest, changes)
     run(pipeline, InProcessExecutor(options))
-
-
-def add_columns(dataset: DatasetSplit, made_by: str, names: Sequence[str], values: Any, **given: Any) -> None:
-    """To be deleted, once nothing calls it."""
-    import numpy as np
-
-    from tokenmill.columns.writing import Rows
-
-    def rows(split: str) -> Any:
-        first = 0
-        for number, shard in enumerate(dataset.all_shards):
-            if shard.split == split:
-                if (table := values(number)) is not None:
-                    yield Rows(np.arange(first, first + shard.documents), table)
-                first += shard.documents
-
-    group = Group(made_by, list(names), keys={"given": f"tokenmill {made_by} {{dataset}}"}, version=unique())
-    group = amend(group, stamp=given.get('stamp', ''))
-    change = Change(f"{made_by}-{unique()[:8]}", group, rows)
-    publish_columns(dataset, [change], replace=given.get("replace", True), quiet=given.get("quiet", False))

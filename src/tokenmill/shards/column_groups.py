@@ -47,12 +47,6 @@ class Group(Struct, frozen=True, omit_defaults=True):
     inherited: bool = False  # Whether `convert` brought it from an input, so that --update brings it again.
     legacy: Literal["", "all", "non-null"] = ""  # See `legacy.covered_rows`.
 
-    stamp: str = ""  # To be deleted, once nothing uses it.
-
-    @property
-    def stale(self) -> str:  # To be deleted, once nothing uses it.
-        return ""
-
 
 def role_of(group: str) -> str:
     """The role of a group's file among its shard's files."""

@@ -15,9 +15,7 @@ from tokenmill.core.paths import JOURNAL, MANIFEST
 from tokenmill.core.schema import Accounts, Count, Digest, File, Inside, Shard, digest, load, sealed
 from tokenmill.errors import TokenmillError
 from tokenmill.shards import legacy
-from tokenmill.shards.column_groups import BUILT_IN_COLUMNS as BUILT_IN_COLUMNS
-from tokenmill.shards.column_groups import COLUMNS as COLUMNS
-from tokenmill.shards.column_groups import KEEP, Basis, Group, GroupName, holds_columns
+from tokenmill.shards.column_groups import Basis, Group, GroupName, holds_columns
 from tokenmill.shards.formats import FORMATS
 from tokenmill.storage import open_folder
 from tokenmill.storage.folder import Folder
@@ -25,8 +23,6 @@ from tokenmill.storage.folder import Folder
 if TYPE_CHECKING:
     from tokenmill.tokenizer import Tokenizer
 
-def Column() -> Group:
-    return Group(KEEP, [])  # To be deleted, once nothing uses it.
 VERSION = 2
 # The role of a file that each shard with columns has. With it, a view's fingerprint reads no token.
 HASHES = "hashes"
