@@ -113,9 +113,9 @@ def test_marks_are_out_of_date_once_a_column_that_they_read_changes(tmp_path):
 
 def test_each_benchmark_covers_its_own_documents(tmp_path):
     path = build(tmp_path, "a.jsonl", numbered(range(3)))
-    tm.decontaminate(path, benchmark(tmp_path, "b1"), key="text", **QUIETLY)
+    tm.decontaminate(path, benchmark=benchmark(tmp_path, "b1"), key="text", **QUIETLY)
     build(tmp_path, "b.jsonl", [{"text": words("b1", 30)}], append=True)
-    tm.decontaminate(path, benchmark(tmp_path, "b2"), key="text", **QUIETLY)
+    tm.decontaminate(path, benchmark=benchmark(tmp_path, "b2"), key="text", **QUIETLY)
     mend(path, "not contaminated")
     assert values(path, "contaminated") == [False, False, False, True]
 
@@ -123,10 +123,10 @@ def test_each_benchmark_covers_its_own_documents(tmp_path):
 def test_values_are_missing_once_the_text_is_another(tmp_path):
     records = [{"text": words("b1", 30), "clean": words(0)}, {"text": words(1), "clean": words(1)}]
     path = build(tmp_path, "a.jsonl", records)
-    tm.decontaminate(path, benchmark(tmp_path, "b1"), key="text", **QUIETLY)
+    tm.decontaminate(path, benchmark=benchmark(tmp_path, "b1"), key="text", **QUIETLY)
     tm.annotate(path, {"s": [1, 2]})
     tm.build(tmp_path / "a.jsonl", path, tokenizer="bytes", text_key="clean", update=True, **QUIETLY)
-    tm.decontaminate(path, tmp_path / "b1.jsonl", key="text", **QUIETLY)
+    tm.decontaminate(path, benchmark=tmp_path / "b1.jsonl", key="text", **QUIETLY)
     assert values(path, "contaminated") == [False, False] and values(path, "s") == [None, 2]
     with pytest.raises(tm.TokenmillError, match="--fill"):
         tm.open(path).where("s > 0")
@@ -134,9 +134,9 @@ def test_values_are_missing_once_the_text_is_another(tmp_path):
 
 def test_marks_made_on_a_copy_survive_its_update(tmp_path):
     path = build(tmp_path, "a.jsonl", [{"text": words(seed, 30)} for seed in ("b1", "b2", 0)])
-    tm.decontaminate(path, benchmark(tmp_path, "b1"), key="text", **QUIETLY)
+    tm.decontaminate(path, benchmark=benchmark(tmp_path, "b1"), key="text", **QUIETLY)
     copy = tm.convert(path, tmp_path / "copy", **QUIETLY).path
-    tm.decontaminate(copy, benchmark(tmp_path, "b2"), key="text", **QUIETLY)
+    tm.decontaminate(copy, benchmark=benchmark(tmp_path, "b2"), key="text", **QUIETLY)
     tm.convert(path, copy, update=True, format="npy", **QUIETLY)
     assert len(tm.open(copy).where("not contaminated")) == 1
 

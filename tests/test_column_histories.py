@@ -133,7 +133,7 @@ class History:
         assert removed["id"] not in records
         after = replace(self.model, records=records, settled={})
         return self.perform(
-            ["build", self.folder / "raw", "-o", after.path, "--update", *self.options], after
+            ["build", self.folder / "raw", "-o", after.path, "--update", "--drop-missing", *self.options], after
         )
 
     def convert(self):
@@ -280,7 +280,6 @@ class History:
             self.model = replace(self.model, settled=marks)
 
 
-@pytest.mark.forks_often
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("kind", ["text", "chat"])
 def test_every_condition_is_right_or_is_refused_with_its_mend(tmp_path, monkeypatch, kind, seed):
