@@ -79,7 +79,7 @@ class History:
         self.folder, self.kind, self.chance = folder, kind, random.Random(f"{kind} {seed}")
         self.files, self.count, self.copies = {}, 0, 0
         self.options = ["--tokenizer", "bytes", "--keep", "id,score", *QUIETLY]
-        self.options += self.chance.choice([[], ["--val", "30%"], ["--shard-tokens", 900]])
+        self.layout = self.chance.choice([[], ["--val", "30%"], ["--shard-tokens", 900]])
         if kind == "chat":
             self.options += ["--kind", "chat", "--template", template(folder)]
         for name, item in ITEMS.items():
@@ -120,7 +120,7 @@ class History:
             records=model.records | {each["id"]: each for each in records},
             in_order=model.dedup is None,
         )
-        self.perform(["build", source, "-o", model.path, "--append", *self.options], after)
+        self.perform(["build", source, "-o", model.path, "--append", *self.options, *self.layout], after)
 
     def update(self):
         """One record is removed, one gets another text, and one is put in front of them."""
@@ -133,7 +133,7 @@ class History:
         assert removed["id"] not in records
         after = replace(self.model, records=records, settled={})
         return self.perform(
-            ["build", self.folder / "raw", "-o", after.path, "--update", "--drop-missing", *self.options], after
+            ["build", self.folder / "raw", "-o", after.path, "--update", "--drop-missing", *self.options, *self.layout], after
         )
 
     def convert(self):
@@ -152,6 +152,7 @@ class History:
                 model, path=path, records=records, built=False, in_order=model.dedup is None, settled={}
             )
             self.perform(["convert", model.path, "-o", path, *options, *QUIETLY], after)
+            self.layout = options if "--val" in options else []
 
     def annotate(self):
         model, how = self.model, self.chance.choice(["--fill", "--replace"])
