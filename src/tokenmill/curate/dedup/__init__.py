@@ -14,7 +14,7 @@ class DedupOptions:
     """What to compare, and which copy to keep"""
 
     threshold: float = option(
-        0.8, "SHARE", fraction, "the least share of word 5-grams that copies have in common (0.8)"
+        0.8, "SHARE", fraction, "the least share of word 5-grams that copies have in common"
     )
     where: str | None = option(None, "COND", text, "compare only the documents that pass this condition")
     by: tuple[str, ...] = option(
