@@ -163,3 +163,26 @@ def test_a_long_document_is_sketched_and_compared_in_parts(monkeypatch):
     monkeypatch.setattr(minhash, "_THROWS_AT_A_TIME", 300)
     assert (minhash.sketches_of(shingles) == whole).all()
     assert minhash.similarities(minhash.as_sets(shingles), np.array([0]), np.array([1])).tolist() == [0.5]
+
+
+@pytest.mark.parametrize("threshold", [0.8, 0.9])
+def test_marks_of_format_version_1_stand_through_an_append_unless_settings_differ(tmp_path, threshold):
+    path = shutil.copytree(Path(__file__).parent / "data/released/0.1.0-splits/web", tmp_path / "data")
+    train, val = tm.open(path), tm.open(path, "val")
+    before = [each.table().select(COLUMNS[:2]) for each in (train, val)]
+    texts = [{"text": train.text(n) + " " * k, "score": 1} for n in range(len(train)) for k in (1, 2)]
+    append(tmp_path, texts, val=0.4, keep="score")
+    report = dedup(path, threshold=threshold)
+    after = [tm.open(path, split).table().select(COLUMNS[:2]) for split in ("train", "val")]
+    is_kept = [new[: len(old)] == old for old, new in zip(before, after)]
+    assert (report["settled"], all(is_kept)) == ((len(train) + len(val), True) if threshold == 0.8 else (0, False))
+
+
+def test_the_same_documents_stay_kept_through_a_shuffle_and_an_append(tmp_path):
+    dedup(dataset := build(tmp_path, [prose(n) + ending for ending in ("", " more") for n in range(12)]))
+    tm.convert(dataset.path, tmp_path / "mixed", shuffle=True, workers=1, quiet=True)
+    dedup(mixed := append(tmp_path, [f"{prose(0)} again"], to="mixed"))
+    kept = mixed.where("not duplicate")
+    assert sorted(map(kept.text, range(len(kept)))) == sorted(map(prose, range(12)))
+    for number, partner in enumerate(column(mixed)):
+        assert partner is None or mixed.text(number).startswith(mixed.text(partner))

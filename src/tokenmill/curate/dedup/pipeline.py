@@ -21,7 +21,7 @@ from tokenmill.columns.writing import Change, Rows
 from tokenmill.core.arrays import Array, hashes_of, scramble
 from tokenmill.core.paths import PENDING
 from tokenmill.core.schema import digest, load
-from tokenmill.core.tables import from_buffers, spelled
+from tokenmill.core.tables import flags, from_buffers, numbers_of, spelled
 from tokenmill.curate.corpus import Corpus, CorpusStretch, Member, open_splits
 from tokenmill.curate.dedup import DedupOptions
 from tokenmill.curate.dedup.signatures import METHOD, SignStage
@@ -100,13 +100,6 @@ def _booleans(values: Array, valid: Array) -> Any:
     return from_buffers(pa.bool_(), np.packbits(values, bitorder="little"), valid=valid)
 
 
-def _numbers(column: Any, dtype: type) -> Array:
-    """Of a column without nulls. `to_numpy` would import pandas, which takes longer than a small append's run."""
-    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    values: Array = np.frombuffer(array.buffers()[1] or b"", dtype)
-    return values[array.offset : array.offset + len(array)]
-
-
 def _name(target: Member, member: Member) -> str:
     """What a target's record calls a dataset."""
     return "" if member == target else name_from(target.path, member.path)
@@ -154,13 +147,13 @@ class Dedup(Scan):
         return earlier[0] is not None and all(each == earlier[0] for each in earlier)
 
     def _earlier_run(self, target: Member) -> dict[int, int] | None:
-        """By split, the documents that a target's marks rest on. None unless only appends have come since."""
+        """By split, the documents that a target's marks rest on. None unless they still hold for these settings."""
         own = [number for number, split in enumerate(self.splits) if split.member == target]
         readers = [self.corpus.columns(split) for split in own]
         group = readers[0].groups.get(self.name) if self.splits[own[0]].dataset.manifest else None
         if group is None or group.columns != list(_COLUMNS):
             return None
-        if any(reader.out_of_date(name) for reader in readers for name in _COLUMNS):
+        if any(reader.out_of_date("duplicate") for reader in readers):
             return None
         if UNRECORDED in group.keys:
             return {} if self._repeats_unrecorded_run(target, group.settings["compared"]) else None
@@ -193,18 +186,26 @@ class Dedup(Scan):
 
     def _is_settled(self, stretch: CorpusStretch) -> Array:
         is_target = self.splits[stretch.split].member.is_target
-        if is_target and self.plan.keeps_marks:
-            return self.corpus.columns(stretch.split).present("duplicate", stretch.first, stretch.last)
-        return np.full(stretch.last - stretch.first, not is_target)
+        if not (is_target and self.plan.keeps_marks):
+            return np.full(stretch.last - stretch.first, not is_target)
+        columns = self.corpus.columns(stretch.split)
+        is_settled = columns.present("duplicate", stretch.first, stretch.last)
+        if columns.out_of_date("duplicate_of"):
+            # After a shuffle the same documents stay kept, and the marked ones find their partners again.
+            is_settled &= ~numbers_of(self._read(stretch, "duplicate").fill_null(False), "bool")
+        return is_settled
 
     def _is_unsettled(self, stretch: CorpusStretch) -> Array:
         unsettled: Array = self.corpus.chosen(stretch) & ~self._is_settled(stretch)
         return unsettled
 
     def _enter_old_marks(self, stretch: CorpusStretch, verdicts: Array) -> None:
-        names = ["duplicate_of", "duplicate_in", "similarity"]
-        table = self.corpus.columns(stretch.split).read(names, stretch.first, stretch.last)
-        marked = _numbers(pc.indices_nonzero(table["duplicate_of"].is_valid()), np.int64)
+        columns = self.corpus.columns(stretch.split)
+        table = columns.read_group(self.name, stretch.first, stretch.last)
+        table = table.select(["duplicate_of", "duplicate_in", "similarity"])
+        marked = numbers_of(pc.indices_nonzero(table["duplicate_of"].is_valid()), "int64")
+        if not len(marked) or columns.out_of_date("duplicate_of"):
+            return
         table, member = table.drop_null(), self.splits[stretch.split].member
         homes = table["duplicate_in"].combine_chunks().dictionary_encode()
         known = {name: split for split, name in enumerate(self._split_names(member))}
@@ -213,9 +214,9 @@ class Dedup(Scan):
             known[name] if name in known else self.split_number(member, name.rpartition(":")[2])
             for name in homes.dictionary.to_pylist()
         ]
-        befores = self.corpus.firsts[splits][_numbers(homes.indices, np.int32)]
-        verdicts["partner"][marked] = befores + _numbers(table["duplicate_of"], np.int64)
-        verdicts["similarity"][marked] = _numbers(table["similarity"], np.float64)
+        befores = self.corpus.firsts[splits][numbers_of(homes.indices, "int32")]
+        verdicts["partner"][marked] = befores + numbers_of(table["duplicate_of"], "int64")
+        verdicts["similarity"][marked] = numbers_of(table["similarity"], "float64")
 
     # What the columns say about each document.
 
@@ -365,7 +366,7 @@ class Dedup(Scan):
             table = pa.Table.from_arrays(columns, list(_COLUMNS))
             if self.plan.where is not None:
                 table = table.append_column(
-                    key_column(_COMPARED), _booleans(is_given, np.ones_like(is_given))
+                    key_column(_COMPARED), flags(is_given)
                 )
             yield Rows(np.arange(stretch.first, stretch.last), table)
 
