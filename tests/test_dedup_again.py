@@ -175,7 +175,9 @@ def test_marks_of_format_version_1_stand_through_an_append_unless_settings_diffe
     report = dedup(path, threshold=threshold)
     after = [tm.open(path, split).table().select(COLUMNS[:2]) for split in ("train", "val")]
     is_kept = [new[: len(old)] == old for old, new in zip(before, after)]
-    assert (report["settled"], all(is_kept)) == ((len(train) + len(val), True) if threshold == 0.8 else (0, False))
+    assert (report["settled"], all(is_kept)) == (
+        (len(train) + len(val), True) if threshold == 0.8 else (0, False)
+    )
 
 
 def test_the_same_documents_stay_kept_through_a_shuffle_and_an_append(tmp_path):

@@ -12,12 +12,12 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
 from tokenmill.chat.messages import BadChat, Chat, Message
 from tokenmill.core.arrays import Array, Documents
 from tokenmill.core.paths import BUILT
 from tokenmill.curate.spelling import Strings, token_bytes
+from tokenmill.dataset.making import Built
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer import Tokenizer
@@ -133,20 +133,6 @@ _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "argum
 Lead = tuple[bytes, Role]  # All that lies between the words of two messages, and the role of the second.
 
 
-class _Recipe(Struct):
-    bos_token: str | None = None
-    eos_token: str | None = None
-
-
-class _Plan(Struct):
-    recipe: _Recipe
-    templates: dict[str, str] = {}
-
-
-class _Built(Struct):
-    plan: _Plan
-
-
 def _said(*roles: str) -> list[Message]:
     return [{"role": role, "content": f"qz{role}x"} for role in roles]
 
@@ -220,24 +206,27 @@ def _headers(leads: Sequence[Lead]) -> dict[bytes, Role]:
     return headers | dict.fromkeys(shared, Role.UNSURE)
 
 
-def _plan_of(dataset: DatasetSplit) -> _Plan | None:
-    built = dataset.folder.read_json(BUILT, _Built) if dataset.manifest and dataset.contents.masked else None
-    return built.plan if built and built.plan.templates else None
+def _recorded_templates(dataset: DatasetSplit) -> list[tuple[str, dict[str, str]]]:
+    """The source of each template that made a dataset, with the tokens that its build named for it."""
+    built = dataset.folder.read_json(BUILT, Built) if dataset.manifest and dataset.contents.masked else None
+    if built is None:
+        return []
+    given = {"bos_token": built.plan.recipe.bos_token, "eos_token": built.plan.recipe.eos_token}
+    tokens = {name: token for name, token in given.items() if token}
+    return [(source, tokens) for source in built.plan.templates.values()]
 
 
 def headers_of(dataset: DatasetSplit, others: Sequence[DatasetSplit] = ()) -> dict[bytes, Role]:
     """A dataset with no record of its template may have used its tokenizer's, or that of one of `others`."""
-    tokenizer, plans = dataset.tokenizer, [_plan_of(dataset)]
-    if plans == [None]:
+    tokenizer, templates = dataset.tokenizer, _recorded_templates(dataset)
+    if not templates:
         own = tokenizer.chat_template or {}
-        plans = [*map(_plan_of, others), _Plan(_Recipe(), {"default": own} if isinstance(own, str) else own)]
+        templates = [template for other in others for template in _recorded_templates(other)]
+        templates += [(source, {}) for source in ([own] if isinstance(own, str) else own.values())]
     headers: dict[bytes, Role] = {}
     spellings = marked_spellings(tokenizer)
-    for plan in filter(None, plans):
-        tokens = {"bos_token": plan.recipe.bos_token, "eos_token": plan.recipe.eos_token}
-        variables = tokenizer.named_tokens | {name: token for name, token in tokens.items() if token}
-        for source in plan.templates.values():
-            # A template that does not run is not the one that made these chats.
-            with suppress(TokenmillError):
-                headers |= _headers(list(_leads(source, variables, tokenizer, spellings)))
+    for source, tokens in templates:
+        # A template that does not run is not the one that made these chats.
+        with suppress(TokenmillError):
+            headers |= _headers(list(_leads(source, tokenizer.named_tokens | tokens, tokenizer, spellings)))
     return headers

@@ -365,9 +365,7 @@ class Dedup(Scan):
             ]
             table = pa.Table.from_arrays(columns, list(_COLUMNS))
             if self.plan.where is not None:
-                table = table.append_column(
-                    key_column(_COMPARED), flags(is_given)
-                )
+                table = table.append_column(key_column(_COMPARED), flags(is_given))
             yield Rows(np.arange(stretch.first, stretch.last), table)
 
     def changes(self, target: Member) -> list[Change]:
