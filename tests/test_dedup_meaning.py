@@ -180,7 +180,7 @@ def test_pairs_differ_by_their_questions_and_by_which_answer_is_chosen(tmp_path)
 
 def said_by(dataset, number):
     document = dataset._split.read(number)
-    roles = RoleFinder(dataset.tokenizer, headers_of(dataset))(document)
+    roles = RoleFinder(dataset.tokenizer, headers_of(dataset._split))(document)
     return {
         role: dataset.tokenizer.decode(document.ids[(roles == role) & (document.ids < 256)]) for role in Role
     }
