@@ -242,5 +242,6 @@ def test_a_dataset_that_stored_a_key_shows_none_and_loses_it_when_it_grows(folde
     assert files_with_secrets("out") == ["train_00000.columns.parquet"]
     write_jsonl(folder / "quiz.jsonl", [{"text": "An item that no document of this dataset holds at all."}])
     assert run("decontaminate", "out", "--benchmark", "quiz.jsonl", "--workers", 1).returncode == 0
-    assert tm.open("out").table("contaminated")["contaminated"].to_pylist() == [True, False, False, False]
+    # The appended documents were never checked against the first benchmark.
+    assert tm.open("out").table("contaminated")["contaminated"].to_pylist() == [True, False, None, None]
     assert files_with_secrets("out") == []

@@ -88,7 +88,9 @@ def source(tmp_path):
     ],
 )
 def test_columns_follow_their_documents_and_change_no_shard(tmp_path, monkeypatch, options, words):
-    monkeypatch.setattr("tokenmill.builder.arrange.select.SelectStage.group_size", property(lambda s: s.cost // 5))
+    monkeypatch.setattr(
+        "tokenmill.builder.arrange.select.SelectStage.group_size", property(lambda s: s.cost // 5)
+    )
     given = records(words=words)
     source = write_jsonl(tmp_path / "in.jsonl", [*given, "", *given[:9]])
     options = ["--piece-size", 400 * words, *options.split()]
@@ -250,9 +252,10 @@ def test_duckdb_runs_the_manuals_query(tmp_path, monkeypatch):
     duckdb = pytest.importorskip("duckdb")
     manual = (Path(__file__).parents[2] / "docs/columns.md").read_text()
     monkeypatch.chdir(tmp_path)
-    given = [*texts(40), *({"text": "ab", "language": "de", "score": n} for n in (1, 3, 4.5))]
+    given = [*texts(40), *({"text": "ab", "language": "de", "score": n} for n in (1, 3, 4.5, 5))]
     options = ["--keep", "score,language", "--piece-size", 2048, "--shard-tokens", 2000, "--keep-pieces"]
     build(write_jsonl(tmp_path / "in.jsonl", given), "data/edu", *options)
+    tm.annotate("data/edu", {"record": [41, 42, 43, 44], "toxicity": [0, 0.1, 0.2, 0.9]}, on="record")
     query = re.search(r"```sql\n(.*?)```", manual, re.S)[1]
     offline = {"autoinstall_known_extensions": False}
     assert duckdb.connect(config=offline).sql(query).fetchall() == [("de", 2, 6)]

@@ -35,7 +35,7 @@ from tokenmill.storage.folder import Folder
 from tokenmill.values import plural
 
 if TYPE_CHECKING:
-    from tokenmill.columns.carrying import Join, Merged
+    from tokenmill.columns.carrying import Pairing, Merged
 
 log = logging.getLogger(__name__)
 
@@ -188,11 +188,11 @@ class Carrier:
         return ShardRun(map(self._readers().__getitem__, paths))
 
     def _write(
-        self, join: "Join", paths: Sequence[str], shards: ShardRun, name: str, merged: "Merged"
+        self, pairing: "Pairing", paths: Sequence[str], shards: ShardRun, name: str, merged: "Merged"
     ) -> None:
         from tokenmill.columns.writing import GroupWriter
 
-        rows, workspace = join.rows(*merged), self._workspace
+        rows, workspace = pairing.rows(*merged), self._workspace
         writer = GroupWriter(merged.group, rows, None, workspace.new_file, workspace.scratch)
         for path, shard, first in zip(paths, shards, shards.first_documents.tolist()):
             # A legacy group with no file of its own would be looked for among the kept columns.
@@ -206,7 +206,7 @@ class Carrier:
             if versions:
                 self._groups[KEEP] = replace(self._groups[KEEP], version=" ".join(versions))
             return
-        from tokenmill.columns.carrying import Join, Source, merged_groups
+        from tokenmill.columns.carrying import Pairing, Source, merged_groups
         from tokenmill.core.tables import warn_of_kinds
 
         sources, inputs, here = [], 0, self._workspace.folder.url
@@ -221,9 +221,9 @@ class Carrier:
         self._groups = {name: each.group for name, each in merged.items()}
         merged.pop(KEEP, None)
         shards = self._with_hashes(paths := list(self._readers()))
-        with closing(Join(sources, shards, np.zeros(inputs, bool), self._workspace.scratch)) as join:
+        with closing(Pairing(sources, shards, np.zeros(inputs, bool), self._workspace.scratch)) as pairing:
             for name, each in merged.items():
-                self._write(join, paths, shards, name, each)
+                self._write(pairing, paths, shards, name, each)
         if len(sources) > 1:
             roles = [(source.shards, role_of(name)) for source in sources for name in source.groups]
             kinds = (kind for shards, role in roles for kind in _stored_kinds(shards, role))
@@ -255,7 +255,7 @@ class Carrier:
 
     def from_replaced(self, old: Existing, inputs: Sequence[Input]) -> None:
         """Keep the columns that were added to the dataset that is updated. `inputs` are the new dataset's."""
-        from tokenmill.columns.carrying import NO_INPUT, Join, Merged, Source
+        from tokenmill.columns.carrying import NO_INPUT, Pairing, Merged, Source
 
         old_inputs = load(old.folder.read(INPUTS), list[Input], old.folder.path(INPUTS))
         numbers, edited = _same_inputs(old_inputs, inputs)
@@ -279,10 +279,12 @@ class Carrier:
         was_kept = old.manifest.groups[KEEP].columns if KEEP in old.manifest.groups else []
         kept = [column for column in self._plan.columns if column in was_kept]
         shards = self._with_hashes(paths)
-        with closing(Join([source], shards, edited, self._workspace.scratch, not retokenized, kept)) as join:
+        with closing(
+            Pairing([source], shards, edited, self._workspace.scratch, not retokenized, kept)
+        ) as pairing:
             for name, group in own.items():
                 follows = group.depends_on == "text" or not retokenized
-                self._write(join, paths, shards, name, Merged(group, [name if follows else None]))
+                self._write(pairing, paths, shards, name, Merged(group, [name if follows else None]))
         for name in others.keys() & self._groups.keys():
             if others[name] != self._groups[name]:
                 self._trim(paths, shards, name)

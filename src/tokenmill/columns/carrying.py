@@ -73,7 +73,7 @@ class Source(NamedTuple):
     inputs: Array  # For each of its inputs, the number of the new input that takes its place, or NO_INPUT.
 
 
-class Join:
+class Pairing:
     """Pairs the documents of some sources with those of the new shards."""
 
     def __init__(

@@ -178,8 +178,10 @@ class Columns:
 
     def _ranges(self, groups: Iterable[str], step: int, first: int, last: int) -> Iterator[tuple[int, int]]:
         """Ranges of at most `step` documents, none of which spans two row groups of the named groups."""
+        if first == last:
+            return
         starts = {first, last}
-        for group in groups if first < last else ():
+        for group in groups:
             if self._numbers is None:
                 starts.update(self._rows[group].boundaries(first, last).tolist())
             else:
@@ -203,7 +205,9 @@ class Columns:
 
     def chunks(self, names: Sequence[str]) -> Iterator[tuple[int, Any]]:
         """Tables of a bounded size, each with the number of its first document. There is always at least one."""
-        for first, last in self.ranges(names) if self.documents else [(0, 0)]:
+        if not self.documents:
+            yield 0, self.read(names, 0, 0)
+        for first, last in self.ranges(names):
             yield first, self.read(names, first, last)
 
     def table(self, names: Sequence[str]) -> Any:

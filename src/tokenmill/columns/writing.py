@@ -154,7 +154,8 @@ class GroupWriter:
         row_group_bytes = max(_BATCH_BYTES, _BYTES_FOR_A_COLUMN * len(self._group.columns))
         writer, at = ColumnWriter(output, self._scratch, min(row_group_bytes, ROW_GROUP_BYTES)), 0
         evenly = pairwise([*range(first, last, ROW_GROUP_ROWS), last])
-        for low, high in self._old.ranges(first, last) if self._old else evenly:
+        ranges = self._old.ranges(first, last) if self._old else evenly
+        for low, high in ranges:
             for table in self._tables(low, high):
                 writer.write(table, np.diff(shard.offsets(at, at + len(table))))
                 at += len(table)

@@ -311,7 +311,9 @@ def numbers_of(column: Any, dtype: str) -> Array:
     if pa.types.is_boolean(column.type):
         column = column.cast(pa.uint8())
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
-    parts = [np.frombuffer(each.buffers()[1], dtype)[each.offset :][: len(each)] for each in chunks if len(each)]
+    parts = [
+        np.frombuffer(each.buffers()[1], dtype)[each.offset :][: len(each)] for each in chunks if len(each)
+    ]
     return np.concatenate([np.empty(0, dtype), *parts])
 
 
