@@ -35,7 +35,7 @@ from tokenmill.storage.folder import Folder
 from tokenmill.values import plural
 
 if TYPE_CHECKING:
-    from tokenmill.columns.carrying import Pairing, Merged
+    from tokenmill.columns.carrying import Merged, Pairing
 
 log = logging.getLogger(__name__)
 
@@ -255,7 +255,7 @@ class Carrier:
 
     def from_replaced(self, old: Existing, inputs: Sequence[Input]) -> None:
         """Keep the columns that were added to the dataset that is updated. `inputs` are the new dataset's."""
-        from tokenmill.columns.carrying import NO_INPUT, Pairing, Merged, Source
+        from tokenmill.columns.carrying import NO_INPUT, Merged, Pairing, Source
 
         old_inputs = load(old.folder.read(INPUTS), list[Input], old.folder.path(INPUTS))
         numbers, edited = _same_inputs(old_inputs, inputs)
