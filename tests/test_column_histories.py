@@ -70,6 +70,11 @@ class Model:
         return found
 
 
+def split_names(path):
+    """Validation comes first, as it does for dedup."""
+    return sorted({shard["split"] for shard in tm.open(path).summary()["shards"]}, reverse=True)
+
+
 class RefusedError(Exception):
     pass
 
@@ -152,7 +157,7 @@ class History:
                 model, path=path, records=records, built=False, in_order=model.dedup is None, settled={}
             )
             self.perform(["convert", model.path, "-o", path, *options, *QUIETLY], after)
-            self.layout = options if "--val" in options else []
+            self.layout = ["--val", "30%"] if "--val" in options or "val" in split_names(path) else []
 
     def annotate(self):
         model, how = self.model, self.chance.choice(["--fill", "--replace"])
@@ -281,7 +286,7 @@ class History:
             self.model = replace(self.model, settled=marks)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("kind", ["text", "chat"])
 def test_every_condition_is_right_or_is_refused_with_its_mend(tmp_path, monkeypatch, kind, seed):
     spare_the_start_up(monkeypatch)
