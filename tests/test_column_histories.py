@@ -234,10 +234,7 @@ class History:
 
     def check(self, model, mend):
         """Returns the marks of dedup, if they could be read."""
-        names = {shard["split"] for shard in tm.open(model.path).summary()["shards"]}
-        splits = [
-            tm.open(model.path, name) for name in sorted(names, reverse=True)
-        ]  # Validation comes first.
+        splits = [tm.open(model.path, name) for name in split_names(model.path)]
         orders = [split.table("id")["id"].to_pylist() for split in splits]
         assert sorted(n for order in orders for n in order) == sorted(model.records)
         for split, order in zip(splits, orders):
