@@ -57,7 +57,15 @@ def _report(folder: Path) -> Command:
 
 def _decontaminate(folder: Path) -> Command:
     (folder / "items.jsonl").write_text(json.dumps({"text": _texts(1, 200, seed=2**40)[0]}))
-    return [*TOKENMILL, "decontaminate", folder / "data", "--key", "text", "--benchmark", folder / "items.jsonl"]
+    return [
+        *TOKENMILL,
+        "decontaminate",
+        folder / "data",
+        "--key",
+        "text",
+        "--benchmark",
+        folder / "items.jsonl",
+    ]
 
 
 def _many_shards(folder: Path, shards: int) -> Commands:

@@ -138,7 +138,17 @@ class History:
         assert removed["id"] not in records
         after = replace(self.model, records=records, settled={})
         return self.perform(
-            ["build", self.folder / "raw", "-o", after.path, "--update", "--drop-missing", *self.options, *self.layout], after
+            [
+                "build",
+                self.folder / "raw",
+                "-o",
+                after.path,
+                "--update",
+                "--drop-missing",
+                *self.options,
+                *self.layout,
+            ],
+            after,
         )
 
     def convert(self):
@@ -183,7 +193,16 @@ class History:
         name = self.chance.choice(sorted(ITEMS))
         after = replace(self.model, benchmarks=self.model.benchmarks | {name})
         self.perform(
-            ["decontaminate", after.path, "--key", "text", "--benchmark", self.folder / f"{name}.jsonl", *QUIETLY], after
+            [
+                "decontaminate",
+                after.path,
+                "--key",
+                "text",
+                "--benchmark",
+                self.folder / f"{name}.jsonl",
+                *QUIETLY,
+            ],
+            after,
         )
 
     # Running and checking
