@@ -46,6 +46,7 @@ docs: $(DOCS_VENV)/ready
 
 # Write docs/reference again from the code. A test fails until this is done.
 reference: $(VENV)/ready
+	$(BIN)/python tools/keywords.py
 	$(BIN)/python -m tools.reference
 
 # As a user gets it: outside the checkout, with no extras, from a wheel and from a git URL.

@@ -43,3 +43,4 @@ nav:
       - Limits and formats: formats.md
       - Performance: performance.md
       - Architecture: architecture.md
+      - Contributing: contributing.md

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 ENV = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 NEEDS_SERVICES = ["docs/hub.md", "docs/clusters.md"]
 # test_recipes.py follows the recipes of the first, and the second has only the benchmarks' tables.
-_RUN_ELSEWHERE = ["docs/architecture.md", "docs/performance.md"]
+_RUN_ELSEWHERE = ["docs/contributing.md", "docs/performance.md"]
 PAGES = [
     page
     for page in ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]

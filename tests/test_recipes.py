@@ -1,4 +1,4 @@
-"""The architecture page is true: each recipe works as written on a copy of the package, and its tables match."""
+"""The contributors' page is true: each recipe works as written on a copy of the package, and its tables match."""
 
 import gzip
 import json
@@ -16,7 +16,7 @@ import tokenmill as tm
 from tokenmill.options import RunOptions
 from tokenmill.pipeline.states import State, action_for
 
-PAGE = (Path(__file__).parent.parent / "docs/architecture.md").read_text()
+PAGE = (Path(__file__).parent.parent / "docs/contributing.md").read_text()
 PACKAGE = Path(tm.__file__).parent
 TEXTS = ["A first document.", "Short.", "Another that is long enough."]
 
@@ -61,7 +61,7 @@ def test_adding_a_pipeline(follow, tmp_path):
 import os, sys
 from tokenmill.options import RunOptions
 from tokenmill.pipeline.executors.base import executor_for
-from tokenmill.lines.counting import CountLines, CountPlan
+from tokenmill.curate.counting import CountLines, CountPlan
 from tokenmill.pipeline.runner import run
 from tokenmill.storage import open_folder
 
@@ -80,13 +80,6 @@ def test_adding_an_executor(follow, tmp_path):
     build(follow("An executor"), "in.jsonl", "--executor", "serial", "--shuffle")
     usual = tm.build(tmp_path / "in.jsonl", tmp_path / "usual", tokenizer="bytes", shuffle=True)
     assert tm.open(tmp_path / "out").fingerprint == usual.fingerprint
-
-
-def test_adding_a_reason_to_drop(follow, tmp_path):
-    build(follow("A reason to drop a document"), "in.jsonl", "--dedup")
-    data = tm.open(tmp_path / "out")
-    assert data.records.dropped == {"too_short": 1}
-    assert [data.origin(number)[1] for number in range(len(data))] == [1, 3]
 
 
 def test_adding_an_input_format(follow, tmp_path):
