@@ -18,7 +18,8 @@ from tokenmill.pipeline.executors.base import Job
 from tokenmill.pipeline.executors.local import LocalExecutor
 from tokenmill.pipeline.stage import Advance, Item, Stage
 from tokenmill.tokenizer import engines, resolve
-from tokenmill.tokenizer.engines import fastokens, versions
+from tokenmill.tokenizer.engines import base as versions
+from tokenmill.tokenizer.engines import fastokens
 
 _STAGES = {
     "Loading the tokenizer and the engine": ("names.py:resolve", "choice.py:choose"),

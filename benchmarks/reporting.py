@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import tokenmill as tm
 from benchmarks.harness import TOKENMILL, Bench, table
 from benchmarks.views import made_up
-from tokenmill.columns.freshness import basis_of
+from tokenmill.columns.staleness import basis_of
 from tokenmill.core.paths import MANIFEST
 from tokenmill.core.schema import File
 from tokenmill.shards.column_groups import COLUMNS, Group, key_column, role_of

@@ -21,7 +21,7 @@ from run_command import run
 
 from tokenmill import cli
 from tokenmill.compat import split_lines
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Output
 
 FAULTS = ("SIGKILL", "ENOSPC", "EROFS")
 

@@ -11,12 +11,12 @@ from read_back import results
 from sample_data import write_jsonl
 
 import tokenmill as tm
-from tokenmill.columns import carrying
-from tokenmill.columns.freshness import basis_of, name_from
+from tokenmill.columns import transfer
 from tokenmill.columns.reader import MissingValues
+from tokenmill.columns.staleness import basis_of, name_from
 from tokenmill.columns.where import Where
 from tokenmill.columns.writing import Change, Rows, RowWriter, read_rows
-from tokenmill.curate.adding import publish_columns
+from tokenmill.curate.add_columns import publish_columns
 from tokenmill.dataset.split import open_dataset
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.shards.column_groups import GIVEN, Group, key_column
@@ -146,9 +146,9 @@ def test_an_update_that_mends_a_shard_keeps_its_columns():
 
 
 def test_a_large_shuffle_is_joined_in_parts(monkeypatch):
-    monkeypatch.setattr(carrying, "_SORTED_AT_ONCE", 2000)
-    monkeypatch.setattr(carrying, "_SMALLEST_WRITE", 1)
-    monkeypatch.setattr(carrying, "_DOCUMENTS_AT_A_TIME", 64)
+    monkeypatch.setattr(transfer, "_SORTED_AT_ONCE", 2000)
+    monkeypatch.setattr(transfer, "_SMALLEST_WRITE", 1)
+    monkeypatch.setattr(transfer, "_DOCUMENTS_AT_A_TIME", 64)
     write("in/a.jsonl", range(500))
     values = {n: [{"start": n, "kind": "x" * (n % 7)}] for n in range(500) if n % 5}
     give(build(shard_tokens=900), values)

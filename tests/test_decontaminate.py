@@ -16,13 +16,13 @@ from run_command import run
 from sample_data import write_jsonl
 
 import tokenmill as tm
-from tokenmill.builder.stretches import SizeLimit
 from tokenmill.curate import corpus
 from tokenmill.curate.decontaminate import benchmarks, matching
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
 from tokenmill.curate.decontaminate.leaks import leaks
 from tokenmill.curate.decontaminate.matching import ItemIndex, find_matches
 from tokenmill.curate.words import words_of_texts
+from tokenmill.pipeline.stretches import SizeLimit
 
 QUESTION = "A farmer has 17 sheep, and all but 9 run away. How many are left in the field?"
 OTHER = "Which planet of our solar system has the shortest day, and why?"

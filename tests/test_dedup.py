@@ -16,9 +16,9 @@ from run_command import run
 from sample_data import write_jsonl
 
 import tokenmill as tm
-from tokenmill.builder.stretches import SizeLimit
 from tokenmill.curate import corpus
 from tokenmill.curate.dedup import minhash, stages
+from tokenmill.pipeline.stretches import SizeLimit
 
 COLUMNS = ["duplicate", "duplicate_of", "duplicate_in", "similarity", "copies"]
 ALPHABETS = {

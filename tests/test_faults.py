@@ -25,8 +25,8 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.builder.arrange import candidates, groups, select
-from tokenmill.builder.stretches import SizeLimit
 from tokenmill.pipeline.base import PIPELINES
+from tokenmill.pipeline.stretches import SizeLimit
 
 # Dedup writes a dataset's name in a column, so the two results lie in folders of one name.
 BROKEN, CLEAN = "broken/out", "clean/out"

@@ -8,9 +8,9 @@ import pytest
 from test_decontaminate import QUESTION, build, check, questions, sentence
 
 import tokenmill as tm
-from tokenmill.builder.stretches import SizeLimit
 from tokenmill.curate import corpus
 from tokenmill.curate.corpus import Corpus
+from tokenmill.pipeline.stretches import SizeLimit
 
 
 def texts(count):

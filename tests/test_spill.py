@@ -8,18 +8,20 @@ import pyarrow as pa
 import pytest
 
 import tokenmill as tm
-from tokenmill.builder.stretches import cut_stretches
 from tokenmill.core.arrays import ORIGIN, Documents, cut_by_size, expand_ranges, first_equal, offsets_of
 from tokenmill.pipeline.spill import Partition, write_partitions
+from tokenmill.pipeline.stretches import cut_stretches
 from tokenmill.storage import open_folder
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Output
 
 
 def spill(folder, name, lengths, partitions):
     ids = np.repeat(lengths, lengths).astype("<u2")
     documents = Documents(ids, offsets_of(lengths), np.zeros(len(lengths), ORIGIN), ids % 2 == 0)
     table = pa.table({"length": pa.array(lengths, pa.int64())})
-    write_partitions(Output(folder, name), np.array(lengths, "<i8"), np.array(partitions), 3, documents, table)
+    write_partitions(
+        Output(folder, name), np.array(lengths, "<i8"), np.array(partitions), 3, documents, table
+    )
 
 
 def read(folder, names, number):

@@ -92,7 +92,9 @@ def _command(parser: argparse.ArgumentParser, level: int) -> Iterator[str]:
 
 def commands_page() -> Iterator[str]:
     yield _INTRODUCTION
-    links = {f"[`{name}`](#{anchor(f'tokenmill {name}')})": prose(job) for name, (job, _) in cli.COMMANDS.items()}
+    links = {
+        f"[`{name}`](#{anchor(f'tokenmill {name}')})": prose(job) for name, (job, _) in cli.COMMANDS.items()
+    }
     yield table(("Command", "Its job"), links.items())
     for action in cli.make_parser(list(cli.COMMANDS))._actions:
         if isinstance(action.choices, dict):

@@ -13,8 +13,8 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.builder.arrange import candidates, groups, select, shuffle
-from tokenmill.builder.stretches import SizeLimit
 from tokenmill.core.arrays import ranks
+from tokenmill.pipeline.stretches import SizeLimit
 
 EVERYTHING = [
     "--where",

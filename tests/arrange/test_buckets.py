@@ -7,7 +7,7 @@ from sample_data import texts, write_jsonl
 import tokenmill as tm
 from tokenmill.builder import planner
 from tokenmill.builder.arrange import candidates, duplicates, limits, select, shuffle
-from tokenmill.builder.stretches import SizeLimit
+from tokenmill.pipeline.stretches import SizeLimit
 
 
 @pytest.fixture(autouse=True)

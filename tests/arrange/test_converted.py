@@ -6,9 +6,9 @@ from sample_data import write_jsonl
 
 import tokenmill as tm
 from tokenmill.builder.arrange import candidates
-from tokenmill.builder.stretches import SizeLimit
-from tokenmill.dataset.making import describe_request
+from tokenmill.dataset.build_record import describe_request
 from tokenmill.dataset.notes import explain_unlisted, noted_records
+from tokenmill.pipeline.stretches import SizeLimit
 from tokenmill.storage import open_folder
 
 

@@ -4,7 +4,7 @@ from sample_data import texts, write_jsonl
 
 import tokenmill as tm
 from tokenmill.builder.arrange import groups, select
-from tokenmill.builder.stretches import SizeLimit
+from tokenmill.pipeline.stretches import SizeLimit
 
 
 @pytest.mark.parametrize("format", ["megatron", "npy"])

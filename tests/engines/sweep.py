@@ -4,7 +4,7 @@
     python tests/engines/sweep.py old/*
 
 Each folder's reference is compared with the installed one, and so are the installed engines behind their
-routing, also with tiktoken. A version may be added to `tokenizer/engines/versions.py` when this finds no difference.
+routing, also with tiktoken. A version may be added to `tokenizer/engines/base.py` when this finds no difference.
 """
 
 import json

@@ -16,7 +16,7 @@ from tiny_tokenizers import train
 
 import tokenmill as tm
 from tokenmill.tokenizer import resolve
-from tokenmill.tokenizer.engines import choose, versions
+from tokenmill.tokenizer.engines import base, choose
 from tokenmill.tokenizer.engines.base import Reference
 from tokenmill.tokenizer.ranks import RULES
 
@@ -75,7 +75,7 @@ def test_a_rank_file_gives_tiktokens_ids(tmp_path, rule, engine, allowed):
 
 @pytest.mark.parametrize("family", ["ranks", "sentencepiece"])
 def test_other_versions_still_run_fast(tmp_path, monkeypatch, family):
-    monkeypatch.setitem(versions.SWEPT, "fastokens", set())
+    monkeypatch.setitem(base.SWEPT, "fastokens", set())
     rank_file(tmp_path) if family == "ranks" else train(family, tmp_path)
     tokenizer = resolve(str(tmp_path), split_rule="qwen" if family == "ranks" else None)
     right = [Reference(tokenizer, True).encode([text])[0].tolist() for text in TEXTS]

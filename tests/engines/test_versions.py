@@ -17,7 +17,7 @@ import tokenmill as tm
 from tokenmill.core.schema import sealed
 from tokenmill.shards.manifest import merge_versions
 from tokenmill.tokenizer import huggingface, resolve
-from tokenmill.tokenizer.engines import choice, choose, preload, versions
+from tokenmill.tokenizer.engines import base, choice, choose, preload
 from tokenmill.tokenizer.engines import gigatoken as giga
 from tokenmill.tokenizer.engines.base import Reference
 from tokenmill.tokenizer.engines.fastokens import Fastokens
@@ -33,7 +33,7 @@ def as_lists(encoded):
 @pytest.fixture
 def unswept(monkeypatch):
     """As after an upgrade: no list knows where the engines and the reference differ."""
-    monkeypatch.setitem(versions.SWEPT, "tokenizers", set())
+    monkeypatch.setitem(base.SWEPT, "tokenizers", set())
     for engine in (Fastokens, giga.Gigatoken):
         monkeypatch.setattr(engine, "risky", lambda self, texts: [])
 

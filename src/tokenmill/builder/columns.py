@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tokenmill.builder.existing import Existing, find_existing
 from tokenmill.builder.plan import Plan, changed_settings
-from tokenmill.columns.freshness import name_from, path_from
+from tokenmill.columns.staleness import name_from, path_from
 from tokenmill.core.arrays import Array
 from tokenmill.core.paths import INPUTS
 from tokenmill.core.schema import File, Input, Shard, digest, load
@@ -35,7 +35,7 @@ from tokenmill.storage.folder import Folder
 from tokenmill.values import plural
 
 if TYPE_CHECKING:
-    from tokenmill.columns.carrying import Merged, Pairing
+    from tokenmill.columns.transfer import Merged, Pairing
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ def _doubting(group: Group, columns: Iterable[str]) -> Group:
 
 def _same_inputs(old: Sequence[Input], new: Sequence[Input]) -> tuple[Array, Array]:
     """For each old input, the number of the new one that takes its place. For each new one, whether it was edited."""
-    from tokenmill.columns.carrying import NO_INPUT
+    from tokenmill.columns.transfer import NO_INPUT
 
     numbers, edited = np.full(len(old), NO_INPUT), np.ones(len(new), bool)
     free: dict[Input, list[int]] = {}
@@ -206,7 +206,7 @@ class Carrier:
             if versions:
                 self._groups[KEEP] = replace(self._groups[KEEP], version=" ".join(versions))
             return
-        from tokenmill.columns.carrying import Pairing, Source, merged_groups
+        from tokenmill.columns.transfer import Pairing, ValueSource, merged_groups
         from tokenmill.core.tables import warn_of_kinds
 
         sources, inputs, here = [], 0, self._workspace.folder.url
@@ -215,7 +215,7 @@ class Carrier:
                 name: _moved_to(group, dataset.path, here) for name, group in groups_of(dataset).items()
             }
             shards = ShardRun(dataset.all_shards if groups else [])
-            sources.append(Source(shards, groups, np.arange(inputs, inputs + len(dataset.inputs))))
+            sources.append(ValueSource(shards, groups, np.arange(inputs, inputs + len(dataset.inputs))))
             inputs += len(dataset.inputs)
         merged = merged_groups([source.groups for source in sources])
         self._groups = {name: each.group for name, each in merged.items()}
@@ -255,7 +255,7 @@ class Carrier:
 
     def from_replaced(self, old: Existing, inputs: Sequence[Input]) -> None:
         """Keep the columns that were added to the dataset that is updated. `inputs` are the new dataset's."""
-        from tokenmill.columns.carrying import NO_INPUT, Merged, Pairing, Source
+        from tokenmill.columns.transfer import NO_INPUT, Merged, Pairing, ValueSource
 
         old_inputs = load(old.folder.read(INPUTS), list[Input], old.folder.path(INPUTS))
         numbers, edited = _same_inputs(old_inputs, inputs)
@@ -272,7 +272,7 @@ class Carrier:
         for path in self._readers():
             self._drop_files(path, set() if lying[path] in reused else set(map(role_of, own)))
         replaced = (_readable(old, s) for s in old.manifest.shards if s.files["ends"].path not in reused)
-        source = Source(ShardRun(filter(None, replaced)), old.manifest.groups, numbers)
+        source = ValueSource(ShardRun(filter(None, replaced)), old.manifest.groups, numbers)
 
         changed = changed_settings(old.built.plan, self._plan).keys() - _PLACING_SETTINGS
         retokenized = bool(changed) and changed <= _ID_SETTINGS and not self._plan.converts

@@ -21,7 +21,7 @@ from tokenmill.builder.plan import Built, Plan, with_val_groups
 from tokenmill.core.notes import Notes
 from tokenmill.core.paths import INPUTS, NOTES, RECEIPTS, REJECTED, TOKENIZER
 from tokenmill.core.schema import File, Input, Shard, digest, dump, total_accounts
-from tokenmill.dataset.agreement import common_tokenizer, merged_templates, template_warnings
+from tokenmill.dataset.compatibility import common_tokenizer, merged_templates, template_warnings
 from tokenmill.dataset.notes import stored_notes
 from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.errors import TokenmillError, UsageError

@@ -28,7 +28,7 @@ from tokenmill.shards.files import present_files, recorded_files
 from tokenmill.shards.formats import find_format
 from tokenmill.shards.manifest import VERSION, Manifest, fingerprint, merge_versions, read_manifest
 from tokenmill.storage import open_folder
-from tokenmill.tokenizer.engines.versions import version_of
+from tokenmill.tokenizer.engines.base import version_of
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from tokenmill.builder.arrange.limits import Budget
 from tokenmill.builder.plan import Built, Plan, changed_settings
 from tokenmill.core.paths import BUILT
 from tokenmill.core.schema import Input, Shard, digest, files_of
-from tokenmill.dataset.making import Addition
+from tokenmill.dataset.build_record import Addition
 from tokenmill.dataset.split import DatasetSplit, open_own
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import Recipe, RunOptions, flag

@@ -1,6 +1,6 @@
 """Making and comparing plans: what the documents will be like, the cut into pieces, and what two plans differ in.
 
-A plan is stored with its dataset, so its schema is in `dataset/making.py`.
+A plan is stored with its dataset, so its schema is in `dataset/build_record.py`.
 """
 
 import posixpath
@@ -14,9 +14,9 @@ from msgspec.structs import replace as amend
 
 from tokenmill.core.paths import PENDING
 from tokenmill.core.schema import Input, InputSpan, Piece, digest, dump, load
-from tokenmill.dataset.making import SMALLEST_PIECE
-from tokenmill.dataset.making import Built as Built
-from tokenmill.dataset.making import Plan as Plan
+from tokenmill.dataset.build_record import SMALLEST_PIECE
+from tokenmill.dataset.build_record import Built as Built
+from tokenmill.dataset.build_record import Plan as Plan
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import reader_of, splittable
 from tokenmill.inputs.base import Reading

@@ -59,22 +59,22 @@ example:
 """
 # Each command's summary, and the module or class that holds it.
 COMMANDS = {
-    "build": ("turn raw files into a dataset", "build:Build"),
-    "convert": ("merge, reshard, shuffle or change format, with no tokenizing", "build:Convert"),
+    "build": ("turn raw files into a dataset", "build:BuildCommand"),
+    "convert": ("merge, reshard, shuffle or change format, with no tokenizing", "build:ConvertCommand"),
     "annotate": ("add columns to a dataset, such as a classifier's scores", "annotate"),
     "search": ("find text in a dataset, or the steps at which a mix serves it", "search"),
     "decontaminate": ("mark the documents that hold a benchmark's items", "decontaminate"),
     "dedup": ("mark near-duplicates, within datasets and across them", "dedup"),
-    "split-lines": ("cut line-oriented files into shards of whole lines", "build:SplitLines"),
+    "split-lines": ("cut line-oriented files into shards of whole lines", "build:SplitLinesCommand"),
     "inspect": ("show what is in a dataset, or one document with its origin", "inspect"),
-    "verify": ("check that a dataset is whole", "check:Verify"),
-    "status": ("show how far a running or failed build has come", "build:Status"),
+    "verify": ("check that a dataset is whole", "check:VerifyCommand"),
+    "status": ("show how far a running or failed build has come", "build:StatusCommand"),
     "mix": ("show what a run will see, or where one sample came from", "mix"),
-    "report": ("write one HTML page on a dataset or a mix, to look at before a run", "check:Report"),
+    "report": ("write one HTML page on a dataset or a mix, to look at before a run", "check:ReportCommand"),
     "preprocess": ("Megatron's or MindSpeed-LLM's preprocess_data.py, flag for flag", "preprocess"),
     "completion": ("print a script that completes these commands in your shell", "completion"),
 }
-_HIDDEN = {"task": ("", "build:Task")}  # Only a cluster calls it.
+_HIDDEN = {"task": ("", "build:TaskCommand")}  # Only a cluster calls it.
 
 
 class _Warnings(logging.Handler):

@@ -10,7 +10,7 @@ from tokenmill.options import WHERE_TO_RUN, Arrangement, Foreign, Recipe, RunOpt
 from tokenmill.values import parse_task, plural, show_time
 
 
-class Build:
+class BuildCommand:
     """Turn raw files into shards that a trainer reads. The same command again resumes.
 
     example:
@@ -55,7 +55,7 @@ class Build:
             show(f"Done in {show_time(time.monotonic() - started)}.")
 
 
-class Convert:
+class ConvertCommand:
     """Merge, filter, reshard, shuffle, cut or change the format of datasets, with no tokenizing.
 
     example:
@@ -81,7 +81,7 @@ class Convert:
         (show_json if json else show_summary)(result.summary())
 
 
-class SplitLines:
+class SplitLinesCommand:
     """Cut files into NAME.shard_00, NAME.shard_01... of whole lines, and then write NAME.shard.COMPLETE.
 
     example:
@@ -112,7 +112,7 @@ class SplitLines:
             show(f"{file['input']}: {plural(len(file['shards']), 'shard')}{note}")
 
 
-class Status:
+class StatusCommand:
     """Show how far a build has come, and why it stopped if it did.
 
     example:
@@ -138,7 +138,7 @@ class Status:
             show("The same command resumes it.")
 
 
-class Task:
+class TaskCommand:
     """Do one task of a Slurm array. `--executor slurm` submits this; it is not for typing."""
 
     @staticmethod

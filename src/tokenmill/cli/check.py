@@ -10,7 +10,7 @@ from tokenmill.options import Foreign
 from tokenmill.values import plural
 
 
-class Verify:
+class VerifyCommand:
     """Read every byte of a dataset, and check it against its manifest. Exit status 1 means damage.
 
     example:
@@ -50,7 +50,7 @@ class Verify:
             )
 
 
-class Report:
+class ReportCommand:
     """Write one HTML page on a dataset or a mix, to look at and pass on before a run. It needs the extra `report`.
 
     example:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenmill.core.display import printable
-from tokenmill.dataset.wording import label
+from tokenmill.dataset.formatting import label
 from tokenmill.values import plural, show_count, show_size, show_time
 
 _SHOWN_AT_EACH_END = 8  # ids

@@ -26,16 +26,16 @@ from tokenmill.cli.display import (
     show_summary,
     tally,
 )
-from tokenmill.columns.freshness import path_from
+from tokenmill.columns.staleness import path_from
 from tokenmill.dataset.fim import fim_parts
+from tokenmill.dataset.formatting import as_typed, shortened
 from tokenmill.dataset.notes import explain_unlisted, falls_under, noted_records, stored_left_out
 from tokenmill.dataset.split import DatasetSplit, decode, open_dataset, trained_parts
 from tokenmill.dataset.summary import marks, overview
-from tokenmill.dataset.wording import as_typed, shortened
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import Foreign
-from tokenmill.shards.bare import describe_loss
 from tokenmill.shards.column_groups import BUILT_IN_COLUMNS, Group
+from tokenmill.shards.partial_copy import describe_loss
 from tokenmill.values import plural
 
 log = logging.getLogger(__name__)

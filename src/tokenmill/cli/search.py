@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json
-from tokenmill.dataset.wording import shortened
+from tokenmill.dataset.formatting import shortened
 from tokenmill.errors import UsageError
 from tokenmill.options import Foreign
 from tokenmill.values import parse_count

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.columns.choosing import groupable
 from tokenmill.columns.reader import Columns
+from tokenmill.columns.selection import groupable
 from tokenmill.columns.where.kernels import as_floats, is_number, is_text
 from tokenmill.columns.where.values import NOT_A_VALUE
 from tokenmill.core.arrays import Array

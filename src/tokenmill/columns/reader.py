@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from tokenmill.columns.freshness import Freshness, version_of
+from tokenmill.columns.staleness import Freshness, version_of
 from tokenmill.columns.stored import StoredGroup
 from tokenmill.columns.where import Where
 from tokenmill.core.arrays import Array, offsets_of
@@ -20,9 +20,9 @@ from tokenmill.core.schema import digest
 from tokenmill.core.tables import column_of, common_schema, flags, interleaved, joined, spelled
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.secrecy import scrub
-from tokenmill.shards.bare import BareShard
 from tokenmill.shards.column_files import ROW_GROUP_BYTES, ROW_GROUP_ROWS
 from tokenmill.shards.column_groups import BUILT_IN_COLUMNS, DATASET, Group, owners
+from tokenmill.shards.partial_copy import BareShard
 from tokenmill.shards.reader import ShardReader, ShardRun
 from tokenmill.values import plural
 

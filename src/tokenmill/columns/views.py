@@ -12,9 +12,16 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from tokenmill.columns.cautions import warn_of_text
-from tokenmill.columns.choosing import Choice, Chosen, Values, choose, count_lost_texts, warn_of_lost_texts
 from tokenmill.columns.reader import Columns
+from tokenmill.columns.selection import (
+    Choice,
+    Chosen,
+    Values,
+    choose,
+    count_lost_texts,
+    warn_of_lost_texts,
+    warn_of_text,
+)
 from tokenmill.columns.where.syntax import equality
 from tokenmill.core.arrays import ORIGIN, Array, Fingerprint, cut_ranges
 from tokenmill.core.schema import digest

@@ -17,8 +17,7 @@ from tokenmill.shards.column_groups import Group, key_column
 from tokenmill.shards.manifest import HASHES
 from tokenmill.shards.reader import OwnShard, ShardReader
 from tokenmill.storage.blob import BlobFile
-from tokenmill.storage.folder import Folder
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Folder, Output
 
 DOCUMENT = "__document"  # In a temporary file, the column that says whose each row is.
 _BATCH_BYTES = 1 << 22

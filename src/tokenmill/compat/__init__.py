@@ -2,6 +2,6 @@
 
 # For each project whose preprocess_data.py is matched, the module that has `preprocess` and `conversion`.
 PREPROCESS_SCRIPTS = {
-    "megatron": "tokenmill.compat.megatron.preprocess",
+    "megatron": "tokenmill.compat.megatron_preprocess",
     "mindspeed": "tokenmill.compat.mindspeed.preprocess",
 }

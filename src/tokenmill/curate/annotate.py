@@ -23,9 +23,9 @@ from tokenmill.columns.writing import Change, Rows
 from tokenmill.core.arrays import Array
 from tokenmill.core.schema import digest
 from tokenmill.core.tables import common_type, joined
-from tokenmill.curate.adding import publish_columns, writable_manifest
-from tokenmill.curate.given_table import GivenTable
-from tokenmill.curate.joining import Join, Matches
+from tokenmill.curate.add_columns import publish_columns, writable_manifest
+from tokenmill.curate.annotate_join import Join, Matches
+from tokenmill.curate.annotate_table import GivenTable
 from tokenmill.dataset.dataset import Dataset, unwrapped
 from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
@@ -176,7 +176,9 @@ class _Annotation(NamedTuple):
         `empty` counts the values that were missing, and that the table leaves null.
         """
         counts = Counter[str]()
-        for split in self.new_values if self.old_group else ():
+        if not self.old_group:
+            return counts
+        for split in self.new_values:
             columns = self.splits[split].column_reader()
             for first, new, old in self._batches(split, columns):
                 is_covered = columns.present(self.names[0], first, first + len(new))

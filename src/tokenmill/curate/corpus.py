@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from tokenmill.builder.stretches import SCAN_DOCUMENTS, SCAN_TOKENS, cut_stretches
 from tokenmill.core.arrays import Array, Documents, gather, offsets_of
 from tokenmill.core.schema import digest
 from tokenmill.dataset.dataset import Dataset, unwrapped
 from tokenmill.dataset.fim import text_order
 from tokenmill.dataset.split import DatasetSplit, decode, open_dataset
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.pipeline.stretches import SCAN_DOCUMENTS, SCAN_TOKENS, cut_stretches
 from tokenmill.shards.manifest import Contents
 from tokenmill.shards.reader import ShardReader
 from tokenmill.values import PathLike, each_of, text
@@ -100,7 +100,7 @@ def find_members(
     targets: Iterable[Named], others: Iterable[Named], foreign: Mapping[str, Any]
 ) -> list[Member]:
     """Those that are only read come first. `foreign` has the options for any that are another tool's files."""
-    from tokenmill.curate.adding import writable_manifest
+    from tokenmill.curate.add_columns import writable_manifest
 
     members, seen = [], set[str]()
     for named, is_target in [*((each, False) for each in others), *((each, True) for each in targets)]:

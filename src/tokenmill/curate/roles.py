@@ -16,8 +16,8 @@ import numpy as np
 from tokenmill.chat.messages import BadChat, Chat, Message
 from tokenmill.core.arrays import Array, Documents
 from tokenmill.core.paths import BUILT
-from tokenmill.curate.spelling import Strings, token_bytes
-from tokenmill.dataset.making import Built
+from tokenmill.curate.token_bytes import Strings, token_bytes
+from tokenmill.dataset.build_record import Built
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer import Tokenizer
@@ -222,7 +222,8 @@ def headers_of(dataset: DatasetSplit, others: Sequence[DatasetSplit] = ()) -> di
     if not templates:
         own = tokenizer.chat_template or {}
         templates = [template for other in others for template in _recorded_templates(other)]
-        templates += [(source, {}) for source in ([own] if isinstance(own, str) else own.values())]
+        sources = [own] if isinstance(own, str) else own.values()
+        templates += [(source, {}) for source in sources]
     headers: dict[bytes, Role] = {}
     spellings = marked_spellings(tokenizer)
     for source, tokens in templates:

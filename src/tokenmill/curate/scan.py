@@ -23,7 +23,7 @@ from tokenmill.columns.writing import Change, Rows, RowWriter, read_rows
 from tokenmill.core.arrays import Array
 from tokenmill.core.paths import JOURNAL, PENDING, curation_folder
 from tokenmill.core.schema import File, digest, sealed
-from tokenmill.curate.adding import publish_columns
+from tokenmill.curate.add_columns import publish_columns
 from tokenmill.curate.corpus import Block, Corpus, CorpusStretch, Member, MemberSplit, open_splits
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError

@@ -19,7 +19,7 @@ from tokenmill.curate.folding import (
     fold,
     fold_strictly,
 )
-from tokenmill.curate.spelling import Strings, stray_id, token_bytes
+from tokenmill.curate.token_bytes import Strings, stray_id, token_bytes
 from tokenmill.storage.cache import TokenizerEntry
 from tokenmill.tokenizer import Tokenizer
 
@@ -55,7 +55,7 @@ class _Piece(NamedTuple):
         return int(self.starts.searchsorted(self.token_starts[self.tokens.searchsorted(token)]))
 
 
-class _Window(NamedTuple):
+class _TokenWindow(NamedTuple):
     """The tokens of one piece of a long run. Neighbours overlap, so each gives only some of its words."""
 
     first_token: int
@@ -206,7 +206,7 @@ class WordFinder:
         tokens = np.flatnonzero(is_needed)
         return _find_words(table.take(ids.take(tokens)), tokens, offsets, self._strict)
 
-    def _pieces(self, ids: Array, offsets: Array) -> Iterator[tuple[_Window, _Piece]]:
+    def _pieces(self, ids: Array, offsets: Array) -> Iterator[tuple[_TokenWindow, _Piece]]:
         """They overlap by a few words, so every word has the hash that it would have without the cuts."""
         first, done, size = 0, 0, _PIECE_TOKENS  # The words that begin before the token `done` are given.
         while True:
@@ -214,19 +214,19 @@ class WordFinder:
             piece = self._piece(ids, offsets, first, last)
             first_word, words = piece.words_before(done - first), len(piece.hashes)
             if last == len(ids):
-                yield _Window(first, last, first_word, words), piece
+                yield _TokenWindow(first, last, first_word, words), piece
                 return
             cut = int(piece.tokens_at(np.array(words - _CONTEXT))) if words > _CONTEXT else 0
             last_word = piece.words_before(cut)
             if last_word <= first_word:  # One word or one gap fills the piece.
                 size *= 2
                 continue
-            yield _Window(first, last, first_word, last_word), piece
+            yield _TokenWindow(first, last, first_word, last_word), piece
             context = int(piece.tokens_at(np.array(last_word - _CONTEXT))) if last_word > _CONTEXT else 0
             first, done, size = first + context, first + cut, _PIECE_TOKENS
 
     def _tokens_at(
-        self, ids: Array, offsets: Array, windows: list[_Window], words: Array, at_end: bool
+        self, ids: Array, offsets: Array, windows: list[_TokenWindow], words: Array, at_end: bool
     ) -> Array:
         """Few words are ever asked about, so their pieces are folded again instead of being kept."""
         tokens, before = np.empty(len(words), np.int64), 0

@@ -16,13 +16,6 @@ from tokenmill.core.schema import Accounts, Input, load
 from tokenmill.dataset.notes import count_left_out, stored_left_out
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.options import Foreign, check_names, parse
-from tokenmill.shards.bare import (
-    BOUNDARIES,
-    BareShard,
-    describe_loss,
-    lost_hidden_folder,
-    other_losses,
-)
 from tokenmill.shards.column_groups import BUILT_IN_COLUMNS, Group, owners
 from tokenmill.shards.foreign import open_foreign
 from tokenmill.shards.manifest import (
@@ -31,6 +24,13 @@ from tokenmill.shards.manifest import (
     combine,
     find_dataset,
     retry_if_republished,
+)
+from tokenmill.shards.partial_copy import (
+    BOUNDARIES,
+    BareShard,
+    describe_loss,
+    lost_hidden_folder,
+    other_losses,
 )
 from tokenmill.shards.reader import OwnShard, ShardReader, ShardRun
 from tokenmill.storage import open_folder

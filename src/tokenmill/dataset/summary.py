@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.dataset.making import describe_request
+from tokenmill.dataset.build_record import describe_request
 from tokenmill.dataset.split import DatasetSplit, length_statistics
-from tokenmill.shards.bare import BOUNDARIES, SIDES
 from tokenmill.shards.column_groups import Group
+from tokenmill.shards.partial_copy import BOUNDARIES, SIDES
 from tokenmill.values import plural
 
 if TYPE_CHECKING:  # A dataset with no columns is inspected without importing Arrow.

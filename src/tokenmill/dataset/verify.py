@@ -11,11 +11,11 @@ from tokenmill.core.arrays import Fingerprint
 from tokenmill.core.paths import BUILT, MANIFEST
 from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.errors import TokenmillError, explain_os_errors
-from tokenmill.shards.bare import describe_loss
 from tokenmill.shards.column_groups import holds_columns
 from tokenmill.shards.files import check_bookkeeping, shard_files
 from tokenmill.shards.formats import find_format
 from tokenmill.shards.manifest import HASHES
+from tokenmill.shards.partial_copy import describe_loss
 from tokenmill.shards.reader import OwnShard, ShardReader
 from tokenmill.storage.checksums import check_blob
 from tokenmill.values import PathLike

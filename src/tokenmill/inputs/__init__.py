@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
 from tokenmill.errors import UsageError, choices
-from tokenmill.inputs.base import Block, FileRange, Kind, Reading
+from tokenmill.inputs.base import FileRange, Kind, RawBlock, Reading
 from tokenmill.storage.compression import COMPRESSIONS
 
 
@@ -74,7 +74,7 @@ def reader_of(kind: Kind) -> ModuleType:
 
 def read_blocks(
     file: BinaryIO, name: str, size: int, kind: Kind, start: int, end: int, reading: Reading
-) -> Iterator[Block]:
+) -> Iterator[RawBlock]:
     """The records that begin in a byte range. A file that cannot be split belongs to its first range."""
     if not splittable(kind, reading):
         if start:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import columnar
-from tokenmill.inputs.base import Block, FileRange
+from tokenmill.inputs.base import FileRange, RawBlock
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def _validate(batch: Any) -> None:
                 raise
 
 
-def read(source: FileRange) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[RawBlock]:
     with columnar.opened(source) as state:
         length, reached = state.file.seek(0, 2), 0
         names = _open(state.file, source.name)[0]

@@ -91,7 +91,7 @@ def gather(outcomes: Iterable[tuple[int, Row | Reject]], count: int) -> Records:
 
 
 @dataclass
-class Block:
+class RawBlock:
     """Whole records, cut out but not yet decoded, so that another process can do the costly part."""
 
     fills_nulls: ClassVar[bool] = False  # whether its objects get, as nulls, the keys that only others have
@@ -114,7 +114,7 @@ class Block:
 
 
 @dataclass
-class Gap(Block):
+class Gap(RawBlock):
     """Lines or rows that were skipped. They still count, so that later records keep their numbers."""
 
     count: int
@@ -125,7 +125,7 @@ class Gap(Block):
 
 
 @dataclass
-class Decoded(Block):
+class Decoded(RawBlock):
     """Records of a format in which finding a record is as much work as decoding it."""
 
     outcomes: list[Row | Reject]
@@ -142,7 +142,7 @@ class Decoded(Block):
         return ([], "") if isinstance(row, Reject) else (list(row), repr(row))
 
 
-def in_blocks(records: Iterable[tuple[int, Row | Reject]], reading: Reading) -> Iterator[Block]:
+def in_blocks(records: Iterable[tuple[int, Row | Reject]], reading: Reading) -> Iterator[RawBlock]:
     """Gather records, each given with its size, into blocks."""
     block = Decoded(0, [])
     for size, outcome in records:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from tokenmill.core.fields import Verbatim
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import base
-from tokenmill.inputs.base import Block, FileRange, Gap, Reading, Records, Reject, Row
+from tokenmill.inputs.base import FileRange, Gap, RawBlock, Reading, Records, Reject, Row
 
 Converter = Callable[[Any], Any]
 
@@ -59,7 +59,7 @@ def check_names(names: list[str], source: FileRange) -> None:
     base.check_distinct(names, wanted, source.name)
 
 
-def blocks(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
+def blocks(batch: Any, names: list[str], reading: Reading) -> Iterator[RawBlock]:
     """A batch in blocks of about the block size. `names` are all the columns of its file."""
     # A dictionary's rows may each expand to a book, so few are expanded at once.
     coded = any("dictionary<" in str(kind) for kind in batch.schema.types)
@@ -111,7 +111,7 @@ def _cast(batch: Any, change: Converter) -> Any:
     return batch
 
 
-def _halved(batch: Any, names: list[str], reading: Reading) -> Iterator[Block]:
+def _halved(batch: Any, names: list[str], reading: Reading) -> Iterator[RawBlock]:
     """Halve a batch until each half is near the block size, or is a single row."""
     size, half = batch.nbytes, batch.num_rows // 2
     if half and size > min(2 * reading.block_size, base.MAX_RECORD):
@@ -178,7 +178,7 @@ def _rows(batch: Any, reading: Reading) -> list[Row]:
 
 
 @dataclass
-class ColumnBlock(Block):
+class ColumnBlock(RawBlock):
     rows: Any  # a RecordBatch
     names: list[str]
 

@@ -19,7 +19,7 @@ from typing import Literal
 from tokenmill.core.fields import SemicolonRow
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.inputs import base, stream
-from tokenmill.inputs.base import Block, FileRange, Gap, Reading, Records, Reject, Row
+from tokenmill.inputs.base import FileRange, Gap, RawBlock, Reading, Records, Reject, Row
 
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(rb'"?sep=([\t -~])"?[,;\t]*[\r\n]*', re.IGNORECASE)
@@ -32,7 +32,7 @@ _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 
 @dataclass
-class Layout:
+class CsvLayout:
     """How a file separates and quotes its cells, and what its columns are called."""
 
     separators: str  # the candidates, likeliest first, until the header settles it
@@ -84,7 +84,7 @@ def _opening_quotes(separators: str, spaced: bool) -> tuple[re.Pattern[bytes], r
     return re.compile(quote.encode()), re.compile(f"[{re.escape(separators)}]{quote}".encode())
 
 
-def _ends_inside_quotes(line: bytes, layout: Layout, begins_inside: bool) -> bool:
+def _ends_inside_quotes(line: bytes, layout: CsvLayout, begins_inside: bool) -> bool:
     first, later = _opening_quotes(layout.separators, layout.spaced)
     if begins_inside:
         line = b'"' + line
@@ -103,7 +103,7 @@ def _line_ends(chunk: bytes) -> tuple[int, int]:
     return chunk.find(b"\r", 0, -1) + 1, chunk.rfind(b"\r", 0, -1) + 1
 
 
-def _rows(chunks: Iterator[bytes], layout: Layout) -> Iterator[tuple[bytes | None, int]]:
+def _rows(chunks: Iterator[bytes], layout: CsvLayout) -> Iterator[tuple[bytes | None, int]]:
     """Each row's bytes (None if too large) and its count of lines.
 
     The csv module would hold four bytes a character, and lose its place after an error.
@@ -160,7 +160,7 @@ def _sampled(head: bytes, separator: str, quoted: bool, spaced: bool) -> list[li
 class _GivenHeader:
     """The columns that --header names. The separator is the one that gives most rows that many cells."""
 
-    def __init__(self, source: FileRange, layout: Layout, head: bytes) -> None:
+    def __init__(self, source: FileRange, layout: CsvLayout, head: bytes) -> None:
         reading, self.layout, self.first = source.reading, layout, True
         fields = reading.fields or ()
         keys = reading.required or fields[:1]
@@ -197,7 +197,7 @@ class _GivenHeader:
 class _HeaderSearch:
     """Finds the header among a file's first rows, since a spreadsheet may put titles above it."""
 
-    def __init__(self, source: FileRange, layout: Layout) -> None:
+    def __init__(self, source: FileRange, layout: CsvLayout) -> None:
         self.source, self.layout = source, layout
         self.fields = source.reading.fields or ()
         self.keys = source.reading.required or self.fields[:1]
@@ -278,9 +278,9 @@ class _HeaderSearch:
         )
 
 
-def read(source: FileRange) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[RawBlock]:
     usual = "," if source.kind.format == "csv" else "\t"
-    layout = Layout(usual + _SEPARATORS.replace(usual, ""), source.kind.format != "tsv-unquoted")
+    layout = CsvLayout(usual + _SEPARATORS.replace(usual, ""), source.kind.format != "tsv-unquoted")
     chunks = stream.whole_file(source)
     search = _HeaderSearch(source, layout)
     is_data = search.is_data
@@ -312,10 +312,10 @@ def read(source: FileRange) -> Iterator[Block]:
 
 
 @dataclass
-class Table(Block):
+class Table(RawBlock):
     """Rows of a delimited file that are not yet split into cells."""
 
-    layout: Layout
+    layout: CsvLayout
     raws: dict[int, bytes]  # by the line on which each row begins
     count: int
 

@@ -13,7 +13,7 @@ from typing import Any, TypedDict, cast
 import msgspec
 
 from tokenmill.inputs import base, stream
-from tokenmill.inputs.base import Block, FileRange, Kind, Reading, Records, Reject, Row
+from tokenmill.inputs.base import FileRange, Kind, RawBlock, Reading, Records, Reject, Row
 from tokenmill.inputs.json import as_lines, as_row, is_document, key_of_records, too_deep
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -26,7 +26,7 @@ def splittable(kind: Kind, reading: Reading) -> bool:
     return kind.format == "jsonl" and reading.utf8 and not reading.records_key
 
 
-def read(source: FileRange) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[RawBlock]:
     head_test = partial(is_document, format=source.kind.format, reading=source.reading)
     chunks, document = stream.lines(source, head_test)
     runs = as_lines(source, chunks) if document else stream.cut(chunks)
@@ -58,7 +58,7 @@ def _braced_lines(data: bytes) -> int:
 
 
 @dataclass
-class JsonLines(Block):
+class JsonLines(RawBlock):
     data: bytes
 
     def decode(self, reading: Reading) -> Records:

@@ -6,7 +6,7 @@ from typing import IO, Any
 import pyarrow.parquet as pq
 
 from tokenmill.inputs import columnar
-from tokenmill.inputs.base import Block, FileRange, Kind, Reading
+from tokenmill.inputs.base import FileRange, Kind, RawBlock, Reading
 
 _MOST_ROWS = 4096
 
@@ -56,7 +56,7 @@ def ranges_needed(file: IO[bytes], start: int, end: int, reading: Reading) -> It
                 yield _offset(chunk), _offset(chunk) + chunk.total_compressed_size
 
 
-def read(source: FileRange) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[RawBlock]:
     with columnar.opened(source) as state:
         # Without a buffer size, Arrow loads a whole column chunk; pre-buffering would start threads.
         file = pq.ParquetFile(
@@ -77,7 +77,7 @@ def read(source: FileRange) -> Iterator[Block]:
             row += rows
 
 
-def _blocks(file: Any, group: int, names: list[str], reading: Reading) -> Iterator[tuple[int, Block]]:
+def _blocks(file: Any, group: int, names: list[str], reading: Reading) -> Iterator[tuple[int, RawBlock]]:
     """A row group's blocks, each with a count of rows. A batch's first block counts for all of it."""
     metadata, columns = file.metadata.row_group(group), columnar.needed(names, reading)
     size = sum(chunk.total_uncompressed_size for chunk in _stored_columns(metadata, columns))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from tokenmill.inputs import base, stream
-from tokenmill.inputs.base import Block, FileRange, Gap, Kind, Reading, Records
+from tokenmill.inputs.base import FileRange, Gap, Kind, RawBlock, Reading, Records
 
 _BLANK_LINE = re.compile(rb"\n[^\S\n]*(?=\n)")
 
@@ -16,7 +16,7 @@ def splittable(kind: Kind, reading: Reading) -> bool:
     return reading.text_unit == "line" and reading.utf8
 
 
-def read(source: FileRange) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[RawBlock]:
     if (unit := source.reading.text_unit) == "file":
         yield _whole(stream.whole_file(source), source.reading)
         return
@@ -26,7 +26,7 @@ def read(source: FileRange) -> Iterator[Block]:
         yield Text(len(run), run, source.reading) if isinstance(run, bytes) else run
 
 
-def _whole(chunks: Iterator[bytes], reading: Reading) -> Block:
+def _whole(chunks: Iterator[bytes], reading: Reading) -> RawBlock:
     held, size = [], 0
     for chunk in chunks:
         held.append(chunk)
@@ -55,7 +55,7 @@ def _key(reading: Reading) -> str:
 
 
 @dataclass
-class Text(Block):
+class Text(RawBlock):
     data: bytes
     reading: Reading
 

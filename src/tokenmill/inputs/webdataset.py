@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from tokenmill.core.schema import Input
 from tokenmill.inputs import base, identify
-from tokenmill.inputs.base import Block, FileRange, Reading, Reject, Row
+from tokenmill.inputs.base import FileRange, RawBlock, Reading, Reject, Row
 from tokenmill.inputs.jsonl import JsonLines
 from tokenmill.storage.compression import COMPRESSIONS, decompress
 from tokenmill.storage.tar import read_members
@@ -105,5 +105,5 @@ def _records(source: FileRange) -> Iterator[tuple[int, Row | Reject]]:
             yield size, _record(parts, sample, source.reading)
 
 
-def read(source: FileRange) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[RawBlock]:
     return base.in_blocks(_records(source), source.reading)

@@ -8,7 +8,7 @@ from warcio.exceptions import ArchiveLoadFailed
 
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import base
-from tokenmill.inputs.base import Block, FileRange, Reading, Reject, Row
+from tokenmill.inputs.base import FileRange, RawBlock, Reading, Reject, Row
 
 _FIELDS = {
     "url": "WARC-Target-URI",
@@ -71,5 +71,5 @@ def _pages(source: FileRange) -> Iterator[tuple[int, Row | Reject]]:
         raise _damaged(source, pages, "a record does not begin with WARC/1.0") from None
 
 
-def read(source: FileRange) -> Iterator[Block]:
+def read(source: FileRange) -> Iterator[RawBlock]:
     return base.in_blocks(_pages(source), source.reading)

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 # A task or `status` has only a folder, and finds the pipeline by the name that is stored there.
 PIPELINES = {
     "build": "tokenmill.builder.build_pipeline:Build",
-    "columns": "tokenmill.curate.adding:AddColumns",
+    "columns": "tokenmill.curate.add_columns:AddColumns",
     "convert": "tokenmill.builder.convert_pipeline:Convert",
     "dedup": "tokenmill.curate.dedup.pipeline:Dedup",
     "decontaminate": "tokenmill.curate.decontaminate.pipeline:Decontaminate",

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from tokenmill.core.arrays import Array, Documents, cut_by_size, gather, offsets_of
 from tokenmill.core.schema import File
 from tokenmill.storage.blob import Blob, CheckedTogether
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Output
 
 _ROWS, _IDS, _MASK, _TABLE = _PARTS = range(4)
 _EXTENT = np.dtype([("start", "<u8"), ("size", "<u8"), ("checksum", "<u8")])  # One part of one partition.

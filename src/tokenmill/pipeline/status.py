@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenmill.core.paths import BUILT, LEASES, PENDING, PUBLISHED, WORK, curation_folder
-from tokenmill.dataset.making import Built
+from tokenmill.dataset.build_record import Built
 from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.options import RunOptions
 from tokenmill.pipeline.base import PIPELINES, restore

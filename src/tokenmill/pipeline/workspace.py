@@ -15,8 +15,7 @@ from tokenmill.core.schema import File, sealed
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.checksums import damaged_files
 from tokenmill.storage.disk import unique
-from tokenmill.storage.folder import Folder
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Folder, Output
 
 log = logging.getLogger(__name__)
 

@@ -9,18 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.columns.breakdown import Rows, breakdown
-from tokenmill.columns.choosing import place_of_split
 from tokenmill.columns.reader import Columns
+from tokenmill.columns.selection import place_of_split
 from tokenmill.curate.decontaminate.leaks import leaks
+from tokenmill.dataset.formatting import label
 from tokenmill.dataset.notes import noted_records
 from tokenmill.dataset.split import DatasetSplit, Origin, length_of
 from tokenmill.dataset.summary import marks, overview, why_missing
-from tokenmill.dataset.wording import label
 from tokenmill.errors import TokenmillError
-from tokenmill.report import attention
-from tokenmill.report.attention import Concern, Topic
+from tokenmill.report import findings as attention
 from tokenmill.report.charts import lengths_chart
 from tokenmill.report.excerpts import excerpt, near, passage, tokenizer_of
+from tokenmill.report.findings import Concern, Topic
 from tokenmill.report.languages import language_costs, spread
 from tokenmill.secrecy import scrub
 

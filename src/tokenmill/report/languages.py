@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.columns.breakdown import Rows
-from tokenmill.columns.choosing import groupable
+from tokenmill.columns.selection import groupable
 from tokenmill.dataset.split import DatasetSplit, decode, read_span
 from tokenmill.report.excerpts import marker_ids
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenmill.dataset.summary import count_curated
 from tokenmill.errors import UsageError
-from tokenmill.report import attention
+from tokenmill.report import findings as attention
 from tokenmill.report.charts import COLOURS, shares_chart
 from tokenmill.report.excerpts import excerpt, near
 from tokenmill.serve.mix import Mix, schedule_of

@@ -14,8 +14,8 @@ from markupsafe import Markup
 from tokenmill import __version__
 from tokenmill.core.display import printable
 from tokenmill.dataset.dataset import Dataset, unwrapped
+from tokenmill.dataset.formatting import as_typed
 from tokenmill.dataset.split import DatasetSplit, open_dataset
-from tokenmill.dataset.wording import as_typed
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.options import flag
 from tokenmill.report.charts import require_matplotlib

@@ -1,7 +1,7 @@
 """Reading a batch: from each row's source and sample to its ids, targets and boundaries.
 
 Text and chats are read alike. A source says which ranges of its stored tokens make a sample, `BatchReader` reads
-those ranges into `Rows`, and the source then marks where its documents begin and what is padding.
+those ranges into `BatchRows`, and the source then marks where its documents begin and what is padding.
 
 Shards are read and never mapped, so a shard that is cut short is an error and not a crash.
 """
@@ -83,7 +83,7 @@ class Ranges(NamedTuple):
         return Ranges(self.samples[firsts], self.offsets[firsts], self.starts[firsts], lengths)
 
 
-class Rows:
+class BatchRows:
     """A batch while it is filled. A row has one id more than the sequence, for its last target.
 
     Each sample has one row, except that a preference pair has two neighbouring ones.
@@ -187,7 +187,7 @@ class Samples(ABC):
         """Where the tokens of some samples are stored."""
 
     @abstractmethod
-    def mark(self, samples: Mapping[int, int], rows: Rows) -> None:
+    def mark(self, samples: Mapping[int, int], rows: BatchRows) -> None:
         """Add boundaries and padding to rows that have been read. `samples` maps a first row to its sample."""
 
     @abstractmethod
@@ -273,13 +273,13 @@ class BatchReader:
             own_reads = list(zip(*reads[:, low:high].tolist()))
             yield BatchPlan(self._seq_len, sources[own].tolist(), samples[own].tolist(), own_reads)
 
-    def fill(self, plan: BatchPlan, rows: Rows) -> None:
+    def fill(self, plan: BatchPlan, rows: BatchRows) -> None:
         with CheckedTogether():
             self._read(plan.reads, rows)
             if rows.starts is not None or not self._are_all_plain or NO_SOURCE in plan.sources:
                 self._mark(plan.sources, plan.samples, rows)
 
-    def _read(self, reads: list[tuple[int, int, int]], rows: Rows) -> None:
+    def _read(self, reads: list[tuple[int, int, int]], rows: BatchRows) -> None:
         firsts, id_bytes, direct = self._first_tokens, rows.ids.itemsize, []
         for place, start, length in reads:
             number = bisect_right(firsts, start) - 1
@@ -291,7 +291,7 @@ class BatchReader:
                 self._read_through_shards(place, start, start + length, rows)
         read_ranges(rows.ids, direct)
 
-    def _read_through_shards(self, place: int, start: int, stop: int, rows: Rows) -> None:
+    def _read_through_shards(self, place: int, start: int, stop: int, rows: BatchRows) -> None:
         """For a range that spans shards, has a loss mask, or must be downloaded, decoded or widened."""
         while start < stop:
             number = bisect_right(self._first_tokens, start) - 1
@@ -303,7 +303,7 @@ class BatchReader:
                 rows.trained.reshape(-1)[into] = mask
             place, start = place + length, start + length
 
-    def _mark(self, sources: Sequence[int], samples: Sequence[int], rows: Rows) -> None:
+    def _mark(self, sources: Sequence[int], samples: Sequence[int], rows: BatchRows) -> None:
         by_source: dict[int, dict[int, int]] = {source: {} for source in set(sources)}
         for number, source in enumerate(sources):
             by_source[source][number * self._sides] = samples[number]

@@ -10,7 +10,7 @@ from tokenmill.core.arrays import Array, expand_ranges
 from tokenmill.core.schema import digest
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
-from tokenmill.serve.batch import Extent, NoSamplesError, Ranges, Rows, Samples, aligned
+from tokenmill.serve.batch import BatchRows, Extent, NoSamplesError, Ranges, Samples, aligned
 from tokenmill.serve.order import Cutting
 from tokenmill.serve.pack import pack
 
@@ -94,7 +94,7 @@ class Chats(Samples):
             sides.append(own._replace(offsets=own.offsets + side * (self._seq_len + 1)))
         return Ranges(*map(np.concatenate, zip(*sides)))
 
-    def mark(self, samples: Mapping[int, int], rows: Rows) -> None:
+    def mark(self, samples: Mapping[int, int], rows: BatchRows) -> None:
         for row, sample in samples.items():
             documents = self._documents(sample)
             for side, (_, lengths) in enumerate(self._sides):

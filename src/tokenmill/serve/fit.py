@@ -18,7 +18,7 @@ from tokenmill.core.arrays import Array, expand_ranges, offsets_of
 from tokenmill.core.schema import digest
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import UsageError
-from tokenmill.serve.batch import Extent, NoSamplesError, Ranges, Rows, Samples
+from tokenmill.serve.batch import BatchRows, Extent, NoSamplesError, Ranges, Samples
 from tokenmill.serve.order import Cutting
 from tokenmill.serve.pack import Packing
 from tokenmill.serve.windows import identity_of
@@ -204,7 +204,7 @@ class FittedRows(Samples):
         stored = starts if self._view is None else self._view.stored_starts(starts)
         return Ranges.end_to_end(counts, stored, lengths, self._align)
 
-    def mark(self, samples: Mapping[int, int], rows: Rows) -> None:
+    def mark(self, samples: Mapping[int, int], rows: BatchRows) -> None:
         counts, _, lengths = self._index.stretches(np.array(list(samples.values())))
         remaining = iter(lengths.tolist())
         for row, count in zip(samples, counts.tolist()):

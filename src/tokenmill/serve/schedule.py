@@ -18,15 +18,15 @@ import numpy as np
 from typing_extensions import Self
 
 from tokenmill.core.arrays import Array, salt
-from tokenmill.dataset.agreement import common_tokenizer, template_warnings
+from tokenmill.dataset.compatibility import common_tokenizer, template_warnings
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.serve.batch import (
     SIDES,
     BatchPlan,
     BatchReader,
+    BatchRows,
     Extent,
-    Rows,
     Samples,
     aligned,
     prepare_shards,
@@ -408,7 +408,7 @@ class Schedule:
     def read(self, plan: BatchPlan) -> dict[str, Array]:
         sides = self.sides
         count = len(plan.sources) * len(sides)
-        rows = Rows(count, plan.seq_len, self._dtype, self.boundaries, self.pad_id, self.align)
+        rows = BatchRows(count, plan.seq_len, self._dtype, self.boundaries, self.pad_id, self.align)
         self.reader(plan.seq_len).fill(plan, rows)
         batch = rows.finish()
         if self.has_pairs:

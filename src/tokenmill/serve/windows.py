@@ -9,7 +9,7 @@ import xxhash
 from tokenmill.columns.views import ViewShard
 from tokenmill.core.arrays import Array
 from tokenmill.dataset.split import DatasetSplit
-from tokenmill.serve.batch import Extent, NoSamplesError, Ranges, Rows, Samples
+from tokenmill.serve.batch import BatchRows, Extent, NoSamplesError, Ranges, Samples
 from tokenmill.serve.order import Cutting
 from tokenmill.shards.reader import ShardReader
 
@@ -65,7 +65,7 @@ class Windows(Samples):
         counts, starts, lengths = self._view.stored_ranges(whole.starts, whole.starts + whole.lengths)
         return Ranges.end_to_end(counts, starts, lengths).joined()
 
-    def mark(self, samples: Mapping[int, int], rows: Rows) -> None:
+    def mark(self, samples: Mapping[int, int], rows: BatchRows) -> None:
         """A window has no padding, so only the ends of its documents are noted, a shard at a time."""
         if rows.starts is None:
             return

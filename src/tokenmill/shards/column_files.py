@@ -21,7 +21,7 @@ from tokenmill.core.tables import (
 )
 from tokenmill.shards import legacy
 from tokenmill.storage.blob import Blob, BlobFile
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Output
 
 ROW_GROUP_ROWS, ROW_GROUP_BYTES = 1 << 17, 1 << 26
 

@@ -14,7 +14,7 @@ import numpy as np
 from typing_extensions import Self
 
 from tokenmill.core.arrays import ORIGIN, Array, Documents, Fingerprint, offsets_of
-from tokenmill.core.caching import owned_cache
+from tokenmill.core.lru import owned_cache
 from tokenmill.core.schema import File, Shard
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.column_groups import COLUMNS, holds_columns

@@ -15,8 +15,7 @@ from tokenmill.shards.formats import find_format
 from tokenmill.shards.formats.base import Target
 from tokenmill.shards.manifest import HASHES, VAL_KEYS, Contents
 from tokenmill.storage.disk import unique
-from tokenmill.storage.folder import Folder
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Folder, Output
 
 if TYPE_CHECKING:
     from tokenmill.shards.column_files import ColumnWriter

@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import DTypeLike
 
 from tokenmill.core.arrays import Array
-from tokenmill.core.caching import owned_cache
+from tokenmill.core.lru import owned_cache
 from tokenmill.errors import TokenmillError
 
 # Together well under the usual limit of 1,024 descriptors; a map holds one too.

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tokenmill.builder.plan import Plan
-from tokenmill.builder.stretches import KEY_DOCUMENTS, cut_stretches
 from tokenmill.core.arrays import Array, ranks, threshold
 from tokenmill.core.schema import digest
 from tokenmill.pipeline.stage import Item, ListedStage, Receipt
+from tokenmill.pipeline.stretches import KEY_DOCUMENTS, cut_stretches
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.shards.reader import ShardReader
 from tokenmill.storage.blob import Blob

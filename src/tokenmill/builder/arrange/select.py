@@ -23,12 +23,12 @@ from tokenmill.builder.arrange.candidates import (
 from tokenmill.builder.arrange.groups import Selected, SelectedStretch, Stretches, cost
 from tokenmill.builder.arrange.limits import LimitStage
 from tokenmill.builder.plan import Plan
-from tokenmill.builder.stretches import HELD_TOKENS
 from tokenmill.core.arrays import Array, cut_by_size
 from tokenmill.core.notes import Remark
 from tokenmill.core.schema import File
 from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.stage import Advance, Item, Stage
+from tokenmill.pipeline.stretches import HELD_TOKENS
 from tokenmill.storage.checksums import read_checked
 
 log = logging.getLogger(__name__)

@@ -29,7 +29,7 @@ from tokenmill.pipeline.stage import Advance, Item, Stage
 from tokenmill.shards.manifest import Contents
 from tokenmill.storage.blob import Blob, CheckedTogether
 from tokenmill.storage.checksums import read_checked
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Output
 
 _ENTRY = [("key", "<u8"), ("start", "<i8"), ("length", "<i8"), ("origin", ORIGIN)]
 

@@ -11,7 +11,7 @@ from msgspec import UNSET
 from tokenmill.core.arrays import ORIGIN, Array, Documents, hashes_of
 from tokenmill.core.notes import Notes, Remark
 from tokenmill.core.schema import Accounts, Rejected
-from tokenmill.inputs.base import Block, Reading
+from tokenmill.inputs.base import RawBlock, Reading
 from tokenmill.tokenizer.engines import Encoder
 
 _RAW_KEPT = 2000  # characters
@@ -25,14 +25,14 @@ _DESCRIBED = 20  # Only so many records of a batch are described, since each may
 class RecordBatch:
     """Origins count inputs from the piece's first, and records from where this batch begins in each."""
 
-    def __init__(self, blocks: Sequence[tuple[int, Block]], reading: Reading) -> None:
+    def __init__(self, blocks: Sequence[tuple[int, RawBlock]], reading: Reading) -> None:
         self.rows: list[Any] = []
         self.rejected: list[Rejected] = []
         self.dropped: Counter[str] = Counter()
         self.repaired: Counter[str] = Counter()
         self.unknown_tokens = 0
         self.consumed: Counter[int] = Counter()  # By input, the count of lines or rows.
-        self._blocks: list[tuple[int, int, Block]] = []
+        self._blocks: list[tuple[int, int, RawBlock]] = []
         self._described = 0
         self._chats = reading.chats
         self._filtered: list[tuple[Remark, Array]] = []

@@ -10,8 +10,7 @@ from tokenmill.core.notes import Notes, read_notes
 from tokenmill.core.schema import BLOCK_LAYOUT_VERSION, Piece, Receipt, Rejected, Shard, dump
 from tokenmill.pipeline.workspace import Workspace
 from tokenmill.storage.checksums import read_file
-from tokenmill.storage.folder import Folder
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Folder, Output
 
 Parts = list[tuple[Piece, Receipt]]  # In the order of the input.
 

@@ -20,7 +20,7 @@ from tokenmill.core.notes import Notes
 from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected
 from tokenmill.errors import TokenmillError
 from tokenmill.inputs import FORMATS, positions_before, ranges_needed, read_blocks, unit_name
-from tokenmill.inputs.base import Block, Reading
+from tokenmill.inputs.base import RawBlock, Reading
 from tokenmill.inputs.discover import kind_of
 from tokenmill.pipeline.stage import Spread
 from tokenmill.storage.sources import open_input, open_inputs
@@ -31,7 +31,7 @@ _DOWNLOAD_AHEAD = 12 << 20
 
 
 class Chunk(NamedTuple):
-    blocks: list[tuple[int, Block]]  # Each has the number of its file range within the piece.
+    blocks: list[tuple[int, RawBlock]]  # Each has the number of its file range within the piece.
     blocks_read: int  # Of the last range, this chunk's included.
     ends_part: bool
 
@@ -73,7 +73,7 @@ class PieceEncoder:
         )
 
     def chunks(self, piece: Piece, start: Cursor) -> Generator[Chunk, None, None]:
-        blocks: list[tuple[int, Block]] = []
+        blocks: list[tuple[int, RawBlock]] = []
         held = in_part = 0
         spans = piece.spans[start.span :]
         files = [self._plan.inputs[span.input] for span in spans]

@@ -22,7 +22,7 @@ from tokenmill.core.schema import Accounts, Cursor, Piece, Rejected, total_accou
 from tokenmill.dataset.split import trained_parts
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.inputs import reader_of
-from tokenmill.inputs.base import Block, Reading
+from tokenmill.inputs.base import RawBlock, Reading
 from tokenmill.inputs.discover import kind_of
 from tokenmill.inputs.jsonl import JsonLines
 from tokenmill.pipeline.executors.local import call_in_worker, map_in_workers, usable_cores
@@ -63,7 +63,7 @@ class _FieldSearch:
         self.unseen = set(fields)
         self.present: dict[str, None] = {}  # The fields that records do have, in order, to suggest.
 
-    def _blocks(self, pieces: Sequence[Piece]) -> Generator[Block, None, None]:
+    def _blocks(self, pieces: Sequence[Piece]) -> Generator[RawBlock, None, None]:
         for piece in pieces:
             with closing(self._pieces.chunks(piece, Cursor())) as chunks:
                 yield from (block for chunk in chunks for _, block in chunk.blocks)
@@ -93,7 +93,8 @@ class _FieldSearch:
         starts = [Piece(piece.key, [span]) for piece in plan.pieces for span in piece.spans if not span.start]
         formats = {kind_of(file.url, plan.recipe.input_format).format for file in plan.inputs}
         has_headers = formats <= _WITH_HEADERS
-        for start in starts if has_headers else starts[:: len(starts) // _FILES_SAMPLED + 1]:
+        step = 1 if has_headers else len(starts) // _FILES_SAMPLED + 1
+        for start in starts[::step]:
             self._look_through([start], most_bytes=0)
         # A header names every field of its file, though not the members of a field.
         if has_headers and any(field.split(".")[0] not in self.present for field in self.unseen):
@@ -265,7 +266,7 @@ def _bad_start(stage: EncodeStage, more_than: float) -> _BadStart | None:
     return None
 
 
-def _most_in_block(block: Block, reading: Reading) -> int:
+def _most_in_block(block: RawBlock, reading: Reading) -> int:
     if isinstance(block, JsonLines):
         return block.data.count(b"\n") + (not block.data.endswith(b"\n"))
     return block.decode(reading).count

@@ -10,7 +10,7 @@ the same for whole columns in Arrow, and `evaluation` walks the tree with both.
 from collections.abc import Sequence
 from typing import Any
 
-from tokenmill.columns.where.syntax import Node, Parser
+from tokenmill.columns.where.syntax import ConditionParser, Node
 from tokenmill.core.arrays import Array
 
 
@@ -19,7 +19,7 @@ class Where:
 
     def __init__(self, source: str, *more: str) -> None:
         """Several conditions must all hold."""
-        parsers = [Parser(each) for each in (source, *more)]
+        parsers = [ConditionParser(each) for each in (source, *more)]
         self.tree = Node("and", [parser.tree for parser in parsers]) if more else parsers[0].tree
         # These are dotted names, up to the first `[`.
         self.fields = tuple(dict.fromkeys(name for parser in parsers for name in parser.fields))

@@ -100,7 +100,7 @@ def equality(name: str, value: Any) -> str:
     return f"{field} == '{escaped}'"
 
 
-class Parser:
+class ConditionParser:
     """A bracket may hold a condition or a value, so each rule gives either, and its caller checks which."""
 
     def __init__(self, source: str) -> None:

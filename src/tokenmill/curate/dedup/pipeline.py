@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from tokenmill.columns.choosing import groupable
-from tokenmill.columns.freshness import basis_of, name_from
+from tokenmill.columns.selection import groupable
+from tokenmill.columns.staleness import basis_of, name_from
 from tokenmill.columns.where import Where
 from tokenmill.columns.where.kernels import plain
 from tokenmill.columns.writing import Change, Rows
@@ -37,7 +37,7 @@ from tokenmill.curate.dedup.stages import (
     Standing,
 )
 from tokenmill.curate.scan import Report, Scan, ScanPlan
-from tokenmill.curate.spelling import Strings
+from tokenmill.curate.token_bytes import Strings
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import RunOptions, flag
 from tokenmill.pipeline.publishing import Publication

@@ -73,7 +73,7 @@ class Comparison(NamedTuple):
         return np.dtype([("key", "<u8"), ("document", "<i8"), ("digest", "<u4"), ("priority", priority)])
 
 
-class _Sieve:
+class _BandSieve:
     """A set of hashes that also lets a few others through. One look-up is many times faster than a search."""
 
     def __init__(self, count: int) -> None:
@@ -136,7 +136,7 @@ class BandStage(_ByStretch):
         return minhash.band_keys(signatures["sketch"], self.comparison.threshold)
 
     @cached_property
-    def _unsettled_keys(self) -> _Sieve | None:
+    def _unsettled_keys(self) -> _BandSieve | None:
         """A settled document matters only where it shares one. None if they are too many to hold."""
         unsettled = [(stretch, self.comparison.unsettled(stretch)) for stretch in self.corpus.stretches]
         count = sum(int(chosen.sum()) for _, chosen in unsettled) * minhash.band_count(
@@ -144,7 +144,7 @@ class BandStage(_ByStretch):
         )
         if count > 1 << _MOST_SIEVE_BITS:
             return None
-        sieve = _Sieve(count)
+        sieve = _BandSieve(count)
         for stretch, chosen in unsettled:
             sieve.add(self._keys(self.sign.signatures(_numbers(stretch)[chosen])))
         return sieve
@@ -204,7 +204,7 @@ def _candidates(rows: Array) -> Iterator[Array]:
     """Pairs of documents that share a band."""
     keys = np.sort(rows["key"])
     shared = keys[1:][keys[1:] == keys[:-1]]
-    sieve = _Sieve(len(shared))
+    sieve = _BandSieve(len(shared))
     sieve.add(shared)
     rows = rows.compress(sieve.passes(rows["key"]))
     rows = rows.take(rows["priority"].argsort(kind="stable"))  # Later sorts keep this order within a bucket.

@@ -10,7 +10,7 @@ from tokenmill.core.arrays import Array, Documents
 from tokenmill.core.schema import Shard
 from tokenmill.errors import UsageError
 from tokenmill.storage.blob import Blob, LocalBlob
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Output
 
 _INDEX_CHUNK = 1 << 20
 SERVE_INSTEAD = "A Mix serves such documents rightly from --format megatron, npy or parquet."

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tokenmill.core.arrays import Array, Documents, offsets_of
-from tokenmill.core.caching import owned_cache
+from tokenmill.core.lru import owned_cache
 from tokenmill.errors import TokenmillError
 from tokenmill.shards.formats.base import Format, Reader, Target, Writer
 from tokenmill.storage.blob import Blob, BlobFile, LocalBlob

@@ -318,7 +318,7 @@ def fetcher(file: Input) -> Fetch:
         return hub_cache.fetcher(file, copy)
     resolved = ResolvedFile(file, _resolve_url(repository, file.commit, path), _headers())
     # The commit pins the content; the ETag differs between the Hub and its CDN.
-    ranges = web.Ranges(file, resolved.request, "")
+    ranges = web.RangeReader(file, resolved.request, "")
 
     def fetch(start: int, end: int) -> bytes:
         if constants.HF_HUB_OFFLINE:

@@ -161,7 +161,7 @@ def list_files(url: str) -> Listing:
     return Listing("file", url, [get(url, reveal(url), first_byte, describe)])
 
 
-class Ranges:
+class RangeReader:
     """Fetches ranges of one file. If the server sends it whole, it is kept: on disk, unless it is small."""
 
     def __init__(self, file: Input, request: Request, version: str) -> None:
@@ -214,5 +214,5 @@ def _keep(body: Iterator[bytes], in_memory: bool) -> tuple[int, Fetch]:
     return file.tell(), lambda start, end: os.pread(file.fileno(), end - start, start)
 
 
-def fetcher(file: Input) -> Ranges:
-    return Ranges(file, partial(request, file.url, reveal(file.url)), file.version)
+def fetcher(file: Input) -> RangeReader:
+    return RangeReader(file, partial(request, file.url, reveal(file.url)), file.version)

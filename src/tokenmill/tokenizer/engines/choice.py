@@ -16,14 +16,13 @@ import tokenizers
 from tokenmill.core.arrays import offsets_of
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.tokenizer import Tokenizer
-from tokenmill.tokenizer.engines.base import Engine, Flat, Reference, attempt
+from tokenmill.tokenizer.engines.base import Engine, Flat, Reference, attempt, is_swept
 from tokenmill.tokenizer.engines.conversion import Converted, Normalized, convert_ranks, convert_sentencepiece
 from tokenmill.tokenizer.engines.cuts import CutPoints
 from tokenmill.tokenizer.engines.encoder import Encoder
 from tokenmill.tokenizer.engines.fastokens import Fastokens, can_cut
 from tokenmill.tokenizer.engines.gigatoken import Gigatoken
 from tokenmill.tokenizer.engines.preload import finish_loading, splits_digits
-from tokenmill.tokenizer.engines.versions import is_swept
 from tokenmill.tokenizer.huggingface import HuggingFace
 
 

@@ -1,7 +1,7 @@
 """Choosing documents by their columns. Any number of requests share one pass over the columns that they name."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +10,30 @@ import pyarrow.compute as pc
 
 from tokenmill.columns.reader import Columns
 from tokenmill.columns.where import Where
-from tokenmill.columns.where.kernels import plain
+from tokenmill.columns.where.kernels import is_text, plain
 from tokenmill.core.arrays import Array
 from tokenmill.errors import UsageError
 from tokenmill.shards.column_groups import Group
 from tokenmill.values import plural
 
 log = logging.getLogger(__name__)
+
+
+_GLANCE = 10_000  # documents
+
+
+def warn_of_text(columns: Columns, conditions: Iterable[str]) -> None:
+    for name in sorted({name for each in set(conditions) for name in Where(each).tested_for_null}):
+        if not is_text(columns.read([name], 0, 0)[name].type):
+            continue
+        texts = columns.read([name], 0, min(_GLANCE, columns.shards.documents))[name]
+        if not texts.null_count and pc.any(pc.equal(texts, "")).as_py():
+            log.warning(
+                "The column %r of %s has empty texts, which are not null. == '' finds them.",
+                name,
+                columns.path,
+            )
+
 
 _MOST_CELLS = 10_000
 _MARKS = ("duplicate", "duplicate_of", "duplicate_in")
@@ -145,8 +162,10 @@ def count_lost_texts(
         unmarked = copies.set_column(
             names.index("duplicate"), "duplicate", pa.array(np.zeros(len(copies), bool))
         )
+        if not len(copies):
+            continue
         known, known_unmarked = dict[Any, Any](), dict[Any, Any]()
-        for number, where in wheres.items() if len(copies) else ():
+        for number, where in wheres.items():
             is_chosen = where.on_columns(copies, known)
             is_refused = pc.and_not(where.on_columns(unmarked, known_unmarked), is_chosen)
             served[number].append(copies["duplicate_of"].filter(is_chosen).to_numpy())

@@ -14,12 +14,11 @@ import pyarrow.compute as pc
 
 from tokenmill.columns.where.kernels import is_number
 from tokenmill.core.arrays import Array, cut_by_size
-from tokenmill.curate.given_table import GivenTable
+from tokenmill.curate.annotate_table import GivenTable
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.pipeline.spill import Partition, write_partitions
 from tokenmill.storage.blob import Blob
-from tokenmill.storage.folder import Folder
-from tokenmill.storage.output import Output
+from tokenmill.storage.folder import Folder, Output
 
 _HELD_BYTES = 16 << 20  # The size of a partition, and of what is gathered for one spill file.
 _BYTES_A_ROW = 64  # What joining holds for each row, beside its values.
@@ -193,7 +192,9 @@ class Join:
         )
 
     def _check_repeats(self, values: Any, row_numbers: Array, firsts: Array, repeats: Array) -> None:
-        for name in values.column_names if len(repeats) else ():
+        if not len(repeats):
+            return
+        for name in values.column_names:
             differing = repeats[_differs(values[name].take(repeats), values[name].take(firsts[repeats]))]
             if len(differing):
                 first, second = row_numbers[[firsts[differing[0]], differing[0]]].tolist()

@@ -65,7 +65,7 @@ def _sorted_on_disk(tables: Iterable[Any], by: str, limit: int, scratch: str) ->
             yield table
 
 
-class Source(NamedTuple):
+class ValueSource(NamedTuple):
     """Documents that have values."""
 
     shards: ShardRun
@@ -78,7 +78,7 @@ class Pairing:
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[ValueSource],
         new: ShardRun,
         edited: Array,
         scratch: str,

@@ -33,7 +33,7 @@ from tokenmill.core.tables import (
 from tokenmill.errors import TokenmillError, UsageError, choices
 from tokenmill.inputs import csv as delimited
 from tokenmill.inputs import read_blocks, unit_name
-from tokenmill.inputs.base import Block, Gap, Reading, Row, check_distinct, top_level
+from tokenmill.inputs.base import Gap, RawBlock, Reading, Row, check_distinct, top_level
 from tokenmill.inputs.columnar import ColumnBlock, plain
 from tokenmill.inputs.discover import discover, kind_of
 from tokenmill.options import Recipe
@@ -337,7 +337,7 @@ class GivenTable:
         with open_input(file) as stream:
             blocks = read_blocks(stream, file.url, file.size, kind, 0, file.size, reading)
             # Only a block of rows says how a CSV file is laid out, and skipped lines may come before it.
-            start = list[Block]()
+            start = list[RawBlock]()
             for block in blocks:
                 start.append(block)
                 if not isinstance(block, Gap):
@@ -352,7 +352,7 @@ class GivenTable:
             self._check_keys(list(names), file.url)
 
     def _decoded(
-        self, blocks: Iterable[Block], reading: Reading, url: str, unit: str, names: dict[str, None]
+        self, blocks: Iterable[RawBlock], reading: Reading, url: str, unit: str, names: dict[str, None]
     ) -> Iterator[Any]:
         """A file's blocks as tables. The `names` of its fields are gathered on the way."""
         before = 0
