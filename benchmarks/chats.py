@@ -25,7 +25,7 @@ print(f"{packed['chats']:,} {seconds:.2f} {packed['fill']:.2%}")
 """
 
 
-def _write(corpus: Path, path: Path, count: int, typical: float) -> Path:
+def write_chats(corpus: Path, path: Path, count: int, typical: float) -> Path:
     """Chats of one to three exchanges, cut from a corpus so that no text repeats."""
     rng = random.Random(0)
 
@@ -75,15 +75,15 @@ def _race(bench: Bench, chats: Path, what: str, *template: Path) -> None:
 
 def build(bench: Bench) -> None:
     prose = bench.corpora / "prose.jsonl"
-    _race(bench, _write(prose, bench.scratch / "chats.jsonl", 10**6, 5.6), "chats")
+    _race(bench, write_chats(prose, bench.scratch / "chats.jsonl", 10**6, 5.6), "chats")
     (template := bench.scratch / "calls.jinja").write_text(_SHOWS_CALLS)
-    fewer = _write(prose, bench.scratch / "fewer.jsonl", 50_000, 5.6)
+    fewer = write_chats(prose, bench.scratch / "fewer.jsonl", 50_000, 5.6)
     _race(bench, _with_calls(fewer, bench.scratch / "calls.jsonl"), "chats with a tool call", template)
 
 
 def pack(bench: Bench) -> None:
     chats, out = (
-        _write(bench.corpora / "code.jsonl", bench.scratch / "million.jsonl", 1_010_000, 4.8),
+        write_chats(bench.corpora / "code.jsonl", bench.scratch / "million.jsonl", 1_010_000, 4.8),
         bench.scratch / "million",
     )
     call([*TOKENMILL, "build", chats, "-o", out, "--kind=chat", "--tokenizer", SMOLLM2])

@@ -11,7 +11,7 @@ _QUESTIONS = 15_000  # About as many as GSM8K and MMLU have together.
 _ONE_IN = 30  # datatrove gets only this share of the documents.
 
 
-def _write_questions(sample: Path, path: Path) -> None:
+def write_questions(sample: Path, path: Path) -> None:
     """The corpus's words in a random order, except that one question in 500 is a passage of it."""
     with open(sample, "rb") as records:
         words = [word for record in records for word in json.loads(record)["text"].split() if word.isalpha()]
@@ -35,7 +35,7 @@ def rates(bench: Bench) -> None:
     call([*TOKENMILL, "convert", *copies, "-o", large])
     with open(prose, "rb") as lines, open(sample, "wb") as file:
         file.writelines(line for number, line in enumerate(lines) if number % _ONE_IN == 0)
-    _write_questions(sample, questions)
+    write_questions(sample, questions)
 
     filtering = peer("datatrove_decontaminate", sample, questions, scratch / "index")
     seconds = statistics.median(float(call(filtering)) for _ in range(bench.rounds))
