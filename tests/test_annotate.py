@@ -305,9 +305,9 @@ def test_fill_goes_by_column_and_by_split(out):
 @pytest.mark.parametrize("keys", [["id"], ["part"], ["part", "name"]])
 def test_a_join_in_many_partitions_equals_a_dict(tmp_path, monkeypatch, keys):
     for name, value in {
-        "joining._HELD_BYTES": 4000,
-        "joining._FEWEST_DOCUMENTS": 1,
-        "given_table._BATCH_ROWS": 23,
+        "annotate_join._HELD_BYTES": 4000,
+        "annotate_join._FEWEST_DOCUMENTS": 1,
+        "annotate_table._BATCH_ROWS": 23,
     }.items():
         monkeypatch.setattr(f"tokenmill.curate.{name}", value)
     monkeypatch.setattr("tokenmill.columns.reader.AT_A_TIME", 31)

@@ -137,7 +137,7 @@ def check_inspect(folder, more, **options):
 
 def exercise(faults, case, folder, expected=None, **options):
     """Return whether `verify` finds the dataset whole."""
-    for read in (tm.Dataset.read, tm.Dataset.origin, tm.Dataset.text):
+    for read in (tm.Dataset.loss_mask, tm.Dataset.origin, tm.Dataset.text):
         with faults.watch(case):
             dataset = tm.open(folder, **options)
             for number in range(len(dataset)):

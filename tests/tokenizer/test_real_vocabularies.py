@@ -90,7 +90,7 @@ def test_tekken_in_a_dataset(tmp_path):
     texts = [text for text in TEXTS + words_of(resolve(str(folder))) if text.strip()]
     corpus = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])
     built = tm.build(corpus, tmp_path / "out", tokenizer=str(folder), workers=1)
-    assert "fastokens" in built.manifest.versions
+    assert "fastokens" in built.summary()["versions"]
     assert [ids.tolist() for ids in built] == [maker.encode(text, bos=True, eos=True) for text in texts]
     (folder / "tekken.json").unlink()
     kept = tm.open(tmp_path / "out").tokenizer
