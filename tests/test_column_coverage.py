@@ -4,6 +4,9 @@ import json
 import random
 import re
 import shlex
+import subprocess
+import sys
+import tempfile
 
 import pytest
 from fault_injection import Child, Gate, every_kill
@@ -11,6 +14,7 @@ from run_command import run
 from sample_data import write_jsonl
 
 import tokenmill as tm
+from tokenmill.storage.disk import scratch_directory
 
 QUIETLY = {"workers": 1, "quiet": True}
 
@@ -83,6 +87,44 @@ def test_a_view_that_loses_every_copy_of_a_text_says_so(pairs, caplog, options):
     tm.dedup(pairs, **options, **QUIETLY)
     assert len(tm.open(pairs).where("score >= 4 and not duplicate")) == 22
     assert "every copy" not in caplog.text
+
+
+@pytest.mark.parametrize("val", [None, 0.2])
+def test_a_conversion_that_loses_every_copy_of_a_text_says_so(pairs, tmp_path, caplog, val):
+    path = tm.convert(pairs, tmp_path / "split", val=val, **QUIETLY).path
+    tm.dedup(path, **QUIETLY)
+    tm.convert(path, tmp_path / "all", where="score >= 1 and not duplicate", **QUIETLY)
+    assert "every copy" not in caplog.text
+    best = tm.convert(path, tmp_path / "best", where="score >= 4 and not duplicate", **QUIETLY)
+    assert len(best) == 2 and "loses every copy of 20 texts" in caplog.text
+
+
+def test_after_a_shuffle_a_view_says_how_many_texts_it_may_lose(pairs, tmp_path, caplog):
+    shuffled = tm.convert(pairs, tmp_path / "shuffled", shuffle=True, **QUIETLY)
+    assert len(shuffled.where("score >= 1 and not duplicate")) == 22
+    assert len(shuffled.where("score < 4 and not duplicate")) == 20
+    assert "every copy" not in caplog.text
+    assert len(shuffled.where("score >= 4 and not duplicate")) == 2
+    assert "may lose every copy of up to 20 texts" in caplog.text
+
+
+def test_annotate_removes_the_spill_files_of_a_killed_process_and_no_others(tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    path = build(tmp_path, "a.jsonl", numbered(range(2)), keep="id")
+    killed = (
+        "import os, sys, tokenmill.curate.annotate as module\n"
+        "module.publish_columns = lambda *_, **__: os.kill(os.getpid(), 9)\n"
+        "module.annotate(sys.argv[1], {'id': [0, 1], 'score': [1, 2]}, on='id')"
+    )
+    with scratch_directory() as in_use:
+        open(f"{in_use}/mine", "w").close()
+        assert subprocess.run([sys.executable, "-c", killed, path], check=False).returncode == -9
+        assert list(temporary.rglob("rows-*"))
+        tm.annotate(path, {"id": [0, 1], "score": [1, 2]}, on="id", quiet=True)
+        assert not list(temporary.rglob("rows-*"))
+        assert list(temporary.rglob("mine"))
 
 
 def test_a_new_copy_in_validation_is_marked_and_not_the_old_one(tmp_path):

@@ -270,9 +270,12 @@ class Convert(DatasetPipeline):
             for dataset in self.hash.datasets:
                 refuse_lost_groups(dataset)
         if (wanted := self._wanted()) and wanted.conditions:
+            from tokenmill.columns.selection import check_for_lost_texts
             from tokenmill.columns.where import Where
 
             wanted.columns.require(Where(*wanted.conditions))
+            for columns in wanted.columns.parts:
+                check_for_lost_texts(columns, wanted.conditions)
         if self.plan.arrangement.shuffle and not self.options.quiet:
             shards = self.hash.shards
             announce(disk_needed(self.plan, sum(s.documents for s in shards), sum(s.tokens for s in shards)))

@@ -344,7 +344,7 @@ class MergedColumns:
 
     def __init__(self, parts: Sequence[Columns]) -> None:
         self._firsts = offsets_of([part.documents for part in parts]).tolist()
-        self._parts = [self._with_all_columns(part, parts) for part in parts] if len(parts) > 1 else parts
+        self.parts = [self._with_all_columns(part, parts) for part in parts] if len(parts) > 1 else parts
 
     @staticmethod
     def _with_all_columns(part: Columns, parts: Sequence[Columns]) -> Columns:
@@ -362,13 +362,13 @@ class MergedColumns:
         return whole
 
     def require(self, where: Where) -> None:
-        for part in self._parts:
+        for part in self.parts:
             part.require(where)
 
     def matches(self, where: Where, first: int, last: int) -> Any:
         found = [
             part.matches(where, max(first, start) - start, min(last, stop) - start)
-            for part, (start, stop) in zip(self._parts, pairwise(self._firsts))
+            for part, (start, stop) in zip(self.parts, pairwise(self._firsts))
             if start < last and first < stop
         ]
         return pa.concat_arrays(found or [pa.nulls(0, pa.bool_())])

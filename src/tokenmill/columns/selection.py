@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from tokenmill.columns.reader import Columns
 from tokenmill.columns.where import Where
 from tokenmill.columns.where.kernels import is_text, plain
-from tokenmill.core.arrays import Array
+from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.errors import UsageError
 from tokenmill.shards.column_groups import Group
 from tokenmill.values import plural
@@ -36,7 +36,7 @@ def warn_of_text(columns: Columns, conditions: Iterable[str]) -> None:
 
 
 _MOST_CELLS = 10_000
-_MARKS = ("duplicate", "duplicate_of", "duplicate_in")
+_MARKS = ("duplicate", "duplicate_of", "duplicate_in", "copies")
 Values = tuple[Any, ...]  # One for each column of a request's `by`.
 Chosen = list[tuple[int, Array]]  # The first document of each chunk, and the places in it of the chosen ones.
 
@@ -139,6 +139,36 @@ def _reads_marks_and_more(columns: Columns, choice: Choice) -> bool:
     return is_marked and "duplicate" in fields and len(fields) > 1
 
 
+def _kept_numbers(columns: Columns, table: Any) -> Array:
+    """For each row, the number in `columns` of the document that `dedup` kept instead, or -1 if it is not there."""
+    shards, numbers = list(columns.shards), np.full(len(table), -1)
+    sizes = np.array([shard.documents for shard in shards], np.int64)
+    for split in {shard.split for shard in shards}:
+        own = np.flatnonzero([shard.split == split for shard in shards])
+        place = place_of_split(columns.stored["duplicate_in"], split)
+        is_there = pc.equal(table["duplicate_in"].cast(pa.string()), place).fill_null(False)
+        in_split = table["duplicate_of"].filter(is_there).cast(pa.int64()).to_numpy()
+        firsts = offsets_of(sizes[own])[:-1]
+        homes = firsts.searchsorted(in_split, "right") - 1
+        numbers[is_there.to_numpy()] = offsets_of(sizes)[own[homes]] + in_split - firsts[homes]
+    return numbers
+
+
+def _unmarked(table: Any) -> Any:
+    at = table.schema.get_field_index("duplicate")
+    return table.set_column(at, "duplicate", pa.array(np.zeros(len(table), bool)))
+
+
+def _most_lost_texts(columns: Columns, where: Where) -> int:
+    """After a shuffle, the marks do not say which documents belong together, so there is only a bound."""
+    refused_copies = left_out_originals = 0
+    for _, table in columns.chunks([*dict.fromkeys((*where.fields, "copies"))]):
+        is_left_out = ~np.asarray(where.on_columns(table, {}), bool)
+        refused_copies += int((is_left_out & np.asarray(where.on_columns(_unmarked(table), {}), bool)).sum())
+        left_out_originals += int((is_left_out & (table["copies"].fill_null(0).to_numpy() > 1)).sum())
+    return min(refused_copies, left_out_originals)
+
+
 def count_lost_texts(
     columns: Columns, choices: Sequence[Choice], found: Sequence[dict[Values, Chosen]]
 ) -> list[int]:
@@ -152,24 +182,23 @@ def count_lost_texts(
     }
     if not wheres:
         return counts
+    if columns.out_of_date("duplicate_of"):
+        return [_most_lost_texts(columns, wheres[n]) if n in wheres else 0 for n in range(len(choices))]
     names = [*dict.fromkeys(name for where in wheres.values() for name in (*where.fields, *_MARKS))]
-    here = place_of_split(columns.stored["duplicate_in"], columns.shards[0].split)
     # Each copy stands for its text by the number of the document that was kept.
     refused: dict[int, list[Array]] = {number: [] for number in wheres}
     served: dict[int, list[Array]] = {number: [] for number in wheres}
     for _, table in columns.chunks(names):
-        copies = table.filter(pc.equal(table["duplicate_in"].cast(pa.string()), here))
-        unmarked = copies.set_column(
-            names.index("duplicate"), "duplicate", pa.array(np.zeros(len(copies), bool))
-        )
+        kept = _kept_numbers(columns, table)
+        copies, kept = table.filter(kept >= 0), kept[kept >= 0]
         if not len(copies):
             continue
-        known, known_unmarked = dict[Any, Any](), dict[Any, Any]()
+        unmarked, known, known_unmarked = _unmarked(copies), dict[Any, Any](), dict[Any, Any]()
         for number, where in wheres.items():
-            is_chosen = where.on_columns(copies, known)
-            is_refused = pc.and_not(where.on_columns(unmarked, known_unmarked), is_chosen)
-            served[number].append(copies["duplicate_of"].filter(is_chosen).to_numpy())
-            refused[number].append(copies["duplicate_of"].filter(is_refused).to_numpy())
+            is_chosen = np.asarray(where.on_columns(copies, known), bool)
+            served[number].append(kept[is_chosen])
+            is_wanted = np.asarray(where.on_columns(unmarked, known_unmarked), bool)
+            refused[number].append(kept[is_wanted & ~is_chosen])
     for number in wheres:
         if refused[number]:
             chosen = [
@@ -180,16 +209,24 @@ def count_lost_texts(
     return counts
 
 
-def warn_of_lost_texts(path: str, choices: Sequence[Choice], counts: Sequence[int]) -> None:
+def warn_of_lost_texts(columns: Columns, choices: Sequence[Choice], counts: Sequence[int]) -> None:
     if losing := [number for number, count in enumerate(counts) if count]:
         worst = max(losing, key=counts.__getitem__)
         others = f" So does each of {plural(len(losing) - 1, 'other view')}, for fewer." if losing[1:] else ""
         log.warning(
-            "The view of %s where %s loses every copy of %s, because dedup kept a copy that the rest of the "
+            "The view of %s where %s %s %s, because dedup kept a copy that the rest of the "
             "condition leaves out.%s Run `tokenmill dedup --where` with the rest of the condition, or give it "
             "--prefer COLUMN to keep the copy with the highest value.",
-            path,
+            columns.path,
             " and ".join(choices[worst].conditions),
+            "may lose every copy of up to" if columns.out_of_date("duplicate_of") else "loses every copy of",
             plural(counts[worst], "text"),
             others,
         )
+
+
+def check_for_lost_texts(columns: Columns, conditions: Iterable[str]) -> None:
+    """The same warning, for documents that are chosen without making a view."""
+    choices = [Choice(tuple(conditions))]
+    if _reads_marks_and_more(columns, choices[0]):
+        warn_of_lost_texts(columns, choices, count_lost_texts(columns, choices, choose(columns, choices)))

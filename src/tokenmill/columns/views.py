@@ -218,7 +218,7 @@ def open_views(
     warn_of_text(columns, (condition for choice in choices for condition in choice.conditions))
     columns.warn_of_growth(name for choice in choices for name in choice.fields)
     index = ViewIndex(_key(columns, choices, contents), columns, choices)
-    warn_of_lost_texts(columns.path, choices, index.lost_texts)
+    warn_of_lost_texts(columns, choices, index.lost_texts)
     for cell in index.cells:
         choice, values = choices[cell.choice], tuple[Any, ...](cell.values)
         conditions = (*choice.conditions, *map(equality, choice.by, values))

@@ -6,7 +6,6 @@ What becomes of a column's old values is counted before anything is written.
 
 import logging
 import shlex
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -32,6 +31,7 @@ from tokenmill.errors import TokenmillError, UsageError, explain_os_errors
 from tokenmill.options import Recipe, parse
 from tokenmill.shards.column_groups import BUILT_IN_COLUMNS, DATASET, GIVEN, KEEP, Group, key_column, owners
 from tokenmill.storage import open_folder
+from tokenmill.storage.disk import scratch_directory
 from tokenmill.values import PathLike, as_list, plural, switch
 
 log = logging.getLogger(__name__)
@@ -286,7 +286,7 @@ def annotate(
         _check_names(columns, given, replace, fill)
         documents = sum(shard.documents for shard in opened.all_shards)
         if keys:
-            splits, scratch = _splits(opened), open_folder(held.enter_context(tempfile.TemporaryDirectory()))
+            splits, scratch = _splits(opened), open_folder(held.enter_context(scratch_directory()))
             join = Join(given, keys, columns.read(keys, 0, 0).schema, documents, scratch)
             join.run(_keys_of(splits, keys))
             values, matches = _by_split(splits, join), join.counts

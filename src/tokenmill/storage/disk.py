@@ -65,6 +65,31 @@ def locked(path: str, flags: int = 0) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def scratch_directory() -> Iterator[str]:
+    """A temporary directory for large files. Those that killed processes left on this machine are removed first."""
+    import shutil
+
+    def remove(path: str) -> None:
+        shutil.rmtree(path, ignore_errors=True)
+        with suppress(FileNotFoundError):
+            os.unlink(f"{path}.lock")
+
+    # Machines may share TMPDIR without seeing one another's locks.
+    parent = os.path.join(private_temporary(), f"scratch-{os.uname().nodename}")
+    os.makedirs(parent, exist_ok=True)
+    for other in [entry.path for entry in os.scandir(parent) if entry.is_dir()]:
+        with suppress(BlockingIOError), locked(f"{other}.lock", fcntl.LOCK_NB):
+            remove(other)
+    path = os.path.join(parent, unique())
+    with locked(f"{path}.lock"):
+        try:
+            os.mkdir(path)
+            yield path
+        finally:
+            remove(path)
+
+
 def again_if_stale(read: Callable[[], T]) -> T:
     """NFS fails the read of a file that another machine has replaced or removed. Opening it again cures that."""
     for attempt in range(_STALE_ATTEMPTS - 1):
