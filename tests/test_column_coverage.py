@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from fault_injection import Child, Gate, every_kill
@@ -106,6 +107,18 @@ def test_after_a_shuffle_a_view_says_how_many_texts_it_may_lose(pairs, tmp_path,
     assert "every copy" not in caplog.text
     assert len(shuffled.where("score >= 4 and not duplicate")) == 2
     assert "may lose every copy of up to 20 texts" in caplog.text
+
+
+def test_the_marks_that_a_release_made_outlast_a_shuffle(tmp_path):
+    old = tm.open(Path(__file__).parent / "data/released/0.1.0-schedule/web")
+    shuffled = tm.convert(old.path, tmp_path / "shuffled", shuffle=True, **QUIETLY)
+    before, after = (
+        sorted(map(view.text, range(len(view))))
+        for view in (old.where("duplicate"), shuffled.where("duplicate"))
+    )
+    assert before and after == before
+    with pytest.raises(tm.TokenmillError, match="other numbers"):
+        shuffled.where("duplicate_of > 0")
 
 
 def test_annotate_removes_the_spill_files_of_a_killed_process_and_no_others(tmp_path, monkeypatch):

@@ -206,6 +206,7 @@ class Carrier:
             if versions:
                 self._groups[KEEP] = replace(self._groups[KEEP], version=" ".join(versions))
             return
+        from tokenmill.columns.staleness import ready_for_shuffle
         from tokenmill.columns.transfer import Pairing, ValueSource, merged_groups
         from tokenmill.core.tables import warn_of_kinds
 
@@ -214,6 +215,8 @@ class Carrier:
             groups = {
                 name: _moved_to(group, dataset.path, here) for name, group in groups_of(dataset).items()
             }
+            if self._plan.arrangement.shuffle:
+                groups = {name: ready_for_shuffle(each, dataset.all_shards) for name, each in groups.items()}
             shards = ShardRun(dataset.all_shards if groups else [])
             sources.append(ValueSource(shards, groups, np.arange(inputs, inputs + len(dataset.inputs))))
             inputs += len(dataset.inputs)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokenmill.core.arrays import Array, Fingerprint
 from tokenmill.errors import TokenmillError
@@ -72,6 +73,19 @@ def basis_of(shards: ShardRun, split: str, dataset: str = "") -> Basis:
     """The record of a split's documents as they are now."""
     count = shards.documents
     return Basis(dataset, split, count, _fingerprint(shards, count), _unordered(shards, count))
+
+
+def ready_for_shuffle(group: Group, shards: Sequence[ShardReader]) -> Group:
+    """Format version 1 knew its documents only in order. Add the hash that knows them in any order."""
+    bases = []
+    for basis in group.rests_on:
+        if not (basis.unordered or basis.dataset):
+            split = ShardRun(shard for shard in shards if shard.split == basis.split)
+            count = basis.documents
+            if split.documents >= count and _fingerprint(split, count) == basis.fingerprint:
+                basis = replace(basis, unordered=_unordered(split, count))
+        bases.append(basis)
+    return replace(group, rests_on=bases)
 
 
 def _neighbour(path: str) -> Manifest | None:
