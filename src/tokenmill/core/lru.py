@@ -8,8 +8,11 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def owned_cache(size: int, function: Callable[..., T]) -> Callable[..., T]:
-    """As `lru_cache`, but the first argument owns the result. The result must not refer to its owner."""
+def owned_cache(size: int | Callable[[], int], function: Callable[..., T]) -> Callable[..., T]:
+    """As `lru_cache`, but the first argument owns the result. The result must not refer to its owner.
+
+    A size that may change is given as a function.
+    """
     entries: OrderedDict[object, tuple[T, object]] = OrderedDict()
 
     def cached(owner: object, *arguments: Any) -> T:
@@ -21,7 +24,7 @@ def owned_cache(size: int, function: Callable[..., T]) -> Callable[..., T]:
             pass
         value = function(owner, *arguments)
         entries[key] = value, weakref.ref(owner, lambda _: entries.pop(key, None))
-        if len(entries) > size:
+        for _ in range(len(entries) - (size() if callable(size) else size)):
             entries.popitem(last=False)
         return value
 

@@ -7,14 +7,13 @@ Shards are read and never mapped, so a shard that is cut short is an error and n
 """
 
 from abc import ABC, abstractmethod
-from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tokenmill.core.arrays import Array, counting, offsets_of
+from tokenmill.core.arrays import Array, counting, cut_ranges, offsets_of
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
 from tokenmill.serve.order import Cutting
@@ -96,6 +95,7 @@ class BatchRows:
         self.ids = np.empty((count, seq_len + 1), dtype)
         # Where documents start, counted over all rows end to end. A row's own start is not listed.
         self.starts: list[int] | None = [] if boundaries else None
+        self.bounds: list[int] | None = None  # From `finish`: every start, in order, and then the end.
         self._trained: Array | None = None
         self._align_padding = np.zeros((count, seq_len), bool) if align > 1 and boundaries else None
 
@@ -151,20 +151,18 @@ class BatchRows:
         if self.starts is not None:
             # What follows a document's last token is another document, which it cannot see.
             batch["targets"].put([start - 1 for start in self.starts if start % self._seq_len], UNTRAINED)
-            self._number_tokens(self.starts, batch["position_ids"].reshape(-1))
+            self.bounds = sorted({*self.starts, *range(0, batch["targets"].size + 1, self._seq_len)})
+            self._number_tokens(self.bounds, batch["position_ids"].reshape(-1))
         if self._align_padding is not None:
             batch["align_padding"] = self._align_padding
         return batch
 
-    def _number_tokens(self, starts: list[int], positions: Array) -> None:
+    def _number_tokens(self, bounds: list[int], positions: Array) -> None:
         """Count from 0 in each document."""
         size = len(positions)
-        bounds = sorted([*starts, *range(0, size + 1, self._seq_len)])
         if size > _SHORT * len(bounds):
-            into, numbers = (
-                positions.data,
-                counting(size).data,
-            )  # A memoryview is quicker to slice than an array.
+            # A memoryview is quicker to slice than an array.
+            into, numbers = positions.data, counting(size).data
             for start, stop in pairwise(bounds):
                 into[start:stop] = numbers[: stop - start]
         else:
@@ -214,8 +212,9 @@ class BatchPlan(NamedTuple):
     seq_len: int
     sources: list[int]
     samples: list[int]
-    # Each is a place in the batch's ids, counted over all rows end to end, a stored token, and a length.
-    reads: list[tuple[int, int, int]]
+    # Four lists, with an entry in each for a read: its shard, its first token there, its place in the batch's
+    # ids, counted over all rows end to end, and its length.
+    reads: list[list[int]]
 
 
 class BatchReader:
@@ -235,7 +234,7 @@ class BatchReader:
                 is_direct = is_bare and not is_url(dataset.path)
                 self._shards += dataset.stored
                 self._files += [shard.reader.local_ids() if is_direct else None for shard in dataset.stored]
-        self._first_tokens = [0, *accumulate(shard.tokens for shard in self._shards)]
+        self._first_tokens = offsets_of([shard.tokens for shard in self._shards])
         self._first_of_source = np.zeros(max(sources) + 1, np.int64)
         self._is_plain = np.zeros(max(sources) + 1, bool)
         for number, samples in sources.items():
@@ -266,12 +265,23 @@ class BatchReader:
         places = within * (self._sides * (self._seq_len + 1)) + ranges.offsets
         starts = ranges.starts + self._first_of_source[sources[ranges.samples]]
         order = np.lexsort((starts, batches))  # A batch then goes through each file once, from front to back.
-        reads = np.array([places, starts, ranges.lengths])[:, order]
-        edges = batches[order].searchsorted(np.arange(len(sources) // batch_size + 1)).tolist()
+        batches, reads = self._in_shards(batches[order], places[order], starts[order], ranges.lengths[order])
+        edges = batches.searchsorted(np.arange(len(sources) // batch_size + 1)).tolist()
         for number, (low, high) in enumerate(pairwise(edges)):
             own = slice(number * batch_size, (number + 1) * batch_size)
-            own_reads = list(zip(*reads[:, low:high].tolist()))
+            own_reads = reads[:, low:high].tolist()
             yield BatchPlan(self._seq_len, sources[own].tolist(), samples[own].tolist(), own_reads)
+
+    def _in_shards(self, batches: Array, places: Array, starts: Array, lengths: Array) -> tuple[Array, Array]:
+        """Cut ranges of the stored tokens into reads of one shard each. Returns each read's batch, and the reads."""
+        firsts, ends, stops = self._first_tokens, self._first_tokens[1:], starts + lengths
+        shards = ends.searchsorted(starts, "right")
+        if (stops <= ends[shards]).all():
+            return batches, np.array([shards, starts - firsts[shards], places, lengths])
+        counts, shards, within, lengths = cut_ranges(ends, starts, stops)
+        places = (places - starts).repeat(counts) + firsts[shards] + within
+        has_tokens = lengths > 0  # A shard may have only empty documents.
+        return batches.repeat(counts)[has_tokens], np.array([shards, within, places, lengths])[:, has_tokens]
 
     def fill(self, plan: BatchPlan, rows: BatchRows) -> None:
         with CheckedTogether():
@@ -279,29 +289,18 @@ class BatchReader:
             if rows.starts is not None or not self._are_all_plain or NO_SOURCE in plan.sources:
                 self._mark(plan.sources, plan.samples, rows)
 
-    def _read(self, reads: list[tuple[int, int, int]], rows: BatchRows) -> None:
-        firsts, id_bytes, direct = self._first_tokens, rows.ids.itemsize, []
-        for place, start, length in reads:
-            number = bisect_right(firsts, start) - 1
-            if (file := self._files[number]) and start + length <= firsts[number + 1]:
+    def _read(self, reads: list[list[int]], rows: BatchRows) -> None:
+        files, id_bytes, direct = self._files, rows.ids.itemsize, []
+        for number, first, place, length in zip(*reads):
+            if file := files[number]:
                 blob, header = file
-                offset = header + (start - firsts[number]) * id_bytes
-                direct.append((blob, offset, place * id_bytes, length * id_bytes))
-            else:
-                self._read_through_shards(place, start, start + length, rows)
+                direct.append((blob, header + first * id_bytes, place * id_bytes, length * id_bytes))
+            else:  # It has a loss mask, or must be downloaded, decoded or widened.
+                shard, into = self._shards[number], slice(place, place + length)
+                rows.ids.reshape(-1)[into] = shard.ids(first, first + length)
+                if (mask := shard.mask(first, first + length)) is not None:
+                    rows.trained.reshape(-1)[into] = mask
         read_ranges(rows.ids, direct)
-
-    def _read_through_shards(self, place: int, start: int, stop: int, rows: BatchRows) -> None:
-        """For a range that spans shards, has a loss mask, or must be downloaded, decoded or widened."""
-        while start < stop:
-            number = bisect_right(self._first_tokens, start) - 1
-            shard, first = self._shards[number], start - self._first_tokens[number]
-            length = min(stop - start, shard.tokens - first)
-            into = slice(place, place + length)
-            rows.ids.reshape(-1)[into] = shard.ids(first, first + length)
-            if (mask := shard.mask(first, first + length)) is not None:
-                rows.trained.reshape(-1)[into] = mask
-            place, start = place + length, start + length
 
     def _mark(self, sources: Sequence[int], samples: Sequence[int], rows: BatchRows) -> None:
         by_source: dict[int, dict[int, int]] = {source: {} for source in set(sources)}

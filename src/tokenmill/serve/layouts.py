@@ -90,7 +90,7 @@ def _trimmed(batch: Batch, masks: list[Array]) -> Batch:
     return {key: rows if key == _SOURCE_IDS else rows[:, :longest].copy() for key, rows in batch.items()}
 
 
-def join(batch: Batch) -> Batch:
+def join(batch: Batch, known_bounds: list[int] | None = None) -> Batch:
     """Settle what belongs to a batch as a whole: its width, or where its documents begin over all rows."""
     if "tokens" in batch or "chosen_tokens" in batch:
         return batch
@@ -98,16 +98,20 @@ def join(batch: Batch) -> Batch:
         return _trimmed(batch, masks)
     if "position_ids" not in batch or "cu_seqlens" in batch:
         return batch
-    positions = batch["position_ids"].reshape(-1)
-    bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
-    longest = int(np.diff(bounds).max())
+    if known_bounds is None:
+        positions = batch["position_ids"].reshape(-1)
+        bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
+    else:
+        bounds = np.array(known_bounds, np.int32)
+    lengths = bounds[1:] - bounds[:-1]
+    longest = int(lengths.max())
     if "targets" in batch:
         padding = batch["align_padding"].reshape(-1) if "align_padding" in batch else None
         return batch | _both_forms(bounds, padding) | {"max_seqlen": longest}
     flat = {key: rows if key == _SOURCE_IDS else rows.reshape(1, -1) for key, rows in batch.items()}
     return flat | {
         # Convolution and Mamba layers keep documents apart by this, and not by their positions.
-        "seq_idx": np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), np.diff(bounds))[None],
+        "seq_idx": np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), lengths)[None],
         "cu_seq_lens_q": bounds,
         "cu_seq_lens_k": bounds,
         "max_length_q": longest,
@@ -147,7 +151,15 @@ class Layout:
 
     def read(self, plan: BatchPlan) -> Batch:
         """A row for each sample. `join` makes a batch of them."""
-        batch = self.schedule.read(plan)
+        batch, _ = self.schedule.read(plan)
+        return self._lay_out(plan, batch)
+
+    def read_joined(self, plan: BatchPlan) -> Batch:
+        """As `join` of `read`, but it need not search for the documents' starts."""
+        batch, bounds = self.schedule.read(plan)
+        return join(self._lay_out(plan, batch), bounds)
+
+    def _lay_out(self, plan: BatchPlan, batch: Batch) -> Batch:
         if self._name == "padded":
             sides = self.schedule.sides
             # A row of padding shows one token, because attention over none is not a number.

@@ -16,7 +16,7 @@ import numpy as np
 from tokenmill.errors import UsageError
 from tokenmill.serve import state
 from tokenmill.serve.batch import NO_SOURCE, BatchPlan
-from tokenmill.serve.layouts import Batch, Layout, as_tensors, import_torch, join
+from tokenmill.serve.layouts import Batch, Layout, as_tensors, import_torch
 from tokenmill.serve.mix import Mix, as_served, schedule_of
 from tokenmill.serve.ranks import (
     NO_DATALOADER,
@@ -276,7 +276,7 @@ class Loader:
                 yield from zip(afters, self._schedule.reader(seq_len).plan(sources, samples, rows))
 
     def _make(self, after: StepStart, plan: BatchPlan) -> tuple[StepStart, Batch]:
-        return after, join(self._layout.read(plan))
+        return after, self._layout.read_joined(plan)
 
     def _batches(self) -> Iterator[tuple[StepStart, Batch]]:
         """Each batch, with what follows it. Threads take over once reading on demand proves slow."""

@@ -141,7 +141,8 @@ class Mix:
         if not len(positions):
             return []
         plan = self._schedule.plan(positions)
-        return _one_by_one(self._schedule.read(plan) | {"source": plan.sources})
+        batch, _ = self._schedule.read(plan)
+        return _one_by_one(batch | {"source": plan.sources})
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[position] for position in range(len(self)))

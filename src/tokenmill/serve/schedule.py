@@ -405,7 +405,8 @@ class Schedule:
         [plan] = self.reader(self._common_seq_len(positions)).plan(sources, samples, len(positions))
         return plan
 
-    def read(self, plan: BatchPlan) -> dict[str, Array]:
+    def read(self, plan: BatchPlan) -> tuple[dict[str, Array], list[int] | None]:
+        """A row for each sample, and with boundaries, where the documents begin over all rows."""
         sides = self.sides
         count = len(plan.sources) * len(sides)
         rows = BatchRows(count, plan.seq_len, self._dtype, self.boundaries, self.pad_id, self.align)
@@ -417,7 +418,7 @@ class Schedule:
                 for number, side in enumerate(sides)
                 for key, both in batch.items()
             }
-        return batch | {"source": np.array(plan.sources, np.int64)}
+        return batch | {"source": np.array(plan.sources, np.int64)}, rows.bounds
 
     def filled(self, source: int, sample: int, seq_len: int) -> list[int]:
         """The places that a sample's aligned documents take: one count, or one for each side of a pair."""

@@ -65,6 +65,8 @@ class Ends:
         number = bisect_right(self._lasts, low)
         block = _block(self._blob, number)
         first = bisect_right(block, low)
+        if first < len(block) and block[first] > high:  # Many windows lie inside one document.
+            return []
         stop = bisect_right(block, high, first)
         found = block[first:stop].tolist()
         while stop == _BLOCK:

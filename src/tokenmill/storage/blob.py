@@ -5,7 +5,9 @@ import mmap
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,8 @@ from tokenmill.core.arrays import Array
 from tokenmill.core.lru import owned_cache
 from tokenmill.errors import TokenmillError
 
-# Together well under the usual limit of 1,024 descriptors; a map holds one too.
-_OPEN_FILES, _OPEN_MAPS = 384, 192
+# Of the usual limit of 1,024 descriptors, files take 384, and maps, which hold one each, take 192.
+_SHARE_OF_LIMIT, _MOST_OPEN_FILES, _OPEN_MAPS = 3 / 8, 1 << 14, 192
 _CHUNK = 1 << 20
 
 
@@ -95,13 +97,13 @@ class BlobFile(io.RawIOBase):
 class _Descriptor:
     """An open file that closes with its last reference, so one thread cannot close it under another."""
 
-    def __init__(self, path: str) -> None:
-        self.file = io.FileIO(path)
-        self.number = self.file.fileno()
+    __slots__ = ("number",)
 
-    def __del__(self) -> None:
-        if hasattr(self, "file"):
-            self.file.close()
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # At exit, `os` may be gone first.
+        close(self.number)
 
 
 def local_version(status: os.stat_result) -> str:
@@ -194,32 +196,38 @@ class LocalBlob(Blob):
 
     def reopen(self) -> _Descriptor:
         try:
-            descriptor = _Descriptor(self.url)
+            descriptor = _Descriptor(os.open(self.url, os.O_RDONLY))
         except OSError as error:
             raise self._unreadable(error) from None
         self._check(descriptor)
         return descriptor
 
 
-_descriptor = owned_cache(_OPEN_FILES, LocalBlob.reopen)
+def _files_kept_open() -> int:
+    """A share of the process's soft limit, which is its owner's to set, and may change at any time."""
+    limit = os.sysconf("SC_OPEN_MAX")  # It is -1 where there is none.
+    return _MOST_OPEN_FILES if limit < 0 else min(int(limit * _SHARE_OF_LIMIT), _MOST_OPEN_FILES)
+
+
+_descriptor = owned_cache(_files_kept_open, LocalBlob.reopen)
 
 
 def read_ranges(out: Array, reads: list[tuple[LocalBlob, int, int, int]]) -> None:
     """Each read is a file, an offset in it, one in `out`, and a size, in bytes.
 
-    Call it inside `CheckedTogether`, which checks the files afterwards. It is serving's inner loop, so it is flat.
+    A file is checked for change after each run of reads from it. This is serving's inner loop, so it is flat.
     """
-    memory, current = out.data.cast("B"), None
-    for blob, offset, at, size in reads:
-        if blob is not current:
-            current, descriptor = blob, _descriptor(blob)
-            blob.check_soon()
-        try:
-            got = os.preadv(descriptor.number, (memory[at : at + size],), offset)
-        except OSError:
-            got = -1
-        if got != size:  # `read_into` finishes a short read, or says what is wrong.
-            blob.read_into(np.frombuffer(memory[at : at + size], np.uint8), offset)
+    memory = out.data.cast("B")
+    for blob, run in groupby(reads, itemgetter(0)):
+        descriptor = _descriptor(blob)
+        for _, offset, at, size in run:
+            try:
+                got = os.preadv(descriptor.number, (memory[at : at + size],), offset)
+            except OSError:
+                got = -1
+            if got != size:  # `read_into` finishes a short read, or says what is wrong.
+                blob.read_into(np.frombuffer(memory[at : at + size], np.uint8), offset)
+        blob._check(descriptor)
 
 
 def _new_map(blob: LocalBlob) -> Array:
