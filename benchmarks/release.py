@@ -3,6 +3,7 @@
 python -m benchmarks.release OTHER_CHECKOUT CORPORA [ROUNDS] [NAME...]
 """
 
+import compileall
 import sys
 import tempfile
 from pathlib import Path
@@ -42,6 +43,8 @@ def _commands(corpora: Path, scratch: Path, own: Path) -> dict[str, list[object]
 
 def main(other: Path, corpora: Path, rounds: int, names: list[str]) -> None:
     sources = [other / "src", Path(tokenmill.__file__).parents[1]]
+    for source in sources:  # An installed package has its bytecode; a checkout may not.
+        compileall.compile_dir(source, quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         write_chats(corpora / "prose.jsonl", scratch / "chats.jsonl", _CHATS, _TYPICAL_LOG_LENGTH)

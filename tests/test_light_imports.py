@@ -1,5 +1,6 @@
-"""A trainer that only reads a dataset loads none of the libraries that build one."""
+"""Reading a dataset loads none of the libraries that build one, and a command loads only those that it uses."""
 
+import re
 import subprocess
 import sys
 
@@ -45,3 +46,35 @@ cli.run(["build", sys.argv[1], "-o", sys.argv[2], "--tokenizer", "gpt2"])
 def test_the_engine_begins_to_load_before_numpy_is_imported(tmp_path):
     command = [sys.executable, "-c", BUILD, write_jsonl(tmp_path / "a.jsonl", texts(5)), tmp_path / "data"]
     assert subprocess.check_output(command, text=True).startswith("NumPy first: False\n")
+
+
+CURATE = """
+import sys
+import tokenmill as tm
+from tokenmill import cli
+
+data, out, benchmark = sys.argv[1:]
+cli.run(["decontaminate", data, "--benchmark", benchmark, "--key", "text"])
+cli.run(["convert", data, "-o", out, "--shuffle"])
+assert "contaminated" in tm.open(out).columns
+"""
+
+
+def test_marking_leaks_and_carrying_columns_import_no_pandas(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", texts(50))
+    tm.build(source, tmp_path / "data", tokenizer="bytes", workers=1)
+    benchmark = write_jsonl(tmp_path / "b.jsonl", [" ".join(f"word{n}" for n in range(30))])
+    # Unlike `sys.modules`, this also lists what the workers import.
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-c",
+        CURATE,
+        tmp_path / "data",
+        tmp_path / "out",
+        benchmark,
+    ]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "tokenmill.columns.transfer" in imports
+    assert not re.search(r"\| +pandas$", imports, re.MULTILINE)

@@ -19,7 +19,7 @@ from tokenmill.columns.stored import StoredGroup
 from tokenmill.columns.writing import DOCUMENT, Rows, read_tables, write_table
 from tokenmill.core.arrays import Array, hashes_of, offsets_of, scramble
 from tokenmill.core.schema import digest
-from tokenmill.core.tables import flags, joined
+from tokenmill.core.tables import flags, joined, number_column, numbers_of
 from tokenmill.shards.column_groups import GIVEN, KEEP, Group, key_column
 from tokenmill.shards.reader import ShardRun
 
@@ -28,6 +28,17 @@ _SMALLEST_WRITE = 1 << 13  # A larger sort takes more at once, so that its write
 _DOCUMENTS_AT_A_TIME = 1 << 16
 _KEY_BITS = 62
 NO_INPUT = -1
+
+
+def _table_of(arrays: Mapping[str, Array]) -> Any:
+    """Arrow's own conversions, to and from NumPy, import pandas."""
+    return pa.table(
+        {name: flags(each) if each.dtype == bool else number_column(each) for name, each in arrays.items()}
+    )
+
+
+def _arrays_of(table: Any) -> list[Array]:
+    return [numbers_of(column, str(column.type)) for column in table.columns]
 
 
 def _gathered(tables: Iterable[Any], size: int) -> Iterator[Any]:
@@ -55,7 +66,7 @@ def _sorted_on_disk(tables: Iterable[Any], by: str, limit: int, scratch: str) ->
             unsorted.seek(0)
             for table in _gathered(read_tables(unsorted.read), size):
                 ordered = table.sort_by(by)
-                buckets, starts = np.unique(np.asarray(ordered[by]) // width, return_index=True)
+                buckets, starts = np.unique(numbers_of(ordered[by], "int64") // width, return_index=True)
                 for bucket, (start, stop) in zip(buckets, pairwise([*starts.tolist(), len(ordered)])):
                     with open(f"{directory}/{bucket}", "ab") as file:
                         write_table(file.write, ordered.slice(start, stop - start))
@@ -118,10 +129,10 @@ class Pairing:
                 else np.zeros(len(edited), np.uint64),
                 "is_new": np.full(last - first, is_new),
                 "edited": edited,
-                "record": np.ascontiguousarray(origins["record"]),
+                "record": origins["record"],
                 "number": np.arange(before + first, before + last),
             }
-            yield pa.table(table).filter(flags(inputs != NO_INPUT))
+            yield _table_of(table).filter(flags(inputs != NO_INPUT))
 
     def _pair_documents(self) -> None:
         sides = [
@@ -131,7 +142,7 @@ class Pairing:
         sides.append(self._identities(self._new, np.arange(len(self._edited)), 0, True))
         pairs = map(_pairs, _sorted_on_disk(chain(*sides), "key", 1 << _KEY_BITS, self._scratch))
         for table in _sorted_on_disk(pairs, "old", self._firsts[-1], self._scratch):
-            old, new = np.asarray(table["old"]), np.asarray(table["new"])
+            old, new = _arrays_of(table)
             for part in np.split(
                 np.arange(len(old)), np.flatnonzero(np.diff(old // _DOCUMENTS_AT_A_TIME)) + 1
             ):
@@ -192,7 +203,7 @@ class _Runs:
 
 def _pairs(identities: Any) -> Any:
     """The numbers of the old and new documents that are the same. Copies that nothing tells apart pair in order."""
-    key, check, fields, is_new, edited, record, number = map(np.asarray, identities.columns)
+    key, check, fields, is_new, edited, record, number = _arrays_of(identities)
     runs = _Runs(key, check, is_new, record, number)
     is_copy = np.zeros(len(key), bool)
     is_copy[runs.order] = (runs.olds > 1) | (runs.news > 1)
@@ -203,7 +214,7 @@ def _pairs(identities: Any) -> Any:
     # If an edit added or removed a copy, order alone cannot say which, unless it came after the others.
     surplus = (runs.news - runs.olds)[places]
     is_sure = ~edited[old] | (surplus == 0) | ((surplus > 0) & (record[old] == record[new]))
-    return pa.table({"old": number[old[is_sure]], "new": number[new[is_sure]]})
+    return _table_of({"old": number[old[is_sure]], "new": number[new[is_sure]]})
 
 
 class Merged(NamedTuple):

@@ -266,8 +266,8 @@ def _plain_column(values: Sequence[Any], kind: Any) -> Any:
 def column_of(values: Sequence[Any], types: Sequence[Any] | None = None) -> Any:
     """`types` are the values' `types_in`, if those are known already."""
     kind = _storable(reduce(common_type, types_in(values) if types is None else types, pa.null()))
-    if pa.types.is_null(kind):
-        return pa.nulls(len(values))
+    if pa.types.is_null(kind) or not len(values):
+        return pa.nulls(len(values), kind)
     if (column := _plain_column(values, kind)) is not None:
         return column
     return pa.array([_widened(value, kind) for value in values], kind)
@@ -306,6 +306,12 @@ def flags(values: Array) -> Any:
     return from_buffers(pa.bool_(), np.packbits(values, bitorder="little"), valid=np.ones(len(values), bool))
 
 
+def number_column(numbers: Array) -> Any:
+    """A NumPy array of numbers as an Arrow one."""
+    kind = pa.from_numpy_dtype(numbers.dtype)
+    return from_buffers(kind, np.ascontiguousarray(numbers), valid=np.ones(len(numbers), bool))
+
+
 def numbers_of(column: Any, dtype: str) -> Array:
     """A column without nulls, as a NumPy type. Arrow's own conversion imports pandas, as `pa.array` does."""
     if pa.types.is_boolean(column.type):
@@ -326,7 +332,7 @@ def interleaved(chosen: Array, these: Any, others: Any) -> Any:
         return these if chosen.all() else others
     places = np.empty(len(chosen), np.int64)
     places[chosen], places[~chosen] = np.arange(len(these)), np.arange(len(these), len(chosen))
-    return joined([these, others]).take(from_buffers(pa.int64(), places, valid=np.ones(len(places), bool)))
+    return joined([these, others]).take(number_column(places))
 
 
 def packed(table: Any) -> Any:

@@ -216,12 +216,13 @@ class Candidates:
     @cached_property
     def _held_out(self) -> Array:
         """The groups that are in a validation split already. --val sends the rest of each there too."""
-        groups = [np.empty(0, np.uint64)]
-        if self.plan.val_groups and self.plan.arrangement.val:
-            sources = [*self.sections.sources, *(KeyedShard(shard, None) for shard in self.held.validation)]
-            held_out = (source for source in sources if source.shard.split == "val")
-            groups += [source.group_hashes(0, source.shard.documents)[:, 0] for source in held_out]
-        return np.unique(np.concatenate(groups))
+        none = np.empty(0, np.uint64)
+        if not (self.plan.val_groups and self.plan.arrangement.val):
+            return none
+        sources = [*self.sections.sources, *(KeyedShard(shard, None) for shard in self.held.validation)]
+        held_out = (source for source in sources if source.shard.split == "val")
+        groups = [source.group_hashes(0, source.shard.documents)[:, 0] for source in held_out]
+        return np.unique(np.concatenate([none, *groups]))
 
     def fates(self, section: int) -> Fates:
         """All that a section can decide alone."""

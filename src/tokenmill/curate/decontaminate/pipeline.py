@@ -19,7 +19,7 @@ from tokenmill.columns.reader import Columns
 from tokenmill.columns.writing import Change, Rows
 from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.core.schema import digest
-from tokenmill.core.tables import column_of, conformed, from_buffers
+from tokenmill.core.tables import column_of, conformed, from_buffers, number_column, numbers_of
 from tokenmill.curate.corpus import Block, Corpus, CorpusStretch, Member
 from tokenmill.curate.decontaminate.benchmarks import Benchmark
 from tokenmill.curate.decontaminate.leaks import COMMAND, SCHEMA, Leak, abridged, leaks_in
@@ -39,11 +39,6 @@ class LeakSettings(Struct, frozen=True):
     replace: bool  # Whether the marks of earlier runs go.
 
 
-def _column(numbers: Array) -> Any:
-    kind = pa.from_numpy_dtype(numbers.dtype)
-    return from_buffers(kind, np.ascontiguousarray(numbers), valid=np.ones(len(numbers), bool))
-
-
 def _spread(table: Any, places: Array, count: int) -> Any:
     """The columns of `count` documents, of which those at some places have the table's marks."""
     rows = np.full(count, -1)
@@ -54,8 +49,7 @@ def _spread(table: Any, places: Array, count: int) -> Any:
 
 def _marked(table: Any) -> Array:
     """The places of the rows that have a mark."""
-    places = pc.indices_nonzero(table["benchmark_item"].is_valid().combine_chunks())
-    return np.asarray(places.to_numpy(), np.int64)
+    return np.flatnonzero(numbers_of(table["benchmark_item"].is_valid(), "bool"))
 
 
 def _same_items(key: str, other: str) -> bool:
@@ -116,7 +110,7 @@ class _LeakScorer:
         origins = column_of([benchmark.origins[number] for benchmark, number in named], [pa.string()])
         names = column_of([benchmark.name for benchmark, _ in named], [pa.string()])
         texts = column_of([abridged(benchmark.texts[number]) for benchmark, number in named], [pa.string()])
-        numbers = [_column(matches[name]) for name in ("share", "start", "end")]
+        numbers = [number_column(matches[name]) for name in ("share", "start", "end")]
         details = pa.StructArray.from_arrays([names, texts, *numbers], fields=list(SCHEMA.types[2]))
         return pa.Table.from_arrays([origins.is_valid(), origins, details], schema=SCHEMA)
 
@@ -125,7 +119,7 @@ class _LeakScorer:
         best = best_of_each(matches)
         counts = np.bincount(matches["document"], minlength=len(block))
         items = matches["item"][matches["document"].argsort(kind="stable")]
-        lists = pa.LargeListArray.from_arrays(_column(offsets_of(counts)), _column(items))
+        lists = pa.LargeListArray.from_arrays(number_column(offsets_of(counts)), number_column(items))
         return _spread(self._marks(best), best["document"], len(block)).append_column("items", lists)
 
 
@@ -240,7 +234,7 @@ class Decontaminate(Scan):
             ):
                 documents, found = rows.part(*rows.documents.searchsorted([first, last]).tolist())
                 if len(documents):
-                    stored = columns.read_group(COMMAND, first, last).take(_column(documents - first))
+                    stored = columns.read_group(COMMAND, first, last).take(number_column(documents - first))
                     merged = _over(conformed(stored, SCHEMA), found)
                     for key in map(key_column, others):
                         merged = merged.append_column(key, stored[key])
@@ -270,7 +264,7 @@ class Decontaminate(Scan):
         first = 0
         for table in tables:
             if len(places := _marked(table)):
-                yield Rows(first + places, table.take(_column(places)))
+                yield Rows(first + places, table.take(number_column(places)))
             first += len(table)
 
     def leaks(self) -> Iterator[Leak]:
@@ -287,7 +281,8 @@ class Decontaminate(Scan):
         dataset, owners, read = self.corpus.splits[split], self._scorer.index.owners, 0
         for documents, table in self.stages[0].rows(0, split):
             lists = table["items"].combine_chunks()
-            items, holders = lists.flatten().to_numpy(), pc.list_parent_indices(lists).to_numpy()
+            items = numbers_of(lists.flatten(), "int64")
+            holders = numbers_of(pc.list_parent_indices(lists), "int64")
             found[items] = True
             for owner in np.unique(owners[items]).tolist():
                 marked[owner] += len(np.unique(holders[owners[items] == owner]))
