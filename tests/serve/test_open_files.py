@@ -2,6 +2,7 @@
 
 import os
 import resource
+import select
 
 import numpy as np
 import pytest
@@ -39,5 +40,17 @@ def test_a_share_of_the_soft_limit_stays_open(root, limit, least, most):
         assert served == expected
         assert least <= open_in(root / "many") <= most
         assert resource.getrlimit(resource.RLIMIT_NOFILE) == (limit, before[1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_the_numbers_that_select_takes_are_left_to_the_users_program(root):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, before[1]))
+    try:
+        _served = [batches(root / "many") for _ in range(3)]
+        assert open_in(root / "many") > 1024
+        with open(root / "a.jsonl") as file:
+            assert select.select([file], [], [], 0)[0] == [file]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)

@@ -173,7 +173,8 @@ class _Annotation(NamedTuple):
     def count_changes(self) -> Counter[str]:
         """How many values are `filled` in and `removed`, and how many covered documents' `nulls` get a value.
 
-        `empty` counts the values that were missing, and that the table leaves null.
+        `empty` counts the values that were missing, and that the table leaves null. `other_batches` is 0
+        only if the table holds just what is stored.
         """
         counts = Counter[str]()
         if not self.old_group:
@@ -188,6 +189,7 @@ class _Annotation(NamedTuple):
                     counts["nulls"] += int((~had & gets & is_covered).sum())
                     counts["empty"] += int((~gets & ~is_covered).sum())
                     counts["removed"] += 0 if self.fill else int((had & ~gets).sum())
+                    counts["other_batches"] += not new[name].equals(old[name])
         return counts
 
     def rows(self, split: str) -> Iterator[Rows]:
@@ -303,7 +305,7 @@ def annotate(
             counts += (own := each.count_changes())
             old_version = each.old_group.version if each.old_group else ""
             # What was computed from a column stays valid only if no value that it read has changed, nor any null.
-            is_unchanged = each.old_group and fill and not own["nulls"]
+            is_unchanged = each.old_group and not own["nulls" if fill else "other_batches"]
             version = old_version if is_unchanged else digest([settings, old_version])
             group = Group(
                 "annotate", list(each.names), keys={GIVEN: command}, settings=settings, version=version

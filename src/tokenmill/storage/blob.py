@@ -1,5 +1,6 @@
 """A stored file that is read at any offset. However many there are, few are open at a time."""
 
+import fcntl
 import io
 import mmap
 import os
@@ -20,6 +21,7 @@ from tokenmill.errors import TokenmillError
 
 # Of the usual limit of 1,024 descriptors, files take 384, and maps, which hold one each, take 192.
 _SHARE_OF_LIMIT, _MOST_OPEN_FILES, _OPEN_MAPS = 3 / 8, 1 << 14, 192
+_LOW_NUMBERS = 1024  # FD_SETSIZE
 _CHUNK = 1 << 20
 
 
@@ -104,6 +106,17 @@ class _Descriptor:
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:  # At exit, `os` may be gone first.
         close(self.number)
+
+
+def _open_out_of_the_way(path: str) -> int:
+    """`select` takes only low numbers, so our many files leave those to the rest of the user's program."""
+    number = os.open(path, os.O_RDONLY)
+    if number < _LOW_NUMBERS // 2 or _files_kept_open() < _LOW_NUMBERS:
+        return number
+    try:
+        return fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, _LOW_NUMBERS)
+    finally:
+        os.close(number)
 
 
 def local_version(status: os.stat_result) -> str:
@@ -196,7 +209,7 @@ class LocalBlob(Blob):
 
     def reopen(self) -> _Descriptor:
         try:
-            descriptor = _Descriptor(os.open(self.url, os.O_RDONLY))
+            descriptor = _Descriptor(_open_out_of_the_way(self.url))
         except OSError as error:
             raise self._unreadable(error) from None
         self._check(descriptor)
