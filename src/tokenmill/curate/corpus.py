@@ -17,10 +17,9 @@ from tokenmill.core.arrays import Array, Documents, gather, offsets_of
 from tokenmill.core.schema import digest
 from tokenmill.dataset.dataset import Dataset, unwrapped
 from tokenmill.dataset.fim import text_order
-from tokenmill.dataset.split import DatasetSplit, decode, open_dataset
+from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.pipeline.stretches import SCAN_DOCUMENTS, SCAN_TOKENS, cut_stretches
-from tokenmill.shards.manifest import Contents
 from tokenmill.shards.reader import ShardReader
 from tokenmill.values import PathLike, each_of, text
 
@@ -225,19 +224,31 @@ class Block:
         return finder(self.documents) if finder else None
 
     @cached_property
+    def text_array(self) -> Any:
+        """What `dataset.text` gives for each document, as a `pyarrow.LargeStringArray`."""
+        from tokenmill.dataset.decoding import decode_all
+
+        return decode_all(self.dataset, self.ids, self.offsets)
+
+    @cached_property
     def texts(self) -> list[str]:
-        """What `dataset.text` gives for each document."""
-        bounds = zip(*(each.tolist() for each in unframed(self.dataset.contents, self.ids, self.offsets)))
-        return [decode(self.dataset.tokenizer, self.ids[start:stop]) for start, stop in bounds]
+        """The same, as a list."""
+        from tokenmill.dataset.decoding import strings_of
 
+        return strings_of(self.text_array)
 
-def unframed(contents: Contents, ids: Array, offsets: Array) -> tuple[Array, Array]:
-    """Where each document starts and stops, without the BOS and EOS that the build put around a text."""
-    starts, stops = offsets[:-1], offsets[1:]
-    if contents.kind == "text" and len(ids):
-        starts = starts + (ids.take(starts, mode="clip") == contents.bos)
-        stops = stops - (ids.take(stops - 1, mode="clip") == contents.eos)
-    return starts, np.maximum(starts, stops)
+    @cached_property
+    def said(self) -> Any:
+        """Like `text_array`, but only what was written: a chat's messages, or a text as it was before --fim."""
+        from tokenmill.dataset.decoding import decode_all
+
+        if self.roles is not None:
+            from tokenmill.curate.roles import said_in
+
+            return said_in(self.dataset, self.documents, self.roles)
+        if self.dataset.contents.fim:
+            return decode_all(self.dataset, self.in_text_order.ids, self.in_text_order.offsets)
+        return self.text_array
 
 
 def _numbers_in(dataset: DatasetSplit, condition: str) -> Array:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.arrays import Array, offsets_of
-from tokenmill.curate.token_bytes import Strings
+from tokenmill.dataset.token_bytes import Strings
 
 GAP = "\0"
 # Folded vocabularies and signatures are stored under it. Raise the number whenever a word's hash changes.

@@ -16,8 +16,9 @@ import numpy as np
 from tokenmill.chat.messages import BadChat, Chat, Message
 from tokenmill.core.arrays import Array, Documents
 from tokenmill.core.paths import BUILT
-from tokenmill.curate.token_bytes import Strings, token_bytes
+from tokenmill.dataset.token_bytes import Strings, token_bytes
 from tokenmill.dataset.build_record import Built
+from tokenmill.dataset.decoding import decode_all, string_array, strings_of
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer import Tokenizer
@@ -122,6 +123,32 @@ class RoleFinder:
         is_masked = np.repeat(~np.logical_and.reduceat(mask, sides[:-1]), np.diff(sides))
         roles[mask & is_masked & (roles != Role.MARKUP)] = Role.ASSISTANT
         return roles
+
+
+def _without_shared(chosen: list[str], rejected: list[str]) -> list[str]:
+    """The messages of a pair's rejected chat, from the first that the chosen one lacks."""
+    differing = (at for at, (one, other) in enumerate(zip(chosen, rejected)) if one != other)
+    return rejected[next(differing, len(chosen)) :]
+
+
+def said_in(dataset: DatasetSplit, chats: Documents, roles: Array) -> Any:
+    """Each chat's messages with a blank line between them, as a `pyarrow.LargeStringArray`.
+
+    Headers, special tokens and the system prompt are left out, and a pair's prompt is there once.
+    """
+    is_marker = np.isin(chats.ids, list(dataset.tokenizer.special_tokens.values()))
+    places = np.flatnonzero((roles != Role.MARKUP) & (roles != Role.SYSTEM) & ~is_marker)
+    pivots = chats.offsets[:-1] + chats.origins["pivot"]
+    # A message ends where tokens were left out, and where a chat ends.
+    gaps = np.flatnonzero(np.diff(places) > 1) + 1
+    bounds = np.union1d(gaps, places.searchsorted(sides_of(chats)))
+    messages = [text.strip() for text in strings_of(decode_all(dataset, chats.ids[places], bounds))]
+    firsts, middles = (bounds.searchsorted(places.searchsorted(each)) for each in (chats.offsets, pivots))
+    texts = []
+    for first, middle, last in zip(firsts.tolist(), middles.tolist(), firsts[1:].tolist()):
+        chosen, rest = messages[first:middle], messages[middle:last]
+        texts.append("\n\n".join(filter(None, chosen + _without_shared(chosen, rest))).encode())
+    return string_array(Strings.of(texts))
 
 
 _PLANTED = re.compile(rb"qz(system|user|assistant|tool)x")

@@ -19,7 +19,7 @@ from tokenmill.curate.folding import (
     fold,
     fold_strictly,
 )
-from tokenmill.curate.token_bytes import Strings, stray_id, token_bytes
+from tokenmill.dataset.token_bytes import Strings, stray_id, token_bytes
 from tokenmill.storage.cache import TokenizerEntry
 from tokenmill.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ from tokenmill.core.arrays import Array
 from tokenmill.core.display import html_table
 from tokenmill.core.schema import Accounts
 from tokenmill.dataset.split import DatasetSplit, Origin, Side, open_dataset
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, explain_os_errors
 from tokenmill.values import PathLike
 
 if TYPE_CHECKING:
@@ -89,6 +89,14 @@ class Dataset:
     def text(self, document: int) -> str:
         """The document decoded, without the BOS and EOS that the build put around it."""
         return self._split.text(document)
+
+    def texts(self) -> Iterator[str]:
+        """What `text` gives for each document, in order. It decodes many at once, which is far quicker."""
+        from tokenmill.dataset.decoding import batches_of_texts, strings_of
+
+        with explain_os_errors():
+            for texts in batches_of_texts(self._split):
+                yield from strings_of(texts)
 
     def loss_mask(self, document: int) -> Array:
         """True where a token is trained on. In plain text every one is."""

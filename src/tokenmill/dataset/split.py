@@ -86,14 +86,18 @@ class Side(NamedTuple):
     loss_mask: Array  # True where a token is trained on.
 
 
-def decode(tokenizer: "Tokenizer", ids: Array) -> str:
-    """Decode ids, and refuse any outside the vocabulary: a decoder would crash or silently leave it out."""
+def check_ids(tokenizer: "Tokenizer", ids: Array) -> None:
+    """Refuse any id outside the vocabulary: a decoder would crash or silently leave it out."""
     stray = ids[(ids < 0) | (ids > tokenizer.max_id)]
     if len(stray):
         raise TokenmillError(
             f"The id {stray[0]} is not in the vocabulary of {tokenizer.name}. Run `tokenmill verify`; "
             "for another tool's files, check --tokenizer and --dtype."
         )
+
+
+def decode(tokenizer: "Tokenizer", ids: Array) -> str:
+    check_ids(tokenizer, ids)
     return tokenizer.decode(ids.tolist())
 
 

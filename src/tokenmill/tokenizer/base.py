@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -45,6 +45,11 @@ def class_of(kind: str) -> Any:
 
 Ids: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]]"
 Encode = Callable[[str], Ids]
+# How a decoder makes a text of tokens, each of which adds the same bytes wherever it stands:
+# - "bytes": it joins them, and replaces what is not UTF-8 as Python does.
+# - "pieces": it joins them, but the first may lose a space.
+# - "runs": as "pieces", and the token after each marker counts as a first one too.
+Joining = Literal["bytes", "pieces", "runs"]
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -120,6 +125,11 @@ class Tokenizer(ABC):
     @property
     def unknown_id(self) -> int | None:
         """The id that stands for text which the vocabulary cannot spell, if there is one."""
+        return None
+
+    @cached_property
+    def joining(self) -> Joining | None:
+        """How `decode` joins tokens, or None if a token's text may depend on its neighbours."""
         return None
 
     @cached_property

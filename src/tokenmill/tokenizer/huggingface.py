@@ -21,7 +21,7 @@ from typing_extensions import Self
 
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.cache import TokenizerEntry
-from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, digest
+from tokenmill.tokenizer.base import Encode, Ids, Joining, Tokenizer, as_list, digest
 from tokenmill.tokenizer.configs import Configs
 
 if TYPE_CHECKING:
@@ -59,6 +59,8 @@ _Sections = dict[str, msgspec.Raw]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _ALIAS = "\ufdd0"  # a noncharacter, which no chat may hold
 _LARGE = 3_000_000  # bytes of JSON, from which the cache is used
+# The decoders of BERT, T5, Llama 2 and Gemma. Each step works on one token, or one run of bytes, at a time.
+_TOKEN_BY_TOKEN = (["WordPiece"], ["Metaspace"], ["Replace", "ByteFallback", "Fuse"])
 _Wraps = tuple[list[int], list[int]]
 
 
@@ -370,6 +372,19 @@ class HuggingFace(Tokenizer):
 
     def token_id(self, text: str) -> int | None:
         return self._library.token_to_id(text)
+
+    @cached_property
+    def joining(self) -> Joining | None:
+        decoder = msgspec.json.decode(self._sections["decoder"])
+        if decoder is None:  # The library then puts a space between tokens.
+            return "pieces" if self.byte_lengths is None else None
+        steps = decoder.get("decoders", [decoder])
+        kinds = [step["type"] for step in steps]
+        if kinds == ["ByteLevel"]:
+            return "bytes"
+        if kinds[-2:] == ["Fuse", "Strip"] and steps[-1]["start"] <= 1 and not steps[-1]["stop"]:
+            kinds.pop()  # It takes at most one character from the start of the whole text.
+        return "pieces" if kinds in _TOKEN_BY_TOKEN else None
 
     def decode(self, ids: Ids) -> str:
         return str(self._library.decode(as_list(ids), skip_special_tokens=False))

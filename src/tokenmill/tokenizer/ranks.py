@@ -64,6 +64,7 @@ class RankModel(msgspec.Struct, omit_defaults=True):
 class Tiktoken(Tokenizer):
     kind = "ranks"
     library = "tiktoken"
+    joining = "bytes"
 
     @classmethod
     def from_name(cls, name: str) -> Self:

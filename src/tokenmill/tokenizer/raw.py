@@ -14,6 +14,7 @@ _EOS, _EOS_ID = "<|endoftext|>", 256
 class Bytes(Tokenizer):
     kind = "raw"
     max_id = _EOS_ID
+    joining = "bytes"
 
     @classmethod
     def from_name(cls, name: str) -> Self:

@@ -8,8 +8,11 @@ import msgspec
 import sentencepiece
 from typing_extensions import Self
 
-from tokenmill.tokenizer.base import Encode, Ids, Tokenizer, as_list, split_at_markers
+from tokenmill.tokenizer.base import Encode, Ids, Joining, Tokenizer, as_list, split_at_markers
 from tokenmill.tokenizer.configs import Configs
+from tokenmill.tokenizer.protobuf import fields_of
+
+_DENORMALIZER = 5  # The number of a field in sentencepiece_model.proto.
 
 
 class SentencePiece(Tokenizer):
@@ -61,6 +64,11 @@ class SentencePiece(Tokenizer):
     def token_id(self, text: str) -> int | None:
         number: int = self._library.piece_to_id(text)
         return number if self._library.id_to_piece(number) == text else None
+
+    @cached_property
+    def joining(self) -> Joining | None:
+        # A denormalizer rewrites the joined text.
+        return None if dict(fields_of(self.proto)).get(_DENORMALIZER) else "runs"
 
     def decode(self, ids: Ids) -> str:
         # The library drops control symbols, so only the runs between them go to it.

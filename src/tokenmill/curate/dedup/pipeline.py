@@ -37,7 +37,7 @@ from tokenmill.curate.dedup.stages import (
     Standing,
 )
 from tokenmill.curate.scan import Report, Scan, ScanPlan
-from tokenmill.curate.token_bytes import Strings
+from tokenmill.dataset.token_bytes import Strings
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import RunOptions, flag
 from tokenmill.pipeline.publishing import Publication

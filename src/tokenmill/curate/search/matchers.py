@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.arrays import Array
-from tokenmill.curate.token_bytes import Strings, token_bytes
+from tokenmill.dataset.token_bytes import Strings, token_bytes
 from tokenmill.curate.words import WordFinder, words_of_texts
 from tokenmill.errors import UsageError
 from tokenmill.tokenizer import Tokenizer

@@ -16,7 +16,8 @@ from tokenmill import values
 from tokenmill.columns.views import ViewShard
 from tokenmill.core.arrays import Array, gather, offsets_of
 from tokenmill.core.display import Progress
-from tokenmill.curate.corpus import Block, Corpus, unframed
+from tokenmill.curate.corpus import Block, Corpus
+from tokenmill.dataset.decoding import unframed
 from tokenmill.curate.search.matchers import ExactMatcher, LooseMatcher
 from tokenmill.dataset.dataset import Dataset, unwrapped
 from tokenmill.dataset.fim import warn_of_cuts

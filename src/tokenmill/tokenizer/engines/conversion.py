@@ -16,6 +16,7 @@ from tokenmill.tokenizer import Tokenizer
 from tokenmill.tokenizer.engines.base import Engine, Flat
 from tokenmill.tokenizer.huggingface import HuggingFace
 from tokenmill.tokenizer.merges import applied, as_written, ways_to_join
+from tokenmill.tokenizer.protobuf import fields_of
 from tokenmill.tokenizer.ranks import RULES, RankModel, Tiktoken
 
 if TYPE_CHECKING:  # Importing it would load its library for every kind of tokenizer.
@@ -130,7 +131,6 @@ def _pre_tokenizer(pattern: str) -> dict[str, Any]:
     return {"type": "Sequence", "pretokenizers": [split, _BYTE_LEVEL | {"use_regex": False}]}
 
 
-# sentencepiece's own reader of its models needs protobuf, a large dependency, for the few fields read here.
 # The numbers of fields and values in sentencepiece_model.proto, by message.
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _TYPE = 1, 2, 3
@@ -142,14 +142,14 @@ _SPACE = "▁"
 
 
 def convert_sentencepiece(tokenizer: "SentencePiece") -> Converted:
-    fields = list(_fields(tokenizer.proto))
+    fields = list(fields_of(tokenizer.proto))
     messages = dict(fields)
-    trainer, normalizer = (dict(_fields(messages.get(number, b""))) for number in (_TRAINER, _NORMALIZER))
+    trainer, normalizer = (dict(fields_of(messages.get(number, b""))) for number in (_TRAINER, _NORMALIZER))
     if trainer.get(_MODEL_TYPE) != _BPE or not trainer.get(_BYTE_FALLBACK):
         raise ValueError("it needs a BPE model with byte fallback")
     if trainer.get(_SPACE_IS_SUFFIX) or not normalizer.get(_ESCAPES_SPACES, True):
         raise ValueError(f"it needs a model that begins each word with {_SPACE}")
-    pieces = (dict(_fields(value)) for number, value in fields if number == _PIECES)
+    pieces = (dict(fields_of(value)) for number, value in fields if number == _PIECES)
     converted = Converted(
         tokenizer.name, remembered("pieces", tokenizer.model, lambda: _from_pieces(list(pieces)))
     )
@@ -197,25 +197,3 @@ def _from_pieces(pieces: list[dict[int, Any]]) -> bytes:
         "merges": as_written(applied(normal, ways, [cost[left + right] for left, right in ways])),
     }
     return _tokenizer_json(model, whole, False, None)
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number and value in a protobuf message. The reference has read it, so it is well formed."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        number, wire_type = divmod(tag, 8)
-        if wire_type == 0:
-            value, at = _varint(message, at)
-            yield number, value
-        else:
-            size, at = _varint(message, at) if wire_type == 2 else (8 if wire_type == 1 else 4, at)
-            yield number, message[at : at + size]
-            at += size
-
-
-def _varint(message: bytes, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while message[at] > 127:
-        value, shift, at = value | (message[at] - 128) << shift, shift + 7, at + 1
-    return value | message[at] << shift, at + 1

@@ -14,7 +14,9 @@ from tokenmill.tokenizer import Tokenizer
 
 _ONE_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_FROM_BYTE_LEVEL = [*range(256), *_UNPRINTABLE]  # By code point. A list translates faster than a dict.
+_NO_BYTE = 0xFFFD
+# By code point. A list translates faster than a dict.
+_FROM_BYTE_LEVEL = [*(_NO_BYTE if code in _UNPRINTABLE else code for code in range(256)), *_UNPRINTABLE]
 
 
 def stray_id() -> TokenmillError:

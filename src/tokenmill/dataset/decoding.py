@@ -1,0 +1,179 @@
+"""Decoding many documents in one step, to the very texts that the tokenizer's own decoder gives.
+
+With the usual decoders, a text is its tokens' bytes end to end, except that the first token may lose a space.
+A table holds both forms of each token, and each is checked against the decoder when the table is made. A token
+that fails is spelled as a byte which UTF-8 never has. So a document that the table cannot vouch for comes out
+as invalid UTF-8, and goes to the tokenizer's own decoder.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.core.arrays import Array
+from tokenmill.dataset.split import DatasetSplit, check_ids, decode
+from tokenmill.dataset.token_bytes import Strings, token_bytes
+from tokenmill.shards.manifest import Contents
+from tokenmill.storage.cache import TokenizerEntry
+from tokenmill.tokenizer import Tokenizer
+
+_UNSURE = b"\xff"
+_PIECE_TOKENS = 1 << 17  # The work on so many stays in the processor's cache, however long a document is.
+_LEAST_CACHED_BYTES = 100_000  # The table of a smaller model is made in a moment.
+_TABLE_VERSION = b"1"  # Raise it whenever the same tokenizer would come to give another table.
+
+
+def _is_whole(spelled: bytes) -> bool:
+    return spelled.decode(errors="replace").encode() == spelled
+
+
+def _spellings(tokenizer: Tokenizer) -> list[bytes]:
+    """Each token's bytes inside a text, and then each token's bytes at the start of one."""
+    inside = token_bytes(tokenizer)
+    opening, markers = inside.copy(), set(tokenizer.special_tokens.values())
+    words = (number for number, spelled in enumerate(inside) if spelled.strip().isalpha())
+    word = next((number for number in words if number not in markers), None)
+    if word is None:
+        return [_UNSURE] * (2 * len(inside))
+    before = tokenizer.decode([word])
+    for number, spelled in enumerate(inside):
+        if not spelled or tokenizer.decode([word, number]) != before + spelled.decode(errors="replace"):
+            inside[number] = opening[number] = _UNSURE
+        elif _is_whole(spelled) and tokenizer.joining != "bytes":
+            opening[number] = tokenizer.decode([number]).encode()
+    return inside + opening
+
+
+def _make_table(tokenizer: Tokenizer) -> Strings:
+    """The spellings, and after them an unsure string and an empty one."""
+    return Strings.of([*_spellings(tokenizer), _UNSURE, b""])
+
+
+def _cached_table(tokenizer: Tokenizer) -> Strings:
+    if len(tokenizer.model) < _LEAST_CACHED_BYTES:
+        return _make_table(tokenizer)
+    entry = TokenizerEntry("decoding", _TABLE_VERSION, tokenizer.kind.encode(), tokenizer.model)
+    stored = entry.find_or(lambda: msgspec.msgpack.encode([each.tobytes() for each in _make_table(tokenizer)]))
+    data, offsets = msgspec.msgpack.decode(stored)
+    return Strings(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64))
+
+
+class _Speller:
+    """Looks up the bytes of texts in a tokenizer's table."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._table = _cached_table(tokenizer)
+        self._lengths = np.diff(self._table.offsets)
+        self._unsure, self._empty = len(self._lengths) - 2, len(self._lengths) - 1
+        self.size = self._unsure // 2  # Add it to an id to get the token's form at the start of a text.
+        self._restarts = list(tokenizer.special_tokens.values()) if tokenizer.joining == "runs" else []
+
+    def _opening_rows(self, ids: Array, places: Array) -> Array:
+        """After a token that opens a text and leaves nothing, decoders disagree on whether the next opens it."""
+        first, second = (ids.take(each, mode="clip").astype(np.int64) for each in (places, places + 1))
+        second = second.clip(0, self.size - 1)
+        is_in_doubt = self._lengths[second] != self._lengths[second + self.size]
+        return np.where((self._lengths[first + self.size] == 0) & is_in_doubt, self._unsure, first + self.size)
+
+    def spell(self, ids: Array, low: int, high: int, starts: Array, skipped: Array) -> Strings:
+        """Each token from `low` to `high`. Texts begin at the sorted `starts`, and `skipped` are in none."""
+        rows = ids[low:high].astype(np.int32)
+        starts, skipped = (each[slice(*each.searchsorted([low, high]))] for each in (starts, skipped))
+        if self._restarts:
+            earlier = max(low - 1, 0)
+            after_markers = np.flatnonzero(np.isin(ids[earlier : high - 1], self._restarts)) + earlier + 1
+            starts = np.concatenate([starts, after_markers])
+        rows[starts - low] = self._opening_rows(ids, starts)
+        rows[skipped - low] = self._empty
+        return self._table.take(rows)
+
+
+_SPELLERS = WeakKeyDictionary[Tokenizer, _Speller]()
+
+
+def _spelled(tokenizer: Tokenizer, ids: Array, offsets: Array, starts: Array, stops: Array) -> Strings:
+    """The bytes of each document, from the table. A document's text leaves out at most a token at each end."""
+    if tokenizer not in _SPELLERS:
+        _SPELLERS[tokenizer] = _Speller(tokenizer)
+    speller = _SPELLERS[tokenizer]
+    skipped = np.sort(np.concatenate([offsets[:-1][starts > offsets[:-1]], stops[stops < offsets[1:]]]))
+    starts = starts[stops > starts]
+    data, bounds = bytearray(), np.zeros(len(offsets), np.int64)
+    for low in range(0, len(ids), _PIECE_TOKENS):
+        high = min(low + _PIECE_TOKENS, len(ids))
+        if ids[low:high].min() < 0 or ids[low:high].max() >= speller.size:
+            check_ids(tokenizer, ids[low:high])
+        piece = speller.spell(ids, low, high, starts, skipped)
+        ending = slice(*offsets.searchsorted([low, high], "right"))
+        bounds[ending] = len(data) + piece.offsets[offsets[ending] - low]
+        data += piece.data.data
+    return Strings(np.frombuffer(data, np.uint8), bounds)
+
+
+def string_array(strings: Strings) -> Any:
+    """A `pyarrow.LargeStringArray` over the same memory."""
+    buffers = [None, pa.py_buffer(strings.offsets), pa.py_buffer(strings.data)]
+    return pa.Array.from_buffers(pa.large_string(), len(strings.offsets) - 1, buffers)
+
+
+def _is_valid(texts: Any) -> bool:
+    try:
+        texts.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _mended(tokenizer: Tokenizer, spelled: bytes, ids: Array) -> bytes:
+    """A document's text, given the bytes that the table has for it."""
+    if tokenizer.joining == "bytes" and _UNSURE not in spelled:
+        return spelled.decode(errors="replace").encode()
+    return spelled if _is_whole(spelled) else decode(tokenizer, ids).encode()
+
+
+def _views(texts: Any) -> Iterator[memoryview]:
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[texts.offset :][: len(texts) + 1].tolist()
+    whole = memoryview(data or b"")
+    return (whole[start:stop] for start, stop in zip(bounds, bounds[1:]))
+
+
+def strings_of(texts: Any) -> list[str]:
+    """A `pyarrow.LargeStringArray` without nulls as a list. Arrow's own way may copy each text twice."""
+    return [str(view, "utf-8") for view in _views(texts)]
+
+
+def unframed(contents: Contents, ids: Array, offsets: Array) -> tuple[Array, Array]:
+    """Where each document starts and stops, without the BOS and EOS that the build put around a text."""
+    starts, stops = offsets[:-1], offsets[1:]
+    if contents.kind == "text" and len(ids):
+        is_filled = stops > starts
+        starts = starts + (is_filled & (ids.take(starts, mode="clip") == contents.bos))
+        stops = stops - (ids.take(stops - 1, mode="clip") == contents.eos)
+    return starts, np.maximum(starts, stops)
+
+
+def decode_all(dataset: DatasetSplit, ids: Array, offsets: Array) -> Any:
+    """What `dataset.text` gives for documents that lie end to end, as a `pyarrow.LargeStringArray`."""
+    tokenizer = dataset.tokenizer
+    starts, stops = unframed(dataset.contents, ids, offsets)
+    each_ids = (ids[start:stop] for start, stop in zip(starts.tolist(), stops.tolist()))
+    if tokenizer.joining is None:
+        return string_array(Strings.of([decode(tokenizer, own).encode() for own in each_ids]))
+    texts = string_array(_spelled(tokenizer, ids, offsets, starts, stops))
+    if _is_valid(texts):
+        return texts
+    mended = [_mended(tokenizer, bytes(view), own) for view, own in zip(_views(texts), each_ids)]
+    return string_array(Strings.of(mended))
+
+
+def batches_of_texts(dataset: DatasetSplit) -> Iterator[Any]:
+    """Every document's text, in order, as Arrow arrays."""
+    for shard in dataset.shards:
+        for first, last in shard.ranges():
+            offsets = shard.offsets(first, last).astype(np.int64)
+            yield decode_all(dataset, shard.ids(int(offsets[0]), int(offsets[-1])), offsets - offsets[0])
