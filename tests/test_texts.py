@@ -20,7 +20,24 @@ from tokenmill.tokenizer import resolve
 from tokenmill.tokenizer.ranks import RULES, RankModel, Tiktoken
 
 LINES = ["the cat does n't sit , do not ask . It 's naïve to say 你好 or привет !", "a  b\tc 12.5"] * 20
-PARTS = ["the", " cat", " ", "  ", "\n", "n't", " .", "é", "你好", "😀", "\ufffd", "▁", "<think>", "x é", "12", "##"]
+PARTS = [
+    "the",
+    " cat",
+    " ",
+    "  ",
+    "\n",
+    "n't",
+    " .",
+    "é",
+    "你好",
+    "😀",
+    "\ufffd",
+    "▁",
+    "<think>",
+    "x é",
+    "12",
+    "##",
+]
 TRAINED = {
     "wordpiece": (models.WordPiece, trainers.WordPieceTrainer, pre_tokenizers.Whitespace, decoders.WordPiece),
     "t5": (models.Unigram, trainers.UnigramTrainer, pre_tokenizers.Metaspace, decoders.Metaspace),
@@ -57,7 +74,12 @@ def tokenizer_of(kind, folder):
         model = io.BytesIO()
         options = {"vocab_size": 300, "hard_vocab_limit": False, "byte_fallback": True, "minloglevel": 2}
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(LINES), model_writer=model, num_threads=1, **options, **rules, **PIECES[kind]
+            sentence_iterator=iter(LINES),
+            model_writer=model,
+            num_threads=1,
+            **options,
+            **rules,
+            **PIECES[kind],
         )
         (folder / "tokenizer.model").write_bytes(model.getvalue())
     elif kind == "added":
@@ -90,7 +112,9 @@ def test_any_ids_decode_as_the_tokenizer_decodes_them(tmp_path, monkeypatch, kin
     if kind not in TRAINED:
         texts = ("".join(rng.choices(PARTS, k=rng.randrange(9))) for _ in range(300))
         documents += [list(map(int, tokenizer.reference(False)(text))) for text in texts]
-    dataset = tm.build(write_jsonl(tmp_path / "in.jsonl", [{"text": "a"}]), tmp_path / "out", tokenizer="bytes", workers=1)
+    dataset = tm.build(
+        write_jsonl(tmp_path / "in.jsonl", [{"text": "a"}]), tmp_path / "out", tokenizer="bytes", workers=1
+    )
     dataset._split.tokenizer = tokenizer
     dataset._split.contents = msgspec.structs.replace(dataset._split.contents, eos=None)
 

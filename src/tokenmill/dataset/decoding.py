@@ -57,7 +57,9 @@ def _cached_table(tokenizer: Tokenizer) -> Strings:
     if len(tokenizer.model) < _LEAST_CACHED_BYTES:
         return _make_table(tokenizer)
     entry = TokenizerEntry("decoding", _TABLE_VERSION, tokenizer.kind.encode(), tokenizer.model)
-    stored = entry.find_or(lambda: msgspec.msgpack.encode([each.tobytes() for each in _make_table(tokenizer)]))
+    stored = entry.find_or(
+        lambda: msgspec.msgpack.encode([each.tobytes() for each in _make_table(tokenizer)])
+    )
     data, offsets = msgspec.msgpack.decode(stored)
     return Strings(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64))
 
@@ -77,7 +79,9 @@ class _Speller:
         first, second = (ids.take(each, mode="clip").astype(np.int64) for each in (places, places + 1))
         second = second.clip(0, self.size - 1)
         is_in_doubt = self._lengths[second] != self._lengths[second + self.size]
-        return np.where((self._lengths[first + self.size] == 0) & is_in_doubt, self._unsure, first + self.size)
+        return np.where(
+            (self._lengths[first + self.size] == 0) & is_in_doubt, self._unsure, first + self.size
+        )
 
     def spell(self, ids: Array, low: int, high: int, starts: Array, skipped: Array) -> Strings:
         """Each token from `low` to `high`. Texts begin at the sorted `starts`, and `skipped` are in none."""
