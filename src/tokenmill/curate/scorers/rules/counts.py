@@ -1,0 +1,225 @@
+"""What the quality rules count in each document: words, lines, and repeats of lines, paragraphs and n-grams.
+
+Gopher's two sets of rules and FineWeb's each mean something else by a line, as they do in datatrove.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from tokenmill.core.arrays import Array, offsets_of
+from tokenmill.core.tables import column_of
+from tokenmill.curate.scorers.rules.characters import (
+    LETTER,
+    LINE_BREAK,
+    TERMINAL,
+    WORDLIKE,
+    Characters,
+    has,
+    runs_of,
+)
+from tokenmill.curate.scorers.rules.words import find_words
+
+STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
+SHORT_LINE = 30  # characters
+TOP_NGRAMS, DUPLICATE_NGRAMS = range(2, 5), range(5, 11)
+
+# Two numbers and a position are packed into one int64, so that a plain sort brings repeats together.
+# No more than 2 ** _BITS words or lines can therefore be counted at once.
+_BITS = 21
+_LAST = (1 << _BITS) - 1
+
+Counts = dict[str, Array]  # Each array has a number for each document.
+
+
+class _Words(NamedTuple):
+    """As in spaCy, a punctuation mark is one of them."""
+
+    starts: Array
+    stops: Array
+    numbers: Array  # Equal words have equal numbers.
+    documents: Array
+    firsts: Array  # Document i has the words from firsts[i] up to firsts[i + 1].
+    characters_before: Array  # The summed lengths of all earlier words.
+
+
+def count_all(texts: Sequence[str]) -> Counts:
+    text = Characters(texts)
+    starts, stops = find_words(text)
+    numbers, vocabulary = text.numbered(starts, stops)
+    firsts = starts.searchsorted(text.bounds)
+    words = _Words(starts, stops, numbers, text.documents_at(starts), firsts, offsets_of(stops - starts))
+    stop_numbers = pc.index_in(column_of(STOP_WORDS), vocabulary).to_pylist()
+    breaks = np.flatnonzero(has(text.traits, LINE_BREAK))
+    breaks = breaks[breaks.searchsorted(text.bounds[0] - 1) : breaks.searchsorted(text.bounds[-1])]
+    newlines = breaks.compress(text.spells(breaks, "\n"))
+    return {
+        "characters": text.lengths,
+        **_count_words(text, words, stop_numbers),
+        **_count_symbols(text),
+        **_count_bullets_and_ellipses(text, words, breaks),
+        **_count_lines(text, words, newlines),
+        **_count_paragraphs(text, words, newlines),
+        **_count_ngrams(words),
+    }
+
+
+def _count_words(text: Characters, words: _Words, stop_numbers: list[int | None]) -> Counts:
+    traits = np.bitwise_or.reduceat(text.traits, words.starts)
+    marks = np.flatnonzero(~has(traits, WORDLIKE))
+    mark_starts = words.starts[marks]
+    everything = np.diff(words.firsts)
+    mark_characters = text.total(mark_starts, words.stops[marks] - mark_starts)
+    counts = {
+        "words_and_marks": everything,
+        "words": everything - text.count(mark_starts),
+        "word_characters": np.diff(words.characters_before[words.firsts]) - mark_characters,
+        "alphabetic_words": everything - text.count(words.starts.compress(~has(traits, LETTER))),
+    }
+    for word, number in zip(STOP_WORDS, stop_numbers):
+        counts[word] = text.count(words.starts.compress(words.numbers == (-1 if number is None else number)))
+    return counts
+
+
+def _count_symbols(text: Characters) -> Counts:
+    starts, stops = runs_of(np.flatnonzero(text.codes == ord(".")))
+    single_ellipses = text.count(np.flatnonzero(text.codes == ord("…")))
+    return {
+        "hashes": text.count(np.flatnonzero(text.codes == ord("#"))),
+        "ellipses": text.total(starts, (stops - starts) // 3) + single_ellipses,
+    }
+
+
+def _count_bullets_and_ellipses(text: Characters, words: _Words, breaks: Array) -> Counts:
+    """The lines of Gopher's quality rules are those of `str.splitlines`, blank ones included."""
+    starts, stops = breaks[:-1] + 1, breaks[1:]
+    is_no_line = text.spells(starts - 1, "\r\n")
+    is_no_line[stops.searchsorted(text.bounds[1:] - 1)] = True
+    is_no_line &= starts == stops
+
+    words_before = words.starts.searchsorted(breaks)
+    filled = np.flatnonzero(np.diff(words_before))
+    heads, tails = words.starts[words_before[filled]], words.stops[words_before[filled + 1] - 1]
+    return {
+        "all_lines": text.count(starts.compress(~is_no_line)),
+        "bullet_lines": text.count(heads[text.spells(heads, "-") | text.spells(heads, "•")]),
+        "ellipsis_lines": text.count(heads[text.spells(tails - 3, "...") | text.spells(tails - 1, "…")]),
+    }
+
+
+def _is_duplicate(text: Characters, starts: Array, stops: Array) -> Array:
+    """Whether each span equals an earlier one of its document."""
+    numbers, _ = text.numbered(starts, stops)
+    keys = (numbers << _BITS | text.documents_at(starts)) << _BITS | np.arange(len(starts))
+    keys.sort()
+    is_duplicate = np.zeros(len(starts), bool)
+    is_duplicate[keys[1:][np.diff(keys >> _BITS) == 0] & _LAST] = True
+    return is_duplicate
+
+
+def _count_lines(text: Characters, words: _Words, newlines: Array) -> Counts:
+    """Gopher's repetition rules cut at each run of newlines. FineWeb's leave out blank lines as well."""
+    starts, stops = newlines[:-1] + 1, newlines[1:]
+    is_kept = starts < stops
+    is_kept[starts.searchsorted(text.bounds[:-1])] = is_kept[stops.searchsorted(text.bounds[1:] - 1)] = True
+    starts, stops = starts.compress(is_kept), stops.compress(is_kept)
+    lengths = stops - starts
+    is_duplicate = _is_duplicate(text, starts, stops)
+    is_filled = np.diff(words.starts.searchsorted(starts), append=len(words.starts)) > 0
+    return {
+        "newlines": text.count(newlines) - 1,
+        "lines": text.count(starts),
+        "duplicate_lines": text.total(starts, is_duplicate),
+        "duplicate_line_characters": text.total(starts, lengths * is_duplicate),
+        "filled_lines": text.total(starts, is_filled),
+        "punctuated_lines": text.total(starts, has(text.traits[stops - 1], TERMINAL)),
+        "short_lines": text.total(starts, is_filled & (lengths <= SHORT_LINE)),
+        "duplicate_filled_line_characters": text.total(starts, lengths * (is_duplicate & is_filled)),
+    }
+
+
+def _count_paragraphs(text: Characters, words: _Words, newlines: Array) -> Counts:
+    """Two or more newlines part paragraphs, once the space around the document is stripped."""
+    filled = np.flatnonzero(np.diff(words.firsts))
+    heads, tails = words.starts[words.firsts[filled]], words.stops[words.firsts[filled + 1] - 1]
+    gap_starts, gap_stops = runs_of(newlines)
+    is_inside = heads.searchsorted(gap_starts) > tails.searchsorted(gap_starts, "right")
+    is_gap = is_inside & (gap_stops - gap_starts >= 2)
+    starts = np.sort(np.concatenate([heads, gap_stops[is_gap]]))
+    stops = np.sort(np.concatenate([tails, gap_starts[is_gap]]))
+    is_duplicate = _is_duplicate(text, starts, stops)
+    return {
+        "paragraphs": text.count(starts),
+        "duplicate_paragraphs": text.total(starts, is_duplicate),
+        "duplicate_paragraph_characters": text.total(starts, (stops - starts) * is_duplicate),
+    }
+
+
+def _repeated_ngrams(words: _Words) -> Iterator[tuple[int, Array, Array]]:
+    """For n from 2 up, the places of the n-grams that occur more than once in their document.
+
+    Equal n-grams come together, in the order of the text, and the last array is true for the first of each.
+    An n-gram can repeat only if its first n - 1 words do, so each round has fewer to sort.
+    """
+    # An n-gram that runs past its document ends in a number that no word has, so it equals no other.
+    following = np.full(len(words.numbers), _LAST)
+    following[:-1] = words.numbers[1:]
+    following[words.firsts[words.firsts > 0] - 1] = _LAST
+    following <<= _BITS
+
+    places, groups = np.arange(len(following)), words.numbers
+    for n in range(TOP_NGRAMS.start, DUPLICATE_NGRAMS.stop):
+        keys = groups << 2 * _BITS
+        keys |= following[n - 2 :][places]
+        keys |= places
+        keys.sort()
+        places = keys & _LAST
+        keys >>= _BITS
+        is_first = np.ones(len(keys) + 1, bool)
+        np.not_equal(keys[1:], keys[:-1], out=is_first[1:-1])
+        if n == TOP_NGRAMS.start:  # From here on, no group reaches across documents.
+            documents = words.documents[places]
+            is_first[1:-1] |= documents[1:] != documents[:-1]
+        repeated = np.flatnonzero(~(is_first[:-1] & is_first[1:]))
+        places, is_first = places[repeated], is_first[repeated]
+        yield n, places, is_first
+        groups = is_first.cumsum()
+
+
+def _top_ngram_characters(words: _Words, n: int, places: Array, is_first: Array) -> Array:
+    """The commonest n-gram's length, with a space between its words, times its count. The earliest wins a tie."""
+    group_starts = np.flatnonzero(is_first)
+    counts, earliest = np.diff(group_starts, append=len(places)), places[group_starts]
+    best = 1 << _BITS | (_LAST - words.firsts[:-1])  # Where none repeats, the first wins with a count of 1.
+    np.maximum.at(best, words.documents[earliest], counts << _BITS | (_LAST - earliest))
+    winners = _LAST - (best & _LAST)
+    lengths = words.characters_before.take(winners + n, mode="clip") - words.characters_before[winners]
+    return np.where(np.diff(words.firsts) >= n, (lengths + n - 1) * (best >> _BITS), 0)
+
+
+def _duplicate_ngram_characters(words: _Words, n: int, places: Array, is_first: Array) -> Array:
+    """The characters of the n-grams that occurred before, with no word counted twice.
+
+    datatrove walks through the words and jumps over each such n-gram. Here those that overlap are joined into
+    a stretch, and as many whole n-grams count as fit in it, which comes to nearly the same.
+    """
+    places = np.sort(places.compress(~is_first).astype(np.int32))
+    is_edge = np.ones(len(places) + 1, bool)
+    is_edge[1:-1] = np.diff(places) >= n
+    edges = np.flatnonzero(is_edge)
+    starts, lasts = places[edges[:-1]], places[edges[1:] - 1]
+    stops = starts + ((lasts - starts) // n + 1) * n
+    characters = offsets_of(words.characters_before[stops] - words.characters_before[starts])
+    return np.diff(characters[starts.searchsorted(words.firsts)])
+
+
+def _count_ngrams(words: _Words) -> Counts:
+    counts = {}
+    for n, places, is_first in _repeated_ngrams(words):
+        if n in TOP_NGRAMS:
+            counts[f"top_{n}gram"] = _top_ngram_characters(words, n, places, is_first)
+        else:
+            counts[f"duplicate_{n}gram"] = _duplicate_ngram_characters(words, n, places, is_first)
+    return counts
