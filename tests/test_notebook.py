@@ -66,7 +66,7 @@ def test_showing_reads_no_token(dataset, monkeypatch):
     mix = tm.Mix(dataset.path, seq_len=8)
     monkeypatch.setattr(type(dataset._split.shards[0]), "ids", None)
     monkeypatch.setattr(ShardReader, "read", None)
-    monkeypatch.setattr(tm.Mix, "gather", None)
+    monkeypatch.setattr("tokenmill.serve.batch.BatchReader.fill", None)
     assert shown(dataset)[1] and shown(mix)[1]
 
 
