@@ -39,19 +39,33 @@ def show_table(columns: Mapping[str, str], rows: Iterable[Mapping[str, Any]]) ->
         show("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
 
 
+def _tokens_per_byte(row: Mapping[str, Any]) -> str:
+    if (rate := row["tokens_per_byte"]) is None:
+        return "-"
+    return f"{'~' if row['tokens_per_byte_sampled'] else ''}{rate:.3f}"
+
+
 def show_breakdown(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
     total = sum(row["tokens"] for row in rows) or 1
     figures = {"documents": "{documents:,}", "tokens": "{tokens:,}", "share": "{share:.1%}"}
     show()
     show_table(
-        {f"by {name}": "{label}", **figures},
-        ({**row, "label": label(row), "share": row["tokens"] / total} for row in rows),
+        {f"by {name}": "{label}", **figures, "tokens/byte": "{rate}"},
+        (
+            {**row, "label": label(row), "share": row["tokens"] / total, "rate": _tokens_per_byte(row)}
+            for row in rows
+        ),
     )
+    if any(row["tokens_per_byte_sampled"] for row in rows):
+        show("~ is measured on a sample of the row's documents.")
+
+
+def is_coloured() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def show_chats(document: Mapping[str, Any]) -> None:
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    before, after = ("\x1b[32;4m", "\x1b[0m") if coloured else ("[[", "]]")
+    before, after = ("\x1b[32;4m", "\x1b[0m") if is_coloured() else ("[[", "]]")
     for title, parts in zip(("Chosen:", "\nRejected:"), document["chats"]):
         if len(document["chats"]) > 1:
             show(title)

@@ -8,6 +8,7 @@ example:
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from itertools import repeat
 from json import dumps
 from typing import Any
 
@@ -26,6 +27,7 @@ from tokenmill.cli.display import (
     show_summary,
     tally,
 )
+from tokenmill.cli.spans import highlighted, show_spans, spans_in
 from tokenmill.columns.staleness import path_from
 from tokenmill.dataset.fim import fim_parts
 from tokenmill.dataset.formatting import as_typed, shortened
@@ -141,7 +143,7 @@ def configure(parser: Parser) -> None:
         "--by",
         action="append",
         metavar="COLUMN",
-        help="count documents and tokens for each value; repeatable",
+        help="count documents, tokens and tokens a byte for each value; repeatable",
     )
     parser.add_argument(
         "--where", action="append", metavar="EXPR", help="only the documents for which this holds; repeatable"
@@ -207,10 +209,16 @@ def _show_document(dataset: DatasetSplit, number: int, json: bool) -> None:
             shown | ({"columns": columns} if columns else {}) | ({"repaired": repairs} if repairs else {})
         )
     show(f"Document {number}, from {origin}, {plural(len(ids), 'token')}:\n")
+    spans = spans_in(columns) if decodes else []
     if parts:
         show_chats(parts)
-    else:
+    elif not spans:
         show(decode(dataset.tokenizer, dataset[number]) if decodes else "(--tokenizer would decode it.)")
+    if spans:
+        # A span counts the characters of `text`, which has no BOS or EOS. A chat is shown a second time.
+        text = dataset.text(number)
+        print(("\nWith its spans:\n" if parts else "") + highlighted(text, spans))
+        show_spans(text, spans)
     for name, part in cut.items():
         show(f"\nIts {name.replace('_', ' ')}:\n{part}")
     if columns:
@@ -225,11 +233,25 @@ def _show_document(dataset: DatasetSplit, number: int, json: bool) -> None:
     show(f"\nids: {abridge(ids)}")
 
 
+def _decodes(dataset: DatasetSplit) -> bool:
+    """A breakdown is still of use where the tokenizer is unknown, or cannot be had."""
+    try:
+        return dataset.contents.tokenizer is not None and dataset.tokenizer is not None
+    except TokenmillError as error:
+        log.warning("Tokens a byte cannot be measured. %s", error)
+        return False
+
+
 def _show_breakdowns(dataset: DatasetSplit, by: list[str], json: bool) -> None:
     from tokenmill.columns.breakdown import breakdown
+    from tokenmill.curate.tokens_per_byte import UNMEASURED, ByteSample
 
-    columns = dataset.column_reader()
-    found = {name: breakdown(columns, name) for name in by}
+    columns, decodes, found = dataset.column_reader(), _decodes(dataset), {}
+    for name in by:
+        sample = ByteSample(dataset)
+        rows = breakdown(columns, name, sample.watch)
+        figures = sample.figures() if decodes else repeat(UNMEASURED)
+        found[name] = [row | each for row, each in zip(rows, figures)]
     if json:
         totals = {"documents": len(dataset), "tokens": dataset.num_tokens}
         about = {"path": dataset.path, "split": dataset.split, "where": dataset.conditions}

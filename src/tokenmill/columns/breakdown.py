@@ -110,9 +110,12 @@ def _values(values: Any) -> tuple[Rows, Callable[[Any], Any]]:
     return [*({"value": in_json(value)} for value in values.to_pylist()), {"other": True}], place
 
 
-def breakdown(columns: Columns, name: str) -> Rows:
+def breakdown(columns: Columns, name: str, watch: Callable[[int, Array, Array], None] | None = None) -> Rows:
     """Rows with `documents`, `tokens`, and one of these: a `value`, which is None for the nulls; a band's `from`
     and `below`, which are None at an open end; or `other`, for the values beyond the commonest `MOST_ROWS`.
+
+    `watch` is given each chunk: its first document's number, a number for each document's row, and their
+    lengths. The rows of the result are in the order of those numbers.
     """
     columns.require(None, [name])
     common, sample = _survey(columns, name)
@@ -124,10 +127,13 @@ def breakdown(columns: Columns, name: str) -> Rows:
         rows, place = _values(common.take(pc.sort_indices(_numbers(common))))
     rows.append({"value": None})
     documents, tokens = np.zeros((2, len(rows)), np.int64)
-    for _, table in columns.chunks([name, "tokens"]):
+    for first, table in columns.chunks([name, "tokens"]):
         places = np.asarray(place(groupable(table[name], name)).fill_null(len(rows) - 1))
         documents += np.bincount(places, minlength=len(rows))
-        tokens += np.bincount(places, table["tokens"].to_numpy(), len(rows)).astype(np.int64)
+        lengths = table["tokens"].to_numpy()
+        tokens += np.bincount(places, lengths, len(rows)).astype(np.int64)
+        if watch:
+            watch(first, places, lengths)
     return [
         row | {"documents": count, "tokens": size}
         for row, count, size in zip(rows, documents.tolist(), tokens.tolist())

@@ -16,10 +16,10 @@ import numpy as np
 from tokenmill.chat.messages import BadChat, Chat, Message
 from tokenmill.core.arrays import Array, Documents
 from tokenmill.core.paths import BUILT
-from tokenmill.dataset.token_bytes import Strings, token_bytes
 from tokenmill.dataset.build_record import Built
 from tokenmill.dataset.decoding import decode_all, string_array, strings_of
 from tokenmill.dataset.split import DatasetSplit
+from tokenmill.dataset.token_bytes import Strings, token_bytes
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer import Tokenizer
 

@@ -6,7 +6,9 @@ that fails is spelled as a byte which UTF-8 never has. So a document that the ta
 as invalid UTF-8, and goes to the tokenizer's own decoder.
 """
 
-from collections.abc import Iterator
+import codecs
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,6 +25,7 @@ from tokenmill.tokenizer import Tokenizer
 
 _UNSURE = b"\xff"
 _PIECE_TOKENS = 1 << 17  # The work on so many stays in the processor's cache, however long a document is.
+_PIECE_BYTES = 1 << 20
 _LEAST_CACHED_BYTES = 100_000  # The table of a smaller model is made in a moment.
 _TABLE_VERSION = b"1"  # Raise it whenever the same tokenizer would come to give another table.
 
@@ -132,18 +135,31 @@ def _is_valid(texts: Any) -> bool:
     return True
 
 
-def _mended(tokenizer: Tokenizer, spelled: bytes, ids: Array) -> bytes:
-    """A document's text, given the bytes that the table has for it."""
-    if tokenizer.joining == "bytes" and _UNSURE not in spelled:
-        return spelled.decode(errors="replace").encode()
-    return spelled if _is_whole(spelled) else decode(tokenizer, ids).encode()
+def _mended(tokenizer: Tokenizer, spelled: memoryview, ids: Array) -> Iterable[bytes | memoryview]:
+    """A document's text in parts, given the bytes that the table has for it."""
+    data = np.frombuffer(spelled, np.uint8)
+    if _is_valid(string_array(Strings(data, np.array([0, len(data)], np.int64)))):
+        return [spelled]
+    if tokenizer.joining != "bytes" or data.max() == ord(_UNSURE):
+        return [decode(tokenizer, ids).encode()]
+    parts = (bytes(spelled[low : low + _PIECE_BYTES]) for low in range(0, len(data), _PIECE_BYTES))
+    return map(str.encode, codecs.iterdecode(parts, "utf-8", "replace"))
+
+
+def _joined(texts: Iterable[Iterable[bytes | memoryview]]) -> Any:
+    data, offsets = bytearray(), [0]
+    for parts in texts:
+        for part in parts:
+            data += part
+        offsets.append(len(data))
+    return string_array(Strings(np.frombuffer(data, np.uint8), np.array(offsets, np.int64)))
 
 
 def _views(texts: Any) -> Iterator[memoryview]:
     _, offsets, data = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64)[texts.offset :][: len(texts) + 1].tolist()
-    whole = memoryview(data or b"")
-    return (whole[start:stop] for start, stop in zip(bounds, bounds[1:]))
+    whole = memoryview(data or b"").cast("B")
+    return (whole[start:stop] for start, stop in pairwise(bounds))
 
 
 def strings_of(texts: Any) -> list[str]:
@@ -167,12 +183,11 @@ def decode_all(dataset: DatasetSplit, ids: Array, offsets: Array) -> Any:
     starts, stops = unframed(dataset.contents, ids, offsets)
     each_ids = (ids[start:stop] for start, stop in zip(starts.tolist(), stops.tolist()))
     if tokenizer.joining is None:
-        return string_array(Strings.of([decode(tokenizer, own).encode() for own in each_ids]))
+        return _joined([decode(tokenizer, own).encode()] for own in each_ids)
     texts = string_array(_spelled(tokenizer, ids, offsets, starts, stops))
     if _is_valid(texts):
         return texts
-    mended = [_mended(tokenizer, bytes(view), own) for view, own in zip(_views(texts), each_ids)]
-    return string_array(Strings.of(mended))
+    return _joined(_mended(tokenizer, view, own) for view, own in zip(_views(texts), each_ids))
 
 
 def batches_of_texts(dataset: DatasetSplit) -> Iterator[Any]:

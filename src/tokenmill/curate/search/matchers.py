@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.core.arrays import Array
-from tokenmill.dataset.token_bytes import Strings, token_bytes
 from tokenmill.curate.words import WordFinder, words_of_texts
+from tokenmill.dataset.token_bytes import Strings, token_bytes
 from tokenmill.errors import UsageError
 from tokenmill.tokenizer import Tokenizer
 

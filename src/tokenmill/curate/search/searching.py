@@ -17,9 +17,9 @@ from tokenmill.columns.views import ViewShard
 from tokenmill.core.arrays import Array, gather, offsets_of
 from tokenmill.core.display import Progress
 from tokenmill.curate.corpus import Block, Corpus
-from tokenmill.dataset.decoding import unframed
 from tokenmill.curate.search.matchers import ExactMatcher, LooseMatcher
 from tokenmill.dataset.dataset import Dataset, unwrapped
+from tokenmill.dataset.decoding import unframed
 from tokenmill.dataset.fim import warn_of_cuts
 from tokenmill.dataset.split import DatasetSplit, decode, open_dataset
 from tokenmill.errors import UsageError, explain_os_errors
