@@ -139,6 +139,20 @@ class DedupKeywords(TypedDict, total=False):
     quiet: bool
 
 
+class ScoreKeywords(TypedDict, total=False):
+    where: str | None
+    sample: Quantity | None
+    overwrite: bool
+    workers: Quantity | None
+    executor: str
+    jobs: Quantity | None
+    max_running: Quantity | None
+    slurm: Pairs | None
+    detach: bool
+    task: str | tuple[int, int] | None
+    quiet: bool
+
+
 class SplitLinesKeywords(TypedDict, total=False):
     executor: str
     jobs: Quantity | None

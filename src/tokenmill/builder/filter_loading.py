@@ -178,7 +178,7 @@ class FilesOpened(NamedTuple):
     modules: dict[str, str]  # The file of each of the user's other modules that it imports.
 
 
-def files_opened(name: str) -> FilesOpened:
+def files_opened(name: str, option: str = "--filter") -> FilesOpened:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "opened.json")
         command = [sys.executable, "-c", _START, str(report), *map(str, sys.path), os.getcwd()]
@@ -187,7 +187,8 @@ def files_opened(name: str) -> FilesOpened:
         if report.exists():
             return FilesOpened(*json.loads(report.read_text()))
     log.warning(
-        "--filter %s does not load in a new process, so a change to a file it reads goes unseen.",
+        "%s %s does not load in a new process, so a change to a file it reads goes unseen.",
+        option,
         masked_call(name),
     )
     return FilesOpened([], [], {})
@@ -306,7 +307,7 @@ def is_callable_name(name: str) -> bool:
     return name.startswith("<")
 
 
-def adopt(function: Any) -> LoadedFilter:
+def adopt(function: Any, noun: str = "filter") -> LoadedFilter:
     """Name a Python callable after its code and values. The name works while the result is held."""
     inner = getattr(function, "func", function)
     label = getattr(inner, "__name__", type(inner).__name__).strip("<>")
@@ -315,8 +316,8 @@ def adopt(function: Any) -> LoadedFilter:
         version = identity(judge)
     except Exception as error:
         raise UsageError(
-            f"The filter {label} cannot be used as an object, since its values cannot be compared with an "
-            f"earlier build's ({type(error).__name__}: {error}). Put it in a module and give 'module:{label}'."
+            f"The {noun} {label} cannot be used as an object, since its values cannot be compared with an "
+            f"earlier run's ({type(error).__name__}: {error}). Put it in a module and give 'module:{label}'."
         ) from None
     name = f"<{label} {version}>"
     return _in_use.setdefault(name, LoadedFilter(name, label, judge, version, Scrubber(_held_secrets(judge))))
@@ -333,14 +334,14 @@ def _held_secrets(judge: Any) -> list[str]:
     return texts_in(arguments) + named_secrets(variables)
 
 
-def load_anew(name: str) -> LoadedFilter:
+def load_anew(name: str, option: str = "--filter") -> LoadedFilter:
     """The module is looked for on Python's path and then in the working directory."""
     if is_callable_name(name):
         if name not in _in_use:
-            raise UsageError(f"The filter {name} was a Python object. Pass that object to tm.build again.")
+            raise UsageError(f"The filter {name} was a Python object. Pass that object again, in Python.")
         return _in_use[name]
     typed = reveal_argument(name)
-    parsed, name = parse_name(typed), hide_call(typed)
+    parsed, name = parse_name(typed, option), hide_call(typed)
     given = texts_in(parsed.arguments)
     try:
         with working_directory_on_path():
@@ -349,9 +350,9 @@ def load_anew(name: str) -> LoadedFilter:
     except (Exception, SystemExit) as error:
         said = Scrubber(given)(str(error))
         raise UsageError(
-            f"--filter {masked_call(typed)} cannot be loaded: {type(error).__name__}: {said}"
+            f"{option} {masked_call(typed)} cannot be loaded: {type(error).__name__}: {said}"
         ) from None
-    version, scrub = _version(typed, parsed.module, found), Scrubber(given + _held_secrets(judge))
+    version, scrub = _version(typed, parsed.module, found, option), Scrubber(given + _held_secrets(judge))
     loaded = _in_use[name] = LoadedFilter(name, parsed.attribute, judge, version, scrub)
     return loaded
 
@@ -393,19 +394,19 @@ def _as_imported(name: str, module: str, kind: str, files: Sequence[str]) -> lis
     earlier_spec, earlier = _first_seen.get((module, kind), (None, hashes))
     if spec is earlier_spec and earlier != hashes:
         raise UsageError(
-            f"--filter {name}: a file of {module} has changed since this process imported it "
+            f"{name}: a file of {module} has changed since this process imported it "
             f"({', '.join(files[:3])}). Call importlib.reload({module}), or start Python again."
         )
     _first_seen[module, kind] = spec, hashes
     return hashes
 
 
-def _version(typed: str, module: str, found: Any) -> str:
+def _version(typed: str, module: str, found: Any, option: str) -> str:
     """A hash of the filter's module and the files that it reads, and after a + one of the modules it imports."""
-    version, name = _source_hash(found), masked_call(typed)
+    version, name = _source_hash(found), f"{option} {masked_call(typed)}"
     if module == "__main__" or module in sys.builtin_module_names:  # A script must not be run a second time.
         return version
-    opened = files_opened(typed)
+    opened = files_opened(typed, option)
     at_import = _as_imported(name, module, "data", opened.at_import)
     if files := at_import + sorted(map(_file_hash, set(opened.at_construction))):
         version = digest([version, files])

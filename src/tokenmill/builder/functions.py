@@ -35,17 +35,17 @@ class FilterName(NamedTuple):
     arguments: Arguments | None  # None if the name has no brackets.
 
 
-def parse_name(name: str) -> FilterName:
+def parse_name(name: str, option: str = "--filter") -> FilterName:
     path, bracket, rest = name.partition("(")
     module, _, attribute = path.strip().rpartition(":")
     shown = f"{path}({MASK})" if bracket else path
     if not module or not attribute:
-        raise UsageError(f"--filter takes module:function, such as filters:is_english, not {shown!r}.")
+        raise UsageError(f"{option} takes module:function, such as filters:is_english, not {shown!r}.")
     try:
         arguments = _literals(bracket + rest) if bracket else None
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise UsageError(
-            f"--filter {shown}: the arguments must be plain values, each given once, "
+            f"{option} {shown}: the arguments must be plain values, each given once, "
             "as in filters:Long(min_words=50, languages=['en', 'de'])."
         ) from None
     return FilterName(module.removesuffix(".py"), attribute, arguments)
@@ -92,7 +92,7 @@ def construct(found: Any, arguments: Arguments | None = None) -> Any:
     elif arguments:
         found = found(*positional, **keywords)
     if not callable(found):
-        raise TypeError(f"a filter is a function of a record, not {type(found).__name__}")
+        raise TypeError(f"it must be a function, not {type(found).__name__}")
     return found
 
 

@@ -98,10 +98,13 @@ class StretchStage(ListedStage[list[File]]):
 
     def _needs_before(self, item: Item, count: int) -> bool:
         """Whether any of so many documents before a stretch is needed. The nearest usually settles it."""
-        split, last = item.detail.split, item.detail.first
-        firsts = range(last - count, last, _AT_A_TIME)
-        ranges = [(last - 1, last), *((first, min(first + _AT_A_TIME, last)) for first in firsts)]
-        return count > 0 and any(self.needed(split, *each).any() for each in ranges)
+        split, last, step = item.detail.split, item.detail.first, 1
+        first = last - count
+        while last > first:
+            if self.needed(split, max(first, last - step), last).any():
+                return True
+            last, step = last - step, min(16 * step, _AT_A_TIME)
+        return False
 
     def read(self, item: Item, advance: Advance, wanted: Array | None = None) -> Iterator[Block]:
         """The blocks of the documents that are needed, or else of those that are `wanted` and pass --where."""
@@ -116,7 +119,7 @@ class StretchStage(ListedStage[list[File]]):
         advance(left, 0)
 
 
-class Scorer(Protocol):
+class BlockScorer(Protocol):
     """Gives each document some values that depend on it alone."""
 
     def lacking(self, split: int, first: int, last: int) -> Array:
@@ -126,12 +129,23 @@ class Scorer(Protocol):
         """A `pyarrow.Table` with a row for each document."""
 
 
-class ScoreStage(StretchStage):
-    """All the scorers share one pass, over the documents that any of them needs. Each leaves a file of rows."""
+class RowsStage(StretchStage):
+    """Each item leaves a file of rows for each scorer."""
 
     name, title = "scan", "Scanning"
 
-    def __init__(self, workspace: Workspace, corpus: Corpus, scorers: Sequence[Scorer]) -> None:
+    def rows(self, scorer: int, split: int) -> Iterator[Rows]:
+        """What one scorer gave the documents of a split that were read, in order."""
+        results = zip(self.corpus.stretches, self.results())
+        return read_rows(
+            self.workspace.folder, [files[scorer] for each, files in results if each.split == split]
+        )
+
+
+class ScoreStage(RowsStage):
+    """All the scorers share one pass, and each sees the documents that any of them needs."""
+
+    def __init__(self, workspace: Workspace, corpus: Corpus, scorers: Sequence[BlockScorer]) -> None:
         super().__init__(workspace, corpus)
         self.scorers = scorers
 
@@ -151,13 +165,6 @@ class ScoreStage(StretchStage):
             for scorer, writer in zip(self.scorers, writers):
                 writer.write(Rows(documents, scorer(block)))
         return [writer.finish() for writer in writers]
-
-    def rows(self, scorer: int, split: int) -> Iterator[Rows]:
-        """What one scorer gave the documents of a split that were read, in order."""
-        results = zip(self.corpus.stretches, self.results())
-        return read_rows(
-            self.workspace.folder, [files[scorer] for each, files in results if each.split == split]
-        )
 
 
 def _corpus_of(splits: Sequence[MemberSplit], where: str | None) -> Corpus:

@@ -25,6 +25,7 @@ PIPELINES = {
     "dedup": "tokenmill.curate.dedup.pipeline:Dedup",
     "decontaminate": "tokenmill.curate.decontaminate.pipeline:Decontaminate",
     "preprocess": "tokenmill.compat.preprocess:Preprocess",
+    "score": "tokenmill.curate.score_pipeline:Score",
     "split-lines": "tokenmill.compat.split_lines:SplitLines",
 }
 

@@ -62,6 +62,10 @@ class Stage(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Load what all workers need before they are forked, so that each does not load it again."""
 
+    def wants_one_process(self) -> bool:
+        """Whether a machine's items should all be done in the process that prepared them, as with a GPU."""
+        return False
+
     def run_here(self, items: Iterable[Item], advance: Advance = lambda size, tokens: None) -> None:
         """Do some items in this process, one after another."""
         for item in items:

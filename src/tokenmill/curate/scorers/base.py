@@ -41,7 +41,7 @@ class Scorer(ABC):
         """
 
     def columns(self) -> list[str]:
-        """The names of the columns. It is asked after `settings`."""
+        """The columns that are known before any document is scored. It is asked after `settings`."""
         return [self.name]
 
     def portable_argument(self) -> str:
@@ -52,7 +52,7 @@ class Scorer(ABC):
         """Refuse a dataset that cannot be scored, before the work begins."""
 
     def wants_one_process(self) -> bool:
-        """Whether one worker should do all of a machine's work, as with a GPU. It must not start CUDA."""
+        """Whether a machine's work should be done in one process, which is not forked, as with a GPU."""
         return False
 
     def prepare(self, datasets: Sequence[DatasetSplit]) -> None:  # noqa: B027
@@ -76,6 +76,13 @@ class Scorer(ABC):
     def where(self) -> str | None:
         """A condition that applies the scores. Without one, the summary suggests one from the first column."""
         return None
+
+
+def name_document(block: Block, place: int) -> str:
+    """One of a block's documents, as an error names it."""
+    dataset, number = block.dataset, int(block.numbers[place] - block.corpus.firsts[block.split])
+    file, record = dataset.origin(number)
+    return f"document {number} of {dataset.path} [{dataset.split}], from {file}:{record}"
 
 
 def span_column(counts: Array, starts: Array, ends: Array, kinds: Sequence[str]) -> Any:

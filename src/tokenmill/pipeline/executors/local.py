@@ -151,7 +151,7 @@ def _can_fork(workers: int) -> bool:
     if not may_fork.get() and workers > 1:
         log.warning(
             "This process has threads or CUDA, so it cannot fork, and the work uses one core. For all cores, "
-            "use the command, or name a filter whose module this process has not imported."
+            "use the command, or name a function whose module this process has not imported."
         )
     return may_fork.get()
 
@@ -229,7 +229,7 @@ class LocalExecutor(Executor):
         workers = self.options.workers or usable_cores()
         dealt = items_to_deal(items, workers)
         workers = workers if dealt else min(workers, len(items))
-        if not _can_fork(workers):
+        if stage.wants_one_process() or not _can_fork(workers):
             return stage.run_here(items, advance)
         with Pool(workers, work) as pool:
             pool.tell = advance

@@ -1,0 +1,84 @@
+"""Give each document some scores, as columns. Nothing is deleted: a `where` then chooses by them.
+
+scorers:
+  rules                   the verdicts gopher and fineweb, and each of their measurements
+  language                language and language_score; NAME=language names them otherwise
+  pii                     spans of emails, IP addresses, phone and card numbers, and secrets
+  NAME=regex:PATTERN      a span for each match
+  NAME=fasttext:FILE      the top label and NAME_score, or with FILE#LABEL that label's probability
+  NAME=hf:MODEL           the same from a transformers classifier, or the number from a regression head
+  NAME=FILE.npz           the same from `tokenmill learn`
+  NAME=module:function    what it returns for a list of texts: a list, or a dict of lists by column
+
+example:
+  tokenmill score data/web --with rules --with language --with pii
+  tokenmill score data/web --with edu=hf:HuggingFaceFW/fineweb-edu-classifier --sample 0.001
+"""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.cli.arguments import Parser, add_json, add_options
+from tokenmill.cli.display import show, show_json, show_pairs, show_status
+from tokenmill.curate.corpus import name_datasets
+from tokenmill.curate.score import OPTIONS, score_here
+from tokenmill.curate.scorers.table import parse_scorer
+from tokenmill.values import plural
+
+_LONGEST_LABEL = 40  # characters
+
+
+def configure(parser: Parser) -> None:
+    parser.usage = "%(prog)s DATASET... --with SCORER [options]"
+    parser.add_argument("inputs", nargs="+", metavar="DATASET", help="one or more built datasets")
+    parser.add_argument(
+        "--with",
+        dest="scorers",
+        metavar="SCORER",
+        action="append",
+        required=True,
+        help="one of the scorers above; repeatable, and all share one pass",
+    )
+    add_json(parser)
+    add_options(parser, *OPTIONS)
+
+
+def _described(summary: Mapping[str, Any]) -> str:
+    values, marked, holds = summary["values"], summary["marked"], summary["holds"]
+    commonest = [(" ".join(label.split())[:_LONGEST_LABEL], n) for label, n in summary["commonest"].items()]
+    if not values:
+        return "no values"
+    if holds == "truth":
+        return f"true for {marked:,} of {values:,} ({marked / values:.1%})"
+    if holds == "labels":
+        return ", ".join(f"{label} {count / values:.1%}" for label, count in commonest)
+    if holds == "lists":
+        kinds = ", ".join(f"{kind} {count:,}" for kind, count in commonest)
+        return f"found in {marked:,} of {values:,} ({marked / values:.1%})" + (f": {kinds}" if kinds else "")
+    if summary["quartiles"]:
+        return "least {:.4g}, quartiles {:.4g}, {:.4g} and {:.4g}, greatest {:.4g}".format(*summary["quartiles"])
+    return plural(values, "value")
+
+
+def _show_report(report: Mapping[str, Any]) -> None:
+    for scorer in report["scorers"]:
+        earlier = report["documents"] - scorer["scored"] - scorer["missing"]
+        counts = [f"scored {plural(scorer['scored'], 'document')}"]
+        counts += [f"{earlier:,} scored before"] if earlier else []
+        counts += [f"{scorer['missing']:,} not scored"] if scorer["missing"] else []
+        show(f"{scorer['name']}: {', '.join(counts)}")
+        show_pairs((summary["column"], _described(summary)) for summary in scorer["summaries"])
+        if others := len(scorer["columns"]) - len(scorer["summaries"]):
+            show(f"  `tokenmill inspect` lists its {plural(others, 'other column')}.")
+        for note in scorer["notes"]:
+            show(f"  {note}")
+    if report["where"]:
+        show(f"\nTo choose by them, for example: --where {shlex.quote(report['where'])}")
+
+
+def run(inputs: list[str], scorers: list[str], json: bool, **options: Any) -> None:
+    result = score_here(name_datasets(inputs, "score"), list(map(parse_scorer, scorers)), options)
+    if json:
+        return show_json(result)
+    (_show_report if "scorers" in result else show_status)(result)

@@ -1,0 +1,347 @@
+"""The `score` pipeline: a scan in which each scorer makes a column group.
+
+A group's one coverage key is a hash of its scorer's settings. So a document is read only for the scorers that
+have not seen it as they are now, and datasets that were scored in different ways lack values once merged.
+"""
+
+import logging
+import math
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from typing_extensions import Self
+
+from tokenmill.columns.writing import Change, Rows, RowWriter
+from tokenmill.core.arrays import Array, salt, scramble
+from tokenmill.core.schema import File, digest
+from tokenmill.curate.corpus import Corpus, CorpusStretch, Member
+from tokenmill.curate.scan import Report, RowsStage, Scan, ScanPlan
+from tokenmill.curate.score_summary import suggested_condition, summarize_columns
+from tokenmill.curate.scorers.base import COUNT, Scorer
+from tokenmill.curate.scorers.table import KINDS, ScorerName
+from tokenmill.dataset.split import DatasetSplit
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.options import RunOptions
+from tokenmill.pipeline.base import Pipeline
+from tokenmill.pipeline.executors.base import has_live_tasks
+from tokenmill.pipeline.stage import Advance, Item
+from tokenmill.pipeline.states import Finding, State
+from tokenmill.pipeline.workspace import Workspace
+from tokenmill.shards.column_groups import DATASET, Group, owners
+from tokenmill.values import plural
+
+log = logging.getLogger(__name__)
+
+COMMAND = "score"
+_SAMPLE_BITS = 53  # A float holds so many exactly.
+# A slow scorer's item has about so much to score, unless a stretch would then have too many parts.
+_SLOW_TOKENS, _SLOW_DOCUMENTS, _MOST_PARTS = 1 << 17, 1 << 8, 64
+
+
+class PlannedScorer(Struct, frozen=True):
+    given: ScorerName
+    settings: dict[str, Any]
+    columns: list[str]  # A function's are known only from what it returns.
+
+    @property
+    def key(self) -> str:
+        return digest([self.given.kind, self.given.name, self.settings])
+
+    @property
+    def command(self) -> str:
+        """What scores the documents that lack a value."""
+        kind, name, argument = self.given
+        if kind == "function" and argument.startswith("<"):
+            return f'tokenmill.score("{DATASET}", {{"{name}": THE_SAME_FUNCTION}})'
+        return f"tokenmill {COMMAND} {DATASET} --with {shlex.quote(self.given.spelled())}"
+
+    def group_in(self, dataset: DatasetSplit) -> tuple[str, Group | None]:
+        """The name of its group, and what a scorer of its name has stored there."""
+        name = self.given.name
+        for group_name, group in _groups_of(dataset).items():
+            if group.made_by == COMMAND and group.settings.get("name") == name:
+                return group_name, group
+        return f"{COMMAND}-{name if re.fullmatch('[a-z0-9_]{1,40}', name) else digest(name)}", None
+
+    def can_extend(self, group: Group | None) -> bool:
+        """Whether a stored group has this scorer's values, and has lost no column to another command."""
+        return bool(group and self.key in group.keys and group.columns == group.settings["columns"])
+
+
+class ScoreSettings(Struct, frozen=True):
+    scorers: list[PlannedScorer]
+    sample: float
+    replace: bool  # Whether earlier values go, and any other column of the same name.
+
+
+def _groups_of(dataset: DatasetSplit) -> dict[str, Group]:
+    assert dataset.manifest
+    return dict(dataset.manifest.groups)
+
+
+def _settings_of(scorer: Scorer) -> dict[str, Any]:
+    """As they will be read back from the plan."""
+    settings: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(scorer.settings()))
+    return settings
+
+
+def _check_columns(dataset: DatasetSplit, settings: ScoreSettings, columns: Sequence[Sequence[str]]) -> None:
+    """Refuse a column that two scorers would make, or that the dataset has from anything else."""
+    groups, makers = _groups_of(dataset), dict[str, str]()
+    owner_of = owners(groups)
+    for planned, own in zip(settings.scorers, columns):
+        kind, name, _ = planned.given
+        for column in own:
+            if makers.setdefault(column, name) != name:
+                raise UsageError(f"{makers[column]} and {name} both make a column {column!r}. Rename one.")
+            if settings.replace or column not in owner_of:
+                continue
+            group = groups[owner_of[column]]
+            maker = (group.settings.get("kind"), group.settings.get("name"))
+            if group.made_by != COMMAND or maker != (kind, name):
+                origin = "build --keep" if group.made_by == "keep" else group.made_by
+                if group.made_by == COMMAND:
+                    origin = f"score --with {group.settings['with']}"
+                raise TokenmillError(
+                    f"{dataset.path} already has a column {column!r}, which `{origin}` made. "
+                    "Choose another name, or give --overwrite to replace it."
+                )
+
+
+def _stored_columns(table: Any) -> list[str]:
+    return [name for name in table.column_names if not name.startswith(COUNT)]
+
+
+def _cut_finer(stretch: CorpusStretch, share: float) -> Iterator[CorpusStretch]:
+    documents = stretch.last - stretch.first
+    wanted = math.ceil(share * max(stretch.tokens / _SLOW_TOKENS, documents / _SLOW_DOCUMENTS))
+    parts = min(wanted, _MOST_PARTS, documents)
+    for low, high in pairwise(documents * part // parts for part in range(parts + 1)):
+        first, last = stretch.first + low, stretch.first + high
+        yield CorpusStretch(stretch.split, first, last, stretch.number + low, stretch.tokens // parts)
+
+
+class _ScoringStage(RowsStage):
+    """A scorer sees only the documents that lack its values, since it may be slow."""
+
+    title = "Scoring"
+
+    def __init__(self, workspace: Workspace, corpus: Corpus, settings: ScoreSettings) -> None:
+        super().__init__(workspace, corpus)
+        self._settings = settings
+        self._loaded: set[int] = set()  # A scorer that has nothing to do in this process is never loaded.
+
+    @cached_property
+    def scorers(self) -> list[Scorer]:
+        """A task on another machine makes them again, and they must be the same there."""
+        scorers = [planned.given.make() for planned in self._settings.scorers]
+        for planned, scorer in zip(self._settings.scorers, scorers):
+            if _settings_of(scorer) != planned.settings:
+                raise TokenmillError(
+                    f"--with {planned.given.spelled()} is not what it was when this work began. "
+                    "Give every machine the same files, and run the command again."
+                )
+        return scorers
+
+    def prepare(self) -> None:
+        for scorer in self.scorers:
+            scorer.prepare(self.corpus.splits)
+
+    def wants_one_process(self) -> bool:
+        return any(scorer.wants_one_process() for scorer in self.scorers)
+
+    def _lacking(self, planned: PlannedScorer, split: int, first: int, last: int) -> Array:
+        name, group = planned.group_in(self.corpus.splits[split])
+        if self._settings.replace or not planned.can_extend(group):
+            return np.ones(last - first, bool)
+        return ~self.corpus.columns(split).covered(name, planned.key, first, last)
+
+    def needed(self, split: int, first: int, last: int) -> Array:
+        each_lacks = [self._lacking(planned, split, first, last) for planned in self._settings.scorers]
+        needed: Array = super().needed(split, first, last) & np.logical_or.reduce(each_lacks)
+        if self._settings.sample < 1 and needed.any():
+            hashes = self.corpus.splits[split].shards.hashes(first, last)[:, 0]
+            draws = scramble(hashes ^ salt(COMMAND, "sample")) >> np.uint64(64 - _SAMPLE_BITS)
+            needed &= draws < self._settings.sample * 2**_SAMPLE_BITS
+        return needed
+
+    def work(self, item: Item, advance: Advance) -> list[File]:
+        stretch, planned = item.detail, self._settings.scorers
+        lacking = [self._lacking(each, stretch.split, stretch.first, stretch.last) for each in planned]
+        writers = [RowWriter(self.workspace.new_file()) for _ in planned]
+        columns = [each.columns for each in planned]
+        for block in self.read(item, advance):
+            for number, scorer in enumerate(self.scorers):
+                wanted = lacking[number][block.numbers - stretch.number]
+                for own in [block] if wanted.all() else self.corpus.fetch(block.numbers[wanted]):
+                    if number not in self._loaded:
+                        scorer.load()
+                        self._loaded.add(number)
+                    table = scorer(own)
+                    if _stored_columns(table) != columns[number]:
+                        columns[number] = _stored_columns(table)
+                        _check_columns(own.dataset, self._settings, columns)
+                    writers[number].write(Rows(own.numbers - self.corpus.firsts[own.split], table))
+        return [writer.finish() for writer in writers]
+
+
+class _Outcome(NamedTuple):
+    """What one scorer did in this run."""
+
+    columns: list[str]
+    documents: int
+    counts: Counter[str]
+
+
+def _with_columns(batches: Callable[[str], Iterator[Rows]], columns: list[str], split: str) -> Iterator[Rows]:
+    """A key that a function returns for only some batches is null in the others."""
+    for documents, table in batches(split):
+        given = dict(zip(table.column_names, table.columns))
+        yield Rows(documents, pa.table({name: given.get(name, pa.nulls(len(table))) for name in columns}))
+
+
+class Score(Scan):
+    name = COMMAND
+    plan: ScanPlan[ScoreSettings]
+    plan_type = ScanPlan[ScoreSettings]
+    column_names = ()  # They depend on the scorers, so `check_limits` looks at them here.
+
+    @classmethod
+    def planned(
+        cls, members: list[Member], names: list[ScorerName], sample: float, options: RunOptions, where: str | None
+    ) -> Self:
+        names = list(dict.fromkeys(names))
+        for name, count in Counter(each.name for each in names).items():
+            if count > 1:
+                raise UsageError(f"Two scorers are named {name!r}. Give each a name of its own.")
+        scorers, planned = [each.make() for each in names], []
+        for given, scorer in zip(names, scorers):
+            settings = _settings_of(scorer)
+            stored = given._replace(argument=scorer.portable_argument())
+            planned.append(PlannedScorer(stored, settings, scorer.columns()))
+            for member in members:
+                scorer.check(member.open())
+        pipeline = cls.of(members, ScoreSettings(planned, sample, options.overwrite), options, where)
+        pipeline.stages[0].scorers = scorers
+        return pipeline
+
+    @cached_property
+    def stages(self) -> list[_ScoringStage]:
+        corpus, settings = self.corpus, self.plan.settings
+        if any(KINDS[planned.given.kind].is_slow for planned in settings.scorers):
+            corpus.stretches = [part for each in corpus.stretches for part in _cut_finer(each, settings.sample)]
+        return [_ScoringStage(self.workspace, corpus, settings)]
+
+    def check(self) -> None:
+        self.check_limits()
+        for target in self.plan.targets:
+            for planned in self.plan.settings.scorers:
+                _, group = planned.group_in(target.open())
+                if group and (self.plan.settings.replace or not planned.can_extend(group)):
+                    readers = [target.open(split).column_reader() for split in target.splits]
+                    count = sum(each.documents - each.count_missing(group.columns[0]) for each in readers)
+                    log.warning(
+                        "%s: %s. The values of %s will be replaced when this run ends.",
+                        target.path,
+                        f"{planned.given.name} is scored afresh"
+                        if self.plan.settings.replace
+                        else f"the scorer {planned.given.name} has changed",
+                        plural(count, "document"),
+                    )
+
+    def check_limits(self) -> None:
+        super().check_limits()
+        settings = self.plan.settings
+        for target in self.plan.targets:
+            _check_columns(target.open(), settings, [planned.columns for planned in settings.scorers])
+
+    def obstacle(self, unfinished: Pipeline[Any] | None) -> Finding | None:
+        """Another scorer's unfinished work may have taken days. That of a changed scorer is of no use."""
+        if not isinstance(unfinished, Score):
+            return None
+        ours = {planned.given.name for planned in self.plan.settings.scorers}
+        begun = [planned.given for planned in unfinished.plan.settings.scorers]
+        with suppress(TokenmillError):  # Its datasets have changed, so it could not be finished.
+            has_work = unfinished.stages[0].tally().items_done or has_live_tasks(self.output)
+            if has_work and {each.name for each in begun} - ours:
+                arguments = " ".join(f"--with {shlex.quote(each.spelled())}" for each in begun)
+                return Finding(
+                    State.OTHER_BEGUN,
+                    f"{self.plan.targets[0].path} holds an unfinished `score {arguments}`, whose work would be "
+                    f"lost. Finish it by running its command again, or give it up by deleting {self.output.url}.",
+                )
+        return None
+
+    @cached_property
+    def _outcomes(self) -> list[_Outcome]:
+        outcomes = []
+        for number, planned in enumerate(self.plan.settings.scorers):
+            columns, scored, counts = dict.fromkeys(planned.columns), 0, Counter[str]()
+            for split in range(len(self.splits)):
+                for documents, table in self.stages[0].rows(number, split):
+                    columns |= dict.fromkeys(_stored_columns(table))
+                    scored += len(documents)
+                    for name in sorted({*table.column_names} - {*columns}):
+                        counts[name.removeprefix(COUNT)] += pc.sum(table[name]).as_py() or 0
+            outcomes.append(_Outcome(list(columns), scored, counts))
+        return outcomes
+
+    def _rows(self, scorer: int, target: Member, split: str) -> Iterator[Rows]:
+        return self.stages[0].rows(scorer, self.split_number(target, split))
+
+    def changes(self, target: Member) -> list[Change]:
+        dataset, settings, changes = target.open(), self.plan.settings, []
+        _check_columns(dataset, settings, [outcome.columns for outcome in self._outcomes])
+        for number, planned in enumerate(settings.scorers):
+            name, stored = planned.group_in(dataset)
+            extends = not settings.replace and planned.can_extend(stored)
+            earlier = stored.columns if stored and extends else []
+            if not (columns := list(dict.fromkeys([*earlier, *self._outcomes[number].columns]))):
+                continue  # A function that was given no document has no columns yet.
+            given, depends_on = planned.given, self.stages[0].scorers[number].depends_on
+            record = {"kind": given.kind, "name": given.name, "with": given.spelled(), "columns": columns}
+            keys = {planned.key: planned.command}
+            group = Group(COMMAND, columns, depends_on, keys, planned.settings | record, planned.key)
+            rows = partial(_with_columns, partial(self._rows, number, target), columns)
+            changes.append(Change(name, group, rows, keep_others=extends))
+        return changes
+
+    def _scorer_report(self, number: int, splits: Sequence[DatasetSplit]) -> Report:
+        planned, scorer = self.plan.settings.scorers[number], self.stages[0].scorers[number]
+        groups = [planned.group_in(split)[1] for split in splits]
+        columns = list(dict.fromkeys(name for group in groups if group for name in group.columns))
+        summaries = summarize_columns([split.column_reader() for split in splits], columns)
+        _, scored, counts = self._outcomes[number]
+        return {
+            "name": planned.given.name,
+            "scored": scored,
+            "missing": summaries[0].missing if summaries else sum(map(len, splits)),
+            "columns": columns,
+            "summaries": summaries,
+            "counts": dict(counts),
+            "notes": scorer.notes(counts, scored) if scored else [],
+            "where": suggested_condition(summaries[0], scorer.where()) if summaries else None,
+        }
+
+    def report(self) -> Report:
+        splits = [member.open(dataset.split) for member, dataset in self.splits]
+        scorers = [self._scorer_report(number, splits) for number in range(len(self._outcomes))]
+        conditions = [f"({self.plan.where})"] if self.plan.where is not None else []
+        conditions += [each["where"] for each in scorers if each["where"]]
+        return {
+            "datasets": [{"path": each.path, "split": each.split, "documents": len(each)} for each in splits],
+            "documents": sum(map(len, splits)),
+            "scorers": scorers,
+            "where": " and ".join(conditions) or None,
+        }
