@@ -5,6 +5,7 @@ from .compat.split_lines import split_lines as split_lines
 from .curate.annotate import annotate as annotate
 from .curate.decontaminate.running import decontaminate as decontaminate
 from .curate.dedup.request import dedup as dedup
+from .curate.learn import learn as learn
 from .curate.score import score as score
 from .curate.search.searching import Match as Match
 from .curate.search.searching import search as search

@@ -63,6 +63,7 @@ COMMANDS = {
     "convert": ("merge, reshard, shuffle or change format, with no tokenizing", "build:ConvertCommand"),
     "annotate": ("add columns to a dataset, such as a classifier's scores", "annotate"),
     "score": ("measure quality, language and PII, or run a classifier, into columns", "score"),
+    "learn": ("fit a fast scorer to a column, from the documents that have one", "learn"),
     "search": ("find text in a dataset, or the steps at which a mix serves it", "search"),
     "decontaminate": ("mark the documents that hold a benchmark's items", "decontaminate"),
     "dedup": ("mark near-duplicates, within datasets and across them", "dedup"),

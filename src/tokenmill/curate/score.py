@@ -96,7 +96,7 @@ def score_here(datasets: list[Named], names: list[ScorerName], given: Mapping[st
     with explain_os_errors():
         for dataset in datasets:
             writable_manifest(open_dataset(dataset.path, **dataset.options))
-        pipeline = Score.planned(find_members(datasets, [], {}), names, own.sample or 1, running, own.where)
+        pipeline = Score.planned(find_members(datasets, [], {}), names, own.sample or 1.0, running, own.where)
         was_done = not running.overwrite and pipeline.result() is not None
         result = dict(run(pipeline, executor))
     if was_done and "scorers" in result:
