@@ -143,17 +143,17 @@ def test_values_follow_their_documents_through_append_update_and_convert(tmp_pat
     build()
     score("data", *SIZE, *YEARS)
     seen()
-    write_jsonl(tmp_path / "b.jsonl", records(40, 43))
     options = {"tokenizer": "bytes", "workers": 1, "keep": "n"}
-    tm.build("b.jsonl", "data", append=True, **options)
+    write_jsonl(tmp_path / "a.jsonl", [{"text": "edited one", "n": 0}, *records(1, 40)])
+    tm.build("a.jsonl", "data", update=True, **options)
     score("data", *SIZE)
-    assert seen() == ["doc40", "doc41", "doc42"]
-    write_jsonl(tmp_path / "a.jsonl", [*records(0, 20), {"text": "edited one", "n": 20}, *records(21, 40)])
-    tm.build(["a.jsonl", "b.jsonl"], "data", update=True, **options)
+    assert seen() == ["edited"]
+    write_jsonl(tmp_path / "b.jsonl", records(40, 43))
+    tm.build("b.jsonl", "data", append=True, **options)
     tm.convert("data", "copy", shuffle=True, workers=1)
     for path in ("data", "copy"):
         score(path, *SIZE)
-        assert seen() == ["edited"] and column("size", path) == sizes(path)
+        assert sorted(seen()) == ["doc40", "doc41", "doc42"] and column("size", path) == sizes(path)
 
 
 def test_a_changed_function_scores_again_and_datasets_that_differ_lack_values_once_merged(tmp_path):
