@@ -1,0 +1,89 @@
+"""A document's language, by CLD2, which pycld2 ships with its tables."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.core.tables import column_of, number_column
+from tokenmill.curate.corpus import Block
+from tokenmill.curate.scorers.base import Scorer
+from tokenmill.errors import UsageError, install_advice
+
+UNDETERMINED = "und"  # As in ISO 639-2. A null would say that the document is not scored yet.
+# CLD2 has some withdrawn codes, and some of its own: for a script alone, and for Pig Latin.
+_ISO_CODES = {
+    "iw": "he",
+    "jw": "jv",
+    "zh-Hant": "zh",
+    "un": UNDETERMINED,
+    "xx": UNDETERMINED,
+    "zzp": UNDETERMINED,
+}
+# A sample is some pieces from all over a document, since a page often starts with menus or a licence.
+# Most documents are settled by the small one. Each is a count of pieces, and the bytes of one.
+_SMALL_SAMPLE, _LARGE_SAMPLE = (3, 256), (12, 512)
+_SURE_PERCENT, _SURE_BYTES = 95, 200
+# CLD2 refuses control characters and Unicode's noncharacters.
+_CONTROLS_AS_SPACES = bytes.maketrans(bytes([*range(32), 127]), b" " * 33)
+_PLANE_ENDS = "".join(chr(plane << 16 | low) for plane in range(17) for low in (0xFFFE, 0xFFFF))
+_REFUSED = re.compile(f"[\x80-\x9f\ufdd0-\ufdef{_PLANE_ENDS}]")
+
+
+def _library() -> ModuleType:
+    try:
+        import pycld2
+    except ImportError:
+        raise UsageError(f"--with language needs pycld2. {install_advice('score')}") from None
+    return pycld2
+
+
+def _sample(text: memoryview, pieces: int, size: int) -> str:
+    if len(text) <= pieces * size:
+        sample = bytes(text)
+    else:
+        middles = (len(text) * (2 * piece + 1) // (2 * pieces) for piece in range(pieces))
+        sample = b" ".join([text[middle - size // 2 : middle + size // 2] for middle in middles])
+    plain = sample.translate(_CONTROLS_AS_SPACES).decode(errors="ignore")  # A piece may cut a character.
+    return plain if plain.isascii() else _REFUSED.sub(" ", plain)
+
+
+def _detect(cld2: ModuleType, text: memoryview) -> tuple[str, float]:
+    """The commonest language, and the share of the sample's letters that are in it."""
+    is_reliable, letters, languages = cld2.detect(_sample(text, *_SMALL_SAMPLE), isPlainText=True)
+    if not is_reliable or letters < _SURE_BYTES or languages[0][2] < _SURE_PERCENT:
+        _, _, languages = cld2.detect(_sample(text, *_LARGE_SAMPLE), isPlainText=True)
+    percents: dict[str, int] = {}
+    for _, own_code, percent, _ in languages:
+        code = "xx" if own_code.startswith("xx") else own_code
+        code = _ISO_CODES.get(code, code)
+        if code != UNDETERMINED:
+            percents[code] = percents.get(code, 0) + percent
+    if not any(percents.values()):
+        return UNDETERMINED, 0.0
+    code = max(percents, key=percents.__getitem__)
+    return code, percents[code] / 100
+
+
+def _each_as_bytes(texts: Any) -> Iterator[memoryview]:
+    """Without a copy, since little of a long text is read."""
+    offsets = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset :][: len(texts) + 1]
+    data = memoryview(texts.buffers()[2])
+    return (data[start:stop] for start, stop in pairwise(offsets.tolist()))
+
+
+class LanguageScorer(Scorer):
+    def settings(self) -> dict[str, Any]:
+        return {"revision": 1, "pycld2": _library().__version__}
+
+    def columns(self) -> list[str]:
+        return [self.name, f"{self.name}_score"]
+
+    def __call__(self, block: Block) -> Any:
+        cld2 = _library()
+        codes, scores = zip(*(_detect(cld2, text) for text in _each_as_bytes(block.said)))
+        return pa.Table.from_arrays([column_of(codes), number_column(np.array(scores))], self.columns())
