@@ -86,7 +86,7 @@ $(VENV)/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "pip>=25.1"
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[gigatoken,megatron,ray,report,s3]" --group test
+	$(BIN)/pip install --quiet --editable ".[gigatoken,megatron,ray,report,s3,score]" --group test
 	@# Its dataset code needs none of its GPU dependencies, and runs on 3.11 though it asks for 3.12.
 	$(BIN)/pip install --quiet --no-deps --ignore-requires-python megatron-core==0.19.2
 	@# These ship real vocabularies, and the code that defines their ids.
