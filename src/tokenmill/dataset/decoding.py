@@ -155,7 +155,8 @@ def _joined(texts: Iterable[Iterable[bytes | memoryview]]) -> Any:
     return string_array(Strings(np.frombuffer(data, np.uint8), np.array(offsets, np.int64)))
 
 
-def _views(texts: Any) -> Iterator[memoryview]:
+def views_of(texts: Any) -> Iterator[memoryview]:
+    """The bytes of each text in a `pyarrow.LargeStringArray`, with no copy."""
     _, offsets, data = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64)[texts.offset :][: len(texts) + 1].tolist()
     whole = memoryview(data or b"").cast("B")
@@ -164,7 +165,7 @@ def _views(texts: Any) -> Iterator[memoryview]:
 
 def strings_of(texts: Any) -> list[str]:
     """A `pyarrow.LargeStringArray` without nulls as a list. Arrow's own way may copy each text twice."""
-    return [str(view, "utf-8") for view in _views(texts)]
+    return [str(view, "utf-8") for view in views_of(texts)]
 
 
 def unframed(contents: Contents, ids: Array, offsets: Array) -> tuple[Array, Array]:
@@ -187,7 +188,7 @@ def decode_all(dataset: DatasetSplit, ids: Array, offsets: Array) -> Any:
     texts = string_array(_spelled(tokenizer, ids, offsets, starts, stops))
     if _is_valid(texts):
         return texts
-    return _joined(_mended(tokenizer, view, own) for view, own in zip(_views(texts), each_ids))
+    return _joined(_mended(tokenizer, view, own) for view, own in zip(views_of(texts), each_ids))
 
 
 def batches_of_texts(dataset: DatasetSplit) -> Iterator[Any]:
