@@ -1,8 +1,6 @@
 """A document's language, by CLD2, which pycld2 ships with its tables."""
 
 import re
-from collections.abc import Iterator
-from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +10,7 @@ import pyarrow as pa
 from tokenmill.core.tables import column_of, number_column
 from tokenmill.curate.corpus import Block
 from tokenmill.curate.scorers.base import Scorer
+from tokenmill.dataset.decoding import views_of
 from tokenmill.errors import UsageError, install_advice
 
 UNDETERMINED = "und"  # As in ISO 639-2. A null would say that the document is not scored yet.
@@ -26,8 +25,8 @@ _ISO_CODES = {
 }
 # A sample is some pieces from all over a document, since a page often starts with menus or a licence.
 # Most documents are settled by the small one. Each is a count of pieces, and the bytes of one.
-_SMALL_SAMPLE, _LARGE_SAMPLE = (3, 256), (12, 512)
-_SURE_PERCENT, _SURE_BYTES = 95, 200
+_SMALL_SAMPLE, _LARGE_SAMPLE = (3, 128), (12, 512)
+_SURE_PERCENT, _SURE_BYTES = 95, 150
 # CLD2 refuses control characters and Unicode's noncharacters.
 _CONTROLS_AS_SPACES = bytes.maketrans(bytes([*range(32), 127]), b" " * 33)
 _PLANE_ENDS = "".join(chr(plane << 16 | low) for plane in range(17) for low in (0xFFFE, 0xFFFF))
@@ -69,13 +68,6 @@ def _detect(cld2: ModuleType, text: memoryview) -> tuple[str, float]:
     return code, percents[code] / 100
 
 
-def _each_as_bytes(texts: Any) -> Iterator[memoryview]:
-    """Without a copy, since little of a long text is read."""
-    offsets = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset :][: len(texts) + 1]
-    data = memoryview(texts.buffers()[2])
-    return (data[start:stop] for start, stop in pairwise(offsets.tolist()))
-
-
 class LanguageScorer(Scorer):
     def settings(self) -> dict[str, Any]:
         return {"revision": 1, "pycld2": _library().__version__}
@@ -85,5 +77,5 @@ class LanguageScorer(Scorer):
 
     def __call__(self, block: Block) -> Any:
         cld2 = _library()
-        codes, scores = zip(*(_detect(cld2, text) for text in _each_as_bytes(block.said)))
+        codes, scores = zip(*(_detect(cld2, text) for text in views_of(block.said)))
         return pa.Table.from_arrays([column_of(codes), number_column(np.array(scores))], self.columns())

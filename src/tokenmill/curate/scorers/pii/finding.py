@@ -23,7 +23,8 @@ from tokenmill.curate.scorers.pii.keys import KEYS, TOKENS
 from tokenmill.curate.scorers.pii.numbers import NUMBERS
 
 _DETECTORS = [*KEYS, *TOKENS, *ADDRESSES, *NUMBERS]
-_ANY_HINT = "|".join(dict.fromkeys(detector.hint for detector in _DETECTORS))
+# This one reads every byte, and a word boundary would slow it.
+_ANY_HINT = "|".join(dict.fromkeys(detector.hint.removeprefix(r"\b") for detector in _DETECTORS))
 _ANY_TOKEN = "|".join(detector.hint for detector in TOKENS)
 _OTHER_FORM = re.compile(f"[{''.join(PLAIN_FORMS)}]")
 _PASSAGE_BYTES = 256  # Lines are joined up to about this size, since each call of RE2 has a cost.
@@ -98,7 +99,7 @@ def _passage_offsets(data: Array, offsets: Array) -> Array:
 
 
 def _having(passages: Any, hint: str) -> Array:
-    return np.flatnonzero(numbers_of(pc.match_substring_regex(passages, hint), "?"))
+    return numbers_of(pc.indices_nonzero(pc.match_substring_regex(passages, hint)), "i8")
 
 
 def _hinted(passages: Any) -> Iterator[tuple[Detector, Array]]:
