@@ -26,7 +26,7 @@ def _read(path: Path) -> list[dict[str, str]]:
 def _build(bench: Bench, name: str, records: list[dict[str, str]]) -> Path:
     source, dataset = bench.scratch / f"{name}.jsonl", bench.scratch / name
     source.write_text("".join(json.dumps(record) + "\n" for record in records))
-    tm.build(source, output=dataset, tokenizer="gpt2", keep=[key for key in records[0] if key != "text"])
+    tm.build(source, output=dataset, tokenizer="gpt2", quiet=True, keep=[key for key in records[0] if key != "text"])
     return dataset
 
 
@@ -67,10 +67,10 @@ def accuracy(bench: Bench) -> None:
 
 
 def speed(bench: Bench) -> None:
-    """Our start-up is the time to score one document. fastText is timed on a fifth, with its lines already read."""
+    """Our start-up is the time to score one document. fastText is timed on a tenth, with its lines already read."""
     records = _read(english_prose(bench.corpora))
     whole, single = _build(bench, "english", records), _build(bench, "single", records[:1])
-    sample = _build(bench, "fifth", records[::5])
+    sample = _build(bench, "tenth", records[::10])
     ours, theirs = bench.scratch / "speed.npz", bench.scratch / "speed.bin"
     tm.learn(_build(bench, "few", records[::40]), column="source", output=ours)
     _fasttext(bench, records[::40], "source", epoch=1).save_model(str(theirs))
@@ -80,7 +80,7 @@ def speed(bench: Bench) -> None:
         shutil.copytree(dataset, bench.out)
         return cpu_seconds([*TOKENMILL, "score", bench.out, "--with", f"x={ours}", "--workers", 1])
 
-    size, sample_size = (sum(len(each["text"].encode()) for each in records[::step]) / 1e6 for step in (1, 5))
+    size, sample_size = (sum(len(each["text"].encode()) for each in records[::step]) / 1e6 for step in (1, 10))
     total, net, other = [], [], []
     for _ in range(bench.rounds):
         spent = seconds(whole)

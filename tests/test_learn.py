@@ -107,7 +107,7 @@ def test_too_many_documents_are_sampled_and_counted(dataset, tmp_path, monkeypat
     assert "80 documents, a sample of the 300" in done.stdout and "100.0%" in done.stdout
 
 
-@pytest.mark.parametrize("columns", [1, 3, 5])
+@pytest.mark.parametrize("columns", [1, 3, 5, 6])
 def test_outputs_equal_a_plain_sum_wherever_pieces_are_cut(columns, monkeypatch):
     monkeypatch.setattr(linear, "_PIECE", 7)
     chance = np.random.default_rng(columns)
@@ -117,8 +117,8 @@ def test_outputs_equal_a_plain_sum_wherever_pieces_are_cut(columns, monkeypatch)
 
     def plain(ids):
         total = np.zeros(columns)
-        for before, own in zip([2**32 - 1, *ids], ids):
-            pair = ((before * 0x9E3779B1 + own) * 0x85EBCA6B % 2**32) >> 14
+        for before, own in zip([-1, *ids], ids):
+            pair = (before * 162_013 + own) % linear.PAIRS
             total += weights[pair] + weights[linear.PAIRS + own]
         return total / max(len(ids), 1) * 0.5 + 3
 

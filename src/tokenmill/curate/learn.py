@@ -145,7 +145,7 @@ def _measure_texts(corpus: Corpus, numbers: Array, id_count: int) -> tuple[Array
 def _features(ids: Array, rows: int) -> tuple[Array, Array]:
     """A document's distinct features, as rows of the weights, and how often each comes for a token."""
     runs = pieces(ids, np.array([0, len(ids)]))
-    parts = (np.concatenate([pairs, own.astype(np.uint32) + PAIRS]) for _, own, pairs in runs)
+    parts = (np.concatenate([pairs, own + PAIRS]).astype(np.int32) for _, own, pairs in runs)
     if 0 < len(ids) < rows:
         features, counts = np.unique(np.concatenate(list(parts)), return_counts=True)
     else:  # Counting by row takes no more memory for a longer document.

@@ -22,13 +22,13 @@ from tokenmill.dataset.decoding import unframed
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError
 
-PAIR_BITS = 18
-PAIRS = 1 << PAIR_BITS
+PAIRS = 1 << 18  # The count of their hashes.
 LARGEST_WEIGHT = (1 << 14) - 1  # A token's two weights add up within 16 bits.
 _PIECE = 1 << 15  # Tokens. Their weights stay in the processor's cache, and add up within 32 bits.
-_TABLE_WIDTH = 4  # NumPy takes rows of 1, 2 or 4 weights several times as fast as rows of 3 or 5.
-_MULTIPLIERS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
-_NO_ID = 0xFFFFFFFF  # What comes before a document's first token.
+_MULTIPLIER = 162_013  # Near PAIRS over the golden ratio, which spreads neighbouring ids furthest apart.
+_NO_ID = -1  # What comes before a document's first token.
+_LANES = 4  # So many weights fit in 64 bits, and are fetched and added as one number.
+_EVEN_LANES = np.uint64(0x0000FFFF0000FFFF)
 
 Target = Literal["numbers", "labels", "truth values"]
 
@@ -57,23 +57,30 @@ def check_ids(ids: Array, count: int) -> None:
 def pieces(ids: Array, offsets: Array) -> Iterator[tuple[int, Array, Array]]:
     """Bounded runs of tokens: where each starts, its ids, and the hashes of its pairs."""
     for low in range(0, len(ids), _PIECE):
-        own = ids[low : low + _PIECE]
-        pairs = np.empty(len(own), np.uint32)
+        own = ids[low : low + _PIECE].astype(np.int64)
+        pairs = np.empty_like(own)
         pairs[0], pairs[1:] = ids[low - 1], own[:-1]
         pairs[offsets[offsets.searchsorted(low) : offsets.searchsorted(low + len(own))] - low] = _NO_ID
-        pairs *= _MULTIPLIERS[0]
-        pairs += own.astype(np.uint32)
-        pairs *= _MULTIPLIERS[1]
-        pairs >>= np.uint32(32 - PAIR_BITS)
+        pairs *= _MULTIPLIER
+        pairs += own
+        pairs &= PAIRS - 1
         yield low, own, pairs
 
 
 def _sums(table: Array, ids: Array, pairs: Array, starts: Array) -> Array:
-    """The sum of the weights of each run of tokens."""
+    """For each run of tokens, the sum of each column of one of a model's `_tables`."""
     # The ids have been checked, and `take` is quicker when it need not raise.
-    weights = table[PAIRS:].take(ids, axis=0, mode="clip")
-    weights += table.take(pairs, axis=0, mode="clip")
-    return np.add.reduceat(weights.astype(np.int32), starts, axis=0, dtype=np.int32)
+    weights = table[PAIRS:].take(ids, mode="clip")
+    weights += table.take(pairs, mode="clip")
+    if table.dtype == np.uint16:
+        return np.add.reduceat(weights.astype(np.uint32), starts, dtype=np.uint32)[:, None]
+    # Every other lane is summed at a time, which leaves each 32 bits to grow into.
+    sums = np.empty((len(starts), _LANES), np.uint32)
+    sums[:, 0::2] = np.add.reduceat(weights & _EVEN_LANES, starts).view(np.uint32).reshape(-1, 2)
+    weights >>= np.uint64(16)
+    weights &= _EVEN_LANES
+    sums[:, 1::2] = np.add.reduceat(weights, starts).view(np.uint32).reshape(-1, 2)
+    return sums
 
 
 def softmax(outputs: Array) -> Array:
@@ -100,10 +107,14 @@ class LinearModel:
 
     @cached_property
     def _tables(self) -> list[Array]:
-        """The weights, a few columns at a time. The last table may end with a column of zeros."""
-        columns = self.weights.shape[1]
-        padded = np.pad(self.weights, [(0, 0), (0, int(columns % _TABLE_WIDTH == 3))])
-        return [padded[:, first : first + _TABLE_WIDTH].copy() for first in range(0, columns, _TABLE_WIDTH)]
+        """The weights, raised so that none is negative, with four columns in each number. A last one is alone."""
+        raised, tables = (self.weights + LARGEST_WEIGHT).astype(np.uint16), []
+        for first in range(0, raised.shape[1], _LANES):
+            table = np.ascontiguousarray(raised[:, first : first + _LANES])
+            if (width := table.shape[1]) > 1:
+                table = np.pad(table, [(0, 0), (0, _LANES - width)]).view(np.uint64)
+            tables.append(table.ravel())
+        return tables
 
     def _outputs(self, ids: Array, offsets: Array) -> Array:
         check_ids(ids, len(self.weights) - PAIRS)
@@ -114,9 +125,9 @@ class LinearModel:
         for low, own, pairs in pieces(ids, offsets):
             inside = slice(starts.searchsorted(low, "right") - 1, starts.searchsorted(low + len(own)))
             cuts = np.maximum(starts[inside] - low, 0)
-            own, pairs = own.astype(np.intp), pairs.astype(np.intp)
             parts = [_sums(table, own, pairs, cuts) for table in self._tables]
-            sums[filled[inside]] += np.hstack(parts)[:, :columns]
+            sums[filled[inside]] += np.concatenate(parts, axis=1)[:, :columns]
+        sums -= 2 * LARGEST_WEIGHT * lengths[:, None]
         return sums / np.maximum(lengths, 1)[:, None] * self.header.scale + np.array(self.header.bias)
 
     def predict(self, ids: Array, offsets: Array) -> Array:

@@ -16,6 +16,7 @@ from tokenmill.curate.scorers.classifier import Classifier
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.storage import locate, open_folder
+from tokenmill.storage.secrets import hide
 
 
 class LearnedScorer(Classifier):
@@ -42,7 +43,7 @@ class LearnedScorer(Classifier):
         return {"model": model, "label": self.label, "columns": len(self.columns())}
 
     def portable_argument(self) -> str:
-        return self.with_label(locate(self.source))
+        return self.with_label(hide(locate(self.source), set()))
 
     def check(self, dataset: DatasetSplit) -> None:
         if vocabulary_of(dataset) != self.model.header.vocabulary:
