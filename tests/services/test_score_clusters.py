@@ -13,13 +13,19 @@ from sample_reviews import reviews
 
 import tokenmill as tm
 
-MODULE = "def glad(texts, key):\n    return {'glad': ['superb' in text for text in texts], 'size': [len(key)] * len(texts)}\n"
+MODULE = """
+def glad(texts, key):
+    return {"glad": ["superb" in text for text in texts], "size": [len(key)] * len(texts)}
+"""
 SCORERS = ["rules", "pii", "moods=regex:awful|lovely", f"f=judges:glad(key={KEY!r})", "fast=glad.npz"]
 
 
 @pytest.mark.parametrize(
     ("executor", "cluster"),
-    [pytest.param("slurm", slurm_cluster, marks=needs_slurm), pytest.param("ray", ray_cluster, marks=needs_ray)],
+    [
+        pytest.param("slurm", slurm_cluster, marks=needs_slurm),
+        pytest.param("ray", ray_cluster, marks=needs_ray),
+    ],
 )
 def test_the_same_columns_as_here(tmp_path, monkeypatch, executor, cluster):
     monkeypatch.chdir(tmp_path)

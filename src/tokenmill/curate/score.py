@@ -38,7 +38,8 @@ OPTIONS = (ScoreOptions, only(RunOptions, *WHERE_TO_RUN))
 
 def _named(scorers: Any) -> Iterator[tuple[str | None, Any]]:
     """Each scorer, with the name that a dict gives it."""
-    for each in scorers if isinstance(scorers, list | tuple) else [scorers]:
+    listed = scorers if isinstance(scorers, list | tuple) else [scorers]
+    for each in listed:
         yield from each.items() if isinstance(each, Mapping) else [(None, each)]
 
 

@@ -184,7 +184,8 @@ class _ScoringStage(RowsStage):
         for block in self.read(item, advance):
             for number, scorer in enumerate(self.scorers):
                 wanted = lacking[number][block.numbers - stretch.number]
-                for own in [block] if wanted.all() else self.corpus.fetch(block.numbers[wanted]):
+                own_blocks = [block] if wanted.all() else self.corpus.fetch(block.numbers[wanted])
+                for own in own_blocks:
                     if number not in self._loaded:
                         scorer.load()
                         self._loaded.add(number)
