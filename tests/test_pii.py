@@ -77,7 +77,7 @@ def test_the_span_is_the_item_alone(before, item, after, kind):
         "Linux 2.6.32.5\n4.2.1.3. Headings\nthe OID 1.3.6.1.44.100.200",
         "4111 1111 1111 1112, 9111111111111110, 0.4111111111111111, 0x4111111111111111",
         "2024-01-15 12:30:45 +0100, 1700000000, +2147483647, +33.8688197, 1 234 567 890, ISBN 0-306-40615-2",
-        "0f 1a 84 08 78 56 34 12, 00:1a:2b:3c:4d:5e, Fax: 2021-03-04",
+        "0f 1a 84 08 78 56 34 12, cb 8c 05 78 56 34 12, 00:1a:2b:3c:4d:5e, Fax: 2021-03-04",
         "icon@2x.png getty@tty1.service git@github.com:a/b.git ssh://root@example.com react@18.2.0 @a.route",
         "https://user:${PASSWORD}@example.com https://user:password@example.com http://example.com:80/a@b",
         "hf_hub_download, task-force-of-a-very-long-name-that-goes-on, sk-learn",

@@ -59,7 +59,7 @@ _VERSION_BEFORE = re.compile(
     r"""(?ix) (?:
         (?: (?<![a-z]) (?:v|ver|rev|revision|release|build|firmware|fw|kernel|sections?|sec|chapter|clause|table|oid)
             | versi[oó]ne?s? | верси[яиюей]+ | 版本号? | バージョン | 버전 | §
-        ) [\s:：=."'(]{0,4} (?:is\s)?
+        ) [\s:：=."'(-]{0,4} (?:is\s)?
         | [a-z][=~<>]=  # A requirement.
         | (?<![\w/.]) [a-z]+/  # A browser's name.
     ) \Z"""

@@ -27,7 +27,7 @@ _DETECTORS = [*KEYS, *TOKENS, *ADDRESSES, *NUMBERS]
 _ANY_HINT = "|".join(dict.fromkeys(detector.hint.removeprefix(r"\b") for detector in _DETECTORS))
 _ANY_TOKEN = "|".join(detector.hint for detector in TOKENS)
 _OTHER_FORM = re.compile(f"[{''.join(PLAIN_FORMS)}]")
-_PASSAGE_BYTES = 256  # Lines are joined up to about this size, since each call of RE2 has a cost.
+_PASSAGE_BYTES = 128  # Lines are joined up to about this size, since each call of RE2 has a cost.
 _WINDOW_BYTES = 1 << 22  # A longer text is read in windows, so that memory does not grow with it.
 _MARGIN_BYTES = 1 << 15  # Windows overlap by more than the longest private key.
 _MOST_ROUNDS = 4
@@ -111,8 +111,11 @@ def _hinted(passages: Any) -> Iterator[tuple[Detector, Array]]:
     has_tokens = len(having(_ANY_TOKEN)) > 0
     for detector in _DETECTORS:
         if has_tokens or detector not in TOKENS:
-            own = np.intersect1d(having(detector.hint), having(detector.second_hint), assume_unique=True)
-            yield detector, own
+            own = having(detector.hint)
+            if len(own) and detector.second_hint:
+                own = np.intersect1d(own, having(detector.second_hint), assume_unique=True)
+            if len(own):
+                yield detector, own
 
 
 def _in_texts(data: Array, offsets: Array) -> Iterator[tuple[int, PiiSpan]]:

@@ -60,9 +60,6 @@ KEYS = [
 TOKENS = [
     Detector("secret", "Q~", compiled(_AZURE_CLIENT_SECRET)),
     Detector("secret", r"\.eyJ", compiled(_WEB_TOKEN)),
-    *(
-        Detector("secret", start, compiled(f"(?:{start}) (?:{rest})"))
-        for start, rest in _PREFIXED
-    ),
+    *(Detector("secret", start, compiled(f"(?:{start}) (?:{rest})")) for start, rest in _PREFIXED),
     *(Detector("secret", name, compiled(f"{name} {_ASSIGNED} (?P<value>{rest})")) for name, rest in _NAMED),
 ]

@@ -24,7 +24,7 @@ _ISSUED = compiled(r"""
     | 220[0-4] \d{12}                                             # Mir
 """)
 _DOUBLED = (0, 2, 4, 6, 8, 1, 3, 5, 7, 9)  # The sum of the digits of twice each digit.
-_CELL = r"\b(?:\d{2,4}|\d[A-Fa-f]|[A-Fa-f]\d|ff|FF)\b"  # A number, or a byte of a dump.
+_CELL = r"\b(?:\d{2,4}|[0-9A-Fa-f]{2})\b"  # A number, or a byte of a dump.
 _ROW_BEFORE, _ROW_AFTER = compiled(rf"(?:{_CELL}\ ){{2}}\Z"), compiled(rf"(?:\ {_CELL}){{2}}")
 
 
