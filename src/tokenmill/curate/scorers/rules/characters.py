@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.core.arrays import Array, offsets_of
-from tokenmill.core.tables import from_buffers, numbers_of
+from tokenmill.core.arrays import Array, expand_ranges, offsets_of
+from tokenmill.core.tables import numbers_of
 
 SPACE = 1 << 0
 LINE_BREAK = 1 << 1  # Where `str.splitlines` cuts.
@@ -40,6 +40,14 @@ _UNSPACED_NAME = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|(HALFWIDTH )?KATAKANA|THAI
 _MARGIN = 8
 # Every character has some trait, so 0 stands for one that has not been met yet.
 _known_traits = np.zeros(0x110000, np.uint16)
+# For each length of a word, the bits that its letters take in a uint64, and the length in the last byte.
+_FIRST_BYTES = np.array([*((1 << 8 * length) - 1 for length in range(8)), 0], np.uint64)
+_LENGTH_BYTE = np.array([*(length << 56 for length in range(8)), 0], np.uint64)
+
+
+def packed_word(word: str) -> np.uint64:
+    """Up to seven ASCII characters and their count, as one number."""
+    return np.uint64(int.from_bytes(word.encode("ascii"), "little") | len(word) << 56)
 
 
 def traits_of(character: str) -> int:
@@ -47,6 +55,7 @@ def traits_of(character: str) -> int:
     is_space, is_letter, is_digit = character.isspace(), character.isalpha(), character in string.digits
     is_punctuation = character in string.punctuation or category[0] == "P" or category == "Cc"
     is_suffix = character in _QUOTES + _SEPARATORS or category == "So"
+    is_wide = unicodedata.east_asian_width(character) in ("W", "F")
     holds = {
         SPACE: is_space,
         LINE_BREAK: character.splitlines() == [""],
@@ -62,7 +71,7 @@ def traits_of(character: str) -> int:
         QUOTE: character in _QUOTES,
         ICON: category == "So" or character == "…",
         HYPHEN: character in "-–—~",
-        UNSPACED: category[0] in "LM" and _UNSPACED_NAME.match(name),
+        UNSPACED: _UNSPACED_NAME.match(name) if category[0] in "LM" else is_punctuation and is_wide,
         COMBINING: category[0] == "M",
     }
     return sum(trait for trait, is_held in holds.items() if is_held)
@@ -103,7 +112,15 @@ class Characters:
         # Document i lies from bounds[i] up to the newline at bounds[i + 1] - 1.
         self.bounds = offsets_of(self.lengths + 1) + _MARGIN
         self._utf8 = np.frombuffer(joined.encode(), np.uint8)
-        self._byte_offsets = np.flatnonzero((self._utf8 & 0xC0) != 0x80)
+        # For each byte that continues a character, the position of the next character.
+        continuing = np.flatnonzero((self._utf8 & 0xC0) == 0x80)
+        self._after_extra_bytes = continuing - np.arange(len(continuing))
+
+    def _in_bytes(self, positions: Array) -> Array:
+        """Where some ascending positions lie in the UTF-8."""
+        steps = np.diff(positions.searchsorted(self._after_extra_bytes), prepend=0, append=len(positions))
+        offsets: Array = positions + np.repeat(np.arange(len(steps)), steps)
+        return offsets
 
     def spells(self, positions: Array, expected: str) -> Array:
         """Whether a short string begins at each position."""
@@ -120,6 +137,12 @@ class Characters:
         """Each document's sum of the values at some ascending positions."""
         return np.diff(offsets_of(values)[positions.searchsorted(self.bounds)])
 
+    def traits_within(self, starts: Array, stops: Array) -> Array:
+        """The traits that any character of each span has."""
+        inside = self.traits[expand_ranges(starts, stops - starts)]
+        traits: Array = np.bitwise_or.reduceat(inside, offsets_of(stops - starts)[:-1])
+        return traits
+
     def documents_at(self, positions: Array) -> Array:
         """The document of each of some ascending positions."""
         return np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.count(positions))
@@ -127,13 +150,24 @@ class Characters:
     def strings(self, starts: Array, stops: Array) -> Any:
         """An Arrow array of some spans, which are in order. The gap after each is a null, so no text is copied."""
         offsets = np.zeros(2 * len(starts) + 1, np.int32)
-        offsets[0:-1:2], offsets[1::2] = self._byte_offsets[starts], self._byte_offsets[stops]
+        offsets[0:-1:2], offsets[1::2] = self._in_bytes(starts), self._in_bytes(stops)
         offsets[-1] = len(self._utf8)
-        is_span = np.zeros(2 * len(starts), bool)
-        is_span[::2] = True
-        return from_buffers(pa.string(), offsets, self._utf8, valid=is_span)
+        validity = bytes([0b01010101]) * (len(starts) // 4 + 1)
+        buffers = [pa.py_buffer(each) for each in (validity, offsets, self._utf8)]
+        return pa.Array.from_buffers(pa.string(), 2 * len(starts), buffers)
 
-    def numbered(self, starts: Array, stops: Array) -> tuple[Array, Any]:
-        """A number for each span, which equal spans share, and an Arrow array of what the numbers stand for."""
-        encoded = self.strings(starts, stops).dictionary_encode()
-        return numbers_of(encoded.indices, "i4")[::2].astype(np.int64), encoded.dictionary
+    def numbered(self, starts: Array, stops: Array) -> Array:
+        """A number for each span, which only equal spans share. It is less than the count of spans."""
+        return numbers_of(self.strings(starts, stops).dictionary_encode().indices, "i4")[::2].astype(np.int64)
+
+    def packed(self, starts: Array, stops: Array) -> Array:
+        """The `packed_word` of each span, or 0 if it is too long or is not all ASCII."""
+        narrow = self.codes.astype(np.uint8)
+        narrow[self._after_extra_bytes - 1] = 0x80
+        windows = np.ndarray(len(narrow) - 7, "<u8", narrow, strides=(1,))  # Eight bytes from each position.
+        lengths = np.minimum(stops - starts, 8)
+        packed: Array = windows[starts]
+        packed &= _FIRST_BYTES[lengths]
+        packed |= _LENGTH_BYTE[lengths]
+        packed *= (packed & np.uint64(0x8080808080808080)) == 0
+        return packed

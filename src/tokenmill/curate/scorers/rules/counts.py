@@ -7,10 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 
 from tokenmill.core.arrays import Array, offsets_of
-from tokenmill.core.tables import column_of
 from tokenmill.curate.scorers.rules.characters import (
     LETTER,
     LINE_BREAK,
@@ -18,6 +16,7 @@ from tokenmill.curate.scorers.rules.characters import (
     WORDLIKE,
     Characters,
     has,
+    packed_word,
     runs_of,
 )
 from tokenmill.curate.scorers.rules.words import find_words
@@ -30,6 +29,8 @@ TOP_NGRAMS, DUPLICATE_NGRAMS = range(2, 5), range(5, 11)
 # No more than 2 ** _BITS words or lines can therefore be counted at once.
 _BITS = 21
 _LAST = (1 << _BITS) - 1
+_SLOT_BITS = 17
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 Counts = dict[str, Array]  # Each array has a number for each document.
 
@@ -48,39 +49,63 @@ class _Words(NamedTuple):
 def count_all(texts: Sequence[str]) -> Counts:
     text = Characters(texts)
     starts, stops = find_words(text)
-    numbers, vocabulary = text.numbered(starts, stops)
+    packed = text.packed(starts, stops)
+    numbers = _number_words(text, starts, stops, packed)
     firsts = starts.searchsorted(text.bounds)
     words = _Words(starts, stops, numbers, text.documents_at(starts), firsts, offsets_of(stops - starts))
-    stop_numbers = pc.index_in(column_of(STOP_WORDS), vocabulary).to_pylist()
     breaks = np.flatnonzero(has(text.traits, LINE_BREAK))
     breaks = breaks[breaks.searchsorted(text.bounds[0] - 1) : breaks.searchsorted(text.bounds[-1])]
-    newlines = breaks.compress(text.spells(breaks, "\n"))
+    words_before = starts.searchsorted(breaks)
+    is_newline = text.spells(breaks, "\n")
+    newlines = breaks.compress(is_newline)
     return {
         "characters": text.lengths,
-        **_count_words(text, words, stop_numbers),
+        **_count_words(text, words),
+        **_count_stop_words(words, packed),
         **_count_symbols(text),
-        **_count_bullets_and_ellipses(text, words, breaks),
-        **_count_lines(text, words, newlines),
+        **_count_bullets_and_ellipses(text, words, breaks, words_before),
+        **_count_lines(text, newlines, words_before.compress(is_newline)),
         **_count_paragraphs(text, words, newlines),
         **_count_ngrams(words),
     }
 
 
-def _count_words(text: Characters, words: _Words, stop_numbers: list[int | None]) -> Counts:
-    traits = np.bitwise_or.reduceat(text.traits, words.starts)
-    marks = np.flatnonzero(~has(traits, WORDLIKE))
-    mark_starts = words.starts[marks]
-    everything = np.diff(words.firsts)
-    mark_characters = text.total(mark_starts, words.stops[marks] - mark_starts)
-    counts = {
+def _number_words(text: Characters, starts: Array, stops: Array, packed: Array) -> Array:
+    """A number for each word, which only equal words share.
+
+    A short word is hashed to a slot, and one word gets each slot as its number. That is several times quicker
+    than Arrow's hash table, which numbers the words that are left.
+    """
+    numbers: Array = (packed * _HASH_FACTOR >> np.uint64(64 - _SLOT_BITS)).view(np.int64)
+    holders = np.zeros(1 << _SLOT_BITS, np.uint64)
+    holders[numbers] = packed
+    left = np.flatnonzero((holders[numbers] != packed) | (packed == 0))
+    numbers[left] = len(holders) + text.numbered(starts[left], stops[left])
+    return numbers
+
+
+def _count_words(text: Characters, words: _Words) -> Counts:
+    # Most words begin with a letter. Only the others can be marks, or have no letter at all.
+    others = np.flatnonzero(~has(text.traits[words.starts], LETTER))
+    starts, stops = words.starts[others], words.stops[others]
+    traits = text.traits[starts]
+    longer = np.flatnonzero(stops - starts > 1)
+    traits[longer] = text.traits_within(starts[longer], stops[longer])
+    is_mark = ~has(traits, WORDLIKE)
+    everything, characters = np.diff(words.firsts), np.diff(words.characters_before[words.firsts])
+    return {
         "words_and_marks": everything,
-        "words": everything - text.count(mark_starts),
-        "word_characters": np.diff(words.characters_before[words.firsts]) - mark_characters,
-        "alphabetic_words": everything - text.count(words.starts.compress(~has(traits, LETTER))),
+        "words": everything - text.count(starts.compress(is_mark)),
+        "word_characters": characters - text.total(starts, (stops - starts) * is_mark),
+        "alphabetic_words": everything - text.count(starts.compress(~has(traits, LETTER))),
     }
-    for word, number in zip(STOP_WORDS, stop_numbers):
-        counts[word] = text.count(words.starts.compress(words.numbers == (-1 if number is None else number)))
-    return counts
+
+
+def _count_stop_words(words: _Words, packed: Array) -> Counts:
+    return {
+        word: np.diff(np.flatnonzero(packed == packed_word(word)).searchsorted(words.firsts))
+        for word in STOP_WORDS
+    }
 
 
 def _count_symbols(text: Characters) -> Counts:
@@ -92,14 +117,13 @@ def _count_symbols(text: Characters) -> Counts:
     }
 
 
-def _count_bullets_and_ellipses(text: Characters, words: _Words, breaks: Array) -> Counts:
+def _count_bullets_and_ellipses(text: Characters, words: _Words, breaks: Array, words_before: Array) -> Counts:
     """The lines of Gopher's quality rules are those of `str.splitlines`, blank ones included."""
     starts, stops = breaks[:-1] + 1, breaks[1:]
     is_no_line = text.spells(starts - 1, "\r\n")
     is_no_line[stops.searchsorted(text.bounds[1:] - 1)] = True
     is_no_line &= starts == stops
 
-    words_before = words.starts.searchsorted(breaks)
     filled = np.flatnonzero(np.diff(words_before))
     heads, tails = words.starts[words_before[filled]], words.stops[words_before[filled + 1] - 1]
     return {
@@ -109,17 +133,33 @@ def _count_bullets_and_ellipses(text: Characters, words: _Words, breaks: Array) 
     }
 
 
+def _equal_pairs(values: Array, documents: Array) -> tuple[Array, Array]:
+    """The places of the values that recur in their document, and for each the place of its next occurrence."""
+    keys = (values << _BITS | documents) << _BITS | np.arange(len(values))
+    keys.sort()
+    ties = np.flatnonzero(np.diff(keys >> _BITS) == 0)
+    return keys[ties] & _LAST, keys[ties + 1] & _LAST
+
+
 def _is_duplicate(text: Characters, starts: Array, stops: Array) -> Array:
     """Whether each span equals an earlier one of its document."""
-    numbers, _ = text.numbered(starts, stops)
-    keys = (numbers << _BITS | text.documents_at(starts)) << _BITS | np.arange(len(starts))
-    keys.sort()
+    documents, lengths = text.documents_at(starts), stops - starts
+    # Few spans share their length and two sampled characters with another, and only those are read in full.
+    sketches = lengths
+    for sampled in (starts + lengths // 2, starts + lengths * 3 // 4):
+        sketches = sketches << 7 ^ text.codes[sampled]
+    is_suspect = np.zeros(len(starts), bool)
+    is_suspect[np.concatenate(_equal_pairs(sketches & _LAST, documents))] = True
+    suspects = np.flatnonzero(is_suspect)
+
+    numbers = text.numbered(starts[suspects], stops[suspects])
+    _, later = _equal_pairs(numbers, documents[suspects])
     is_duplicate = np.zeros(len(starts), bool)
-    is_duplicate[keys[1:][np.diff(keys >> _BITS) == 0] & _LAST] = True
+    is_duplicate[suspects[later]] = True
     return is_duplicate
 
 
-def _count_lines(text: Characters, words: _Words, newlines: Array) -> Counts:
+def _count_lines(text: Characters, newlines: Array, words_before: Array) -> Counts:
     """Gopher's repetition rules cut at each run of newlines. FineWeb's leave out blank lines as well."""
     starts, stops = newlines[:-1] + 1, newlines[1:]
     is_kept = starts < stops
@@ -127,7 +167,7 @@ def _count_lines(text: Characters, words: _Words, newlines: Array) -> Counts:
     starts, stops = starts.compress(is_kept), stops.compress(is_kept)
     lengths = stops - starts
     is_duplicate = _is_duplicate(text, starts, stops)
-    is_filled = np.diff(words.starts.searchsorted(starts), append=len(words.starts)) > 0
+    is_filled = np.diff(words_before).compress(is_kept) > 0
     return {
         "newlines": text.count(newlines) - 1,
         "lines": text.count(starts),
@@ -145,10 +185,11 @@ def _count_paragraphs(text: Characters, words: _Words, newlines: Array) -> Count
     filled = np.flatnonzero(np.diff(words.firsts))
     heads, tails = words.starts[words.firsts[filled]], words.stops[words.firsts[filled + 1] - 1]
     gap_starts, gap_stops = runs_of(newlines)
+    is_long = gap_stops - gap_starts >= 2
+    gap_starts, gap_stops = gap_starts.compress(is_long), gap_stops.compress(is_long)
     is_inside = heads.searchsorted(gap_starts) > tails.searchsorted(gap_starts, "right")
-    is_gap = is_inside & (gap_stops - gap_starts >= 2)
-    starts = np.sort(np.concatenate([heads, gap_stops[is_gap]]))
-    stops = np.sort(np.concatenate([tails, gap_starts[is_gap]]))
+    starts = np.sort(np.concatenate([heads, gap_stops[is_inside]]), kind="stable")
+    stops = np.sort(np.concatenate([tails, gap_starts[is_inside]]), kind="stable")
     is_duplicate = _is_duplicate(text, starts, stops)
     return {
         "paragraphs": text.count(starts),

@@ -115,15 +115,18 @@ def _infixes(text: Characters, signs: _Signs, periods: Array, dots: Array, in_co
     is_dash = has(text.traits[starts - 1], LETTER | DIGIT) & has(text.traits[stops], LETTER)
     is_dash &= stops - starts <= _LONGEST_DASH
     cuts = np.concatenate([singles, singles + 1, starts[is_dash], stops[is_dash], *runs_of(dots)])
-    return cuts.compress(in_core[cuts] & in_core[cuts - 1])
+    return np.sort(cuts.compress(in_core[cuts] & in_core[cuts - 1]), kind="stable")
 
 
-def _addresses(text: Characters, periods: Array, in_core: Array) -> Array:
-    """The positions within cores that are web or mail addresses."""
+def _addresses(text: Characters, periods: Array, infixes: Array, in_core: Array) -> Array:
+    """The positions within the cores that have an infix, but are web or mail addresses."""
     periods = periods.compress(has(text.traits[periods + 1], LOWER) & in_core[periods])
     edges = np.flatnonzero(in_core[1:] != in_core[:-1]) + 1
-    stop_edges, _ = np.unique(edges.searchsorted(periods, "right"), return_index=True)
+    stop_edges = edges.searchsorted(periods, "right")
+    stop_edges = stop_edges[np.diff(stop_edges, prepend=0) > 0]
     starts, stops = edges[stop_edges - 1], edges[stop_edges]
+    has_infix = infixes.searchsorted(starts) < infixes.searchsorted(stops)
+    starts, stops = starts[has_infix], stops[has_infix]
     matches = pc.match_substring_regex(text.strings(starts, stops), ADDRESS).drop_null()
     is_address = numbers_of(matches, "?")
     return expand_ranges(starts[is_address], (stops - starts)[is_address])
@@ -154,8 +157,9 @@ def find_words(text: Characters) -> tuple[Array, Array]:
     in_core[affixes] = False
 
     is_cut = np.zeros(len(is_space), bool)  # A cut lies before its position.
-    is_cut[_infixes(text, signs, periods, dots, in_core)] = True
-    is_cut[_addresses(text, periods, in_core)] = False
+    infixes = _infixes(text, signs, periods, dots, in_core)
+    is_cut[infixes] = True
+    is_cut[_addresses(text, periods, infixes, in_core)] = False
     is_cut[_contractions(text, signs, in_core)] = True
     is_cut[affixes] = is_cut[affixes + 1] = True
     is_cut[dots[text.spells(dots - 1, ".")]] = False  # A row of dots is one word.
