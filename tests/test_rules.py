@@ -51,7 +51,7 @@ def measured(texts):
 
 
 def words_of(text):
-    characters = Characters([text])
+    characters = Characters(pa.array([text], pa.large_string()))
     starts, stops = (each - characters.bounds[0] for each in find_words(characters))
     return [text[start:stop] for start, stop in zip(starts, stops)]
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.core.arrays import Array, cut_by_size
-from tokenmill.core.tables import flags, number_column
+from tokenmill.core.tables import column_of, flags, number_column
 from tokenmill.curate.corpus import Block
 from tokenmill.curate.scorers.base import COUNT, Scorer
 from tokenmill.curate.scorers.rules.counts import STOP_WORDS, Counts, count_all
@@ -76,7 +76,7 @@ RULES = {
     ),
 }
 
-_BATCH_BYTES = 1 << 19  # The work on so much text stays in the processor's cache.
+_BATCH_BYTES = 1 << 20  # Smaller batches cost more calls, and larger ones leave the processor's cache.
 _DOCUMENT_COST = 16  # In bytes. It bounds the count of tiny documents in a batch.
 # A longer document is counted in pieces, and repeats are sought within each. Nearly all have too many words.
 _PIECE_BYTES = 1 << 20
@@ -108,10 +108,10 @@ def _count_in_batches(texts: Any) -> Iterator[Counts]:
     sizes = np.diff(offsets)
     for first, last in cut_by_size(sizes + _DOCUMENT_COST, _BATCH_BYTES):
         if sizes[first] <= _PIECE_BYTES:
-            yield count_all(texts[first:last].to_pylist())
+            yield count_all(texts[first:last])
         else:
             utf8 = memoryview(texts.buffers()[2]).cast("B")[offsets[first] : offsets[last]]
-            parts = [count_all([piece]) for piece in _pieces(utf8)]
+            parts = [count_all(column_of([piece]).cast(pa.large_string())) for piece in _pieces(utf8)]
             yield {name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]}
 
 

@@ -6,7 +6,7 @@ A position counts characters, as Python's strings do. Each character has traits,
 import re
 import string
 import unicodedata
-from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,10 @@ _SEPARATORS = "!?:;()[]{}<>_#*&…–—¿¡·。？！，、；：～।،؛؟�
 _TERMINAL_NAME = re.compile("FULL STOP|(?<!INVERTED )(QUESTION|EXCLAMATION) MARK|DANDA|SIGN (KHAN|SECTION)")
 _UNSPACED_NAME = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|(HALFWIDTH )?KATAKANA|THAI|LAO|KHMER|MYANMAR|TIBETAN")
 # Blank lines around the documents let a rule look a few characters past either end.
-_MARGIN = 8
+_MARGIN = b"\n" * 8
+# The characters beyond ASCII that a rule names have a byte each, and all the others share one.
+_OTHER = 0x80
+_STAND_INS = {character: code for code, character in enumerate("…•’£€¥", _OTHER + 1)}
 # Every character has some trait, so 0 stands for one that has not been met yet.
 _known_traits = np.zeros(0x110000, np.uint16)
 # For each length of a word, the bits that its letters take in a uint64, and the length in the last byte.
@@ -77,13 +80,17 @@ def traits_of(character: str) -> int:
     return sum(trait for trait, is_held in holds.items() if is_held)
 
 
+_ASCII_TRAITS = np.array([traits_of(chr(code)) for code in range(0x80)], np.uint16)
+
+
+def _code(character: str) -> int:
+    return ord(character) if character.isascii() else _STAND_INS[character]
+
+
 def _look_up_traits(codes: Array) -> Array:
-    traits = _known_traits.take(codes)
-    if traits.min() == 0:
-        unknown = np.flatnonzero(traits == 0)
-        for code in set(codes[unknown].tolist()):
-            _known_traits[code] = traits_of(chr(code))
-        traits[unknown] = _known_traits[codes[unknown]]
+    for code in set(codes[_known_traits[codes] == 0].tolist()):
+        _known_traits[code] = traits_of(chr(code))
+    traits: Array = _known_traits[codes]
     return traits
 
 
@@ -102,32 +109,65 @@ def runs_of(positions: Array) -> tuple[Array, Array]:
 
 
 class Characters:
-    """The texts of some documents, with a newline after each."""
+    """The texts of a `pyarrow.LargeStringArray`, with a newline after each."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
-        joined = "\n" * _MARGIN + "\n".join(texts) + "\n" * _MARGIN
-        self.codes = np.frombuffer(joined.encode("utf-32-le"), "<u4")
-        self.traits = _look_up_traits(self.codes)
-        self.lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-        # Document i lies from bounds[i] up to the newline at bounds[i + 1] - 1.
-        self.bounds = offsets_of(self.lengths + 1) + _MARGIN
-        self._utf8 = np.frombuffer(joined.encode(), np.uint8)
+    def __init__(self, texts: Any) -> None:
+        offsets = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset :][: len(texts) + 1]
+        data = memoryview(texts.buffers()[2])
+        parts = [data[start:stop] for start, stop in pairwise(offsets.tolist())]
+        self._utf8 = np.frombuffer(b"\n".join([_MARGIN, *parts, _MARGIN]), np.uint8)
+
+        high = np.flatnonzero(self._utf8 >= 0x80)
+        high_bytes = self._utf8[high]
+        continuing = high.compress(high_bytes < 0xC0)
         # For each byte that continues a character, the position of the next character.
-        continuing = np.flatnonzero((self._utf8 & 0xC0) == 0x80)
         self._after_extra_bytes = continuing - np.arange(len(continuing))
+        self.beyond_ascii = self._after_extra_bytes.compress(self._utf8[continuing - 1] >= 0xC0) - 1
+        code_points = np.frombuffer(high_bytes.tobytes().decode().encode("utf-32-le"), "<u4")
 
-    def _in_bytes(self, positions: Array) -> Array:
-        """Where some ascending positions lie in the UTF-8."""
-        steps = np.diff(positions.searchsorted(self._after_extra_bytes), prepend=0, append=len(positions))
-        offsets: Array = positions + np.repeat(np.arange(len(steps)), steps)
-        return offsets
+        # Document i lies from bounds[i] up to the newline at bounds[i + 1] - 1.
+        byte_bounds = offsets_of(np.diff(offsets) + 1) + len(_MARGIN) + 1
+        self.bounds = byte_bounds - continuing.searchsorted(byte_bounds)
+        self.lengths = np.diff(self.bounds) - 1
+
+        # A byte for each character: itself if it is ASCII, or else its stand-in.
+        self.codes = np.delete(self._utf8, continuing)
+        self.codes[self.beyond_ascii] = _OTHER
+        for character, stand_in in _STAND_INS.items():
+            self.codes[self.beyond_ascii[code_points == ord(character)]] = stand_in
+        self.traits = _ASCII_TRAITS.take(self.codes, mode="clip")
+        self.traits[self.beyond_ascii] = _look_up_traits(code_points)
+
+        # Nearly every rule is about signs, so they are listed once.
+        self._signs = np.flatnonzero(has(self.traits, SIGN))
+        self._sign_codes, self._sign_traits = self.codes[self._signs], self.traits[self._signs]
+
+    def signs_among(self, characters: str) -> Array:
+        """The positions of some signs."""
+        is_wanted = self._sign_codes == _code(characters[0])
+        for character in characters[1:]:
+            is_wanted |= self._sign_codes == _code(character)
+        return self._signs.compress(is_wanted)
+
+    def signs_having(self, trait: int) -> Array:
+        return self._signs.compress(has(self._sign_traits, trait))
 
     def spells(self, positions: Array, expected: str) -> Array:
         """Whether a short string begins at each position."""
-        found: Array = self.codes[positions] == ord(expected[0])
+        found: Array = self.codes[positions] == _code(expected[0])
         for step, character in enumerate(expected[1:], 1):
-            found &= self.codes[positions + step] == ord(character)
+            found &= self.codes[step:][positions] == _code(character)
         return found
+
+    def _in_bytes(self, positions: Array) -> Array:
+        """Where some ascending positions lie in the UTF-8."""
+        if len(positions) < len(self._after_extra_bytes):
+            extra = self._after_extra_bytes.searchsorted(positions, "right")
+        else:  # It is quicker to search for the few among the many.
+            places = positions.searchsorted(self._after_extra_bytes)
+            extra = np.bincount(places, minlength=len(positions) + 1)[:-1].cumsum()
+        offsets: Array = positions + extra
+        return offsets
 
     def count(self, positions: Array) -> Array:
         """How many of some ascending positions lie in each document."""
@@ -162,9 +202,7 @@ class Characters:
 
     def packed(self, starts: Array, stops: Array) -> Array:
         """The `packed_word` of each span, or 0 if it is too long or is not all ASCII."""
-        narrow = self.codes.astype(np.uint8)
-        narrow[self._after_extra_bytes - 1] = 0x80
-        windows = np.ndarray(len(narrow) - 7, "<u8", narrow, strides=(1,))  # Eight bytes from each position.
+        windows = np.ndarray(len(self.codes) - 7, "<u8", self.codes, strides=(1,))  # Eight from each position.
         lengths = np.minimum(stops - starts, 8)
         packed: Array = windows[starts]
         packed &= _FIRST_BYTES[lengths]

@@ -3,8 +3,8 @@
 Gopher's two sets of rules and FineWeb's each mean something else by a line, as they do in datatrove.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,7 +46,8 @@ class _Words(NamedTuple):
     characters_before: Array  # The summed lengths of all earlier words.
 
 
-def count_all(texts: Sequence[str]) -> Counts:
+def count_all(texts: Any) -> Counts:
+    """All the counts for a `pyarrow.LargeStringArray`."""
     text = Characters(texts)
     starts, stops = find_words(text)
     packed = text.packed(starts, stops)
@@ -109,10 +110,10 @@ def _count_stop_words(words: _Words, packed: Array) -> Counts:
 
 
 def _count_symbols(text: Characters) -> Counts:
-    starts, stops = runs_of(np.flatnonzero(text.codes == ord(".")))
-    single_ellipses = text.count(np.flatnonzero(text.codes == ord("…")))
+    starts, stops = runs_of(text.signs_among("."))
+    single_ellipses = text.count(text.signs_among("…"))
     return {
-        "hashes": text.count(np.flatnonzero(text.codes == ord("#"))),
+        "hashes": text.count(text.signs_among("#")),
         "ellipses": text.total(starts, (stops - starts) // 3) + single_ellipses,
     }
 
@@ -141,8 +142,8 @@ def _equal_pairs(values: Array, documents: Array) -> tuple[Array, Array]:
     return keys[ties] & _LAST, keys[ties + 1] & _LAST
 
 
-def _is_duplicate(text: Characters, starts: Array, stops: Array) -> Array:
-    """Whether each span equals an earlier one of its document."""
+def _duplicates(text: Characters, starts: Array, stops: Array) -> Array:
+    """Which spans equal an earlier one of their document, in order."""
     documents, lengths = text.documents_at(starts), stops - starts
     # Few spans share their length and two sampled characters with another, and only those are read in full.
     sketches = lengths
@@ -154,9 +155,7 @@ def _is_duplicate(text: Characters, starts: Array, stops: Array) -> Array:
 
     numbers = text.numbered(starts[suspects], stops[suspects])
     _, later = _equal_pairs(numbers, documents[suspects])
-    is_duplicate = np.zeros(len(starts), bool)
-    is_duplicate[suspects[later]] = True
-    return is_duplicate
+    return np.sort(suspects[later])
 
 
 def _count_lines(text: Characters, newlines: Array, words_before: Array) -> Counts:
@@ -166,17 +165,17 @@ def _count_lines(text: Characters, newlines: Array, words_before: Array) -> Coun
     is_kept[starts.searchsorted(text.bounds[:-1])] = is_kept[stops.searchsorted(text.bounds[1:] - 1)] = True
     starts, stops = starts.compress(is_kept), stops.compress(is_kept)
     lengths = stops - starts
-    is_duplicate = _is_duplicate(text, starts, stops)
+    duplicates = _duplicates(text, starts, stops)
     is_filled = np.diff(words_before).compress(is_kept) > 0
     return {
         "newlines": text.count(newlines) - 1,
         "lines": text.count(starts),
-        "duplicate_lines": text.total(starts, is_duplicate),
-        "duplicate_line_characters": text.total(starts, lengths * is_duplicate),
-        "filled_lines": text.total(starts, is_filled),
-        "punctuated_lines": text.total(starts, has(text.traits[stops - 1], TERMINAL)),
-        "short_lines": text.total(starts, is_filled & (lengths <= SHORT_LINE)),
-        "duplicate_filled_line_characters": text.total(starts, lengths * (is_duplicate & is_filled)),
+        "duplicate_lines": text.count(starts[duplicates]),
+        "duplicate_line_characters": text.total(starts[duplicates], lengths[duplicates]),
+        "filled_lines": text.count(starts.compress(is_filled)),
+        "punctuated_lines": text.count(starts.compress(has(text.traits[stops - 1], TERMINAL))),
+        "short_lines": text.count(starts.compress(is_filled & (lengths <= SHORT_LINE))),
+        "duplicate_filled_line_characters": text.total(starts[duplicates], (lengths * is_filled)[duplicates]),
     }
 
 
@@ -190,11 +189,11 @@ def _count_paragraphs(text: Characters, words: _Words, newlines: Array) -> Count
     is_inside = heads.searchsorted(gap_starts) > tails.searchsorted(gap_starts, "right")
     starts = np.sort(np.concatenate([heads, gap_stops[is_inside]]), kind="stable")
     stops = np.sort(np.concatenate([tails, gap_starts[is_inside]]), kind="stable")
-    is_duplicate = _is_duplicate(text, starts, stops)
+    duplicates = _duplicates(text, starts, stops)
     return {
         "paragraphs": text.count(starts),
-        "duplicate_paragraphs": text.total(starts, is_duplicate),
-        "duplicate_paragraph_characters": text.total(starts, (stops - starts) * is_duplicate),
+        "duplicate_paragraphs": text.count(starts[duplicates]),
+        "duplicate_paragraph_characters": text.total(starts[duplicates], (stops - starts)[duplicates]),
     }
 
 
@@ -226,13 +225,13 @@ def _repeated_ngrams(words: _Words) -> Iterator[tuple[int, Array, Array]]:
         repeated = np.flatnonzero(~(is_first[:-1] & is_first[1:]))
         places, is_first = places[repeated], is_first[repeated]
         yield n, places, is_first
-        groups = is_first.cumsum()
+        groups = is_first.astype(np.int64).cumsum()
 
 
 def _top_ngram_characters(words: _Words, n: int, places: Array, is_first: Array) -> Array:
     """The commonest n-gram's length, with a space between its words, times its count. The earliest wins a tie."""
     group_starts = np.flatnonzero(is_first)
-    counts, earliest = np.diff(group_starts, append=len(places)), places[group_starts]
+    counts, earliest = np.diff(np.append(group_starts, len(places))), places[group_starts]
     best = 1 << _BITS | (_LAST - words.firsts[:-1])  # Where none repeats, the first wins with a count of 1.
     np.maximum.at(best, words.documents[earliest], counts << _BITS | (_LAST - earliest))
     winners = _LAST - (best & _LAST)

@@ -21,13 +21,13 @@ from tokenmill.curate.scorers.rules.characters import (
     LOWER,
     PREFIX,
     QUOTE,
-    SIGN,
     SPACE,
     SUFFIX,
     UNSPACED,
     UPPER,
     Characters,
     has,
+    packed_word,
     runs_of,
 )
 
@@ -35,24 +35,7 @@ ABBREVIATIONS = ("Mr", "Mrs", "Ms", "Dr", "Prof", "St", "Jr", "Inc", "Ltd", "Co"
 CONTRACTIONS = ("s", "d", "m", "ll", "re", "ve")  # Each follows an apostrophe.
 ADDRESS = r"^([\w+.-]{2,}://)?([^@]+@)?([A-Za-z0-9][\w-]*\.)+[a-z]{2,}(:\d+)?([/?#].*)?$"
 _LONGEST_DASH = 3
-
-
-class _Signs:
-    """The characters that are not letters, digits or spaces. Nearly every rule is about one of these."""
-
-    def __init__(self, text: Characters) -> None:
-        self.positions = np.flatnonzero(has(text.traits, SIGN))
-        self.codes, self.traits = text.codes[self.positions], text.traits[self.positions]
-
-    def among(self, characters: str) -> Array:
-        """The positions of some characters."""
-        is_wanted = self.codes == ord(characters[0])
-        for character in characters[1:]:
-            is_wanted |= self.codes == ord(character)
-        return self.positions.compress(is_wanted)
-
-    def having(self, trait: int) -> Array:
-        return self.positions.compress(has(self.traits, trait))
+_PACKED_ABBREVIATIONS = np.array([packed_word(each) for each in ABBREVIATIONS])
 
 
 def _between(text: Characters, positions: Array, before: int, after: int) -> Array:
@@ -71,19 +54,18 @@ def _final_periods(text: Characters, periods: Array) -> Array:
     is_abbreviation = np.zeros(len(periods), bool)
     for length in set(map(len, ABBREVIATIONS)):
         candidates = np.flatnonzero(has(text.traits[periods - length - 1], SPACE | PREFIX))
-        starts = periods[candidates] - length
-        for abbreviation in ABBREVIATIONS:
-            if len(abbreviation) == length:
-                is_abbreviation[candidates] |= text.spells(starts, abbreviation)
+        packed = text.packed(periods[candidates] - length, periods[candidates])
+        is_abbreviation[candidates] |= np.isin(packed, _PACKED_ABBREVIATIONS)
     return periods.compress(~is_abbreviation)
 
 
-def _affixes(text: Characters, signs: _Signs, periods: Array, dots: Array) -> Array:
+def _affixes(text: Characters, periods: Array, dots: Array) -> Array:
     """The positions that are peeled from either end of a part."""
-    pluses, units = signs.among("+"), signs.among("+%$£€¥")
-    prefixes = [signs.having(PREFIX), dots, pluses[~has(text.traits[pluses + 1], DIGIT)]]
+    units = text.signs_among("+%$£€¥")
+    pluses = units[text.spells(units, "+")]
+    prefixes = [text.signs_having(PREFIX), dots, pluses[~has(text.traits[pluses + 1], DIGIT)]]
     suffixes = [
-        signs.having(SUFFIX),
+        text.signs_having(SUFFIX),
         dots,
         _final_periods(text, periods),
         units[has(text.traits[units - 1], DIGIT)],
@@ -97,21 +79,21 @@ def _affixes(text: Characters, signs: _Signs, periods: Array, dots: Array) -> Ar
     return np.concatenate([peeled, expand_ranges(starts[trailing], (stops - starts)[trailing])])
 
 
-def _infixes(text: Characters, signs: _Signs, periods: Array, dots: Array, in_core: Array) -> Array:
+def _infixes(text: Characters, periods: Array, dots: Array, in_core: Array) -> Array:
     """The positions at which cores are cut: before and after each infix."""
-    operators = signs.among("+-*^")
+    operators = text.signs_among("+-*^")
     operators = operators[has(text.traits[operators - 1], DIGIT)]
     periods = _between(text, periods, LOWER | QUOTE, UPPER | QUOTE)
     singles = np.concatenate(
         [
-            signs.having(ICON),
+            text.signs_having(ICON),
             operators[has(text.traits[operators + 1], DIGIT) | text.spells(operators + 1, "-")],
             periods[in_core[periods - 1] & in_core[periods + 1]],
-            _between(text, signs.among(","), LETTER, LETTER),
-            _between(text, signs.among(":<>=/"), LETTER | DIGIT, LETTER),
+            _between(text, text.signs_among(","), LETTER, LETTER),
+            _between(text, text.signs_among(":<>=/"), LETTER | DIGIT, LETTER),
         ]
     )
-    starts, stops = runs_of(signs.having(HYPHEN))
+    starts, stops = runs_of(text.signs_having(HYPHEN))
     is_dash = has(text.traits[starts - 1], LETTER | DIGIT) & has(text.traits[stops], LETTER)
     is_dash &= stops - starts <= _LONGEST_DASH
     cuts = np.concatenate([singles, singles + 1, starts[is_dash], stops[is_dash], *runs_of(dots)])
@@ -127,14 +109,14 @@ def _addresses(text: Characters, periods: Array, infixes: Array, in_core: Array)
     starts, stops = edges[stop_edges - 1], edges[stop_edges]
     has_infix = infixes.searchsorted(starts) < infixes.searchsorted(stops)
     starts, stops = starts[has_infix], stops[has_infix]
-    matches = pc.match_substring_regex(text.strings(starts, stops), ADDRESS).drop_null()
+    matches = pc.match_substring_regex(text.strings(starts, stops).drop_null(), ADDRESS)
     is_address = numbers_of(matches, "?")
     return expand_ranges(starts[is_address], (stops - starts)[is_address])
 
 
-def _contractions(text: Characters, signs: _Signs, in_core: Array) -> Array:
+def _contractions(text: Characters, in_core: Array) -> Array:
     """Where an ending such as 's or n't begins."""
-    apostrophes = signs.among("'’")
+    apostrophes = text.signs_among("'’")
     apostrophes = apostrophes[in_core[apostrophes - 1] & in_core[apostrophes]]
     found = [
         apostrophes[text.spells(apostrophes + 1, ending) & ~in_core[apostrophes + 1 + len(ending)]]
@@ -146,25 +128,25 @@ def _contractions(text: Characters, signs: _Signs, in_core: Array) -> Array:
 
 def find_words(text: Characters) -> tuple[Array, Array]:
     """The starts and stops of all the words, in order."""
-    signs = _Signs(text)
-    periods = signs.among(".")
+    periods = text.signs_among(".")
     is_dotted = text.spells(periods - 1, ".") | text.spells(periods + 1, ".")
     periods, dots = periods.compress(~is_dotted), periods.compress(is_dotted)
 
     is_space = has(text.traits, SPACE)
-    affixes = _affixes(text, signs, periods, dots)
+    affixes = _affixes(text, periods, dots)
     in_core = ~is_space
     in_core[affixes] = False
 
     is_cut = np.zeros(len(is_space), bool)  # A cut lies before its position.
-    infixes = _infixes(text, signs, periods, dots, in_core)
+    infixes = _infixes(text, periods, dots, in_core)
     is_cut[infixes] = True
     is_cut[_addresses(text, periods, infixes, in_core)] = False
-    is_cut[_contractions(text, signs, in_core)] = True
+    is_cut[_contractions(text, in_core)] = True
     is_cut[affixes] = is_cut[affixes + 1] = True
     is_cut[dots[text.spells(dots - 1, ".")]] = False  # A row of dots is one word.
 
-    is_unspaced = has(text.traits, UNSPACED)
-    is_cut[1:] |= (is_unspaced[1:] | is_unspaced[:-1]) & ~has(text.traits[1:], COMBINING)
+    unspaced = text.beyond_ascii.compress(has(text.traits[text.beyond_ascii], UNSPACED))
+    for cuts in (unspaced, unspaced + 1):
+        is_cut[cuts.compress(~has(text.traits[cuts], COMBINING))] = True
     is_cut[1:] |= is_space[1:] | is_space[:-1]
     return np.flatnonzero(is_cut & ~is_space), np.flatnonzero(is_cut[1:] & ~is_space[:-1]) + 1
