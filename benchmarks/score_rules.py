@@ -8,15 +8,15 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterable
-from itertools import islice
 from pathlib import Path
 
 import tokenmill as tm
 from benchmarks.english import english_prose
 from benchmarks.harness import TOKENMILL, Bench, Command, call, cpu_seconds, peer, spread, table
 
-_ONE_IN = 150  # datatrove is timed on only this share of the documents.
-_TECHNICAL_DOCUMENTS = 500
+_ONE_IN = 200  # datatrove is timed on only this share of the documents.
+_TECHNICAL_DOCUMENTS = 300
+_VERDICTS = ("gopher", "fineweb")
 
 
 def _rows(path: Path) -> list[dict[str, str]]:
@@ -62,23 +62,18 @@ def speed(bench: Bench) -> None:
 
 def agreement(bench: Bench) -> None:
     english = _rows(english_prose(bench.corpora))
-    samples = {
-        "handbook": (row for row in english if row["source"] == "handbook"),
-        "technical": islice((row for row in english if row["source"].endswith("-doc")), _TECHNICAL_DOCUMENTS),
-    }
+    handbook = [row for row in english if row["source"] == "handbook"]
+    technical = [row for row in english if row["source"].endswith("-doc")][:_TECHNICAL_DOCUMENTS]
+    sample = _written(bench.scratch / "agreement.jsonl", handbook + technical)
+    theirs = json.loads(call(peer("datatrove_rules", sample)))["verdicts"]
+    dataset = _built(bench, sample)
+    call(_score(dataset))
+    pairs = list(zip(tm.open(dataset).table(_VERDICTS).to_pylist(), theirs, strict=True))
     rows = []
-    for name, documents in samples.items():
-        sample = _written(bench.scratch / f"{name}.jsonl", documents)
-        theirs = json.loads(call(peer("datatrove_rules", sample)))["verdicts"]
-        dataset = _built(bench, sample)
-        call(_score(dataset))
-        ours = tm.open(dataset).table(["gopher", "fineweb"]).to_pylist()
-        shares = (
-            statistics.mean(our[verdict] == their[verdict] for our, their in zip(ours, theirs, strict=True))
-            for verdict in ("gopher", "fineweb")
-        )
-        rows.append([name, f"{len(ours):,}", *(f"{share:.1%}" for share in shares)])
-    table("Verdicts that equal datatrove's", ("Text", "Documents", "gopher", "fineweb"), rows)
+    for name, own in (("The handbook", pairs[: len(handbook)]), ("Technical text", pairs[len(handbook) :])):
+        shares = (statistics.mean(our[each] == their[each] for our, their in own) for each in _VERDICTS)
+        rows.append([name, f"{len(own):,}", *(f"{share:.1%}" for share in shares)])
+    table("Verdicts that equal datatrove's", ("English text", "Documents", *_VERDICTS), rows)
 
 
 def memory(bench: Bench) -> None:

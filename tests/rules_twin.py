@@ -28,7 +28,10 @@ def is_suffix(text, at):
     last, second_last = text[at - 1], text[at - 2]
     if text[at] != ".":
         return text[at] in "+%$£€¥" and has(last, c.DIGIT)
-    if any(text[:at].endswith(each) and has(text[at - len(each) - 1], c.SPACE | c.PREFIX) for each in ABBREVIATIONS):
+    if any(
+        text[:at].endswith(each) and has(text[at - len(each) - 1], c.SPACE | c.PREFIX)
+        for each in ABBREVIATIONS
+    ):
         return False
     if has(last, c.LOWER) and (has(second_last, c.SPACE | c.PREFIX) or second_last == "."):
         return False
@@ -51,7 +54,12 @@ def cuts_in_core(core):
     for match in re.finditer(r"\.\.+|[-–—~]+|.", core, re.DOTALL):
         start, stop = match.span()
         before, after = f" {core}"[start], f"{core} "[stop]
-        is_dash = match[0][0] in "-–—~" and stop - start <= 3 and has(before, c.LETTER | c.DIGIT) and after.isalpha()
+        is_dash = (
+            match[0][0] in "-–—~"
+            and stop - start <= 3
+            and has(before, c.LETTER | c.DIGIT)
+            and after.isalpha()
+        )
         if is_dash or match[0].startswith(".."):
             cuts |= {start, stop}
     for at, sign in enumerate(core):
@@ -72,7 +80,11 @@ def words_of_part(part):
         start += 1
     while is_suffix(text, stop - 1):
         stop -= 1
-    cuts = {*range(first, start + 1), *range(stop, last), *(start + at for at in cuts_in_core(text[start:stop]))}
+    cuts = {
+        *range(first, start + 1),
+        *range(stop, last),
+        *(start + at for at in cuts_in_core(text[start:stop])),
+    }
     words = [part[0]]
     for at in range(first + 1, last):
         is_unspaced = has(text[at], c.UNSPACED) or has(text[at - 1], c.UNSPACED)

@@ -16,18 +16,23 @@ from tokenmill.curate.scorers.base import COUNT
 from tokenmill.curate.scorers.rules.characters import Characters
 from tokenmill.curate.scorers.rules.words import find_words
 
+BITS_OF_WORDS = (
+    "the of and with mill Grain USA a n t s ll Mr vs 7 42 é Жук 水 車 の น้ำ 😀 \u0301 \0 a.org http://"
+)
 SCRAPS = [
-    *"the of and with mill Grain USA a n t s ll Mr vs 7 42 é Жук 水 車 の น้ำ 😀 \u0301 \0 a.org http://".split(),
+    *BITS_OF_WORDS.split(),
     *".,'’\"()-–~+*/:=%$#…•!?。_@^",
     *["...", "--", "n't", "'s", "\n", "\n", "\n\n", "\r\n", "\r", "\u2028", "\t", "\xa0", *" " * 20],
 ]
 VOCABULARY = """the of and to that with have be miller river grain wheel stone flour turns carries grinds morning
-village slowly heavy water-wheel doesn't baker's (mostly) "bread" e.g. 1850 sacks, barley; north/south""".split()
+village slowly heavy water-wheel doesn't baker's (mostly) "bread" e.g. 1850 sacks, barley; north/south"""
 
 
 def scraps(rng):
     """Odd characters side by side, with passages that recur."""
-    passages = ["".join(rng.choices(SCRAPS, k=rng.choice([0, 1, 2, 5, 30]))) for _ in range(rng.randint(1, 6))]
+    passages = [
+        "".join(rng.choices(SCRAPS, k=rng.choice([0, 1, 2, 5, 30]))) for _ in range(rng.randint(1, 6))
+    ]
     return rng.choice(["", " ", "\n", "\n\n"]).join(rng.choices(passages, k=rng.randint(1, 8)))
 
 
@@ -37,7 +42,7 @@ def page(rng):
     lines = []
     for _ in range(rng.randint(3, 25)):
         short, bullet, dots, bare, hashes, copied, echoed, numbers = (rng.random() < each for each in faults)
-        words = rng.choices(VOCABULARY, [6] * 22 + [1] * 9, k=2 if short else rng.randint(8, 25))
+        words = rng.choices(VOCABULARY.split(), [6] * 22 + [1] * 9, k=2 if short else rng.randint(8, 25))
         words += ["#tag"] * 4 * hashes + [str(rng.random())] * 3 * numbers
         if echoed and lines:
             words += rng.choice(lines).split()[:12]

@@ -71,7 +71,9 @@ RULES = {
     "fineweb": (
         QualityRule("punctuated_lines", "punctuated_lines", "filled_lines", least=0.12),
         QualityRule("short_lines", "short_lines", "filled_lines", most=0.67),
-        QualityRule("fineweb_duplicate_chars", "duplicate_filled_line_characters", "line_characters", most=0.01),
+        QualityRule(
+            "fineweb_duplicate_chars", "duplicate_filled_line_characters", "line_characters", most=0.01
+        ),
         QualityRule("newlines_per_word", "newlines", "words_and_marks", most=0.3),
     ),
 }

@@ -202,7 +202,9 @@ class Characters:
 
     def packed(self, starts: Array, stops: Array) -> Array:
         """The `packed_word` of each span, or 0 if it is too long or is not all ASCII."""
-        windows = np.ndarray(len(self.codes) - 7, "<u8", self.codes, strides=(1,))  # Eight from each position.
+        windows = np.ndarray(
+            len(self.codes) - 7, "<u8", self.codes, strides=(1,)
+        )  # Eight from each position.
         lengths = np.minimum(stops - starts, 8)
         packed: Array = windows[starts]
         packed &= _FIRST_BYTES[lengths]

@@ -118,7 +118,9 @@ def _count_symbols(text: Characters) -> Counts:
     }
 
 
-def _count_bullets_and_ellipses(text: Characters, words: _Words, breaks: Array, words_before: Array) -> Counts:
+def _count_bullets_and_ellipses(
+    text: Characters, words: _Words, breaks: Array, words_before: Array
+) -> Counts:
     """The lines of Gopher's quality rules are those of `str.splitlines`, blank ones included."""
     starts, stops = breaks[:-1] + 1, breaks[1:]
     is_no_line = text.spells(starts - 1, "\r\n")

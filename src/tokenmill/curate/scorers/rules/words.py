@@ -40,7 +40,9 @@ _PACKED_ABBREVIATIONS = np.array([packed_word(each) for each in ABBREVIATIONS])
 
 def _between(text: Characters, positions: Array, before: int, after: int) -> Array:
     """Those of the positions whose neighbours have the given traits."""
-    return positions.compress(has(text.traits[positions - 1], before) & has(text.traits[positions + 1], after))
+    return positions.compress(
+        has(text.traits[positions - 1], before) & has(text.traits[positions + 1], after)
+    )
 
 
 def _final_periods(text: Characters, periods: Array) -> Array:
