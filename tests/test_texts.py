@@ -84,7 +84,7 @@ def tokenizer_of(kind, folder):
         (folder / "tokenizer.model").write_bytes(model.getvalue())
     elif kind == "added":
         library = Tokenizer.from_file(str(tiny_tokenizers.train("qwen", folder) / "tokenizer.json"))
-        library.add_tokens(["x é", "ñ", "你好"])
+        library.add_tokens(["x é", "a token of twenty-seven bytes", "ñ", "你好"])
         library.save(str(folder / "tokenizer.json"))
     else:
         tiny_tokenizers.train(kind, folder)
@@ -120,9 +120,11 @@ def test_any_ids_decode_as_the_tokenizer_decodes_them(tmp_path, monkeypatch, kin
 
     def decoded(documents):
         ids, offsets = np.array([n for ids in documents for n in ids], np.uint16), [0, *map(len, documents)]
-        return decoding.decode_all(dataset._split, ids, np.cumsum(offsets)).to_pylist()
+        texts = decoding.decode_all(dataset._split, ids, np.cumsum(offsets)).to_pylist()
+        assert list(decoding._decode_each(dataset._split, ids, np.cumsum(offsets))) == texts
+        return texts
 
-    for piece in (1 << 17, 5):
+    for piece in (1 << 16, 5):
         monkeypatch.setattr(decoding, "_PIECE_TOKENS", piece)
         assert decoded(documents) == list(map(tokenizer.decode, documents))
     fallbacks = counted_fallbacks(monkeypatch)

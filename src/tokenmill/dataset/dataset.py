@@ -92,11 +92,10 @@ class Dataset:
 
     def texts(self) -> Iterator[str]:
         """What `text` gives for each document, in order. It decodes many at once, which is far quicker."""
-        from tokenmill.dataset.decoding import batches_of_texts, strings_of
+        from tokenmill.dataset.decoding import texts_of
 
         with explain_os_errors():
-            for texts in batches_of_texts(self._split):
-                yield from strings_of(texts)
+            yield from texts_of(self._split)
 
     def loss_mask(self, document: int) -> Array:
         """True where a token is trained on. In plain text every one is."""

@@ -14,7 +14,6 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 
 from tokenmill.core.arrays import Array
 from tokenmill.dataset.split import DatasetSplit, check_ids, decode
@@ -24,7 +23,8 @@ from tokenmill.storage.cache import TokenizerEntry
 from tokenmill.tokenizer import Tokenizer
 
 _UNSURE = b"\xff"
-_PIECE_TOKENS = 1 << 17  # The work on so many stays in the processor's cache, however long a document is.
+_WORD = 8  # The bytes that are copied at once. Most tokens have no more.
+_PIECE_TOKENS = 1 << 16  # The work on so many stays in the processor's cache, however long a document is.
 _PIECE_BYTES = 1 << 20
 _LEAST_CACHED_BYTES = 100_000  # The table of a smaller model is made in a moment.
 _TABLE_VERSION = b"1"  # Raise it whenever the same tokenizer would come to give another table.
@@ -67,12 +67,21 @@ def _cached_table(tokenizer: Tokenizer) -> Strings:
     return Strings(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64))
 
 
+def _words_of(data: Array) -> Array:
+    """A view with a word that starts at each byte, so that neighbours overlap."""
+    return np.ndarray(len(data) - _WORD + 1, np.uint64, data, strides=1)
+
+
 class _Speller:
     """Looks up the bytes of texts in a tokenizer's table."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._table = _cached_table(tokenizer)
         self._lengths = np.diff(self._table.offsets)
+        self._words = _words_of(np.r_[self._table.data, np.zeros(_WORD, np.uint8)])
+        heads = self._words[self._table.offsets[:-1]].view(np.uint8).reshape(-1, _WORD)
+        heads[np.arange(_WORD) >= self._lengths[:, None]] = ord(_UNSURE)
+        self._heads = heads.view(np.uint64).reshape(-1)  # Each row's first word, padded.
         self._unsure, self._empty = len(self._lengths) - 2, len(self._lengths) - 1
         self.size = self._unsure // 2  # Add it to an id to get the token's form at the start of a text.
         self._restarts = list(tokenizer.special_tokens.values()) if tokenizer.joining == "runs" else []
@@ -86,9 +95,29 @@ class _Speller:
             (self._lengths[first + self.size] == 0) & is_in_doubt, self._unsure, first + self.size
         )
 
+    def _take(self, rows: Array) -> Strings:
+        """Some rows of the table, end to end. This is quicker than Arrow's `take`, which copies them one by one.
+
+        Each row's first word is written whole, and the next row's covers its padding. Were NumPy ever to write
+        them in another order, padding would be left, and the text would go to the tokenizer's own decoder.
+        """
+        lengths, offsets = self._lengths.take(rows), np.zeros(len(rows) + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        data = np.empty(offsets[-1] + _WORD, np.uint8)
+        words = _words_of(data)
+        words[offsets[:-1]] = self._heads.take(rows)
+        longer, copied = np.flatnonzero(lengths > _WORD), _WORD
+        while len(longer):
+            # A last word ends where its token does, so it needs no padding.
+            within = np.minimum(copied, lengths[longer] - _WORD)
+            words[offsets[longer] + within] = self._words[self._table.offsets[rows[longer]] + within]
+            copied += _WORD
+            longer = longer[lengths[longer] > copied]
+        return Strings(data[:-_WORD], offsets)
+
     def spell(self, ids: Array, low: int, high: int, starts: Array, skipped: Array) -> Strings:
         """Each token from `low` to `high`. Texts begin at the sorted `starts`, and `skipped` are in none."""
-        rows = ids[low:high].astype(np.int32)
+        rows = ids[low:high].astype(np.intp)
         starts, skipped = (each[slice(*each.searchsorted([low, high]))] for each in (starts, skipped))
         if self._restarts:
             earlier = max(low - 1, 0)
@@ -96,7 +125,7 @@ class _Speller:
             starts = np.concatenate([starts, after_markers])
         rows[starts - low] = self._opening_rows(ids, starts)
         rows[skipped - low] = self._empty
-        return self._table.take(rows)
+        return self._take(rows)
 
 
 _SPELLERS = WeakKeyDictionary[Tokenizer, _Speller]()
@@ -123,6 +152,8 @@ def _spelled(tokenizer: Tokenizer, ids: Array, offsets: Array, starts: Array, st
 
 def string_array(strings: Strings) -> Any:
     """A `pyarrow.LargeStringArray` over the same memory."""
+    import pyarrow as pa  # It is slow to import, and `texts_of` does without it.
+
     buffers = [None, pa.py_buffer(strings.offsets), pa.py_buffer(strings.data)]
     return pa.Array.from_buffers(pa.large_string(), len(strings.offsets) - 1, buffers)
 
@@ -130,16 +161,14 @@ def string_array(strings: Strings) -> Any:
 def _is_valid(texts: Any) -> bool:
     try:
         texts.validate(full=True)
-    except pa.ArrowInvalid:
+    except ValueError:
         return False
     return True
 
 
-def _mended(tokenizer: Tokenizer, spelled: memoryview, ids: Array) -> Iterable[bytes | memoryview]:
-    """A document's text in parts, given the bytes that the table has for it."""
+def _mended(tokenizer: Tokenizer, spelled: memoryview, ids: Array) -> Iterable[bytes]:
+    """A document's text in parts, given bytes from the table that are not UTF-8."""
     data = np.frombuffer(spelled, np.uint8)
-    if _is_valid(string_array(Strings(data, np.array([0, len(data)], np.int64)))):
-        return [spelled]
     if tokenizer.joining != "bytes" or data.max() == ord(_UNSURE):
         return [decode(tokenizer, ids).encode()]
     parts = (bytes(spelled[low : low + _PIECE_BYTES]) for low in range(0, len(data), _PIECE_BYTES))
@@ -188,12 +217,35 @@ def decode_all(dataset: DatasetSplit, ids: Array, offsets: Array) -> Any:
     texts = string_array(_spelled(tokenizer, ids, offsets, starts, stops))
     if _is_valid(texts):
         return texts
-    return _joined(_mended(tokenizer, view, own) for view, own in zip(views_of(texts), each_ids))
+    return _joined(
+        [view] if _is_valid(texts.slice(number, 1)) else _mended(tokenizer, view, own)
+        for number, (view, own) in enumerate(zip(views_of(texts), each_ids))
+    )
 
 
-def batches_of_texts(dataset: DatasetSplit) -> Iterator[Any]:
-    """Every document's text, in order, as Arrow arrays."""
+def _decode_each(dataset: DatasetSplit, ids: Array, offsets: Array) -> Iterator[str]:
+    """Like `decode_all`, as Python's strings. Making one checks its UTF-8."""
+    tokenizer = dataset.tokenizer
+    starts, stops = unframed(dataset.contents, ids, offsets)
+    if tokenizer.joining is None:
+        yield from (decode(tokenizer, ids[start:stop]) for start, stop in zip(starts, stops))
+        return
+    spelled = _spelled(tokenizer, ids, offsets, starts, stops)
+    data = spelled.data.data
+    for number, (low, high) in enumerate(pairwise(spelled.offsets.tolist())):
+        try:
+            text = str(data[low:high], "utf-8")
+        except UnicodeDecodeError:
+            text = None  # The error holds a copy of the bytes, so the mending waits until it is gone.
+        if text is None:
+            parts = _mended(tokenizer, data[low:high], ids[starts[number] : stops[number]])
+            text = b"".join(parts).decode()
+        yield text
+
+
+def texts_of(dataset: DatasetSplit) -> Iterator[str]:
+    """Every document's text, in order."""
     for shard in dataset.shards:
         for first, last in shard.ranges():
             offsets = shard.offsets(first, last).astype(np.int64)
-            yield decode_all(dataset, shard.ids(int(offsets[0]), int(offsets[-1])), offsets - offsets[0])
+            yield from _decode_each(dataset, shard.ids(int(offsets[0]), int(offsets[-1])), offsets - offsets[0])

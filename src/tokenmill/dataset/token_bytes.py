@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.core.arrays import Array, offsets_of
 from tokenmill.errors import TokenmillError
@@ -44,6 +42,9 @@ class Strings(NamedTuple):
 
     def take(self, numbers: Array) -> "Strings":
         """Arrow does this several times as fast as NumPy can."""
+        import pyarrow as pa  # It is slow to import, and `Dataset.texts` does without it.
+        import pyarrow.compute as pc
+
         buffers = [None, pa.py_buffer(np.ascontiguousarray(self.offsets)), pa.py_buffer(self.data)]
         table = pa.Array.from_buffers(pa.large_binary(), len(self.offsets) - 1, buffers)
         wanted = pa.Array.from_buffers(
