@@ -84,7 +84,7 @@ def tokenizer_of(kind, folder):
         (folder / "tokenizer.model").write_bytes(model.getvalue())
     elif kind == "added":
         library = Tokenizer.from_file(str(tiny_tokenizers.train("qwen", folder) / "tokenizer.json"))
-        library.add_tokens(["x é", "a token of twenty-seven bytes", "ñ", "你好"])
+        library.add_tokens(["x é", "a token of twenty-nine bytes!", "=" * 255, "ñ", "你好"])
         library.save(str(folder / "tokenizer.json"))
     else:
         tiny_tokenizers.train(kind, folder)

@@ -24,7 +24,7 @@ from tokenmill.tokenizer import Tokenizer
 
 _UNSURE = b"\xff"
 _WORD = 8  # The bytes that are copied at once. Most tokens have no more.
-_PIECE_TOKENS = 1 << 16  # The work on so many stays in the processor's cache, however long a document is.
+_PIECE_TOKENS = 1 << 15  # The work on so many stays in the processor's cache, however long a document is.
 _PIECE_BYTES = 1 << 20
 _LEAST_CACHED_BYTES = 100_000  # The table of a smaller model is made in a moment.
 _TABLE_VERSION = b"1"  # Raise it whenever the same tokenizer would come to give another table.
@@ -77,7 +77,8 @@ class _Speller:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._table = _cached_table(tokenizer)
-        self._lengths = np.diff(self._table.offsets)
+        lengths = np.diff(self._table.offsets)
+        self._lengths = lengths.astype(np.min_scalar_type(lengths.max()))  # A small table is quicker to read.
         self._words = _words_of(np.r_[self._table.data, np.zeros(_WORD, np.uint8)])
         heads = self._words[self._table.offsets[:-1]].view(np.uint8).reshape(-1, _WORD)
         heads[np.arange(_WORD) >= self._lengths[:, None]] = ord(_UNSURE)
@@ -102,7 +103,7 @@ class _Speller:
         them in another order, padding would be left, and the text would go to the tokenizer's own decoder.
         """
         lengths, offsets = self._lengths.take(rows), np.zeros(len(rows) + 1, np.int64)
-        np.cumsum(lengths, out=offsets[1:])
+        np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
         data = np.empty(offsets[-1] + _WORD, np.uint8)
         words = _words_of(data)
         words[offsets[:-1]] = self._heads.take(rows)
@@ -248,4 +249,6 @@ def texts_of(dataset: DatasetSplit) -> Iterator[str]:
     for shard in dataset.shards:
         for first, last in shard.ranges():
             offsets = shard.offsets(first, last).astype(np.int64)
-            yield from _decode_each(dataset, shard.ids(int(offsets[0]), int(offsets[-1])), offsets - offsets[0])
+            yield from _decode_each(
+                dataset, shard.ids(int(offsets[0]), int(offsets[-1])), offsets - offsets[0]
+            )
