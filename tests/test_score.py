@@ -232,6 +232,30 @@ def test_a_failure_names_the_document_and_keeps_finished_work(tmp_path):
     assert len(seen()) == 250 and column("size") == sizes()
 
 
+def test_mending_one_function_keeps_the_work_of_another_scorer(tmp_path):
+    build(1000)
+    (tmp_path / "flawed.py").write_text("def f(texts):\n    return [1 // ('doc900 ' not in t) for t in texts]\n")
+    assert "ZeroDivisionError" in score("data", *SIZE, "--with", "x=flawed:f", status=1).stderr
+    (tmp_path / "flawed.py").write_text("def f(texts):\n    return [2 for t in texts]\n")
+    del sys.modules["flawed"]
+    seen()
+    score("data", *SIZE, "--with", "x=flawed:f")
+    assert len(seen()) == 250 and column("size") == sizes() and column("x") == [2] * 1000
+
+
+def test_a_run_may_choose_no_document_and_batches_may_differ_in_type():
+    build(600)
+    assert "size: scored 0 documents, 600 not scored" in score("data", *SIZE, "--where", "n < 0").stdout
+    assert "--where" not in score("data", *YEARS, "--where", "n < 0").stdout
+
+    def uneven(texts):
+        return {"a": [1] * len(texts)} if "doc0 " in texts[0] else {"a": [0.5] * len(texts), "b": texts}
+
+    tm.score("data", [uneven, {"blank": lambda texts: [None] * len(texts)}], workers=1)
+    assert column("a") == [1] * 200 + [0.5] * 400 and column("b").count(None) == 200
+    assert len(tm.open("data").where("blank == null")) == 600
+
+
 def test_the_same_files_on_any_workers_and_after_a_kill(tmp_path):
     for name in ("data", "two", "killed"):
         build(1000, name, shard_tokens="10k")
@@ -295,6 +319,7 @@ def test_a_pattern_that_blows_up_is_stopped(tmp_path, monkeypatch):
         (["--with", "x=model"], "names no scorer"),
         (["--with", "x=nowhere:f"], "--with nowhere:f cannot be loaded"),
         (["--with", "my-score=pii"], "cannot name a column"),
+        (["--with", "none=pii"], "cannot name a column"),
         (["--with", "tokens=pii"], "its own column 'tokens'"),
         (["--with", "x=regex:a", "--with", "x=regex:b"], "Two scorers are named 'x'"),
         ([*YEARS, "--sample", "0"], "would score nothing"),

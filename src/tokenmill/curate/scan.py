@@ -269,7 +269,8 @@ class Scan(Pipeline[Report]):
         self.check_limits()
         marks = []
         for target in self.plan.targets:
-            changes = self.changes(target)
+            if not (changes := self.changes(target)):
+                continue
             if (dataset := target.open()).manifest:
                 publish_columns(dataset, changes, quiet=True)
             else:

@@ -25,7 +25,7 @@ from typing_extensions import Self
 from tokenmill.columns.writing import Change, Rows, RowWriter
 from tokenmill.core.arrays import Array, salt, scramble
 from tokenmill.core.schema import File, digest
-from tokenmill.curate.corpus import Corpus, CorpusStretch, Member
+from tokenmill.curate.corpus import Block, Corpus, CorpusStretch, Member
 from tokenmill.curate.scan import Report, RowsStage, Scan, ScanPlan
 from tokenmill.curate.score_summary import suggested_condition, summarize_columns
 from tokenmill.curate.scorers.base import COUNT, Scorer
@@ -132,14 +132,19 @@ def _cut_finer(stretch: CorpusStretch, share: float) -> Iterator[CorpusStretch]:
         yield CorpusStretch(stretch.split, first, last, stretch.number + low, stretch.tokens // parts)
 
 
+class _ScorerReceipt(Struct):
+    file: File  # One scorer's rows for one item.
+
+
 class _ScoringStage(RowsStage):
     """A scorer sees only the documents that lack its values, since it may be slow."""
 
     title = "Scoring"
 
-    def __init__(self, workspace: Workspace, corpus: Corpus, settings: ScoreSettings) -> None:
+    def __init__(self, workspace: Workspace, corpus: Corpus, plan: ScanPlan[ScoreSettings]) -> None:
         super().__init__(workspace, corpus)
-        self._settings = settings
+        self._plan, self._settings = plan, plan.settings
+        self._columns = [planned.columns for planned in plan.settings.scorers]  # As they were last checked.
         self._loaded: set[int] = set()  # A scorer that has nothing to do in this process is never loaded.
 
     @cached_property
@@ -176,25 +181,45 @@ class _ScoringStage(RowsStage):
             needed &= draws < self._settings.sample * 2**_SAMPLE_BITS
         return needed
 
+    def _receipt_key(self, planned: PlannedScorer) -> str:
+        """It leaves out the other scorers, so that mending one of them does not cost this one's work."""
+        plan = self._plan
+        chosen = [plan.members, plan.where, plan.chosen, plan.settings.sample, plan.settings.replace]
+        return digest([chosen, len(self.corpus.stretches), planned.key])
+
+    def _finished_file(self, planned: PlannedScorer, item: Item) -> File | None:
+        receipt = self.workspace.receipt(self._receipt_key(planned), item.number, _ScorerReceipt)
+        return receipt.file if receipt and all(self.workspace.folder.intact([[receipt.file]])) else None
+
+    def _score(self, number: int, block: Block, wanted: Array) -> Iterator[Rows]:
+        """One scorer's rows for the wanted documents of a block."""
+        own_blocks = [block] if wanted.all() else self.corpus.fetch(block.numbers[wanted])
+        for own in own_blocks:
+            if number not in self._loaded:
+                self.scorers[number].load()
+                self._loaded.add(number)
+            table = self.scorers[number](own)
+            if _stored_columns(table) != self._columns[number]:
+                self._columns[number] = _stored_columns(table)
+                for split in self.corpus.splits:
+                    _check_columns(split, self._settings, self._columns)
+            yield Rows(own.numbers - self.corpus.firsts[own.split], table)
+
     def work(self, item: Item, advance: Advance) -> list[File]:
         stretch, planned = item.detail, self._settings.scorers
         lacking = [self._lacking(each, stretch.split, stretch.first, stretch.last) for each in planned]
-        writers = [RowWriter(self.workspace.new_file()) for _ in planned]
-        columns = [each.columns for each in planned]
+        finished = (self._finished_file(each, item) for each in planned)
+        files = {number: file for number, file in enumerate(finished) if file}
+        writers = {n: RowWriter(self.workspace.new_file()) for n in range(len(planned)) if n not in files}
         for block in self.read(item, advance):
-            for number, scorer in enumerate(self.scorers):
-                wanted = lacking[number][block.numbers - stretch.number]
-                own_blocks = [block] if wanted.all() else self.corpus.fetch(block.numbers[wanted])
-                for own in own_blocks:
-                    if number not in self._loaded:
-                        scorer.load()
-                        self._loaded.add(number)
-                    table = scorer(own)
-                    if _stored_columns(table) != columns[number]:
-                        columns[number] = _stored_columns(table)
-                        _check_columns(own.dataset, self._settings, columns)
-                    writers[number].write(Rows(own.numbers - self.corpus.firsts[own.split], table))
-        return [writer.finish() for writer in writers]
+            for number, writer in writers.items():
+                for rows in self._score(number, block, lacking[number][block.numbers - stretch.number]):
+                    writer.write(rows)
+        for number, writer in writers.items():
+            files[number] = writer.finish()
+            key = self._receipt_key(planned[number])
+            self.workspace.save_receipt(key, item.number, _ScorerReceipt(files[number]))
+        return [files[number] for number in range(len(planned))]
 
 
 class _Outcome(NamedTuple):
@@ -242,7 +267,7 @@ class Score(Scan):
         corpus, settings = self.corpus, self.plan.settings
         if any(KINDS[planned.given.kind].is_slow for planned in settings.scorers):
             corpus.stretches = [part for each in corpus.stretches for part in _cut_finer(each, settings.sample)]
-        return [_ScoringStage(self.workspace, corpus, settings)]
+        return [_ScoringStage(self.workspace, corpus, self.plan)]
 
     def check(self) -> None:
         self.check_limits()
@@ -338,8 +363,9 @@ class Score(Scan):
     def report(self) -> Report:
         splits = [member.open(dataset.split) for member, dataset in self.splits]
         scorers = [self._scorer_report(number, splits) for number in range(len(self._outcomes))]
-        conditions = [f"({self.plan.where})"] if self.plan.where is not None else []
-        conditions += [each["where"] for each in scorers if each["where"]]
+        conditions = [each["where"] for each in scorers if each["where"]]
+        if conditions and self.plan.where is not None:
+            conditions.insert(0, f"({self.plan.where})")
         return {
             "datasets": [{"path": each.path, "split": each.split, "documents": len(each)} for each in splits],
             "documents": sum(map(len, splits)),

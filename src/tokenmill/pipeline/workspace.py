@@ -48,6 +48,12 @@ class Workspace:
     def save_receipt(self, key: str, number: int, receipt: object) -> None:
         self.folder.write(f"{RECEIPTS}/{key}.{number}.json", sealed(receipt))
 
+    def receipt(self, key: str, number: int, shape: type[T]) -> T | None:
+        """A damaged receipt counts as none, so that its item is done again."""
+        with suppress(TokenmillError):
+            return self.folder.read_json(f"{RECEIPTS}/{key}.{number}.json", shape)
+        return None
+
     def receipts(self, keys: Iterable[str], shape: type[T]) -> dict[tuple[str, int], T]:
         """By key and number. A damaged receipt is left out, so that its item is done again."""
 

@@ -104,7 +104,7 @@ class FunctionScorer(Scorer):
                 subject = f"a batch of {len(places):,} that starts with {subject}"
             raise TokenmillError(
                 f"--with {self.name}: on {subject}, {self._function.label} {self._function.scrub(str(failure))}\n"
-                "The dataset's columns are as they were. Finished work is kept, and the same command resumes it."
+                "Finished work is kept, and the same command resumes. Only a function that has changed starts again."
             ) from None
         for name in values:
             try:

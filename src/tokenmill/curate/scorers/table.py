@@ -57,7 +57,7 @@ class ScorerName(NamedTuple):
 def check_column_name(name: object) -> None:
     """A condition must be able to name the column."""
     is_word = isinstance(name, str) and name.isidentifier() and not name.startswith("__")
-    if not is_word or keyword.iskeyword(str(name)) or str(name).lower() in ("true", "false", "null"):
+    if not is_word or keyword.iskeyword(str(name)) or str(name).lower() in ("true", "false", "null", "none"):
         raise UsageError(f"{name!r} cannot name a column. Use letters, digits and _, as in edu_score.")
     if str(name).lower() in BUILT_IN_COLUMNS:
         raise UsageError(f"Every dataset has its own column {str(name).lower()!r}. Choose another name.")
