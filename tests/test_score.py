@@ -221,7 +221,9 @@ def test_what_a_function_may_not_do(function, said):
 def test_a_failure_names_the_document_and_keeps_finished_work(tmp_path):
     build(1000)
     error = score("data", "--with", "x=judges:short", status=1).stderr
-    assert re.search(r"document 7 of \S*data \[train\], from \S*a.jsonl:8, short returned 0 values for 1", error)
+    assert re.search(
+        r"document 7 of \S*data \[train\], from \S*a.jsonl:8, short returned 0 values for 1", error
+    )
     (tmp_path / "fail-doc900").touch()
     error = score("data", *SIZE, status=1).stderr
     assert "document 900 of" in error and "size raised ValueError: no good" in error
@@ -234,7 +236,9 @@ def test_a_failure_names_the_document_and_keeps_finished_work(tmp_path):
 
 def test_mending_one_function_keeps_the_work_of_another_scorer(tmp_path):
     build(1000)
-    (tmp_path / "flawed.py").write_text("def f(texts):\n    return [1 // ('doc900 ' not in t) for t in texts]\n")
+    (tmp_path / "flawed.py").write_text(
+        "def f(texts):\n    return [1 // ('doc900 ' not in t) for t in texts]\n"
+    )
     assert "ZeroDivisionError" in score("data", *SIZE, "--with", "x=flawed:f", status=1).stderr
     (tmp_path / "flawed.py").write_text("def f(texts):\n    return [2 for t in texts]\n")
     del sys.modules["flawed"]

@@ -245,7 +245,12 @@ class Score(Scan):
 
     @classmethod
     def planned(
-        cls, members: list[Member], names: list[ScorerName], sample: float, options: RunOptions, where: str | None
+        cls,
+        members: list[Member],
+        names: list[ScorerName],
+        sample: float,
+        options: RunOptions,
+        where: str | None,
     ) -> Self:
         names = list(dict.fromkeys(names))
         for name, count in Counter(each.name for each in names).items():
@@ -266,7 +271,9 @@ class Score(Scan):
     def stages(self) -> list[_ScoringStage]:
         corpus, settings = self.corpus, self.plan.settings
         if any(KINDS[planned.given.kind].is_slow for planned in settings.scorers):
-            corpus.stretches = [part for each in corpus.stretches for part in _cut_finer(each, settings.sample)]
+            corpus.stretches = [
+                part for each in corpus.stretches for part in _cut_finer(each, settings.sample)
+            ]
         return [_ScoringStage(self.workspace, corpus, self.plan)]
 
     def check(self) -> None:

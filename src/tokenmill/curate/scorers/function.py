@@ -110,5 +110,7 @@ class FunctionScorer(Scorer):
             try:
                 check_column_name(name)
             except UsageError as error:
-                raise UsageError(f"--with {self.name} returned a dict, whose keys are columns. {error}") from None
+                raise UsageError(
+                    f"--with {self.name} returned a dict, whose keys are columns. {error}"
+                ) from None
         return pa.table({name: column_of(each) for name, each in values.items()})

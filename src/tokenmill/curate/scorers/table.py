@@ -17,7 +17,9 @@ class ScorerKind(NamedTuple):
     form: str  # As it is written after --with.
     module: str
     class_name: str
-    is_slow: bool = False  # Whether its work is cut finer, so that all cores share it and a stop loses little.
+    is_slow: bool = (
+        False  # Whether its work is cut finer, so that all cores share it and a stop loses little.
+    )
 
 
 KINDS = {
@@ -71,7 +73,9 @@ def parse_scorer(given: str) -> ScorerName:
         shown = masked_call(given)
         if ":" in given or ".npz" in given:
             raise UsageError(f"--with {shown} needs a name for its column, as in --with NAME={shown}.")
-        raise UsageError(f"--with cannot be {shown!r}. {choices(shown, [each.form for each in KINDS.values()])}")
+        raise UsageError(
+            f"--with cannot be {shown!r}. {choices(shown, [each.form for each in KINDS.values()])}"
+        )
     check_column_name(name)
     prefix, colon, argument = rest.partition(":")
     if rest == "rules" and name != rest:
