@@ -7,6 +7,7 @@ PyTorch, which must not start before the workers are forked.
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +60,7 @@ def _one_thread() -> Iterator[None]:
 
 @contextmanager
 def _no_progress_bars() -> Iterator[None]:
-    from transformers.utils import logging
-
+    logging: Any = import_module("transformers.utils.logging")  # It has no type annotations.
     were_shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
