@@ -219,10 +219,10 @@ def test_what_a_function_may_not_do(function, said):
 
 
 def test_a_failure_names_the_document_and_keeps_finished_work(tmp_path):
-    build(1000)
-    error = score("data", "--with", "x=judges:short", status=1).stderr
+    build(20, "small"), build(1000)
+    error = score("small", "--with", "x=judges:short", status=1).stderr
     assert re.search(
-        r"document 7 of \S*data \[train\], from \S*a.jsonl:8, short returned 0 values for 1", error
+        r"document 7 of \S*small \[train\], from \S*a.jsonl:8, short returned 0 values for 1", error
     )
     (tmp_path / "fail-doc900").touch()
     error = score("data", *SIZE, status=1).stderr
