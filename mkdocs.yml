@@ -30,6 +30,7 @@ nav:
       - Tokenizers: tokenizers.md
   - Choosing the data:
       - Columns, views and ablations: columns.md
+      - Scoring: scoring.md
       - Curation: curation.md
       - The report: report.md
   - Training:

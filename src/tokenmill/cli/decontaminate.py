@@ -12,8 +12,8 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json, show_pairs, show_status, show_table
-from tokenmill.curate.corpus import name_datasets
 from tokenmill.curate.decontaminate.running import OPTIONS, decontaminate_here
+from tokenmill.curate.request import name_datasets
 from tokenmill.values import plural
 
 _COLUMNS = {

@@ -9,7 +9,6 @@ import shlex
 
 from tokenmill.cli.arguments import Parser, add_json
 from tokenmill.cli.display import show, show_json, show_pairs
-from tokenmill.curate.learn import learn
 from tokenmill.values import plural
 
 
@@ -23,13 +22,18 @@ def configure(parser: Parser) -> None:
 
 
 def run(dataset: str, column: str, output: str, where: str | None, json: bool) -> None:
+    from tokenmill.curate.learn import learn
+
     report = learn(dataset, column=column, output=output, where=where)
     if json:
         return show_json(report)
     documents = plural(report["documents"], "document")
     if report["documents"] < report["labelled"]:
         documents += f", a sample of the {report['labelled']:,} that have a value"
-    pairs = [("learned from", documents), ("measured on", f"{report['held_out']:,} of them, held out of a first fit")]
+    pairs = [
+        ("learned from", documents),
+        ("measured on", f"{report['held_out']:,} of them, held out of a first fit"),
+    ]
     if report["labels"]:
         pairs.append(("labels", ", ".join(report["labels"])))
         guessing = f"always giving the commonest label gets {report['guessing']:.1%}"

@@ -21,7 +21,7 @@ from typing import Any
 
 from tokenmill.cli.arguments import Parser, add_json, add_options
 from tokenmill.cli.display import show, show_json, show_pairs, show_status
-from tokenmill.curate.corpus import name_datasets
+from tokenmill.curate.request import name_datasets
 from tokenmill.curate.score import OPTIONS, score_here
 from tokenmill.curate.scorers.table import parse_scorer
 from tokenmill.values import plural
@@ -57,7 +57,9 @@ def _described(summary: Mapping[str, Any]) -> str:
         kinds = ", ".join(f"{kind} {count:,}" for kind, count in commonest)
         return f"found in {marked:,} of {values:,} ({marked / values:.1%})" + (f": {kinds}" if kinds else "")
     if summary["quartiles"]:
-        return "least {:.4g}, quartiles {:.4g}, {:.4g} and {:.4g}, greatest {:.4g}".format(*summary["quartiles"])
+        return "least {:.4g}, quartiles {:.4g}, {:.4g} and {:.4g}, greatest {:.4g}".format(
+            *summary["quartiles"]
+        )
     return plural(values, "value")
 
 

@@ -1,7 +1,7 @@
 """What a scan reads: some splits of some datasets, numbered as one run of documents.
 
 A corpus is cut into stretches, which are items of work, and a stretch into blocks, which fit in the processor's
-cache. Callers name their datasets in their own process, so Arrow is not imported here until a block needs it.
+cache. Arrow is not imported until a block needs it.
 """
 
 import os
@@ -15,13 +15,12 @@ from msgspec import Struct
 
 from tokenmill.core.arrays import Array, Documents, gather, offsets_of
 from tokenmill.core.schema import digest
-from tokenmill.dataset.dataset import Dataset, unwrapped
+from tokenmill.curate.request import Named
 from tokenmill.dataset.fim import text_order
 from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.pipeline.stretches import SCAN_DOCUMENTS, SCAN_TOKENS, cut_stretches
 from tokenmill.shards.reader import ShardReader
-from tokenmill.values import PathLike, each_of, text
 
 if TYPE_CHECKING:
     from tokenmill.columns.reader import Columns
@@ -32,30 +31,6 @@ BLOCK_TOKENS = 1 << 19  # Smaller blocks cost more calls, and larger ones leave 
 _DOCUMENT_COST = 64  # In tokens. It bounds the count of tiny documents in a block.
 _NEAR_TOKENS = 1 << 10  # So many between two wanted documents are cheaper to read than to skip.
 _NEAR_DOCUMENTS = 1 << 9  # The same for documents' boundaries and origins.
-
-OneDataset = PathLike | Dataset
-
-
-class Named(NamedTuple):
-    path: str
-    options: dict[str, Any]  # Those that another tool's files were opened with.
-
-
-def _name(dataset: object, command: str) -> Named:
-    if not isinstance(split := unwrapped(dataset), DatasetSplit):
-        return Named(text(dataset, "A dataset's path"), {})
-    if split.conditions:
-        raise UsageError(
-            f"{command} marks whole datasets, and this is a view of {split.path}. "
-            "Give the dataset itself, with the view's condition as where=."
-        )
-    return Named(split.path, split.options)
-
-
-def name_datasets(given: object, command: str) -> list[Named]:
-    """Paths or open datasets, one or many. An open dataset stands for all its splits."""
-    datasets = [given] if isinstance(given, Dataset | DatasetSplit) else each_of(given)
-    return [_name(each, command) for each in datasets]
 
 
 class Member(Struct, frozen=True):

@@ -16,7 +16,7 @@ import xxhash
 
 from tokenmill.core.arrays import Array, cut_by_size, salt, scramble
 from tokenmill.core.tables import numbers_of
-from tokenmill.curate.corpus import Corpus, OneDataset
+from tokenmill.curate.corpus import Corpus
 from tokenmill.curate.linear import (
     LARGEST_WEIGHT,
     PAIRS,
@@ -29,6 +29,7 @@ from tokenmill.curate.linear import (
     text_ids,
     vocabulary_of,
 )
+from tokenmill.curate.request import OneDataset
 from tokenmill.dataset.dataset import unwrapped
 from tokenmill.dataset.split import DatasetSplit, open_dataset
 from tokenmill.errors import TokenmillError, UsageError, explain_os_errors

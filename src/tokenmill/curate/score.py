@@ -7,9 +7,8 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from tokenmill.curate.corpus import Named, OneDataset, find_members, name_datasets
+from tokenmill.curate.request import Named, OneDataset, name_datasets
 from tokenmill.curate.scorers.table import FORMS, ScorerName, check_column_name, parse_scorer
-from tokenmill.dataset.split import open_dataset
 from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.keywords import ScoreKeywords
 from tokenmill.options import WHERE_TO_RUN, RunOptions, only, option, parse, takes
@@ -82,7 +81,9 @@ def score(
 def score_here(datasets: list[Named], names: list[ScorerName], given: Mapping[str, Any]) -> dict[str, Any]:
     """Do the work in this process, which forks the workers. With --task or --detach, the result is the status."""
     from tokenmill.curate.add_columns import writable_manifest
+    from tokenmill.curate.corpus import find_members
     from tokenmill.curate.score_pipeline import Score
+    from tokenmill.dataset.split import open_dataset
     from tokenmill.pipeline.executors.base import executor_for
     from tokenmill.pipeline.runner import run
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from tokenmill.curate.corpus import Named, OneDataset, find_members, name_datasets
+from tokenmill.curate.request import Named, OneDataset, name_datasets
 from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.keywords import DecontaminateKeywords
 from tokenmill.options import WHERE_TO_RUN, Foreign, Recipe, RunOptions, only, option, parse, takes, without
@@ -57,6 +57,7 @@ def decontaminate(
 
 def decontaminate_here(datasets: list[Named], sources: list[str], given: Mapping[str, Any]) -> dict[str, Any]:
     """Do the work in this process, which forks the workers. With --task or --detach, the result is the status."""
+    from tokenmill.curate.corpus import find_members
     from tokenmill.curate.decontaminate.benchmarks import read_benchmarks
     from tokenmill.curate.decontaminate.pipeline import Decontaminate, LeakSettings
     from tokenmill.pipeline.executors.base import executor_for

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from typing_extensions import Unpack
 
-from tokenmill.curate.corpus import Named, OneDataset, find_members, name_datasets
 from tokenmill.curate.dedup import DedupOptions
+from tokenmill.curate.request import Named, OneDataset, name_datasets
 from tokenmill.errors import UsageError, explain_os_errors
 from tokenmill.keywords import DedupKeywords
 from tokenmill.options import WHERE_TO_RUN, Foreign, RunOptions, only, parse, takes
@@ -50,6 +50,7 @@ def dedup(
 
 def dedup_here(request: DedupRequest) -> dict[str, Any]:
     """Carry out the request in this process, which forks the workers."""
+    from tokenmill.curate.corpus import find_members
     from tokenmill.curate.dedup.pipeline import Dedup
     from tokenmill.pipeline.executors.base import executor_for
     from tokenmill.pipeline.runner import run
