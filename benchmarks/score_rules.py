@@ -16,6 +16,7 @@ from benchmarks.harness import TOKENMILL, Bench, Command, call, cpu_seconds, pee
 
 _ONE_IN = 200  # datatrove is timed on only this share of the documents.
 _TECHNICAL_DOCUMENTS = 300
+_OTHERS = ("language", "pii")
 _VERDICTS = ("gopher", "fineweb")
 
 
@@ -40,8 +41,9 @@ def _built(bench: Bench, corpus: Path) -> Path:
     return dataset
 
 
-def _score(dataset: Path) -> Command:
-    return [*TOKENMILL, "score", dataset, "--with", "rules", "--overwrite", "--workers", 1]
+def _score(dataset: Path, *others: str) -> Command:
+    scorers = [f"--with={scorer}" for scorer in ("rules", *others)]
+    return [*TOKENMILL, "score", dataset, *scorers, "--overwrite", "--workers", 1]
 
 
 def speed(bench: Bench) -> None:
@@ -86,13 +88,13 @@ def memory(bench: Bench) -> None:
     text = "\n".join(row["text"] for row in _rows(english))[: 100 * 10**6]
     single = _written(bench.scratch / "single.jsonl", [{"text": text}])
     commands = {
-        "Scoring the English prose": _score(once),
-        "Scoring ten times as much": _score(tenfold),
+        "Scoring the English prose": _score(once, *_OTHERS),
+        "Scoring ten times as much": _score(tenfold, *_OTHERS),
         "Building one document of 100 MB": bench.build(single),
-        "Scoring it": _score(_built(bench, single)),
+        "Scoring it": _score(_built(bench, single), *_OTHERS),
     }
     rows = ([name, f"{bench.memory(command)[0]:.0f}"] for name, command in commands.items())
-    table("The memory that the rules take", ("Work", "Largest process, MB"), rows)
+    table("The memory of rules, language and pii together", ("Work", "Largest process, MB"), rows)
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ class OtherJob:
             local(folder, "--keep", "copy=text")
         # Preprocess has only a prefix, so it keeps its work in a hidden folder beside that.
         self.workspace = self.out / ".p.tokenmill" if pipeline == "preprocess" else self.out
-        if pipeline in ("decontaminate", "dedup"):  # Each split is an item.
+        if pipeline in ("decontaminate", "dedup", "score"):  # Each split is an item.
             local(folder, "--val", "0.5")
             for copy in (self.out, self.here):
                 shutil.copytree(folder / "local", copy)
@@ -92,6 +92,7 @@ class OtherJob:
             "decontaminate": ["decontaminate", out, "--benchmark", self.files[0], "--key", "text"],
             "dedup": ["dedup", out],
             "preprocess": preprocess_command(self.folder / "numbers/*", out),
+            "score": ["score", out, "--with", "rules", "--with", "pii"],
             "split-lines": ["split-lines", *self.files, "-o", out, "--size", "1000"],
         }[self.pipeline]
 

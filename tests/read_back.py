@@ -18,6 +18,8 @@ def results(folder):
     """What any pipeline published, without logs and without the records that name this machine's paths."""
     files = published(folder)
     if "tokenmill.json" in files:
-        scratch = tuple(f".tokenmill/{name}/" for name in ("work", "lease", "logs", "decontaminate", "dedup"))
+        scratch = tuple(
+            f".tokenmill/{name}/" for name in ("work", "lease", "logs", "decontaminate", "dedup", "score")
+        )
         return {name: data for name, data in files.items() if not name.startswith(scratch)}
     return {name: data for name, data in files.items() if ".tokenmill/" not in name}

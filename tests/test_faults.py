@@ -108,6 +108,13 @@ def decontaminate(folder, out):
     return Case(lambda out: ["decontaminate", out, *options], "tokenmill.json")
 
 
+def score(folder, out):
+    succeed(*command(write_jsonl(folder / "a.jsonl", ["Order 66.", "No number."]), out))
+    shutil.copytree(out, folder / CLEAN)
+    options = ["--with", r"number=regex:\d+", "--with", "stop=regex:[.]", "--workers", 1]
+    return Case(lambda out: ["score", out, *options], "tokenmill.json")
+
+
 def preprocess(folder, out):
     source = write_jsonl(folder / "in.jsonl", ["1 2", "3"])
     case = Case(lambda out: [*preprocess_command(source, out), "--workers", 1], "p_text_document.idx")
@@ -138,6 +145,7 @@ CASES = {
     ("decontaminate", "plain"): decontaminate,
     ("dedup", "plain"): dedup,
     ("preprocess", "redo"): preprocess,
+    ("score", "plain"): score,
     ("split-lines", "plain"): split_lines,
     ("split-lines", "redo"): partial(split_lines, redo=True),
 }

@@ -15,7 +15,12 @@ LABELLED = [
     (label, " ".join(_chance.choices(words.split(), k=_chance.randint(1, 12))))
     for label, words in list(WORDS.items()) * 100
 ]
-TEXTS = [text for _, text in LABELLED[:20]] + ["apple\nsaw\r\nwave", " ", "unseen", "plum " * 400 + "saw " * 900]
+TEXTS = [text for _, text in LABELLED[:20]] + [
+    "apple\nsaw\r\nwave",
+    " ",
+    "unseen",
+    "plum " * 400 + "saw " * 900,
+]
 
 
 @pytest.fixture
@@ -43,14 +48,18 @@ def train_fasttext(path, quantized=None, **options):
 
     lines = path.with_suffix(".txt")
     lines.write_text("".join(f"__label__{label} {text}\n" for label, text in LABELLED))
-    model = fasttext.train_supervised(str(lines), dim=8, wordNgrams=2, bucket=500, thread=1, verbose=0, **options)
+    model = fasttext.train_supervised(
+        str(lines), dim=8, wordNgrams=2, bucket=500, thread=1, verbose=0, **options
+    )
     if quantized is not None:
         model.quantize(**quantized)
     model.save_model(str(path))
     return model
 
 
-@pytest.mark.parametrize("options", [{}, {"loss": "hs", "lr": 1, "epoch": 50}, {"quantized": {"qnorm": True}}])
+@pytest.mark.parametrize(
+    "options", [{}, {"loss": "hs", "lr": 1, "epoch": 50}, {"quantized": {"qnorm": True}}]
+)
 def test_fasttext_equals_its_library(dataset, tmp_path, options):
     model = train_fasttext(path := tmp_path / "model.bin", **options)
     texts, table, _ = score(dataset, f"top=fasttext:{path}", f"sea=fasttext:{path}#__label__sea", workers=2)
@@ -70,7 +79,9 @@ def test_a_changed_fasttext_file_scores_again(dataset, tmp_path):
 def test_fasttext_on_the_hub(dataset, tmp_path, monkeypatch):
     train_fasttext(path := tmp_path / "model.bin")
     files = {("owner/repo", "folder/model.bin", "v1"): path}
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, file, revision: files[repo, file, revision])
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda repo, file, revision: files[repo, file, revision]
+    )
     assert "HF_TOKEN" in refusal(dataset, "x=fasttext:hf://owner/repo/other.bin")
     _, table, _ = score(dataset, "hub=fasttext:hf://owner/repo@v1/folder/model.bin", f"own=fasttext:{path}")
     assert table["hub_score"] == table["own_score"]
@@ -106,7 +117,9 @@ def save_transformer(folder, head="BertForSequenceClassification", **settings):
 def by_pipeline(folder, texts, **options):
     from transformers import pipeline
 
-    found = pipeline("text-classification", str(folder))(texts, top_k=None, truncation=True, max_length=32, **options)
+    found = pipeline("text-classification", str(folder))(
+        texts, top_k=None, truncation=True, max_length=32, **options
+    )
     return [{each["label"]: each["score"] for each in row} for row in found]
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.errors import UsageError, choices
 from tokenmill.secrecy import masked_call
-from tokenmill.shards.column_groups import BUILT_IN_COLUMNS
 
 if TYPE_CHECKING:
     from tokenmill.curate.scorers.base import Scorer
@@ -58,6 +57,8 @@ class ScorerName(NamedTuple):
 
 def check_column_name(name: object) -> None:
     """A condition must be able to name the column."""
+    from tokenmill.shards.column_groups import BUILT_IN_COLUMNS  # `--help` does without it.
+
     is_word = isinstance(name, str) and name.isidentifier() and not name.startswith("__")
     if not is_word or keyword.iskeyword(str(name)) or str(name).lower() in ("true", "false", "null", "none"):
         raise UsageError(f"{name!r} cannot name a column. Use letters, digits and _, as in edu_score.")
