@@ -13,6 +13,7 @@ from msgspec import Struct
 from tokenmill.columns.reader import Columns
 from tokenmill.core.arrays import Array
 from tokenmill.core.tables import common_type, numbers_of
+from tokenmill.curate.scorers.language import UNDETERMINED
 
 _MOST_COLUMNS = 4  # Of a scorer that has more, only the verdicts are described.
 _MOST_NUMBERS = 100_000  # Quartiles come from about so many values, evenly spread.
@@ -108,8 +109,9 @@ def _condition_on(summary: ColumnSummary) -> str | None:
         rounded = float(f"{median:.3g}")
         threshold = rounded if least < rounded <= greatest else median
         return f"{summary.column} >= {repr(threshold).removesuffix('.0')}"
-    if summary.commonest:
-        return f"{summary.column} == {json.dumps(next(iter(summary.commonest)), ensure_ascii=False)}"
+    for label in summary.commonest:
+        if label != UNDETERMINED:  # Nobody wants just the texts whose language is unknown.
+            return f"{summary.column} == {json.dumps(label, ensure_ascii=False)}"
     return None
 
 

@@ -1,15 +1,16 @@
 """`NAME=regex:PATTERN`: a span for each match. The `regex` package reads Python's syntax, and can give up in time."""
 
-from array import array
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import regex
 
 from tokenmill.curate.corpus import Block
-from tokenmill.curate.scorers.base import Scorer, name_document, span_column
+from tokenmill.curate.scorers.base import Scorer, name_document
+from tokenmill.curate.scorers.spans import Span, column_of_spans, searched_texts
+from tokenmill.dataset.decoding import views_of
 from tokenmill.errors import TokenmillError, UsageError
 
 # A document may take so many seconds, and one more for every so many characters. A sound pattern needs far less.
@@ -25,26 +26,27 @@ class RegexScorer(Scorer):
         try:
             return regex.compile(self.argument)
         except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
-            raise UsageError(f"--with {self.name}: {self.argument} is not a regular expression: {error}.") from None
+            raise UsageError(
+                f"--with {self.name}: {self.argument} is not a regular expression: {error}."
+            ) from None
 
     def settings(self) -> dict[str, Any]:
         return {"pattern": self._pattern.pattern}
 
-    def __call__(self, block: Block) -> Any:
-        counts, bounds, kinds = np.zeros(len(block), np.int64), array("q"), list[str]()
-        for place, text in enumerate(block.texts):
-            before, seconds = len(kinds), _LEAST_SECONDS + len(text) / _CHARACTERS_A_SECOND
+    def _matches(self, block: Block) -> Iterator[tuple[int, Span]]:
+        for place, view in enumerate(views_of(searched_texts(block))):
+            text = str(view, "utf-8")
+            seconds = _LEAST_SECONDS + len(text) / _CHARACTERS_A_SECOND
             try:
                 for match in self._pattern.finditer(text, timeout=seconds):
                     if match.end() > match.start():
-                        bounds.extend(match.span())
-                        kinds.append(match.lastgroup or self.name)
+                        yield place, (match.start(), match.end(), match.lastgroup or self.name)
             except TimeoutError:
                 raise TokenmillError(
                     f"--with {self.name}: the pattern took over {seconds:.0f} seconds on "
                     f"{name_document(block, place)}, since it can match the same text in very many ways. "
                     "Avoid a repeat inside a repeat, as in (a+)+, or bound one, as in .{0,200}."
                 ) from None
-            counts[place] = len(kinds) - before
-        starts, ends = np.array(bounds, np.int64).reshape(-1, 2).T
-        return pa.table({self.name: span_column(counts, starts, ends, kinds)})
+
+    def __call__(self, block: Block) -> Any:
+        return pa.table({self.name: column_of_spans(block, self._matches(block))})
