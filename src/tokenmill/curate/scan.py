@@ -24,7 +24,15 @@ from tokenmill.core.arrays import Array
 from tokenmill.core.paths import JOURNAL, PENDING, curation_folder
 from tokenmill.core.schema import File, digest, sealed
 from tokenmill.curate.add_columns import publish_columns
-from tokenmill.curate.corpus import Block, Corpus, CorpusStretch, Member, MemberSplit, open_splits
+from tokenmill.curate.corpus import (
+    BLOCK_TOKENS,
+    Block,
+    Corpus,
+    CorpusStretch,
+    Member,
+    MemberSplit,
+    open_splits,
+)
 from tokenmill.dataset.split import DatasetSplit
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.options import RunOptions
@@ -68,6 +76,7 @@ class StretchStage(ListedStage[list[File]]):
     """An item's `detail` is a stretch of the corpus."""
 
     receipt_type = list[File]
+    block_tokens = BLOCK_TOKENS
 
     def __init__(self, workspace: Workspace, corpus: Corpus) -> None:
         super().__init__(workspace)
@@ -112,7 +121,7 @@ class StretchStage(ListedStage[list[File]]):
         needed = self.needed(stretch.split, stretch.first, stretch.last)
         wanted = needed if wanted is None else wanted & self.corpus.chosen(stretch)
         self._check(item, needed & wanted)
-        for block in self.corpus.blocks(stretch, wanted):
+        for block in self.corpus.blocks(stretch, wanted, self.block_tokens):
             yield block
             advance(done := min(_TOKEN_BYTES * block.tokens, left), block.tokens)
             left -= done

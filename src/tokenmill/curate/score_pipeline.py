@@ -140,6 +140,7 @@ class _ScoringStage(RowsStage):
     """A scorer sees only the documents that lack its values, since it may be slow."""
 
     title = "Scoring"
+    block_tokens = 1 << 20  # Arrow compiles a regular expression again for each block, so these are larger.
 
     def __init__(self, workspace: Workspace, corpus: Corpus, plan: ScanPlan[ScoreSettings]) -> None:
         super().__init__(workspace, corpus)
@@ -193,7 +194,7 @@ class _ScoringStage(RowsStage):
 
     def _score(self, number: int, block: Block, wanted: Array) -> Iterator[Rows]:
         """One scorer's rows for the wanted documents of a block."""
-        own_blocks = [block] if wanted.all() else self.corpus.fetch(block.numbers[wanted])
+        own_blocks = [block] if wanted.all() else self.corpus.fetch(block.numbers[wanted], self.block_tokens)
         for own in own_blocks:
             if number not in self._loaded:
                 self.scorers[number].load()

@@ -24,7 +24,7 @@ from tokenmill.tokenizer import Tokenizer
 
 _UNSURE = b"\xff"
 _WORD = 8  # The bytes that are copied at once. Most tokens have no more.
-_PIECE_TOKENS = 1 << 15  # The work on so many stays in the processor's cache, however long a document is.
+_PIECE_TOKENS = 1 << 16  # The work on so many stays in the processor's cache, however long a document is.
 _PIECE_BYTES = 1 << 20
 _LEAST_CACHED_BYTES = 100_000  # The table of a smaller model is made in a moment.
 _TABLE_VERSION = b"1"  # Raise it whenever the same tokenizer would come to give another table.

@@ -78,7 +78,7 @@ RULES = {
     ),
 }
 
-_BATCH_BYTES = 1 << 20  # Smaller batches cost more calls, and larger ones leave the processor's cache.
+_BATCH_BYTES = 1 << 19  # Smaller batches cost more calls, and larger ones leave the processor's cache.
 _DOCUMENT_COST = 16  # In bytes. It bounds the count of tiny documents in a batch.
 # A longer document is counted in pieces, and repeats are sought within each. Nearly all have too many words.
 _PIECE_BYTES = 1 << 20
