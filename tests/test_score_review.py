@@ -31,7 +31,7 @@ def test_a_key_that_fim_has_cut_is_marked_in_every_part(tmp_path, order):
     result = run("score", path, "--with", "pii", "--with", r"key=regex:ghp_\w{36}", "--workers", 1)
     assert result.returncode == 0, result.stderr
     dataset = tm.open(path)
-    for name in ("key",):
+    for name in ("pii", "key"):
         column = dataset.table(name)[name].to_pylist()
         for text, spans in zip(dataset.texts(), column, strict=True):
             parts = [text[span["start"] : span["end"]] for span in spans]
