@@ -8,7 +8,8 @@ LOWEST := .venv-lowest
 UV := $(BIN)/uv
 # Trust the certificates that the system does.
 export UV_SYSTEM_CERTS ?= 1
-# These need no extra, no trainer's library and no service, but for the one file that `lowest` ignores.
+# These need no extra, no trainer's library and no service, but for the two that `lowest` leaves out:
+# one needs `datasets`, and the other a type that Arrow got in version 16.
 QUICK := $(addprefix tests/,inputs test_arrays.py test_dates.py test_light_imports.py test_released.py test_units.py \
 	arrange/test_selecting.py build/test_command.py build/test_config.py build/test_reading.py \
 	chat/test_masks.py chat/test_records.py compat/test_mindspeed_golden.py::test_preprocess_writes_the_same_bytes \
@@ -55,7 +56,8 @@ installed:
 
 # The quick tests, on the oldest Python with the lowest version of everything that pyproject.toml declares.
 lowest: $(LOWEST)/ready
-	$(LOWEST)/bin/pytest -n auto --maxprocesses 4 $(QUICK) --ignore tests/inputs/test_saved_datasets.py
+	$(LOWEST)/bin/pytest -n auto --maxprocesses 4 $(QUICK) --ignore tests/inputs/test_saved_datasets.py \
+		--deselect tests/inputs/test_ordinary_files.py::test_a_dictionary_of_views_is_read
 
 # Beside three trainers' libraries: the install changes no version, and the datasets are the same.
 environments: $(VENV)/ready
