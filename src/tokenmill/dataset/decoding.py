@@ -25,6 +25,7 @@ from tokenmill.tokenizer import Tokenizer
 _UNSURE = b"\xff"
 _WORD = 8  # The bytes that are copied at once. Most tokens have no more.
 _PIECE_TOKENS = 1 << 16  # The work on so many stays in the processor's cache, however long a document is.
+_TEXTS_TOKENS = 1 << 17
 _PIECE_BYTES = 1 << 20
 _LEAST_CACHED_BYTES = 100_000  # The table of a smaller model is made in a moment.
 _TABLE_VERSION = b"1"  # Raise it whenever the same tokenizer would come to give another table.
@@ -249,6 +250,8 @@ def texts_of(dataset: DatasetSplit) -> Iterator[str]:
     for shard in dataset.shards:
         for first, last in shard.ranges():
             offsets = shard.offsets(first, last).astype(np.int64)
-            yield from _decode_each(
-                dataset, shard.ids(int(offsets[0]), int(offsets[-1])), offsets - offsets[0]
-            )
+            # A few documents at a time stay in the processor's cache, and their memory is used again.
+            cuts = np.flatnonzero(np.diff(offsets[:-1] // _TEXTS_TOKENS)) + 1
+            for low, high in pairwise([0, *cuts.tolist(), last - first]):
+                own = offsets[low : high + 1]
+                yield from _decode_each(dataset, shard.ids(int(own[0]), int(own[-1])), own - own[0])
