@@ -26,17 +26,27 @@ def _read(path: Path) -> list[dict[str, str]]:
 def _build(bench: Bench, name: str, records: list[dict[str, str]]) -> Path:
     source, dataset = bench.scratch / f"{name}.jsonl", bench.scratch / name
     source.write_text("".join(json.dumps(record) + "\n" for record in records))
-    tm.build(source, output=dataset, tokenizer="gpt2", quiet=True, keep=[key for key in records[0] if key != "text"])
+    tm.build(
+        source,
+        output=dataset,
+        tokenizer="gpt2",
+        quiet=True,
+        keep=[key for key in records[0] if key != "text"],
+    )
     return dataset
 
 
 def _fasttext(bench: Bench, records: list[dict[str, str]], column: str, **changes: int) -> fasttext.FastText:
     lines = bench.scratch / "fasttext.txt"
-    lines.write_text("".join(f"__label__{each[column]} {' '.join(each['text'].split())}\n" for each in records))
+    lines.write_text(
+        "".join(f"__label__{each[column]} {' '.join(each['text'].split())}\n" for each in records)
+    )
     return fasttext.train_supervised(str(lines), **_FASTTEXT | changes)
 
 
-def _accuracy_row(bench: Bench, name: str, records: list[dict[str, str]], column: str, folds: int) -> list[object]:
+def _accuracy_row(
+    bench: Bench, name: str, records: list[dict[str, str]], column: str, folds: int
+) -> list[object]:
     """Both learn from the same four fifths, and are tried on the rest."""
     records = [record | {"fold": str(number % _FOLDS)} for number, record in enumerate(records)]
     dataset, model = _build(bench, name, records), bench.scratch / "fold.npz"
@@ -51,7 +61,9 @@ def _accuracy_row(bench: Bench, name: str, records: list[dict[str, str]], column
         labels, _ = other.predict([" ".join(each["text"].split()) for each in held])
         theirs += [each[0].removeprefix("__label__") for each in labels]
     guesses = [statistics.mode(true)] * len(true)
-    shares = [statistics.mean(a == b for a, b in zip(true, each, strict=True)) for each in (ours, theirs, guesses)]
+    shares = [
+        statistics.mean(a == b for a, b in zip(true, each, strict=True)) for each in (ours, theirs, guesses)
+    ]
     return [name, len(true), *(f"{share:.1%}" for share in shares)]
 
 
@@ -63,7 +75,9 @@ def accuracy(bench: Bench) -> None:
         _accuracy_row(bench, "sources", _read(bench.tenth("prose.jsonl")), "source", 1),
         _accuracy_row(bench, "sentiment", _read(sentiment), "label", _FOLDS),
     ]
-    table("Accuracy from the same labels", ["labels", "held out", "learn", "fastText", "commonest label"], rows)
+    table(
+        "Accuracy from the same labels", ["labels", "held out", "learn", "fastText", "commonest label"], rows
+    )
 
 
 def speed(bench: Bench) -> None:
@@ -80,7 +94,9 @@ def speed(bench: Bench) -> None:
         shutil.copytree(dataset, bench.out)
         return cpu_seconds([*TOKENMILL, "score", bench.out, "--with", f"x={ours}", "--workers", 1])
 
-    size, sample_size = (sum(len(each["text"].encode()) for each in records[::step]) / 1e6 for step in (1, 10))
+    size, sample_size = (
+        sum(len(each["text"].encode()) for each in records[::step]) / 1e6 for step in (1, 10)
+    )
     total, net, other = [], [], []
     for _ in range(bench.rounds):
         spent = seconds(whole)

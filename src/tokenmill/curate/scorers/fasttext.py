@@ -41,7 +41,9 @@ def _check_file(path: Path, source: str) -> None:
         if magic != _MAGIC:
             raise TokenmillError(f"{source} is not a fastText model. Give a .bin or .ftz file that it saved.")
         if kind != _SUPERVISED:
-            raise TokenmillError(f"{source} holds word vectors. Give a classifier, from `fasttext supervised`.")
+            raise TokenmillError(
+                f"{source} holds word vectors. Give a classifier, from `fasttext supervised`."
+            )
         # A file ends with the output matrix, or its quantizer, or that of its norms: 16 bytes, and then floats.
         endings = [
             (struct.pack("<qq", labels, dimension), labels * dimension),
@@ -127,4 +129,8 @@ class FastTextScorer(Classifier):
 
     def notes(self, counts: Mapping[str, int], documents: int) -> list[str]:
         cut = plural(counts["cut"], "document")
-        return [f"{self.name} read only the first {_MOST_CHARACTERS:,} characters of {cut}."] if counts["cut"] else []
+        return (
+            [f"{self.name} read only the first {_MOST_CHARACTERS:,} characters of {cut}."]
+            if counts["cut"]
+            else []
+        )

@@ -90,7 +90,9 @@ class _LoadedModel:
         if missing := sorted(loading["missing_keys"]):
             raise TokenmillError(f"{source} lacks the weights {missing[0]}. Give a trained classifier.")
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise TokenmillError(f"{source} lacks its tokenizer's files. Save the tokenizer beside the model.")
+            raise TokenmillError(
+                f"{source} lacks its tokenizer's files. Save the tokenizer beside the model."
+            )
         self.model = model.float().eval().to("cuda" if torch.cuda.is_available() else "cpu")
 
     @cached_property
@@ -133,10 +135,16 @@ class _LoadedModel:
         config = self.model.config
         outputs = np.full((len(inputs), config.num_labels), np.nan)
         for places in self._batches(np.array([len(each["input_ids"]) for each in inputs])):
-            batch = self.tokenizer.pad([inputs[each] for each in places], padding=len(places) > 1, return_tensors="pt")
+            batch = self.tokenizer.pad(
+                [inputs[each] for each in places], padding=len(places) > 1, return_tensors="pt"
+            )
             found = self.model(**batch.to(self.model.device)).logits
             if not are_numbers:
-                found = found.sigmoid() if config.problem_type == "multi_label_classification" else found.softmax(-1)
+                found = (
+                    found.sigmoid()
+                    if config.problem_type == "multi_label_classification"
+                    else found.softmax(-1)
+                )
             outputs[places] = found.cpu().numpy()
         return outputs
 
@@ -155,7 +163,9 @@ class TransformersScorer(Classifier):
 
         repo, _, revision = self.source.partition("@")
         with explain_hub_errors(self.source):
-            folder = snapshot_download(repo, revision=revision or None, allow_patterns=_FILES, ignore_patterns="*/*")
+            folder = snapshot_download(
+                repo, revision=revision or None, allow_patterns=_FILES, ignore_patterns="*/*"
+            )
         return Path(folder)
 
     @cached_property
@@ -172,11 +182,20 @@ class TransformersScorer(Classifier):
                 "wrote, or a name on the Hub."
             ) from None
         if "AutoModelForSequenceClassification" in config.auto_map:
-            raise UsageError(f"{self.source} needs its own code, which is never run. Call it from a function.")
+            raise UsageError(
+                f"{self.source} needs its own code, which is never run. Call it from a function."
+            )
         if not all(each.endswith("ForSequenceClassification") for each in config.architectures or []):
-            raise UsageError(f"{self.source} is not a classifier of texts. Give a ...ForSequenceClassification.")
-        named = [config.transformers_weights, *(file for each in indexes for file in each.weight_map.values())]
-        if not any(self._folder.glob("*.safetensors")) or not all(each.endswith(".safetensors") for each in named):
+            raise UsageError(
+                f"{self.source} is not a classifier of texts. Give a ...ForSequenceClassification."
+            )
+        named = [
+            config.transformers_weights,
+            *(file for each in indexes for file in each.weight_map.values()),
+        ]
+        if not any(self._folder.glob("*.safetensors")) or not all(
+            each.endswith(".safetensors") for each in named
+        ):
             raise UsageError(
                 f"The weights of {self.source} are not in safetensors, and a pickle is never loaded. "
                 "If you trust it, load it with transformers and call `save_pretrained`."
@@ -189,14 +208,18 @@ class TransformersScorer(Classifier):
     def _gives_numbers(self) -> bool:
         """To transformers, one output is a regression unless the config says otherwise."""
         problem = self._config.problem_type
-        return problem == "regression" or (len(self._config.id2label) == 1 and problem != "multi_label_classification")
+        return problem == "regression" or (
+            len(self._config.id2label) == 1 and problem != "multi_label_classification"
+        )
 
     def read_labels(self) -> list[str]:
         labels = [label for _, label in sorted(self._config.id2label.items())]
         if self._gives_numbers and len(labels) == 1:
             return []
         if self._gives_numbers and self.label is None:
-            raise UsageError(f"{self.source} gives several numbers. Add #LABEL, with one of: {', '.join(labels)}.")
+            raise UsageError(
+                f"{self.source} gives several numbers. Add #LABEL, with one of: {', '.join(labels)}."
+            )
         return labels
 
     def settings(self) -> dict[str, Any]:
