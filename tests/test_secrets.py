@@ -100,6 +100,10 @@ def test_no_command_stores_or_shows_a_secret(server, folder, monkeypatch):
     items = tm.open("out").table("benchmark_item")["benchmark_item"].to_pylist()
     assert items == [f"{server.url}/web/quiz.jsonl:1", None, None, None]
     command("dedup", "out")
+    (folder / "keyed_scorer.py").write_text("def sizes(texts, key):\n    return list(map(len, texts))\n")
+    command("score", "out", "--with", f"size=keyed_scorer:sizes(key={KEY!r})", "--workers", 1)
+    assert tm.open("out").table("size")["size"].to_pylist()[0] == len(QUESTION)
+    assert "documents" in command("learn", "out", "--column", "size", "-o", "size.npz", status=1)
     command("convert", "out", "-o", "copy", "--format", "parquet", "--workers", 1)
     for dataset in ("out", "copy"):
         for view in ([], ["--doc", 0], ["--dropped"], ["--by", "file"], ["--by", "benchmark_item"]):
