@@ -14,7 +14,7 @@ from tokenmill.values import plural
 
 def configure(parser: Parser) -> None:
     parser.usage = "%(prog)s DATASET --column COLUMN -o FILE.npz [options]"
-    parser.add_argument("dataset", metavar="DATASET")
+    parser.add_argument("dataset", metavar="DATASET", help="a dataset that has the column")
     parser.add_argument("--column", required=True, help="the column to learn")
     parser.add_argument("-o", "--output", required=True, metavar="FILE.npz", help="where to write the model")
     parser.add_argument("--where", metavar="COND", help="learn only from the documents that pass this")
