@@ -11,7 +11,14 @@ from msgspec.structs import replace
 from tokenmill.columns.stored import StoredGroup, uncovered_rows
 from tokenmill.core.arrays import Array, Fingerprint
 from tokenmill.core.schema import File, Shard
-from tokenmill.core.tables import flags, from_buffers, interleaved, numbers_of, packed, unpacked
+from tokenmill.core.tables import (
+    flags,
+    interleaved,
+    number_column,
+    numbers_of,
+    packed,
+    unpacked,
+)
 from tokenmill.shards.column_files import ROW_GROUP_BYTES, ROW_GROUP_ROWS, ColumnWriter
 from tokenmill.shards.column_groups import Group, key_column
 from tokenmill.shards.manifest import HASHES
@@ -35,9 +42,7 @@ class Rows(NamedTuple):
         return Rows(self.documents[start:stop], self.table.slice(start, stop - start))
 
     def as_table(self) -> Any:
-        numbers = np.ascontiguousarray(self.documents, np.int64)
-        column = from_buffers(pa.int64(), numbers, valid=np.ones(len(numbers), bool))
-        return self.table.append_column(DOCUMENT, column)
+        return self.table.append_column(DOCUMENT, number_column(np.asarray(self.documents, np.int64)))
 
     @classmethod
     def from_table(cls, table: Any) -> "Rows":

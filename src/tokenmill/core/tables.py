@@ -51,7 +51,7 @@ def _is_null(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: Any) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
@@ -97,7 +97,7 @@ def kinds_in(name: str, kind: Any) -> Iterator[tuple[str, str]]:
         yield name, "objects"
         for member in kind:
             yield from kinds_in(f"{name}.{member.name}", member.type)
-    elif _is_list(kind):
+    elif is_list(kind):
         yield name, "lists"
         yield from kinds_in(f"{name}[]", kind.value_type)
     elif pa.types.is_floating(kind):
@@ -139,7 +139,7 @@ def _with_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
     if pa.types.is_map(kind):
         key, item = (_with_leaves(each, change) for each in (kind.key_type, kind.item_type))
         return kind if (key, item) == (kind.key_type, kind.item_type) else pa.map_(key, item)
-    if _is_list(kind):
+    if is_list(kind):
         item = _with_leaves(kind.value_type, change)
         return kind if item == kind.value_type else pa.list_(item)
     return change(kind)
@@ -169,7 +169,7 @@ def _extremes(values: Any) -> Iterator[list[int]]:
             yield from _extremes(member)
     elif pa.types.is_map(kind):
         yield from _extremes(values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
-    elif _is_list(kind):
+    elif is_list(kind):
         yield from _extremes(pc.list_flatten(values))
 
 
@@ -190,7 +190,7 @@ def common_type(one: Any, other: Any) -> Any:
     if pa.types.is_struct(one) and pa.types.is_struct(other):
         members = _common_members([one, other])
         return pa.struct(members) if len(members) <= _MOST_MEMBERS else pa.string()
-    if _is_list(one) and _is_list(other):
+    if is_list(one) and is_list(other):
         return pa.list_(common_type(one.value_type, other.value_type))
     if all(pa.types.is_integer(each) or each == _LARGE for each in (one, other)):
         if pa.uint64() in (one, other):
@@ -228,7 +228,7 @@ def _widened(value: Any, kind: Any) -> Any:
     if pa.types.is_struct(kind):
         members = {spelled(key): each for key, each in value.items()}
         return {field.name: _widened(members.get(field.name), field.type) for field in kind}
-    if _is_list(kind):
+    if is_list(kind):
         return [_widened(each, kind.value_type) for each in value]
     return float(value) if pa.types.is_floating(kind) else value
 

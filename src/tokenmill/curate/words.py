@@ -19,7 +19,7 @@ from tokenmill.curate.folding import (
     fold,
     fold_strictly,
 )
-from tokenmill.dataset.token_bytes import Strings, stray_id, token_bytes
+from tokenmill.dataset.token_bytes import Strings, is_whole, stray_id, token_bytes
 from tokenmill.storage.cache import TokenizerEntry
 from tokenmill.tokenizer import Tokenizer
 
@@ -130,10 +130,6 @@ def words_of_texts(texts: Sequence[str]) -> Words:
     return Words(piece.hashes, piece.offsets, piece.tokens_at)
 
 
-def _is_whole(spelling: bytes) -> bool:
-    return spelling.isascii() or spelling.decode(errors="ignore").encode() == spelling
-
-
 def _traits(folded: Strings, is_partial: Array) -> Array:
     starts, stops = folded.offsets[:-1], folded.offsets[1:]
     letters = offsets_of(folded.data > POINT)  # A point that a gap follows is no decimal point.
@@ -148,7 +144,7 @@ def _tables(tokenizer: Tokenizer, folding: Folding) -> list[Array]:
     for number in tokenizer.special_tokens.values():
         spellings[number] = GAP.encode()
     folded = folding(spelled := Strings.of(spellings))
-    is_partial = ~np.fromiter(map(_is_whole, spellings), bool, len(spellings))
+    is_partial = ~np.fromiter(map(is_whole, spellings), bool, len(spellings))
     return [_traits(folded, is_partial), *spelled, *folded]
 
 

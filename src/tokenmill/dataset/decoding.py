@@ -17,7 +17,7 @@ import numpy as np
 
 from tokenmill.core.arrays import Array
 from tokenmill.dataset.split import DatasetSplit, check_ids, decode
-from tokenmill.dataset.token_bytes import Strings, token_bytes
+from tokenmill.dataset.token_bytes import Strings, is_whole, token_bytes
 from tokenmill.shards.manifest import Contents
 from tokenmill.storage.cache import TokenizerEntry
 from tokenmill.tokenizer import Tokenizer
@@ -29,10 +29,6 @@ _TEXTS_TOKENS = 1 << 17
 _PIECE_BYTES = 1 << 20
 _LEAST_CACHED_BYTES = 100_000  # The table of a smaller model is made in a moment.
 _TABLE_VERSION = b"1"  # Raise it whenever the same tokenizer would come to give another table.
-
-
-def _is_whole(spelled: bytes) -> bool:
-    return spelled.decode(errors="replace").encode() == spelled
 
 
 def _spellings(tokenizer: Tokenizer) -> list[bytes]:
@@ -47,7 +43,7 @@ def _spellings(tokenizer: Tokenizer) -> list[bytes]:
     for number, spelled in enumerate(inside):
         if not spelled or tokenizer.decode([word, number]) != before + spelled.decode(errors="replace"):
             inside[number] = opening[number] = _UNSURE
-        elif _is_whole(spelled) and tokenizer.joining != "bytes":
+        elif is_whole(spelled) and tokenizer.joining != "bytes":
             opening[number] = tokenizer.decode([number]).encode()
     return inside + opening
 

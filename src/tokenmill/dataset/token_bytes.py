@@ -68,6 +68,11 @@ def _byte_level(spelled: str) -> bytes:
         return spelled.encode()
 
 
+def is_whole(spelling: bytes) -> bool:
+    """Whether a token holds no part of a character."""
+    return spelling.isascii() or spelling.decode(errors="ignore").encode() == spelling
+
+
 def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     """By id, what a token adds in the middle of a text. It may be only a part of a character."""
     vocabulary, spellings = tokenizer.vocabulary(), [b""] * (tokenizer.max_id + 1)

@@ -21,7 +21,7 @@ from tokenmill.columns.where.syntax import Literal
 from tokenmill.columns.where.values import EXACT, NOT_A_VALUE, NUMERAL, QuotedDate, read_like
 from tokenmill.core.arrays import Array
 from tokenmill.core.fields import DATE_START
-from tokenmill.core.tables import column_of, from_buffers
+from tokenmill.core.tables import column_of, flags, from_buffers, is_list
 
 _COMPARISONS = {
     "==": pc.equal,
@@ -49,10 +49,6 @@ def is_text(kind: Any) -> bool:
 
 def is_number(kind: Any) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
-
-
-def _is_list(kind: Any) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def _is_numeric(kind: Any) -> bool:
@@ -108,7 +104,7 @@ def rows_where(answers: Any) -> Array:
 def _true_at(rows: Array, count: int) -> Any:
     mask = np.zeros(count, bool)
     mask[rows] = True
-    return from_buffers(pa.bool_(), np.packbits(mask, bitorder="little"), valid=np.ones(count, bool))
+    return flags(mask)
 
 
 def _only_where(condition: Any, values: Any) -> Any:
@@ -250,7 +246,7 @@ def _in_lists(value: Any, lists: Any) -> Guess | None:
 def _contains(container: Any, value: Any) -> Guess | None:
     if isinstance(container, Literal):
         return _in_literals(value, container.value) if isinstance(container.value, list) else None
-    if _is_list(container.type):
+    if is_list(container.type):
         return _in_lists(value, container)
     if isinstance(value, Literal) and isinstance(value.value, str):
         if is_text(container.type):
@@ -284,12 +280,12 @@ def calculate(sign: str, left: Any, right: Any) -> Guess | None:
 def length(column: Any) -> Guess | None:
     if is_text(column.type):
         return Guess(pc.utf8_length(column))
-    return Guess(pc.list_value_length(column)) if _is_list(column.type) else None
+    return Guess(pc.list_value_length(column)) if is_list(column.type) else None
 
 
 def item(lists: Any, index: int) -> Guess | None:
     """Arrow's own `list_element` fails where an index is out of range."""
-    if not _is_list(lists.type):
+    if not is_list(lists.type):
         return None
     lengths = _list_lengths(lists)
     starts = lengths.cumsum() - lengths

@@ -13,7 +13,6 @@ from tokenmill.curate.corpus import Block
 from tokenmill.dataset.split import DatasetSplit
 
 SPAN = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("kind", pa.string())])
-SPANS = pa.list_(SPAN)
 COUNT = "__count:"  # A table's column whose name starts so is added up for `notes`, and is not stored.
 
 
